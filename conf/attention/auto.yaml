@@ -1,0 +1,2 @@
+# sdpa, or eager for a model that sdpa cannot compute.
+backend: null

@@ -1,0 +1,2 @@
+# Scaled to the model and the device.
+tokens: null

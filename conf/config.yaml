@@ -1,0 +1,18 @@
+# Every key, with its type and default, is in sweeper/records/config.py.
+defaults:
+  - schema
+  - _self_
+  - model: tiny
+  - data: sample
+  - adapter: lora
+  - optimizer: adamw
+  - precision: auto
+  - kernels: none
+  - checkpointing: full
+  - budget: auto
+  - attention: auto
+  - launcher: local
+
+hydra:
+  sweep:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}

@@ -1,0 +1,2 @@
+# What data=FILE stands for.
+path: ???

@@ -1,0 +1,2 @@
+# Generated word problems of mixed lengths.
+path: bundled:sample.jsonl

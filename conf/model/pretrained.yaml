@@ -1,0 +1,2 @@
+# What model=ORG/NAME and model=FOLDER stand for.
+path: ???

@@ -1,0 +1,2 @@
+dtype: fp32
+tf32: true

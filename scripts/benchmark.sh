@@ -1,0 +1,10 @@
+# Sourced by the benchmark scripts: sweep() runs a sweep on the benchmark workload, on a GPU.
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+if [[ -z ${PYTHON:-} ]]; then
+    "$root/scripts/setup"
+    PYTHON=$root/.venv/bin/python
+fi
+sweep() {
+    PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} "$PYTHON" -m sweeper device=cuda data=benchmark \
+        'adapter.targets=[q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj]' "$@"
+}

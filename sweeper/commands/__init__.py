@@ -1,0 +1,1 @@
+"""One module a command. Each returns the exit status."""

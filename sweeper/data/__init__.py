@@ -1,0 +1,1 @@
+"""From files to examples. Nothing here imports torch."""

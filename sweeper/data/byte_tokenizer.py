@@ -1,0 +1,20 @@
+"""The tokenizer of models that are built from a shape."""
+
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+BOS, EOS = "<s>", "</s>"
+
+
+def byte_tokenizer() -> Any:
+    from transformers import PreTrainedTokenizerFast  # takes seconds, and refusing bad data must not
+
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), BOS, EOS]
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{BOS} $A", special_tokens=[(BOS, symbols.index(BOS))]
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=BOS, eos_token=EOS)

@@ -1,0 +1,40 @@
+"""Choosing the rows worth tokenising, in one pass and in bounded memory."""
+
+import heapq
+import random
+from collections.abc import Iterable, Sized
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+T = TypeVar("T", bound=Sized)
+
+MAX_ROWS = 20_000
+MAX_CHARACTERS = 8_000_000  # some sixty steps of 32,768 tokens
+LONGEST = 64  # characters only approximate tokens, so keep more than one
+
+
+@dataclass
+class Sample(Generic[T]):
+    shuffled: list[T]  # a uniform sample
+    longest: list[T]  # the longest rows that the sample missed
+    total: int
+
+
+def sample(rows: Iterable[T], seed: int) -> Sample[T]:
+    draw = random.Random(seed).random
+    kept: list[tuple[float, int, T]] = []
+    longest: list[tuple[int, int, T]] = []
+    total, characters, bar = 0, 0, 0.0
+    for total, row in enumerate(rows, start=1):
+        keep_long = heapq.heappush if len(longest) < LONGEST else heapq.heappushpop
+        keep_long(longest, (len(row), total, row))
+        # The bar only rises, or short rows would slip into the room that long ones leave.
+        if (ticket := draw()) >= bar:
+            heapq.heappush(kept, (ticket, total, row))
+            characters += len(row)
+            while len(kept) > MAX_ROWS or (characters > MAX_CHARACTERS and len(kept) > 1):
+                bar, _, dropped = heapq.heappop(kept)
+                characters -= len(dropped)
+    numbers = {number for _, number, _ in kept}
+    missed = [row for _, number, row in sorted(longest) if number not in numbers]
+    return Sample([row for _, _, row in sorted(kept)], missed, total)

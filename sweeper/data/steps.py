@@ -1,0 +1,33 @@
+"""Cutting examples into the steps that every cell trains on."""
+
+import math
+from collections.abc import Iterator
+from itertools import chain, cycle
+
+from sweeper.records.examples import Example, Steps
+
+LENGTH_RESOLUTION = 1.02  # the worst micro-batch is then found to within 2% of its tokens
+
+
+def make_steps(shuffled: list[Example], extra: list[Example], step_tokens: int, timed_steps: int) -> Steps:
+    """`extra` examples can be the longest, but are no fair sample of the data, so they are not timed."""
+    everything = sorted(shuffled + extra, key=lambda example: (len(example), example.labels))
+    longest = everything[-1]
+    others = [example for example in shuffled if example is not longest] or shuffled
+    # Even if the longest example fills a step alone, it gets company: padding must be checked too.
+    check = next(_cut(chain([longest], cycle(others)), step_tokens, at_least=3))
+    steps = _cut(cycle(shuffled), step_tokens, at_least=1)
+    by_length = {int(math.log(len(example), LENGTH_RESOLUTION)): example for example in everything}
+    return Steps(check, [next(steps) for _ in range(timed_steps)], list(by_length.values()))
+
+
+def _cut(examples: Iterator[Example], step_tokens: int, at_least: int) -> Iterator[list[Example]]:
+    """Each step ends at the boundary between examples that is nearest to `step_tokens`."""
+    step: list[Example] = []
+    tokens = 0
+    for example in examples:
+        if len(step) >= at_least and tokens + len(example) / 2 > step_tokens:
+            yield step
+            step, tokens = [], 0
+        step.append(example)
+        tokens += len(example)

@@ -1,0 +1,37 @@
+"""The two ways of saying no, and the reading of other errors."""
+
+import errno
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class BadInput(Exception):
+    """The user asked for something that cannot be done. Shown without a traceback; the exit status is 2."""
+
+
+class Unsupported(Exception):
+    """An option cannot act on this model or device. Only its own cell is affected."""
+
+
+def unknown(what: str, name: str, valid: Iterable[str]) -> BadInput:
+    choices = list(valid)
+    guess = "".join(f" Did you mean '{match}'?" for match in get_close_matches(name, choices, n=1))
+    return BadInput(f"Unknown {what} '{name}'.{guess}\nValid choices: {', '.join(choices)}")
+
+
+def summary(error: BaseException) -> str:
+    """An exception in one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Only torch's GPU allocator has a class for it; the CPU's, cuBLAS, cuDNN and Triton have these words.
+    words = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

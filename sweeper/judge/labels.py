@@ -1,0 +1,20 @@
+"""Short names for cells."""
+
+from sweeper.records.manifest import Cell, Study
+
+
+def labels(study: Study) -> dict[str, str]:
+    """Each cell is named by those of its settings in which the study's cells differ."""
+    timed = [cell.choice.overrides for cell in study.cells if cell.timing]
+    shared = set.intersection(*map(set, timed))
+
+    def label(cell: Cell) -> str:
+        if cell.roles in (["reference"], ["yardstick"]):
+            return cell.roles[0]
+        words = " ".join(word for word in cell.choice.overrides if word not in shared)
+        words = words or f"precision={cell.choice.options['precision']}"
+        if not cell.timing:
+            return f"twin: {words}"
+        return f"{cell.choice.name}: {words}" if cell.choice.name else words
+
+    return {cell.id: label(cell) for cell in study.cells}

@@ -1,0 +1,76 @@
+"""launcher=local: a queue in front of submitit's LocalExecutor, which would start every job at once."""
+
+import os
+import signal
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+import psutil
+import submitit
+
+from sweeper.launch import logs, processes
+from sweeper.launch.gpus import Gpu
+from sweeper.launch.supervisor import CANCELLED, STOP_SIGNALS, Supervisor, finish
+from sweeper.records.config import Launcher
+from sweeper.records.folder import Folder
+from sweeper.records.results import Result
+
+NEVER_MIN = 10**7  # the supervisor keeps the time, from when the GPU is free
+
+
+class LocalLauncher:
+    poll_s = 0.05
+
+    def __init__(self, folder: Folder, settings: Launcher, gpus: list[Gpu]) -> None:
+        self.folder = folder
+        self.timeout_s = settings.timeout_s
+        self.free: deque[Gpu | None] = deque(gpus) if gpus else deque([None])
+        self.queue: deque[str] = deque()
+        self.running: dict[str, tuple[submitit.Job[Any], Gpu | None]] = {}
+        self.cancelled = False
+
+    def submit(self, cell_ids: list[str]) -> None:
+        self.queue.extend(cell_ids)
+
+    def poll(self) -> set[str]:
+        for cell_id, (job, gpu) in list(self.running.items()):
+            if job.done():
+                self._settle(cell_id, job)
+                del self.running[cell_id]
+                self.free.append(gpu)
+            elif self.cancelled:
+                _hang_up(job)
+        while self.queue and self.free:
+            self._start(self.queue.popleft(), self.free.popleft())
+        return {*self.queue, *self.running}
+
+    def cancel(self) -> None:
+        self.queue.clear()
+        self.cancelled = True
+
+    def _start(self, cell_id: str, gpu: Gpu | None) -> None:
+        # submitit names its files by pid, and a pid can come again.
+        executor = submitit.LocalExecutor(self.folder.jobs / cell_id / os.urandom(4).hex(), max_num_timeout=0)
+        executor.update_parameters(timeout_min=NEVER_MIN, stderr_to_stdout=True)
+        # submitit's controller inherits the mask, and so does not answer Ctrl-C with a traceback of its own.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            job = executor.submit(Supervisor(self.folder, cell_id, self.timeout_s, gpu, os.getpid()))
+            self.running[cell_id] = job, gpu
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def _settle(self, cell_id: str, job: submitit.Job[Any]) -> None:
+        place = self.folder.cell(cell_id)
+        if not place.result.exists():
+            processes.kill_recorded_group(place.pid)
+            lost = Result("lost", "its job ended without a result", logs.tail(job.paths.stdout))
+            finish(place, CANCELLED if self.cancelled else lost)
+
+
+def _hang_up(job: submitit.Job[Any]) -> None:
+    """Signal the supervisor, which is the one child of submitit's controller."""
+    with suppress(psutil.NoSuchProcess):
+        for supervisor in psutil.Process(int(job.job_id)).children():
+            supervisor.send_signal(signal.SIGHUP)

@@ -1,0 +1,64 @@
+"""Locks that the kernel releases when their holder dies, however it dies."""
+
+import fcntl
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from sweeper.errors import BadInput
+from sweeper.records.folder import Folder
+
+# Not the temporary folder: that differs between users and between jobs, who must all find the same lock.
+SHARED = Path("/tmp")
+
+
+@contextmanager
+def opened(path: Path, mode: int = 0o644) -> Iterator[int]:
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+    except FileNotFoundError:
+        descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_CREAT, mode)
+        with suppress(PermissionError):
+            os.fchmod(descriptor, mode)  # whatever the umask
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def take(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def gpu_lock(uuid: str) -> Path:
+    return SHARED / f"sweeper-{uuid}.lock"
+
+
+@contextmanager
+def driving(folder: Folder, wait: bool = False) -> Iterator[None]:
+    """Be the folder's one driver."""
+    with opened(folder.lock) as descriptor:
+        if wait:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        elif not take(descriptor):
+            raise BadInput(f"A sweep is running in {folder.path}. Wait for it, or: sweeper cancel {folder.path}")
+        os.ftruncate(descriptor, 0)
+        os.write(descriptor, f"{socket.gethostname()} {os.getpid()}".encode())
+        yield
+
+
+def driver(folder: Folder) -> tuple[str, int] | None:
+    """The host and pid of the folder's driver, if it has one now."""
+    with suppress(FileNotFoundError), folder.lock.open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            host, _, pid = file.read().partition(" ")
+            return (host, int(pid)) if pid else None
+    return None

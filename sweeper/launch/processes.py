@@ -1,0 +1,63 @@
+"""Starting a process so that neither it nor its descendants outlive us."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def start(module: str, *arguments: object, env: dict[str, str], **options: Any) -> subprocess.Popen[bytes]:
+    """Run one of our modules in a process group of its own. On Linux it dies with this process."""
+    command = [sys.executable, "-u", "-m", module, *map(str, arguments)]
+    return subprocess.Popen(
+        command,
+        env=os.environ | env,
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+        preexec_fn=lambda: _prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
+        **options,
+    )
+
+
+def adopt_orphans() -> None:
+    """Descendants that leave their parent then become our children, where `kill_descendants` finds them."""
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)
+
+
+def kill_group(leader: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def kill_descendants() -> None:
+    descendants = psutil.Process().children(recursive=True)
+    for process in descendants:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(descendants, timeout=10)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def kill_recorded_group(pid_file: Path) -> None:
+    with suppress(FileNotFoundError, ValueError):
+        kill_group(int(pid_file.read_text()))
+        pid_file.unlink()
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)

@@ -1,0 +1,87 @@
+"""Showing a sweep as it runs: live on a terminal, and a plain line for each event elsewhere."""
+
+from contextlib import suppress
+from typing import Self
+
+from rich import progress
+
+from sweeper.judge.labels import labels
+from sweeper.records.folder import CellFolder, Folder
+from sweeper.records.manifest import Manifest
+from sweeper.records.results import Result
+from sweeper.report.console import STATUS_STYLES, console, plain, say
+
+
+class Progress:
+    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        self.console = console(stderr=True)
+        self.live = progress.Progress(
+            progress.SpinnerColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            console=self.console,
+            transient=True,
+            refresh_per_second=4,  # on a CPU, drawing competes with the cell being timed
+            disable=not self.console.is_terminal,
+        )
+        self.overall = self.live.add_task("")
+        self.labels: dict[str, str] = {}
+        self.waiting: dict[str, progress.TaskID | None] = {}
+        self.done = 0
+
+    def __enter__(self) -> Self:
+        if self.console.is_terminal:
+            self.live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.console.is_terminal:
+            self.live.stop()
+
+    def expect(self, cell_ids: list[str]) -> None:
+        several = len(self.manifest.studies) > 1
+        for study in self.manifest.studies:
+            self.labels |= {key: f"{study.name}: {text}" if several else text for key, text in labels(study).items()}
+        self.waiting |= dict.fromkeys(cell_ids)
+
+    def update(self, in_flight: set[str]) -> None:
+        if adopted := in_flight - self.waiting.keys():
+            self.expect(sorted(adopted))
+        total = self.done + len(self.waiting)
+        for cell_id, task in list(self.waiting.items()):
+            place, label = self.folder.cell(cell_id), self.labels.get(cell_id, cell_id)
+            if cell_id not in in_flight:
+                self.done += 1
+                del self.waiting[cell_id]
+                if task is not None:
+                    self.live.remove_task(task)
+                if result := place.read_result():
+                    say(
+                        self.console,
+                        f"[{self.done}/{total}] {label}: {_outcome(result)}",
+                        STATUS_STYLES.get(result.status),
+                    )
+            elif doing := phase(place):
+                if task is None:
+                    self.waiting[cell_id] = task = self.live.add_task("")
+                    if not self.console.is_terminal:
+                        say(self.console, f"      {label}: {doing}")
+                self.live.update(task, description=plain(f"{label}: {doing}"))
+        self.live.update(self.overall, description=f"{self.done} of {total} cells done")
+
+
+def phase(place: CellFolder) -> str:
+    with suppress(FileNotFoundError):
+        return place.phase.read_text()
+    return ""
+
+
+def _outcome(result: Result) -> str:
+    parts: list[str] = [result.status]
+    if result.speed:
+        parts.append(f"{result.speed.tokens_per_s:,.0f} tokens/s")
+    if result.reason:
+        parts.append(result.reason)
+    return ", ".join(parts) + (f" ({result.total_s:.0f} s)" if result.total_s else "")

@@ -1,0 +1,74 @@
+"""Getting a folder's next cells ready to be submitted."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from sweeper.plan.cells import carry_over
+from sweeper.plan.stages import next_stage
+from sweeper.records import files
+from sweeper.records.folder import Folder
+from sweeper.records.manifest import Cell, Job, Manifest
+from sweeper.records.results import Result, Status
+from sweeper.report.gather import gather
+
+INTERRUPTED: tuple[Status, ...] = ("lost", "preempted")
+UNFINISHED: tuple[Status, ...] = ("cancelled", *INTERRUPTED)
+FAILED: tuple[Status, ...] = ("crashed", "timeout")
+
+
+def keep_earlier_cells(folder: Folder, manifest: Manifest) -> None:
+    """Finished cells of the folder's last sweep stay in the report, if they are of a workload that it still has."""
+
+    def holds(cell: Cell) -> bool:
+        result = folder.cell(cell.id).read_result()
+        same_timing = cell.timing in (None, manifest.settings.timing)
+        return bool(result and result.status not in UNFINISHED and same_timing and not is_stale(result))
+
+    earlier = {study.prepared.id: study.cells for study in folder.read_manifest().studies}
+    for study in manifest.studies:
+        carry_over([replace(cell, after=None) for cell in earlier.get(study.prepared.id, []) if holds(cell)], study)
+
+
+def reopen(folder: Folder, manifest: Manifest, statuses: Collection[Status], in_flight: Collection[str]) -> None:
+    """Set aside what must run again: cells with these statuses, half-run ones, and those whose code changed."""
+    for cell in manifest.cells:
+        place = folder.cell(cell.id)
+        if cell.id in in_flight or not place.path.exists():
+            continue
+        result = place.read_result()
+        if not result or result.status in statuses or is_stale(result):
+            folder.set_aside(cell.id)
+
+
+def is_stale(result: Result) -> bool:
+    return any(files.file_digest(Path(path)) != digest for path, digest in result.sources.items())
+
+
+def stage(folder: Folder, manifest: Manifest) -> list[str]:
+    """Write the configs of the cells to run next, and return their ids. None are left when the sweep is done."""
+    jobs = _retries(folder, manifest)
+    if not jobs:
+        for study in manifest.studies:
+            cells = next_stage(gather(folder, study), manifest.settings)
+            known = {cell.id for cell in study.cells}
+            study.cells += [cell for cell in cells if cell.id not in known]
+            jobs += [Job(cell, study.prepared, manifest.cwd) for cell in cells]
+        files.write(folder.manifest, manifest)
+    for job in jobs:
+        if folder.cell(job.cell.id).path.exists():
+            folder.set_aside(job.cell.id)
+        files.write(folder.cell(job.cell.id).config, job)
+    return [job.cell.id for job in jobs]
+
+
+def _retries(folder: Folder, manifest: Manifest) -> list[Job]:
+    jobs = []
+    for cell in manifest.cells:
+        place = folder.cell(cell.id)
+        if (result := place.read_result()) and result.status in INTERRUPTED:
+            job = files.read(place.config, Job)
+            if job.attempt <= manifest.settings.launcher.retries:
+                job.attempt += 1
+                jobs.append(job)
+    return jobs

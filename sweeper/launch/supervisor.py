@@ -1,0 +1,119 @@
+"""What each submitit job runs: it starts one worker, and sees to it that the cell ends with a result.
+
+submitit alone loses exit codes, leaves grandchildren alive and waits for ever after a segfault.
+"""
+
+import signal
+import subprocess
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from types import FrameType
+
+import psutil
+
+from sweeper.launch import gpus, locks, logs, processes
+from sweeper.launch.gpus import Gpu
+from sweeper.records import files
+from sweeper.records.folder import CellFolder, Folder
+from sweeper.records.results import EXIT_DISK_FULL, Result
+
+POLL_S = 0.25
+STOP_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGTERM)
+CANCELLED = Result("cancelled", "the sweep was stopped")
+PREEMPTED = Result("preempted", "it was told to stop (SIGTERM)")
+
+
+@dataclass
+class Supervisor:
+    folder: Folder
+    cell_id: str
+    timeout_s: float
+    gpu: Gpu | None = None  # a scheduler sets the GPU itself
+    driver_pid: int | None = None  # a local job ends with its driver
+
+    def __call__(self) -> None:
+        self.place = self.folder.cell(self.cell_id)
+        self.stop: Result | None = None
+        self.driver = psutil.Process(self.driver_pid) if self.driver_pid else None
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._on_signal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        signal.signal(signal.SIGUSR2, lambda *_: None)  # submitit's warning of a time limit, up to 60 s early
+        processes.adopt_orphans()
+
+        with ExitStack() as stack:
+            if self.gpu:
+                lock = stack.enter_context(locks.opened(locks.gpu_lock(self.gpu.uuid), mode=0o666))
+                self.place.phase.write_text("waiting for another sweep to leave the GPU")
+                while not locks.take(lock) and not self._stopped():
+                    time.sleep(POLL_S)
+            finish(self.place, self._stopped() or self._run_alone())
+
+    def _run_alone(self) -> Result:
+        strangers = gpus.processes_on(self.gpu) if self.gpu else []
+        start = time.monotonic()
+        result = self._run(start + self.timeout_s)
+        result.total_s = time.monotonic() - start
+        if self.gpu and result.speed:
+            strangers += [pid for pid in gpus.processes_on(self.gpu) if pid != self.worker_pid]
+        if strangers and result.speed:
+            result.warnings.append(
+                f"another process (pid {strangers[0]}) was on its GPU, so it may be faster than it looks. "
+                "Choose a free one with CUDA_VISIBLE_DEVICES."
+            )
+        return result
+
+    def _run(self, deadline: float) -> Result:
+        self.place.phase.write_text("starting")
+        env = {"CUDA_VISIBLE_DEVICES": self.gpu.visible_as} if self.gpu else {}
+        with self.place.log.open("ab") as log:
+            arguments = self.folder.path, self.cell_id
+            worker = processes.start("sweeper.measure.worker", *arguments, env=env, stdout=log, stderr=log)
+        self.worker_pid = str(worker.pid)
+        try:
+            self.place.pid.write_text(self.worker_pid)
+            while worker.poll() is None:
+                if stop := self._stopped():
+                    return stop
+                if time.monotonic() > deadline:
+                    doing = self.place.phase.read_text()
+                    return Result("timeout", f"still {doing} after {self.timeout_s:g} s; raise launcher.timeout_s")
+                with suppress(subprocess.TimeoutExpired):
+                    worker.wait(POLL_S)
+        finally:
+            processes.kill_group(worker.pid)
+            worker.wait()
+            processes.kill_descendants()
+        outcome = files.read_if_there(self.place.outcome, Result)
+        return outcome or self._stopped() or _death(worker.returncode)
+
+    def _on_signal(self, number: int, _: FrameType | None) -> None:
+        self.stop = self.stop or (PREEMPTED if number == signal.SIGTERM else CANCELLED)
+
+    def _stopped(self) -> Result | None:
+        return CANCELLED if self.driver and not processes.is_alive(self.driver) else self.stop
+
+
+def finish(place: CellFolder, result: Result) -> None:
+    """Write the cell's result, which marks it as done."""
+    logs.redact_in_place(place.log)
+    result = replace(result, reason=result.reason and logs.redact(result.reason))
+    if result.status not in ("ok", "unsupported"):
+        result.log_tail = logs.tail(place.log) or result.log_tail
+    files.write(place.result, result)
+    for path in (place.outcome, place.phase, place.pid):
+        path.unlink(missing_ok=True)
+
+
+def _death(code: int) -> Result:
+    """Of a worker that left no account of itself."""
+    if code == -signal.SIGKILL:
+        return Result("oom", "killed by SIGKILL, which is how the kernel ends a process when memory runs out")
+    if code == -signal.SIGTERM:
+        return PREEMPTED
+    if code == EXIT_DISK_FULL:
+        return Result("lost", "the disk is full")
+    if code < 0:
+        return Result("crashed", f"killed by signal {-code} ({signal.strsignal(-code)})")
+    return Result("crashed", f"exited with status {code} before it had a result")

@@ -1,0 +1,54 @@
+"""Describing this machine."""
+
+import platform
+import re
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+from sweeper import __version__
+from sweeper.errors import BadInput
+from sweeper.records.config import DeviceKind
+from sweeper.records.machine import Machine
+
+LIBRARIES = ("torch", "transformers", "peft", "triton", "liger-kernel", "fla-core", "torchao", "flash-attn")
+
+
+def describe(wanted: DeviceKind, cwd: str) -> Machine:
+    import torch
+
+    if wanted is DeviceKind.cuda and not torch.cuda.is_available():
+        raise BadInput(f"device=cuda, but torch {torch.__version__} sees no GPU here.")
+    if wanted is DeviceKind.cpu or not torch.cuda.is_available():
+        machine = describe_software(DeviceKind.cpu, cwd)
+        machine.device, machine.memory_gb = _processor(), psutil.virtual_memory().total / 1e9
+        return machine
+    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    machine = describe_software(DeviceKind.cuda, cwd)
+    machine.device, machine.memory_gb = cards[0].name, cards[0].total_memory / 1e9
+    machine.gpus = [f"GPU-{card.uuid}" for card in cards]
+    machine.driver = _first_line("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+    return machine
+
+
+def describe_software(kind: DeviceKind, cwd: str) -> Machine:
+    versions = {"sweeper": __version__, "python": platform.python_version()}
+    for library in LIBRARIES:
+        if found := next(iter(metadata.distributions(name=library)), None):
+            versions[library] = found.version
+    return Machine(kind, versions=versions, commit=_first_line("git", "-C", cwd, "rev-parse", "--short", "HEAD"))
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    named = info.exists() and re.search(r"^model name\s*: (.+)$", info.read_text(), re.MULTILINE)
+    return named[1] if named else platform.processor() or platform.machine()
+
+
+def _first_line(*command: str) -> str | None:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=20).stdout.split()[0]
+    except (OSError, IndexError, subprocess.SubprocessError):
+        return None

@@ -1,0 +1,42 @@
+"""Peak memory, including the worst micro-batches that the data can give."""
+
+import re
+import resource
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from sweeper.measure.training import Training
+from sweeper.records.examples import Example
+from sweeper.records.results import Memory
+
+
+def run_worst_batches(training: Training, lengths: list[Example], step_tokens: int) -> None:
+    """A long run meets these sooner or later; the few timed steps may not."""
+    recipe = training.recipe
+    batches = recipe.worst_batches(lengths, step_tokens)
+    # The shortest goes first, so that the others meet gradients that are already there.
+    training.backward([lengths[:1], *batches])
+    training.update()
+
+
+def reset_peak(device: torch.device) -> None:
+    """Forget loading and sketching, which are no part of training."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        with suppress(OSError):  # only Linux can; elsewhere the peak is the whole process's
+            Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak(device: torch.device) -> Memory:
+    if device.type == "cuda":
+        return Memory(torch.cuda.max_memory_allocated() / 1e9, torch.cuda.max_memory_reserved() / 1e9)
+    status = Path("/proc/self/status")
+    if status.exists() and (high_water := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+        return Memory(int(high_water[1]) * 1024 / 1e9, None)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return Memory(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9, None)

@@ -1,0 +1,26 @@
+"""Starting and ending a worker without waste."""
+
+import gc
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """The collector would walk torch's million long-lived objects again and again, and later inside timings."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def leave() -> NoReturn:
+    """Skip the interpreter's teardown, which takes a second and can hang on a user's threads."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)

@@ -1,0 +1,44 @@
+"""Small stand-ins for large tensors: sketches, which keep distances, and checksums, which keep identity."""
+
+import hashlib
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+
+from sweeper.records.sketches import BUCKETS, Vector
+from sweeper.workloads import noise
+
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def sketch(name: str, tensor: torch.Tensor) -> Vector:
+    """Flip signs at random and fold. That is linear, so sketches are as far apart as their tensors."""
+    values = tensor.detach().flatten()
+    if len(values) <= BUCKETS:
+        return values.double().cpu().numpy()
+    folded = torch.zeros(BUCKETS, dtype=torch.float64, device=values.device)
+    buckets = torch.arange(BUCKETS, device=values.device)
+    start = 0
+    for block in values.split(noise.block_size(values.device) // BUCKETS * BUCKETS):
+        flip = noise.bits(f"signs/{name}", start, len(block), values.device) < 0
+        rows = F.pad(torch.where(flip, -block, block), (0, -len(block) % BUCKETS)).view(-1, BUCKETS)
+        # Each row is turned at random, or a column of a tensor BUCKETS wide would fall in one bucket and cancel.
+        turns = noise.bits(f"turns/{name}", start // BUCKETS, len(rows), values.device) % BUCKETS
+        folded += rows.gather(1, (buckets + turns[:, None]) % BUCKETS).sum(dim=0, dtype=torch.float64)
+        start += len(block)
+    return folded.cpu().numpy()
+
+
+def checksum(tensors: Mapping[str, torch.Tensor]) -> str:
+    """Changes with any one bit. Computed where the tensors are: copying 8 GB to hash it takes ten seconds."""
+    width = 2**20
+    digest = hashlib.sha256()
+    multipliers: dict[torch.device, torch.Tensor] = {}
+    for name, tensor in sorted(tensors.items()):
+        if tensor.device not in multipliers:
+            multipliers[tensor.device] = noise.bits("checksum", 0, width, tensor.device) | 1
+        raw = tensor.detach().contiguous().view(-1).view(INTEGERS[tensor.element_size()])
+        sums = [(block * multipliers[tensor.device][: len(block)]).sum() for block in raw.split(width)]
+        digest.update(name.encode() + torch.stack(sums).cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]

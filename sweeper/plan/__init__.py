@@ -1,0 +1,1 @@
+"""From overrides to cells, and from results to the next cells."""

@@ -1,0 +1,104 @@
+"""Reading overrides as the axes of a grid."""
+
+import re
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Literal
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Glob, Override
+from hydra.errors import HydraException
+
+from sweeper.errors import BadInput, unknown
+from sweeper.plan.composer import quote
+from sweeper.plan.options import Options
+from sweeper.records.config import SETUP_GROUPS, WORKLOAD_KEYS
+
+LONGEST_AXIS = 100_000  # only so that an endless range is not counted to its end
+
+
+@dataclass(frozen=True)
+class Word:
+    """One value of one key."""
+
+    key: str
+    value: str
+    prefix: str = ""  # Hydra's +, ++ or ~
+    expansion: tuple[str, ...] = ()  # what Hydra is told, where that is not what the user typed
+
+    def __str__(self) -> str:
+        return f"~{self.key}" if self.prefix == "~" else f"{self.prefix}{self.key}={self.value}"
+
+    @property
+    def for_hydra(self) -> tuple[str, ...]:
+        return self.expansion or (str(self),)
+
+    @property
+    def scope(self) -> Literal["setup", "workload", "sweep"]:
+        root = self.key.partition(".")[0]
+        return "setup" if root in SETUP_GROUPS else "workload" if root in WORKLOAD_KEYS else "sweep"
+
+
+def axes(arguments: list[str], options: Options) -> dict[str, list[Word]]:
+    """By key. As in Hydra, a key's last mention is the one that counts."""
+    found = {}
+    for argument in arguments:
+        override = _parse(argument)
+        key = override.key_or_group
+        prefix = override.get_key_element().removesuffix(key)
+        if override.package is not None or (prefix == "~" and key in options.groups):
+            raise BadInput(f"'{argument}': a group cannot be moved or removed, only set to an option.")
+        if key in options.groups:
+            prefix = "+" if key == "experiment" else ""
+            found[key] = [_option(key, value, prefix, options) for value in _values(override, options)]
+        else:
+            found[key] = [Word(key, value, prefix) for value in _values(override, options)]
+        if not found[key]:
+            raise BadInput(f"'{argument}' matches nothing.")
+        if len(found[key]) > 1 and found[key][0].scope == "sweep":
+            raise BadInput(f"'{argument}': {key} holds for a whole sweep, so it takes one value.")
+    return found
+
+
+def _parse(argument: str) -> Override:
+    key, _, value = argument.partition("=")
+    # A file's name may hold characters that mean something to Hydra.
+    if (key in ("model", "data", "model.path", "data.path") and value and Path(value).exists()) or (
+        key == "hydra.sweep.dir" and not re.search(r"^['\"]|\$\{", value)
+    ):
+        argument = f"{key}={quote(value)}"
+    try:
+        return OverridesParser.create().parse_overrides([argument])[0]
+    except HydraException as error:
+        raise BadInput(
+            f"'{argument}' is not an override: {str(error).splitlines()[0]}\n"
+            "Write KEY=VALUE or KEY=A,B, and put a value with unusual characters in quotes: \"KEY='VALUE'\"."
+        ) from error
+
+
+def _values(override: Override, options: Options) -> list[str]:
+    key = override.key_or_group
+    if isinstance(glob := override.value(), Glob):
+        if key not in options.groups:
+            raise BadInput(f"'{override.input_line}': glob() matches a group's options, and {key} is no group.")
+        return glob.filter(options.presets(key))
+    if not override.is_sweep_override():
+        return [override.get_value_element_as_str()]
+    if not override.is_discrete_sweep():
+        raise BadInput(f"'{override.input_line}' has no end of values. List them, or use range().")
+    return list(dict.fromkeys(islice(override.sweep_string_iterator(), LONGEST_AXIS)))
+
+
+def _option(group: str, value: str, prefix: str, options: Options) -> Word:
+    bare = value.strip("'\"")
+    if bare in options.groups[group]:
+        return Word(group, bare, prefix)
+    if group == "model" and bare:
+        return Word(group, value, expansion=("model=pretrained", f"model.path={value}"))
+    if group == "data" and (re.search(r"[./]", bare) or (bare and Path(bare).exists())):
+        return Word(group, value, expansion=("data=file", f"data.path={value}"))
+    if group == "budget" and (number := re.fullmatch(r"(\d+)([kK]?)", bare)):
+        tokens = int(number[1]) * (1024 if number[2] else 1)
+        return Word(group, bare, expansion=("budget=auto", f"budget.tokens={tokens}"))
+    raise unknown(f"{group} option", bare, options.choices(group))

@@ -1,0 +1,36 @@
+"""Which options each group has. Needs no Hydra, so that --help is instant."""
+
+from pathlib import Path
+
+from sweeper.errors import BadInput
+
+PACKAGE = Path(__file__).parents[1]
+CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"  # a wheel, or a checkout
+
+# Options that mean nothing without a further key.
+NEED_MORE = {"model": "pretrained", "data": "file", "kernels": "custom"}
+# What a group takes besides its options.
+FREE_VALUES = {"model": ["ORG/NAME", "FOLDER"], "data": ["FILE"], "budget": ["NUMBER"]}
+
+
+class Options:
+    def __init__(self, config_dir: str | None = None) -> None:
+        self.config_dir = Path(config_dir).resolve() if config_dir else None
+        if self.config_dir and not self.config_dir.is_dir():
+            raise BadInput(f"--config-dir {config_dir} is not a folder.")
+        self.groups: dict[str, list[str]] = {}
+        for root in filter(None, (CONF, self.config_dir)):
+            # Shorter numbers first: 2k before 12k.
+            for path in sorted(root.glob("*/*.yaml"), key=lambda p: (p.stem[0].isdigit() and len(p.stem), p.stem)):
+                options = self.groups.setdefault(path.parent.name, [])
+                if path.stem in options:
+                    raise BadInput(f"{path} has the name of a built-in option, which would hide it. Rename it.")
+                options.append(path.stem)
+
+    def presets(self, group: str) -> list[str]:
+        """The options that can stand alone."""
+        return [option for option in self.groups[group] if option != NEED_MORE.get(group)]
+
+    def choices(self, group: str) -> list[str]:
+        """What to tell a user that they can type."""
+        return self.presets(group) + FREE_VALUES[group] if group in FREE_VALUES else self.groups[group]

@@ -1,0 +1,104 @@
+"""Composing a command line into workloads, each with its baseline and candidates."""
+
+import math
+from dataclasses import dataclass, fields
+from itertools import product
+from pathlib import Path
+from typing import TypeVar
+
+from sweeper.errors import BadInput, unknown
+from sweeper.plan.composer import Composed, Composer
+from sweeper.plan.grid import Word, axes
+from sweeper.records import files
+from sweeper.records.config import SETUP_GROUPS, Config, NamedSetup, Settings, Setup, Workload
+from sweeper.records.manifest import Choice, Request
+
+T = TypeVar("T", Workload, Setup, Settings)
+
+
+@dataclass
+class Asked:
+    requests: list[Request]
+    settings: Settings
+    folder: Path
+    dated: bool  # named by the clock, and so meant to be new
+
+
+def grid(arguments: list[str], composer: Composer) -> dict[str, list[Word]]:
+    """The command line's axes, on top of those that its experiment gives as hydra.sweeper.params."""
+    typed = axes(arguments, composer.options)
+    params = composer.raw(for_hydra([words[0] for words in typed.values()])).hydra.sweeper.params or {}
+    return axes([f"{key}={value}" for key, value in params.items()], composer.options) | typed
+
+
+def read(arguments: list[str], composer: Composer) -> Asked:
+    found = grid(arguments, composer)
+    first = for_hydra([words[0] for words in found.values()])
+    config = composer.compose(first).config
+    named: dict[str | None, NamedSetup] = {**config.setups} or {None: NamedSetup()}  # type: ignore[dict-item]
+    if (count := math.prod(map(len, found.values())) * len(named)) > config.max_cells:
+        raise BadInput(f"The grid has {count:,} cells, past the limit of {config.max_cells}. Raise max_cells.")
+    uses = {name: _words_of(name, named, found, composer) for name in named}
+
+    # The baseline is composed apart: a setting meant for the candidates must not leak into it.
+    if strangers := config.baseline.keys() - SETUP_GROUPS:
+        raise unknown("key", f"baseline.{min(strangers)}", [f"baseline.{group}" for group in SETUP_GROUPS])
+    baseline = choose([f"{group}={option}" for group, option in config.baseline.items() if option], composer)
+    requests: dict[str, Request] = {}
+    for index, point in enumerate(product(*found.values())):
+        for name, use in uses.items():
+            words = [*point, *use]
+            composed = composer.compose(for_hydra(words))
+            workload = part(composed.config, Workload)
+            request = Request(workload, _workload_words(composed, words), baseline, [])
+            choice = _choice(composed, words)
+            choice.name, choice.when, choice.point = name, named[name].when, index
+            requests.setdefault(files.digest(workload), request).candidates.append(choice)
+
+    return Asked(list(requests.values()), part(config, Settings), *composer.sweep_dir(first))
+
+
+def choose(overrides: list[str], composer: Composer) -> Choice:
+    """The default setup with these overrides, and nothing else."""
+    words = _single(overrides, composer, "the baseline")
+    return _choice(composer.compose(for_hydra(words)), words)
+
+
+def part(config: Config, kind: type[T]) -> T:
+    return kind(**{field.name: getattr(config, field.name) for field in fields(kind)})
+
+
+def for_hydra(words: list[Word]) -> list[str]:
+    return [override for word in words for override in word.for_hydra]
+
+
+def _single(overrides: list[str], composer: Composer, owner: str) -> list[Word]:
+    found = axes(overrides, composer.options)
+    for key, words in found.items():
+        if len(words) > 1 or words[0].scope != "setup":
+            raise BadInput(f"{key} in {owner}: a setup gives one value to keys of {', '.join(SETUP_GROUPS)}.")
+    return [words[0] for words in found.values()]
+
+
+def _words_of(
+    name: str | None, named: dict[str | None, NamedSetup], found: dict[str, list[Word]], composer: Composer
+) -> list[Word]:
+    words = _single(named[name].use, composer, f"the setup {name}")
+    if clash := next((word.key for word in words if word.key in found), None):
+        raise BadInput(f"The setup {name} sets {clash} itself, so {found[clash][0]} would do nothing.")
+    earlier = [str(other) for other in named][: list(named).index(name)]
+    if (when := named[name].when) and when.equivalent not in earlier:
+        raise unknown(f"earlier setup in the condition of {name}:", when.equivalent, earlier)
+    return words
+
+
+def _choice(composed: Composed, words: list[Word]) -> Choice:
+    typed = {word.key: word.value for word in words}
+    options = {group: typed.get(group, composed.options[group]) for group in SETUP_GROUPS}
+    tweaks = [str(word) for word in words if word.scope == "setup" and word.key not in SETUP_GROUPS]
+    return Choice(part(composed.config, Setup), options, tweaks)
+
+
+def _workload_words(composed: Composed, words: list[Word]) -> list[str]:
+    usual = {group: f"{group}={composed.options[group]}" for group in ("model", "data", "adapter")}
+    return list((usual | {word.key: str(word) for word in words if word.scope == "workload"}).values())

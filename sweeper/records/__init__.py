@@ -1,0 +1,1 @@
+"""Typed records and the folder that holds them: all that the driver and the workers share."""

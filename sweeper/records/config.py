@@ -1,0 +1,221 @@
+"""The schema that Hydra composes: a workload, a setup, and the settings of the sweep around them."""
+
+from dataclasses import dataclass, field, fields
+from enum import StrEnum, auto
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+Count = Annotated[int, Meta(gt=0)]
+Whole = Annotated[int, Meta(ge=0)]
+Positive = Annotated[float, Meta(gt=0)]
+NonNegative = Annotated[float, Meta(ge=0)]
+Share = Annotated[float, Meta(ge=0, lt=1)]
+
+
+@dataclass
+class Model:
+    path: str | None = None  # a Hub id or a folder
+    revision: str | None = None
+    trust_remote_code: bool = False
+    shape: dict[str, Any] = field(default_factory=dict)  # with no path: a transformers config, to be seeded
+
+
+@dataclass
+class Data:
+    path: str | None = None
+    lengths: str | None = None  # with no path: a CSV of `tokens,labelled_last`, to be filled with synthetic ids
+    max_length: Count | None = None  # null: the model's context
+
+
+class AdapterKind(StrEnum):
+    lora = auto()
+    full = auto()
+
+
+@dataclass
+class Adapter:
+    kind: AdapterKind = AdapterKind.lora
+    rank: Count = 32
+    alpha: Positive = 64
+    dropout: Share = 0.0
+    targets: list[str] = field(default_factory=list)  # empty: every linear layer but the head
+
+
+@dataclass
+class Optimizer:
+    lr: Positive = 1e-5
+    weight_decay: NonNegative = 0.0
+    clip: Positive = 1.0
+
+
+@dataclass
+class Workload:
+    """What is trained. Each workload has its own reference and its own winner."""
+
+    model: Model = field(default_factory=Model)
+    data: Data = field(default_factory=Data)
+    adapter: Adapter = field(default_factory=Adapter)
+    optimizer: Optimizer = field(default_factory=Optimizer)
+    step_tokens: Count | None = None  # null: 32,768 on a GPU, 1,024 on a CPU
+    seed: Whole = 0
+    shrink: Count = 1  # for smoke tests: divides the token counts given, and cuts seeded shapes to 4 layers
+
+
+class Dtype(StrEnum):
+    fp32 = auto()
+    bf16 = auto()
+    fp16 = auto()
+
+
+@dataclass
+class Precision:
+    dtype: Dtype | None = None  # of frozen weights and of autocast
+    pure: bool = False  # trainable weights take that dtype too, and autocast is off
+    tf32: bool = False
+
+    @property
+    def exact(self) -> bool:
+        return self.dtype is Dtype.fp32 and not self.tf32
+
+
+class LigerKernel(StrEnum):
+    rms_norm = auto()
+    swiglu = auto()
+
+
+@dataclass
+class Kernels:
+    liger: list[LigerKernel] = field(default_factory=list)
+    fla: bool | None = None  # null: on for a linear-attention model on a GPU, where fla is installed
+    patch: str | None = None
+
+
+class CheckpointMode(StrEnum):
+    full = auto()
+    none = auto()
+    above = auto()
+
+
+@dataclass
+class Checkpointing:
+    mode: CheckpointMode = CheckpointMode.full
+    threshold: Count | None = None  # tokens in a micro-batch; null: the budget
+
+
+@dataclass
+class Budget:
+    tokens: Count | None = None  # in a micro-batch, padding included
+
+
+class Backend(StrEnum):
+    sdpa = auto()
+    eager = auto()
+
+
+@dataclass
+class Attention:
+    backend: Backend | None = None
+
+
+@dataclass
+class Setup:
+    """How it is trained. A setup must not change the maths."""
+
+    precision: Precision = field(default_factory=Precision)
+    kernels: Kernels = field(default_factory=Kernels)
+    checkpointing: Checkpointing = field(default_factory=Checkpointing)
+    budget: Budget = field(default_factory=Budget)
+    attention: Attention = field(default_factory=Attention)
+
+    @property
+    def budget_tokens(self) -> int:
+        assert self.budget.tokens, "planning fills in the budget"
+        return self.budget.tokens
+
+    @property
+    def threshold_tokens(self) -> int:
+        return self.checkpointing.threshold or self.budget_tokens
+
+
+WORKLOAD_KEYS = tuple(f.name for f in fields(Workload))
+SETUP_GROUPS = tuple(f.name for f in fields(Setup))
+
+
+class LogicScope(StrEnum):
+    winner = auto()
+    all = auto()
+
+
+@dataclass
+class Check:
+    """The thresholds of equivalence. docs/equivalence.md gives the reason for each."""
+
+    logic: LogicScope = LogicScope.winner
+    logic_tolerance: Positive = 3e-4
+    factor: Positive = 1.5
+    grad_slack: NonNegative = 1e-3
+    token_loss_slack: NonNegative = 1e-4
+    tensor_factor: Positive = 6.0
+    gross_loss: Positive = 0.02
+    tensor_floor: Positive = 1e-2
+
+
+@dataclass
+class Select:
+    memory_gb: Positive | None = None  # null: 90% of the device
+    min_gain: NonNegative = 0.03
+
+
+@dataclass
+class Timing:
+    steps: Count | None = None  # in a pass; null: 4 on a GPU, 2 on a CPU
+    passes: Annotated[int, Meta(ge=2)] = 2  # after the warm-up; two are the fewest that show the noise
+    seconds: NonNegative = 2.0  # quick cells make more passes, to fill this time
+
+
+class LauncherKind(StrEnum):
+    local = auto()
+
+
+@dataclass
+class Launcher:
+    kind: LauncherKind = LauncherKind.local
+    timeout_s: Positive = 3600
+    retries: Whole = 2  # of a cell that was preempted or lost
+
+
+class DeviceKind(StrEnum):
+    auto = "auto"
+    cuda = "cuda"
+    cpu = "cpu"
+
+
+@dataclass
+class Settings:
+    """What holds for a whole sweep, and so cannot be swept."""
+
+    device: DeviceKind = DeviceKind.auto
+    check: Check = field(default_factory=Check)
+    select: Select = field(default_factory=Select)
+    timing: Timing = field(default_factory=Timing)
+    launcher: Launcher = field(default_factory=Launcher)
+    max_cells: Count = 256
+
+
+@dataclass
+class Condition:
+    equivalent: str  # the name of an earlier setup
+    peak_under_gb: Positive | None = None
+
+
+@dataclass
+class NamedSetup:
+    use: list[str] = field(default_factory=list)
+    when: Condition | None = None
+
+
+@dataclass
+class Config(Settings, Setup, Workload):
+    baseline: dict[str, str | None] = field(default_factory=lambda: dict.fromkeys(SETUP_GROUPS))
+    setups: dict[str, NamedSetup] = field(default_factory=dict)

@@ -1,0 +1,62 @@
+"""Reading and writing records. A file is either whole or absent, whenever the writer dies."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import yaml
+
+from sweeper.errors import BadInput
+
+T = TypeVar("T")
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def to_json(record: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(record), indent=1).decode() + "\n"
+
+
+def write(path: Path, record: object) -> None:
+    """Write a record as YAML or JSON, by the path's suffix."""
+    as_yaml = path.suffix == ".yaml"
+    text = yaml.safe_dump(msgspec.to_builtins(record), sort_keys=False) if as_yaml else to_json(record)
+    write_bytes(path, text.encode())
+
+
+def read(path: Path, kind: type[T]) -> T:
+    decode = msgspec.yaml.decode if path.suffix == ".yaml" else msgspec.json.decode
+    try:
+        return decode(path.read_bytes(), type=kind)
+    except msgspec.DecodeError as error:
+        raise BadInput(f"{path} is damaged: {error}") from error
+
+
+def read_if_there(path: Path, kind: type[T]) -> T | None:
+    try:
+        return read(path, kind)
+    except FileNotFoundError:
+        return None
+
+
+def digest(*records: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(records, order="deterministic")).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str | None:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path.is_file() else None

@@ -1,0 +1,121 @@
+"""What a sweep was asked to do, and the cells planned for it: the content of sweep.json."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from sweeper.records.config import Condition, Settings, Setup, Timing, Workload
+from sweeper.records.machine import Machine
+
+FORMAT = 1
+
+Role = Literal["reference", "yardstick", "baseline", "candidate", "twin", "control"]
+
+
+@dataclass
+class Choice:
+    """A setup, with the words that select it on a command line."""
+
+    setup: Setup
+    options: dict[str, str]
+    tweaks: list[str] = field(default_factory=list)  # overrides of single keys, such as kernels.patch=...
+    name: str | None = None
+    when: Condition | None = None
+    point: int = 0  # of the grid: a condition speaks of the named setup at the same point
+
+    @property
+    def overrides(self) -> list[str]:
+        return [f"{group}={option}" for group, option in self.options.items()] + self.tweaks
+
+
+@dataclass
+class Request:
+    """One workload and the setups to try on it, as composed: nothing is known yet of model or device."""
+
+    workload: Workload
+    overrides: list[str]
+    baseline: Choice
+    candidates: list[Choice]
+
+
+@dataclass
+class ModelFacts:
+    folder: str | None  # where the weights are; none when they are seeded
+    stamp: str  # changes when the weights or the config do
+    parameters: int
+    layers: int
+    hidden: int
+    vocabulary: int
+    context: int | None
+    takes_sdpa: bool
+    linear_attention: bool
+
+
+@dataclass
+class Prepared:
+    """A workload whose model is fetched, whose data is tokenised, and whose defaults are filled in."""
+
+    id: str  # changes with anything that makes an earlier result stale
+    workload: Workload
+    model: ModelFacts
+    machine: Machine
+    examples: str  # their fingerprint
+    notes: list[str]
+
+
+@dataclass
+class Cell:
+    id: str
+    roles: list[Role]
+    choice: Choice
+    timing: Timing | None  # none for a cell that only computes the checked step
+    after: str | None = None  # the cell that its choice's condition speaks of
+
+
+@dataclass
+class Study:
+    """One workload's cells. Later stages append to them."""
+
+    request: Request
+    prepared: Prepared
+    cells: list[Cell]
+
+    @property
+    def name(self) -> str:
+        return " ".join(self.request.overrides)
+
+    def find(self, role: Role) -> Cell | None:
+        return next((cell for cell in self.cells if role in cell.roles), None)
+
+
+@dataclass
+class Manifest:
+    command: list[str]
+    cwd: str  # the user's modules are imported from here
+    settings: Settings
+    studies: list[Study]
+    format: int = FORMAT
+
+    @property
+    def cells(self) -> list[Cell]:
+        return [cell for study in self.studies for cell in study.cells]
+
+
+@dataclass
+class Order:
+    """What the driver asks of the process that prepares workloads."""
+
+    requests: list[Request]
+    settings: Settings
+    cwd: str
+    presets: list[str]  # of models, for the message when a name is not found
+    dry_run: bool  # fetch no weights
+
+
+@dataclass
+class Job:
+    """All that a worker needs to measure one cell: the content of its config.yaml."""
+
+    cell: Cell
+    prepared: Prepared
+    cwd: str
+    attempt: int = 1

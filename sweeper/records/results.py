@@ -1,0 +1,78 @@
+"""What became of one cell: the content of its result.json and distances.json."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from sweeper.records.machine import Machine
+
+Status = Literal[
+    "ok", "unsupported", "oom", "timeout", "crashed", "cancelled", "preempted", "lost", "skipped", "pending"
+]
+
+# How a worker says that it had no room for its result. From sysexits.h: cannot create output.
+EXIT_DISK_FULL = 73
+
+
+@dataclass
+class Fingerprints:
+    weights: str
+    examples: str
+    gradients: str
+
+
+@dataclass
+class Speed:
+    step_tokens: list[int]  # real tokens, without padding
+    first_pass_s: list[float]  # by step
+    passes_s: list[list[float]]  # by pass, then by step
+    padding: float  # its share of the tokens computed
+
+    @property
+    def timed_s(self) -> float:
+        return sum(map(sum, self.passes_s))
+
+    @property
+    def tokens_per_s(self) -> float:
+        return sum(self.step_tokens) * len(self.passes_s) / self.timed_s
+
+    @property
+    def first_pass_tokens_per_s(self) -> float:
+        return sum(self.step_tokens) / sum(self.first_pass_s)
+
+
+@dataclass
+class Memory:
+    allocated_gb: float  # on a CPU, resident
+    reserved_gb: float | None
+
+
+@dataclass
+class Result:
+    status: Status
+    reason: str | None = None
+    log_tail: str | None = None
+    machine: Machine | None = None
+    fingerprints: Fingerprints | None = None
+    speed: Speed | None = None
+    memory: Memory | None = None
+    startup_s: float | None = None
+    total_s: float | None = None
+    proofs: list[str] = field(default_factory=list)  # that each option acted
+    uncovered: list[str] = field(default_factory=list)  # what a twin had to leave out
+    warnings: list[str] = field(default_factory=list)
+    sources: dict[str, str] = field(default_factory=dict)  # the user's code that ran: path -> digest
+
+
+@dataclass
+class Distances:
+    """How far a cell's step is from the reference's. Free of thresholds, so that it is computed only once."""
+
+    between: list[str]  # the checksums of the two sets of gradients
+    loss: float  # relative error of the step's loss
+    token_loss: float  # relative error of the vector of per-token losses
+    cosine: float
+    names: list[str]  # of the tensors; the next three lists follow this order
+    sizes: list[int]
+    norms: list[float]  # of the reference's gradients
+    gaps: list[float]  # norms of the differences
+    non_finite: list[str]  # left out of the figures above

@@ -1,0 +1,41 @@
+"""One step's loss and gradients, in a form small enough to keep: the content of sketches.safetensors."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+from safetensors import safe_open
+
+# A sketched distance has a relative error of about 1 / sqrt(2 * BUCKETS), or 1.1%.
+BUCKETS = 4093
+
+Vector = NDArray[np.floating]
+
+
+@dataclass
+class Sketches:
+    loss: float
+    token_losses: Vector
+    gradients: dict[str, Vector]  # each of at most BUCKETS values
+    sizes: dict[str, int]  # of the tensors sketched
+
+    def to_bytes(self) -> bytes:
+        # One array for all tensors: a thousand cells of five hundred tensors are then quick to read.
+        arrays = {
+            "loss": np.array([self.loss]),
+            "token_losses": self.token_losses,
+            "gradients": np.concatenate([self.gradients[name] for name in self.sizes], dtype=np.float32),
+        }
+        return safetensors.numpy.save(arrays, metadata={"sizes": json.dumps(self.sizes)})
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        with safe_open(path, framework="numpy") as file:
+            sizes = json.loads(file.metadata()["sizes"])
+            cuts = np.cumsum([min(size, BUCKETS) for size in sizes.values()])[:-1]
+            gradients = dict(zip(sizes, np.split(file.get_tensor("gradients"), cuts), strict=True))
+            return cls(float(file.get_tensor("loss")[0]), file.get_tensor("token_losses"), gradients, sizes)

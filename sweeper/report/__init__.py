@@ -1,0 +1,1 @@
+"""Reading an output folder, and showing what it holds."""

@@ -1,0 +1,39 @@
+"""Printing. Users' text is only ever text: never markup, and never a command to the terminal."""
+
+import re
+
+from rich.console import Console
+from rich.text import Text
+
+PIPE_WIDTH = 400  # a log or a pipe has no edge to wrap at
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+STATUS_STYLES = {
+    "equivalent": "green",
+    "different": "red",
+    "unchecked": "yellow",
+    "provisional": "yellow",
+    "unsupported": "dim",
+    "skipped": "dim",
+    "pending": "dim",
+    **dict.fromkeys(("oom", "timeout", "crashed", "cancelled", "preempted", "lost"), "red"),
+}
+
+
+def console(stderr: bool = False) -> Console:
+    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not made.is_terminal:
+        made.width = PIPE_WIDTH
+    return made
+
+
+def plain(content: str) -> str:
+    return CONTROL.sub(lambda match: repr(match[0])[1:-1], content)
+
+
+def text(content: str, style: str | None = None) -> Text:
+    return Text(plain(content), style or "")
+
+
+def say(out: Console, content: str, style: str | None = None) -> None:
+    """Unwrapped, so that a path or a command can be copied."""
+    out.print(text(content, style), soft_wrap=True)

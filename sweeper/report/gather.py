@@ -1,0 +1,45 @@
+"""Joining each cell with its reference."""
+
+from contextlib import suppress
+from functools import cache
+
+from safetensors import SafetensorError
+
+from sweeper.errors import BadInput
+from sweeper.judge import distances
+from sweeper.judge.evidence import Evidence
+from sweeper.records import files
+from sweeper.records.folder import CellFolder, Folder
+from sweeper.records.manifest import Study
+from sweeper.records.results import Distances
+from sweeper.records.sketches import Sketches
+
+
+def gather(folder: Folder, study: Study) -> Evidence:
+    """Distances are computed once and kept, so judging again reads no sketches."""
+    results = {cell.id: result for cell in study.cells if (result := folder.cell(cell.id).read_result())}
+    evidence = Evidence(study, results, {})
+    reference = study.find("reference")
+    if not reference or not (truth := evidence.result(reference).fingerprints):
+        return evidence
+
+    reference_sketches = cache(lambda: read_sketches(folder.cell(reference.id)))
+    for cell_id, result in results.items():
+        own, place = result.fingerprints, folder.cell(cell_id)
+        if cell_id == reference.id or not own or (own.weights, own.examples) != (truth.weights, truth.examples):
+            continue
+        between = [own.gradients, truth.gradients]
+        kept = files.read_if_there(place.distances, Distances)
+        if not kept or kept.between != between:
+            kept = distances.measure(read_sketches(place), reference_sketches(), between)
+            with suppress(OSError):  # someone else's folder can still be read
+                files.write(place.distances, kept)
+        evidence.distances[cell_id] = kept
+    return evidence
+
+
+def read_sketches(place: CellFolder) -> Sketches:
+    try:
+        return Sketches.read(place.sketches)
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise BadInput(f"{place.sketches} is missing or damaged: {error}") from error

@@ -1,0 +1,44 @@
+"""Judging a folder, and writing what comes of it."""
+
+from pathlib import Path
+
+from sweeper.judge.study import judge
+from sweeper.records import files
+from sweeper.records.folder import Folder
+from sweeper.records.manifest import Manifest, Study
+from sweeper.records.report import Report, Winner, WorkloadReport
+from sweeper.report.gather import gather
+
+
+def build(folder: Folder, manifest: Manifest) -> Report:
+    settings = manifest.settings
+    workloads = [judge(gather(folder, study), settings) for study in manifest.studies]
+    return Report(command=manifest.command, check=settings.check, select=settings.select, workloads=workloads)
+
+
+def write(folder: Folder, manifest: Manifest, report: Report) -> None:
+    files.write(folder.path / "report.json", report)
+    current: set[Path] = set()
+    for study, workload in zip(manifest.studies, report.workloads, strict=True):
+        home = folder.path if len(manifest.studies) == 1 else folder.workload(workload.id)
+        if workload.winner:
+            current.add(home / "winner.yaml")
+            files.write(home / "winner.yaml", _winner(study, workload))
+    # An earlier winner must not outlive the verdict that made it one.
+    for path in {*folder.path.glob("winner.yaml"), *folder.path.glob("workloads/*/winner.yaml")} - current:
+        path.unlink()
+
+
+def _winner(study: Study, workload: WorkloadReport) -> Winner:
+    cell = next(cell for cell in study.cells if cell.id == workload.winner)
+    row = workload.cell(cell.id)
+    return Winner(
+        cell=cell.id,
+        overrides=row.overrides,
+        tokens_per_s=row.tokens_per_s,
+        speedup=row.speedup,
+        peak_memory_gb=row.peak_memory_gb,
+        device=row.device,
+        setup=cell.choice.setup,
+        workload=study.prepared.workload,
+    )

@@ -1,0 +1,92 @@
+"""The report, for a terminal."""
+
+import shlex
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from sweeper.judge.labels import labels
+from sweeper.records.manifest import Study
+from sweeper.records.report import Report, WorkloadReport
+from sweeper.report import wording
+from sweeper.report.console import STATUS_STYLES, console, say, text
+from sweeper.report.wording import figure
+
+ROOM_FOR_REASONS = 140  # columns; in fewer, reasons go under the setups
+LOG_LINES = 4
+
+
+def new_table(*headings: str, figures: tuple[str, ...] = ()) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        numeric = heading in figures
+        table.add_column(heading, justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
+    return table
+
+
+def show(report: Report, folder: Path, overrides: list[str]) -> None:
+    """`overrides` are those that the folder was judged with, beyond its own."""
+    out = console()
+    for workload in report.workloads:
+        say(out, "")
+        say(out, wording.setting(workload), "bold")
+        out.print(_table(workload, wide=out.width >= ROOM_FOR_REASONS))
+        say(out, "")
+        _show_failures(out, workload, folder)
+        for note in workload.notes:
+            say(out, f"Note: {note}", "dim")
+        for warning in workload.warnings:
+            say(out, f"Warning: {warning}", "yellow")
+        unfinished = ("pending", "cancelled", "preempted", "lost")
+        if any(row.provisional or row.status in unfinished for row in workload.cells):
+            say(out, f"To complete it: {shlex.join(['sweeper', 'resume', str(folder), *overrides])}", "yellow")
+        say(out, f"Output: {folder}")
+        say(out, wording.conclusion(workload), "bold green" if workload.winner else "bold red")
+        if workload.winner:
+            say(out, f"Overrides: {shlex.join(workload.cell(workload.winner).overrides)}")
+
+
+def show_plan(studies: list[Study]) -> None:
+    out = console()
+    for study in studies:
+        say(out, f"{study.name} on {study.prepared.machine.device or study.prepared.machine.kind}", "bold")
+        table, names = new_table("cell", "roles", "overrides"), labels(study)
+        for cell in study.cells:
+            roles = ", ".join(cell.roles) + (f", if {cell.choice.when.equivalent} allows" if cell.choice.when else "")
+            table.add_row(text(names[cell.id]), text(roles), text(" ".join(cell.choice.overrides)))
+        out.print(table)
+        for note in study.prepared.notes:
+            say(out, f"Note: {note}", "dim")
+    say(out, f"{sum(len(study.cells) for study in studies)} cells, and fp32 twins as the results call for them.")
+
+
+def _table(workload: WorkloadReport, wide: bool) -> Table:
+    figures = ("tokens/s", "speed-up", "peak GB", "grad error")
+    table = new_table("setup", *figures, "verdict", *(["reason"] if wide else []), figures=figures)
+    table.columns[5].no_wrap = True
+    for row in workload.cells:
+        standing, remark = wording.standing(row), wording.remark(row, workload)
+        title = text(wording.title(row))
+        if remark and not wide:
+            title.append_text(text(f"\n  {remark}", "dim"))
+        table.add_row(
+            title,
+            figure(row.tokens_per_s, ",.0f"),
+            figure(row.speedup, ".2f", "x"),
+            figure(row.peak_memory_gb, ".1f" if (row.peak_memory_gb or 0) >= 10 else ".2f"),
+            figure(row.errors.grad if row.errors else None, ".2g"),
+            text(standing, STATUS_STYLES.get(standing)),
+            *([text(remark)] if wide else []),
+            style="bold" if row.id == workload.winner else None if row.competes else "dim",
+        )
+    return table
+
+
+def _show_failures(out: Console, workload: WorkloadReport, folder: Path) -> None:
+    for row in workload.cells:
+        if row.log and row.status not in ("ok", "unsupported"):
+            say(out, f"{row.label}: {row.status}. Its log is {folder / row.log}", "red")
+            for line in (row.log_tail or "").splitlines()[-LOG_LINES:]:
+                say(out, f"    {line}", "dim")

@@ -1,0 +1,49 @@
+"""budget: splitting a step into micro-batches of a limited number of tokens."""
+
+from collections.abc import Sized
+from typing import TypeVar
+
+from sweeper.records.examples import Example
+
+T = TypeVar("T", bound=Sized)
+
+# What one more micro-batch is taken to cost, in tokens: below this size a GPU waits for Python.
+MAX_OVERHEAD = 1024
+
+
+def padded_tokens(batch: list[T]) -> int:
+    return len(batch) * max(map(len, batch))
+
+
+def split_padded(examples: list[T], budget: int) -> list[list[T]]:
+    """Group by length, for the least padding plus overhead. An example over the budget goes alone."""
+    overhead = min(MAX_OVERHEAD, budget // 8)
+    ordered = sorted(examples, key=len, reverse=True)
+    # best[i] is the cost of ordered[i:], and the number of rows in its first micro-batch.
+    best = [(0, 0)] * (len(ordered) + 1)
+    for i in reversed(range(len(ordered))):
+        width = len(ordered[i])
+        most = min(len(ordered) - i, max(1, budget // width))
+        best[i] = min((rows * width + overhead + best[i + rows][0], rows) for rows in range(1, most + 1))
+    batches, start = [], 0
+    while rows := best[start][1]:
+        batches.append(ordered[start : start + rows])
+        start += rows
+    return batches
+
+
+def heaviest(lengths: list[Example], room: int) -> list[list[Example]]:
+    """The micro-batches that need most memory: the longest example, and the fullest of the long ones.
+
+    `lengths` ascend. A shorter row stands in for the last, since padding brings a mask.
+    """
+
+    def fill(index: int) -> list[Example]:
+        rows = room // len(lengths[index])
+        return [lengths[index]] * max(1, rows - 1) + [lengths[max(0, index - 1)]] * (rows > 1)
+
+    batches = [fill(index) for index in range(len(lengths))]
+    fitting = [batch for batch in batches if padded_tokens(batch) <= room]
+    fullest = max(map(padded_tokens, fitting), default=0)
+    # Among those within 1% of the fullest, long rows cost most in attention and in the loss.
+    return batches[-1:] + [batch for batch in fitting if padded_tokens(batch) >= 0.99 * fullest][-1:]

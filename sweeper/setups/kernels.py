@@ -1,0 +1,37 @@
+"""kernels: replacements for the model's own layers, from libraries."""
+
+import sys
+from typing import Any
+
+from sweeper.errors import Unsupported
+from sweeper.records.config import Kernels, LigerKernel
+
+# Liger patches most of these by default, so each has to be switched off by name.
+LIGER_SWITCHES = ("rope", "cross_entropy", "fused_linear_cross_entropy", "rms_norm", "layer_norm", "swiglu", "geglu")
+LIGER_CLASS_WORDS = {LigerKernel.rms_norm: ("RMSNorm",), LigerKernel.swiglu: ("GLU", "MLP", "Experts")}
+
+
+def hide_unchosen(kernels: Kernels) -> None:
+    """Call before a model's code is imported: transformers takes these packages merely for being installed."""
+    for package in ("causal_conv1d", "mamba_ssm", *(() if kernels.fla else ("fla",))):
+        sys.modules[package] = None  # type: ignore[assignment]
+
+
+def apply_liger(model: Any, wanted: list[LigerKernel]) -> str:
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    switches = {switch: switch in wanted for switch in LIGER_SWITCHES}
+    switches["geglu"] = switches["swiglu"]  # the same kernel, for models whose gate is GELU
+    _apply_liger_kernel_to_instance(model, **switches)
+
+    # For a model that it does not know, Liger only writes to the log.
+    forwards = [module.forward for module in model.modules()]
+    swapped = [forward.__qualname__ for forward in forwards if _comes_from(forward, "liger_kernel")]
+    counts = {k: sum(any(word in name for word in LIGER_CLASS_WORDS[k]) for name in swapped) for k in wanted}
+    if missing := [kernel for kernel, count in counts.items() if not count]:
+        raise Unsupported(f"Liger has no {' or '.join(missing)} for {model.config.model_type} models")
+    return "kernels: Liger replaced " + " and ".join(f"{n} {kernel} modules" for kernel, n in counts.items())
+
+
+def _comes_from(function: Any, package: str) -> bool:
+    return str(getattr(function, "__module__", "")).startswith(package)

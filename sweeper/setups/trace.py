@@ -1,0 +1,29 @@
+"""Watching one short forward pass, to see what really runs."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+PROBE_TOKENS = 16
+
+
+def probe_ids(device: torch.device) -> torch.Tensor:
+    return torch.arange(PROBE_TOKENS, device=device)[None]
+
+
+class Trace(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: Counter[str] = Counter()
+        self.linear_dtypes: Counter[torch.dtype] = Counter()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        self.calls[name] += 1
+        if name in ("linear", "addmm"):
+            self.linear_dtypes[result.dtype] += 1
+        return result

@@ -1,0 +1,47 @@
+"""Finding a model's files, on disk or on the Hub. Imports no torch, so that a wrong name is refused quickly."""
+
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import HFValidationError
+
+from sweeper.errors import BadInput, summary
+from sweeper.records.config import Model
+
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+
+
+def fetch(model: Model, presets: list[str], weights: bool) -> Path | None:
+    """The folder that holds the model; none for one that is built from a shape."""
+    if bool(model.path) == bool(model.shape):
+        raise BadInput("Set exactly one of model.path and model.shape. For a checkpoint, use model=ORG/NAME.")
+    if not model.path:
+        return None
+    folder = Path(model.path).expanduser()
+    if not folder.exists():
+        folder = _download(model.path, model.revision, presets, weights)
+    if not (folder / "config.json").is_file():
+        raise BadInput(f"{model.path} is not a model's folder: it has no config.json.")
+    if weights and not _has_weights(folder):
+        raise BadInput(f"The model {model.path} has no weights: no *.safetensors, and no pytorch_model*.bin.")
+    return folder.resolve()
+
+
+def _download(name: str, revision: str | None, presets: list[str], weights: bool) -> Path:
+    try:
+        hf_hub_download(name, "config.json", revision=revision)
+        for large_files in (["model*.safetensors"], ["pytorch_model*.bin"]) if weights else ([],):
+            patterns = large_files + SMALL_FILES
+            folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+            if _has_weights(folder):
+                break
+    except (OSError, HFValidationError) as error:
+        raise BadInput(
+            f"The model '{name}' is not a preset or a folder, and the Hub did not give it: {summary(error)}\n"
+            f"Presets: {', '.join(presets)}"
+        ) from error
+    return folder
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))

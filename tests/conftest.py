@@ -1,0 +1,22 @@
+import gc
+import os
+
+import pytest
+from hypothesis import settings
+
+# Two test processes and their workers share the cores; more threads only fight over them.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def lab(tmp_path):
+    from lab import Lab
+
+    return Lab(tmp_path)
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # workers that ran in this process froze it, and Triton reports what is left as leaked

@@ -1,0 +1,109 @@
+"""Sweeps inside the test's own process: the real plan, workers and judge, without a process's start-up a cell."""
+
+import json
+from itertools import count
+from pathlib import Path
+
+from sweeper.launch.driver import drive
+from sweeper.launch.supervisor import finish
+from sweeper.measure import worker
+from sweeper.measure.cell import build
+from sweeper.measure.prepare import prepare_all
+from sweeper.plan import requests
+from sweeper.plan.cells import plan_study
+from sweeper.plan.composer import composing
+from sweeper.records import files
+from sweeper.records.folder import Folder
+from sweeper.records.manifest import Job, Manifest, Order
+from sweeper.report import outputs
+
+QUICK = ["device=cpu", "step_tokens=400", "timing.seconds=0", "timing.steps=1", "adapter.rank=4", "adapter.alpha=8"]
+
+SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 260}
+DENSE = SMALL | {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+SHAPES = {
+    "llama": DENSE | {"model_type": "llama"},
+    "qwen2": SMALL | {"model_type": "qwen2", "intermediate_size": 48, "num_key_value_heads": 2},  # has key biases
+    "qwen3": DENSE | {"model_type": "qwen3", "tie_word_embeddings": True},
+    "qwen3.5": DENSE
+    | {
+        "model_type": "qwen3_5_text",
+        "head_dim": 16,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 0]},
+    },
+    "gemma": DENSE
+    | {"model_type": "gemma2", "sliding_window": 24, "attn_logit_softcapping": 0.002, "final_logit_softcapping": 0.5},
+    "gpt2": SMALL | {"model_type": "gpt2", "bos_token_id": 0, "eos_token_id": 0},
+    "moe": DENSE | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
+    "granite": SMALL | {"model_type": "granite", "intermediate_size": 48, "logits_scaling": 3.0},
+}
+
+
+class InProcess:
+    poll_s = 0
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def submit(self, cell_ids):
+        for cell_id in cell_ids:
+            place = self.folder.cell(cell_id)
+            finish(place, worker.run(files.read(place.config, Job), self.folder))
+
+    def poll(self):
+        return set()
+
+    def cancel(self):
+        pass
+
+
+class Lab:
+    def __init__(self, path: Path):
+        self.path = path
+        self.numbers = count()
+        self.conf = path / "conf"
+        for name, shape in SHAPES.items():
+            self.option("model", name, {"shape": shape})
+
+    def option(self, group, name, content, header=""):
+        (self.conf / group).mkdir(parents=True, exist_ok=True)
+        (self.conf / group / f"{name}.yaml").write_text(header + json.dumps(content))
+
+    def ask(self, *overrides):
+        with composing(str(self.conf)) as composer:
+            return requests.read(list(overrides), composer)
+
+    def plan(self, *overrides):
+        asked = self.ask(*QUICK, *overrides)
+        self.folder = Folder(self.path / f"out{next(self.numbers)}")
+        prepared = prepare_all(Order(asked.requests, asked.settings, str(self.path), [], dry_run=False), self.folder)
+        studies = [plan_study(*pair, asked.settings) for pair in zip(asked.requests, prepared, strict=True)]
+        self.manifest = Manifest(list(overrides), str(self.path), asked.settings, studies)
+        return studies[0]
+
+    def build(self, *overrides, role="candidate"):
+        """One cell's training, and its workload's steps."""
+        study = self.plan(*overrides)
+        training, _ = build(Job(study.find(role), study.prepared, str(self.path)))
+        return training, self.folder.read_steps(study.prepared.id)
+
+    def sweep(self, *overrides):
+        self.plan(*overrides)
+        drive(self.folder, self.manifest, InProcess(self.folder))
+        report = outputs.build(self.folder, self.manifest)
+        outputs.write(self.folder, self.manifest, report)
+        return report.workloads[0]
+
+
+def rows(workload, *overrides, role="candidate"):
+    return [row for row in workload.cells if role in row.roles and set(overrides) <= set(row.overrides)]
+
+
+def row(workload, *overrides, role="candidate"):
+    (found,) = rows(workload, *overrides, role=role)
+    return found

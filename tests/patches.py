@@ -1,0 +1,65 @@
+"""Users' patches, honest and otherwise."""
+
+import types
+
+import torch
+import torch.nn.functional as F
+
+
+def norms(model):
+    return [module for module in model.modules() if type(module).__name__.endswith("RMSNorm")]
+
+
+def honest_norm(model):
+    for norm in norms(model):
+        norm.forward = lambda x, n=norm: F.rms_norm(x.float(), x.shape[-1:], n.weight.float(), n.variance_epsilon).to(x)
+
+
+def wrong_epsilon(model):
+    for norm in norms(model):
+        norm.variance_epsilon *= 10
+
+
+def nothing(model):
+    pass
+
+
+def copy_of_model(model):
+    return torch.nn.Sequential(model)
+
+
+def honest_loss(model):
+    def loss(logits, labels, vocab_size, num_items_in_batch, **_):
+        logits, labels = logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten()
+        return F.cross_entropy(logits, labels, reduction="sum") / num_items_in_batch
+
+    model.loss_function = loss
+
+
+def loss_without_token_count(model):
+    own = type(model).forward
+    model.forward = types.MethodType(lambda self, num_items_in_batch=None, **kwargs: own(self, **kwargs), model)
+
+
+def nan_gradient(model):
+    def poison(module, args, output):
+        if output.requires_grad:
+            output.register_hook(lambda gradient: gradient * torch.nan)
+
+    model.model.layers[0].mlp.register_forward_hook(poison)
+
+
+def no_gradient(model):
+    model.model.norm.register_forward_hook(lambda module, args, output: output.detach())
+
+
+def hungry_in_fp32(model):
+    """Runs out of memory whenever fp32 activations of over 200 tokens are kept for the backward pass."""
+
+    def allocate(module, args):
+        hidden = args[0]
+        checkpointed = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        if hidden.dtype is torch.float32 and hidden.shape[:2].numel() > 200 and not checkpointed:
+            torch.empty(2**60, dtype=torch.uint8)
+
+    model.model.layers[0].mlp.register_forward_pre_hook(allocate)
