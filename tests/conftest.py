@@ -1,11 +1,13 @@
 import gc
 import os
+import tempfile
 
 import pytest
 from hypothesis import settings
 
 # Two test processes and their workers share the cores; more threads only fight over them.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_MODULES_CACHE"] = tempfile.mkdtemp(prefix="sweeper-tests-")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

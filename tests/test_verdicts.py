@@ -75,3 +75,11 @@ def test_judging_again_reads_no_sketches(lab):
     for path in lab.folder.path.glob("cells/*/sketches.safetensors"):
         path.unlink()
     assert outputs.build(lab.folder, lab.manifest).workloads == [before]
+
+
+def test_two_names_for_one_fp32_setup_are_each_their_own_twin(lab):
+    lab.option("kernels", "same", {"liger": []})
+    workload = lab.sweep("kernels=none,same")
+    assert [(cell.twin, cell.verdict) for cell in rows(workload)] == [
+        (cell.id, "equivalent") for cell in rows(workload)
+    ]

@@ -1,2 +1,2 @@
 # kernels.patch=package.module.function names a function that changes the model in place.
-patch: ???
+patch: null

@@ -33,4 +33,4 @@ class Evidence:
     def twins(self, cell: Cell) -> list[Cell]:
         """The cells that can settle this one's logic check, measured ones first. An fp32 cell is its own."""
         found = self._by_setup.get(files.digest(twin_of(cell.choice.setup)), [])
-        return sorted(found, key=lambda twin: twin.id not in self.distances)
+        return sorted(found, key=lambda twin: (twin.id not in self.distances, twin is not cell))

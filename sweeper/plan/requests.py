@@ -95,6 +95,8 @@ def _words_of(
 def _choice(composed: Composed, words: list[Word]) -> Choice:
     typed = {word.key: word.value for word in words}
     options = {group: typed.get(group, composed.options[group]) for group in SETUP_GROUPS}
+    if options["kernels"] == "custom" and not composed.config.kernels.patch:
+        raise BadInput("kernels.patch must be set: add kernels.patch=package.module.function to the command.")
     tweaks = [str(word) for word in words if word.scope == "setup" and word.key not in SETUP_GROUPS]
     return Choice(part(composed.config, Setup), options, tweaks)
 

@@ -3,6 +3,7 @@
 import re
 
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 PIPE_WIDTH = 400  # a log or a pipe has no edge to wrap at
@@ -37,3 +38,11 @@ def text(content: str, style: str | None = None) -> Text:
 def say(out: Console, content: str, style: str | None = None) -> None:
     """Unwrapped, so that a path or a command can be copied."""
     out.print(text(content, style), soft_wrap=True)
+
+
+def show_table(out: Console, table: Table) -> None:
+    """Without the padding at the ends of lines, which would clutter a log."""
+    for segments in out.render_lines(table, pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        out.print(line, soft_wrap=True)

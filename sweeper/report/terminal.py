@@ -11,7 +11,7 @@ from sweeper.judge.labels import labels
 from sweeper.records.manifest import Study
 from sweeper.records.report import Report, WorkloadReport
 from sweeper.report import wording
-from sweeper.report.console import STATUS_STYLES, console, say, text
+from sweeper.report.console import STATUS_STYLES, console, say, show_table, text
 from sweeper.report.wording import figure
 
 ROOM_FOR_REASONS = 140  # columns; in fewer, reasons go under the setups
@@ -32,7 +32,7 @@ def show(report: Report, folder: Path, overrides: list[str]) -> None:
     for workload in report.workloads:
         say(out, "")
         say(out, wording.setting(workload), "bold")
-        out.print(_table(workload, wide=out.width >= ROOM_FOR_REASONS))
+        show_table(out, _table(workload, wide=out.width >= ROOM_FOR_REASONS))
         say(out, "")
         _show_failures(out, workload, folder)
         for note in workload.notes:
@@ -56,7 +56,7 @@ def show_plan(studies: list[Study]) -> None:
         for cell in study.cells:
             roles = ", ".join(cell.roles) + (f", if {cell.choice.when.equivalent} allows" if cell.choice.when else "")
             table.add_row(text(names[cell.id]), text(roles), text(" ".join(cell.choice.overrides)))
-        out.print(table)
+        show_table(out, table)
         for note in study.prepared.notes:
             say(out, f"Note: {note}", "dim")
     say(out, f"{sum(len(study.cells) for study in studies)} cells, and fp32 twins as the results call for them.")
