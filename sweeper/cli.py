@@ -86,14 +86,48 @@ def _resume(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     """Run the cells that a folder still lacks."""
     parser.add_argument("dir")
     parser.add_argument("overrides", nargs="*", default=[], help="select.*, check.* and launcher.* keys")
-    parser.add_argument("--failed", action="store_true", help="also run again cells that crashed or timed out")
+    parser.add_argument(
+        "--failed", action="store_true", help="also run again cells that crashed, hung or lacked memory"
+    )
     options = parser.parse_intermixed_args(arguments)
     from sweeper.commands.sweep import resume
 
     return resume(options.dir, options.overrides, options.failed)
 
 
-COMMANDS = {"report": _report, "resume": _resume}
+def _status(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
+    """Show how far a sweep is."""
+    parser.add_argument("dir")
+    options = parser.parse_args(arguments)
+    from sweeper.commands.control import status
+
+    return status(options.dir)
+
+
+def _cancel(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
+    """Stop a sweep, and keep its finished cells."""
+    parser.add_argument("dir")
+    options = parser.parse_args(arguments)
+    from sweeper.commands.control import cancel
+
+    return cancel(options.dir)
+
+
+def _compare(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
+    """Show what changed from the first folder to each of the others."""
+    parser.add_argument("first", metavar="DIR")
+    parser.add_argument("others", metavar="DIR", nargs="+")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    parser.add_argument("--html", metavar="FILE", help="also write a page")
+    regression = "exit 1 if a cell lost its verdict, or over this share (such as 0.05) in speed or memory"
+    parser.add_argument("--threshold", type=float, metavar="SHARE", help=regression)
+    options = parser.parse_intermixed_args(arguments)
+    from sweeper.commands.compare import compare
+
+    return compare([options.first, *options.others], options.json, options.html, options.threshold)
+
+
+COMMANDS = {"report": _report, "resume": _resume, "status": _status, "cancel": _cancel, "compare": _compare}
 
 
 def _fail(message: str, status: int) -> int:

@@ -1,4 +1,4 @@
-"""The two ways of saying no, and the reading of other errors."""
+"""The ways of saying no, and the reading of other errors."""
 
 import errno
 from collections.abc import Iterable
@@ -7,6 +7,10 @@ from difflib import get_close_matches
 
 class BadInput(Exception):
     """The user asked for something that cannot be done. Shown without a traceback; the exit status is 2."""
+
+
+class SchedulerError(BadInput):
+    """SLURM refused a request, or did not answer. Jobs that it already has are left alone."""
 
 
 class Unsupported(Exception):

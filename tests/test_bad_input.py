@@ -9,6 +9,8 @@ from sweeper.cli import main
 def refused(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("BROKEN", "high\ntouch taken")
+    monkeypatch.setenv("MY_TOKEN", "hf_a1b2c3d4e5f6")
 
     def refuse(*arguments):
         assert main(list(arguments)) == 2
@@ -41,6 +43,10 @@ def refused(tmp_path, monkeypatch, capfd):
         ("data=missing.jsonl", ["missing.jsonl does not exist"]),
         ("model=no-such/model", ["'no-such/model'", "Presets: ", "tiny"]),
         ("--config-dir nowhere", ["nowhere is not a folder"]),
+        ("launcher.partition=gpu", ["needs launcher=slurm"]),
+        ("launcher=slurm +launcher.sbatch.array=1", ["cannot take 'array'"]),
+        ("launcher=slurm launcher.qos=${oc.env:BROKEN}", ["qos holds a line break"]),
+        ("launcher=slurm launcher.setup=[${oc.env:MY_TOKEN}]", ["holds a secret"]),
         ("report .", ["no sweep.json"]),
     ],
 )

@@ -1,23 +1,28 @@
 """Starting a sweep, and resuming one."""
 
+import shlex
 import signal
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from sweeper.commands.report import conclude
 from sweeper.errors import BadInput
-from sweeper.launch import gpus, locks, stages
-from sweeper.launch.driver import drive
+from sweeper.launch import detached, gpus, locks, logs, sbatch, stages
+from sweeper.launch.driver import Launcher, drive
 from sweeper.launch.local import LocalLauncher
 from sweeper.launch.preparing import prepare
+from sweeper.launch.slurm import SlurmLauncher
 from sweeper.plan import requests
 from sweeper.plan.cells import carry_over, plan_study
 from sweeper.plan.composer import composing
 from sweeper.plan.rejudge import override
 from sweeper.records import files
+from sweeper.records.config import LauncherKind
 from sweeper.records.examples import Steps
 from sweeper.records.folder import Folder
 from sweeper.records.manifest import Manifest, Order, Study
+from sweeper.records.results import FAILED, UNFINISHED
 from sweeper.report import terminal
 from sweeper.report.console import console, say
 
@@ -32,7 +37,7 @@ def sweep(overrides: list[str], config_dir: str | None, dry_run: bool) -> int:
         return 0
     folder = _make_folder(asked.folder, asked.dated)
     with locks.driving(folder):
-        return _run(folder, manifest, steps, retry_failed=True)
+        return _run(folder, manifest, steps, retry_failed=False)
 
 
 def resume(path: str, overrides: list[str], retry_failed: bool) -> int:
@@ -46,7 +51,9 @@ def resume(path: str, overrides: list[str], retry_failed: bool) -> int:
 
 
 def _plan(order: Order, command: list[str]) -> tuple[Manifest, dict[str, Steps]]:
-    prepared = prepare(order)
+    sbatch.validate(order.settings)
+    logs.refuse_secrets(files.to_json([order, command]))
+    prepared = prepare(replace(order, cluster=sbatch.cluster(order.settings)))
     studies: dict[str, Study] = {}
     for request, (facts, _) in zip(order.requests, prepared, strict=True):
         study = plan_study(request, facts, order.settings)
@@ -57,20 +64,22 @@ def _plan(order: Order, command: list[str]) -> tuple[Manifest, dict[str, Steps]]
 
 
 def _run(folder: Folder, manifest: Manifest, steps: dict[str, Steps], retry_failed: bool) -> int:
+    launcher = _launcher(Folder(folder.path.resolve()), manifest)
     if folder.manifest.exists():
         stages.keep_earlier_cells(folder, manifest)
     for workload_id, content in steps.items():
         folder.write_steps(workload_id, content)
     files.write(folder.manifest, manifest)
-
-    jobs_folder = Folder(folder.path.resolve())
-    launcher = LocalLauncher(
-        jobs_folder, manifest.settings.launcher, gpus.visible(manifest.studies[0].prepared.machine)
-    )
-    again = stages.UNFINISHED + (stages.FAILED if retry_failed else ())
+    again = UNFINISHED + (FAILED if retry_failed else ())
     stages.reopen(folder, manifest, again, launcher.poll())
 
     say(console(stderr=True), f"Sweeping into {folder.path}")
+    if isinstance(launcher, SlurmLauncher) and manifest.settings.launcher.detach:
+        if not (submitted := detached.advance(folder, manifest, launcher)):
+            return conclude(folder, manifest)
+        say(console(), f"Submitted {submitted} cells as {launcher.name}. Later stages and the report follow.")
+        say(console(), f"To see how far it is: {shlex.join(['sweeper', 'status', str(folder.path)])}")
+        return 0
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         drive(folder, manifest, launcher)
@@ -80,9 +89,25 @@ def _run(folder: Folder, manifest: Manifest, steps: dict[str, Steps], retry_fail
     return conclude(folder, manifest)
 
 
+def _launcher(folder: Folder, manifest: Manifest) -> Launcher:
+    """On SLURM, it takes over the jobs that an earlier driver left."""
+    settings = manifest.settings
+    slurm = SlurmLauncher(folder, settings)
+    if settings.launcher.kind is LauncherKind.local:
+        if slurm.record.cells and slurm.live_jobs():
+            raise locks.busy(folder)
+        return LocalLauncher(folder, settings.launcher, gpus.visible(manifest.studies[0].prepared.machine))
+    if slurm.record.follow_up in slurm.live_jobs():
+        raise locks.busy(folder)
+    slurm.cancel_strays()
+    slurm.record.follow_up = slurm.record.refusal = None
+    slurm.save()
+    return slurm
+
+
 def _make_folder(path: Path, dated: bool) -> Folder:
-    if "%" in str(path.resolve()):
-        raise BadInput(f"The output folder {path.resolve()} has a % in its path, which submitit takes for a pattern.")
+    if "%" in (whole := str(path.resolve())) or not whole.isprintable():
+        raise BadInput(f"The output folder {whole!r} has a % or a control character, which job scripts cannot take.")
     try:
         if dated:  # two sweeps can start in one second
             spares = (path.with_name(f"{path.name}-{n}") if n > 1 else path for n in count(1))

@@ -21,7 +21,7 @@ def measure(cell: Sketches, reference: Sketches, between: list[str]) -> Distance
         own = _gradient(cell, name, sizes[name])
         norm, gap = _norm(truth), _norm(own - truth)
         if math.isfinite(gap):
-            product += float(np.sum(own * truth))
+            product += float(own @ truth) if len(own) == len(truth) else 0.0
             own_square += _norm(own) ** 2
         else:
             non_finite.append(name)
@@ -43,7 +43,8 @@ def _gradient(sketches: Sketches, name: str, size: int) -> Vector:
 
 
 def _norm(vector: Vector) -> float:
-    return math.sqrt(np.square(vector, dtype=np.float64).sum())
+    wide = vector.astype(np.float64, copy=False)
+    return math.sqrt(wide @ wide)
 
 
 def _ratio(numerator: float, denominator: float) -> float:

@@ -1,6 +1,8 @@
 """The two checks: rounding, against the yardstick, and logic, in fp32. Each returns its complaint, if any."""
 
 import math
+from collections import defaultdict
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,7 +45,22 @@ def summarise(distances: Distances, check: Check) -> Errors | None:
         cosine=distances.cosine,
         worst_tensor=distances.names[worst],
         worst_tensor_error=float(errors[worst]),
+        by_layer=layer_errors(distances),
     )
+
+
+def layer_errors(distances: Distances) -> dict[str, float]:
+    squares: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for name, gap, norm in zip(distances.names, distances.gaps, distances.norms, strict=True):
+        sums = squares[layer_of(name)]
+        sums[0] += gap * gap
+        sums[1] += norm * norm
+    return {layer: math.sqrt(gap / (norm or 1)) for layer, (gap, norm) in squares.items()}
+
+
+@cache
+def layer_of(tensor: str) -> str:
+    return next((part for part in tensor.split(".") if part.isdecimal()), "other")
 
 
 def rounding(cell: Distances, yardstick: Distances, check: Check) -> str | None:

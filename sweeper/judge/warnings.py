@@ -22,6 +22,9 @@ def warnings(evidence: Evidence, rows: list[CellReport], baseline: CellReport, q
             f"Cells were timed on different devices ({', '.join(sorted(map(str, devices)))}), and only those on "
             "one are ranked. Keep to one kind with CUDA_VISIBLE_DEVICES or launcher.constraint."
         )
+    stacks = [result.machine.versions for result in evidence.results.values() if result.machine]
+    if mixed := sorted({name for stack in stacks for name in stack if stack[name] != stacks[0].get(name)}):
+        yield f"Cells ran with different versions of {', '.join(mixed)}. Give every node the same environment."
     for row in rows:
         if result := evidence.results.get(row.id):
             yield from (f"{row.label}: {warning}" for warning in result.warnings)

@@ -3,6 +3,7 @@
 import time
 from typing import Protocol
 
+from sweeper.errors import SchedulerError
 from sweeper.launch.progress import Progress
 from sweeper.launch.stages import stage
 from sweeper.records.folder import Folder
@@ -28,7 +29,10 @@ def drive(folder: Folder, manifest: Manifest, launcher: Launcher) -> None:
                 launcher.submit(cell_ids)
                 progress.expect(cell_ids)
                 _wait(launcher, progress)
+        except SchedulerError:
+            raise
         except BaseException:
+            folder.stop.unlink(missing_ok=True)
             launcher.cancel()
             _wait(launcher, progress)
             raise
@@ -36,6 +40,8 @@ def drive(folder: Folder, manifest: Manifest, launcher: Launcher) -> None:
 
 def _wait(launcher: Launcher, progress: Progress) -> None:
     while in_flight := launcher.poll():
+        if progress.folder.stop.exists():
+            raise KeyboardInterrupt
         progress.update(in_flight)
         time.sleep(launcher.poll_s)
     progress.update(set())

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -47,18 +46,19 @@ def driving(folder: Folder, wait: bool = False) -> Iterator[None]:
         if wait:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         elif not take(descriptor):
-            raise BadInput(f"A sweep is running in {folder.path}. Wait for it, or: sweeper cancel {folder.path}")
-        os.ftruncate(descriptor, 0)
-        os.write(descriptor, f"{socket.gethostname()} {os.getpid()}".encode())
+            raise busy(folder)
+        folder.stop.unlink(missing_ok=True)  # it was meant for an earlier driver
         yield
 
 
-def driver(folder: Folder) -> tuple[str, int] | None:
-    """The host and pid of the folder's driver, if it has one now."""
+def has_driver(folder: Folder) -> bool:
     with suppress(FileNotFoundError), folder.lock.open() as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            host, _, pid = file.read().partition(" ")
-            return (host, int(pid)) if pid else None
-    return None
+            return True
+    return False
+
+
+def busy(folder: Folder) -> BadInput:
+    return BadInput(f"A sweep is running in {folder.path}. Wait for it, or: sweeper cancel {folder.path}")

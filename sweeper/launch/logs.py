@@ -1,10 +1,12 @@
-"""The end of a log, and keeping secrets out of it."""
+"""The end of a log, and keeping secrets out of files."""
 
 import mmap
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
+
+from sweeper.errors import BadInput
 
 TAIL_LINES = 30
 TAIL_BYTES = 6000
@@ -22,7 +24,17 @@ def tail(log: Path) -> str | None:
 def secrets() -> list[str]:
     values = [value for name, value in os.environ.items() if SECRET_NAME.search(name)]
     values += re.findall(r"://[^/:@\s]*:([^/@\s]+)@", " ".join(os.environ.values()))  # in proxy and index URLs
-    return sorted((value for value in values if len(value) >= SHORTEST_SECRET), key=len, reverse=True)
+    # A variable such as TOKEN_FILE holds where a secret is, not the secret.
+    real = [value for value in values if len(value) >= SHORTEST_SECRET and not os.path.lexists(value)]
+    return sorted(real, key=len, reverse=True)
+
+
+def refuse_secrets(config: str) -> None:
+    if redact(config) != config:
+        raise BadInput(
+            "The configuration holds a secret from the environment, and would be written to the output folder. "
+            "Jobs inherit the environment, so leave the secret there."
+        )
 
 
 def redact(text: str) -> str:

@@ -60,7 +60,7 @@ class Progress:
                 if result := place.read_result():
                     say(
                         self.console,
-                        f"[{self.done}/{total}] {label}: {_outcome(result)}",
+                        f"[{self.done}/{total}] {label}: {result.status}, {outcome(result)}".removesuffix(", "),
                         STATUS_STYLES.get(result.status),
                     )
             elif doing := phase(place):
@@ -78,10 +78,7 @@ def phase(place: CellFolder) -> str:
     return ""
 
 
-def _outcome(result: Result) -> str:
-    parts: list[str] = [result.status]
-    if result.speed:
-        parts.append(f"{result.speed.tokens_per_s:,.0f} tokens/s")
-    if result.reason:
-        parts.append(result.reason)
-    return ", ".join(parts) + (f" ({result.total_s:.0f} s)" if result.total_s else "")
+def outcome(result: Result) -> str:
+    speed = f"{result.speed.tokens_per_s:,.0f} tokens/s" if result.speed else None
+    took = f"took {result.total_s:.0f} s" if result.total_s else None
+    return ", ".join(filter(None, [speed, result.reason, took]))

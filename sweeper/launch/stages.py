@@ -9,12 +9,8 @@ from sweeper.plan.stages import next_stage
 from sweeper.records import files
 from sweeper.records.folder import Folder
 from sweeper.records.manifest import Cell, Job, Manifest
-from sweeper.records.results import Result, Status
+from sweeper.records.results import INTERRUPTED, UNFINISHED, Result, Status
 from sweeper.report.gather import gather
-
-INTERRUPTED: tuple[Status, ...] = ("lost", "preempted")
-UNFINISHED: tuple[Status, ...] = ("cancelled", *INTERRUPTED)
-FAILED: tuple[Status, ...] = ("crashed", "timeout")
 
 
 def keep_earlier_cells(folder: Folder, manifest: Manifest) -> None:

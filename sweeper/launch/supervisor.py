@@ -45,8 +45,8 @@ class Supervisor:
         with ExitStack() as stack:
             if self.gpu:
                 lock = stack.enter_context(locks.opened(locks.gpu_lock(self.gpu.uuid), mode=0o666))
-                self.place.phase.write_text("waiting for another sweep to leave the GPU")
                 while not locks.take(lock) and not self._stopped():
+                    self.place.phase.write_text("waiting for another sweep to leave the GPU")
                     time.sleep(POLL_S)
             finish(self.place, self._stopped() or self._run_alone())
 

@@ -20,7 +20,7 @@ def describe(wanted: DeviceKind, cwd: str) -> Machine:
     import torch
 
     if wanted is DeviceKind.cuda and not torch.cuda.is_available():
-        raise BadInput(f"device=cuda, but torch {torch.__version__} sees no GPU here.")
+        raise BadInput(f"A GPU was asked for, but torch {torch.__version__} sees no GPU here. device=cpu runs without.")
     if wanted is DeviceKind.cpu or not torch.cuda.is_available():
         machine = describe_software(DeviceKind.cpu, cwd)
         machine.device, machine.memory_gb = _processor(), psutil.virtual_memory().total / 1e9

@@ -14,7 +14,7 @@ from sweeper.errors import BadInput
 from sweeper.measure import machine as machines
 from sweeper.measure.process import leave, quick_imports
 from sweeper.records import files
-from sweeper.records.config import DeviceKind, Settings, Workload
+from sweeper.records.config import DeviceKind, Workload
 from sweeper.records.examples import fingerprint
 from sweeper.records.folder import Folder
 from sweeper.records.machine import Machine
@@ -33,22 +33,26 @@ def prepare_all(order: Order, folder: Folder) -> list[Prepared]:
     models = [fetch(workload.model, order.presets, weights=not order.dry_run) for workload in workloads]
     choices = [choice for request in order.requests for choice in (request.baseline, *request.candidates)]
     patches = sorted({choice.setup.kernels.patch for choice in choices if choice.setup.kernels.patch})
-    for patch in patches:
+    # A job's set-up lines may be what puts the user's code within reach.
+    for patch in [] if order.settings.launcher.setup else patches:
         user_code.require_package(patch)
 
     with quick_imports():
-        machine = machines.describe(order.settings.device, order.cwd)
+        if order.cluster:
+            machine = machines.describe_software(order.cluster.kind, order.cwd)
+        else:
+            machine = machines.describe(order.settings.device, order.cwd)
         prepared = [
-            _prepare(workload, source, model, machine, order.settings, folder)
+            _prepare(workload, source, model, machine, order, folder)
             for workload, source, model in zip(workloads, sources, models, strict=True)
         ]
-    for patch in patches:
+    for patch in [] if order.cluster else patches:
         user_code.resolve(patch)
     return prepared
 
 
 def _prepare(
-    workload: Workload, source: dataset.Source, model: Path | None, machine: Machine, settings: Settings, folder: Folder
+    workload: Workload, source: dataset.Source, model: Path | None, machine: Machine, order: Order, folder: Folder
 ) -> Prepared:
     from sweeper.workloads.inspect import inspect_model, load_tokenizer
 
@@ -58,14 +62,15 @@ def _prepare(
 
     given = workload.step_tokens
     step_tokens = max(1, given // workload.shrink) if given else STEP_TOKENS[machine.kind]
-    steps = make_steps(data.shuffled, data.longest, step_tokens, settings.timing.steps or TIMED_STEPS[machine.kind])
+    timed_steps = order.settings.timing.steps or TIMED_STEPS[machine.kind]
+    steps = make_steps(data.shuffled, data.longest, step_tokens, timed_steps)
     notes = data.notes
     if model is None:
         notes.append("The weights are random, which can hide faults that a pretrained model would show.")
 
     workload = replace(workload, step_tokens=step_tokens)
     examples = files.digest([fingerprint(step) for step in (steps.check, steps.lengths, *steps.timed)])
-    place = machine.kind, machine.device, machine.driver, machine.versions, _own_code()
+    place = machine.kind, machine.device, machine.driver, machine.versions, order.cluster, _own_code()
     identity = files.digest(workload, facts, examples, place)[:10]
     folder.write_steps(identity, steps)
     return Prepared(identity, workload, facts, machine, examples, notes)

@@ -176,6 +176,7 @@ class Timing:
 
 class LauncherKind(StrEnum):
     local = auto()
+    slurm = auto()
 
 
 @dataclass
@@ -183,6 +184,21 @@ class Launcher:
     kind: LauncherKind = LauncherKind.local
     timeout_s: Positive = 3600
     retries: Whole = 2  # of a cell that was preempted or lost
+    # The rest is for SLURM.
+    detach: bool = False
+    partition: str | None = None
+    follow_up_partition: str | None = None  # for a detached sweep's small jobs without a GPU; null: `partition`
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    gres: str | None = None  # null, with gpus_per_node null too: gpu:1, unless device=cpu
+    gpus_per_node: Whole | None = None
+    cpus: Count = 4
+    mem_gb: Positive | None = None  # null: the cluster's default
+    time_min: Count | None = None  # null: a little over timeout_s
+    parallelism: Count = 64  # cells at once
+    setup: list[str] = field(default_factory=list)  # shell lines that each job runs first
+    sbatch: dict[str, Any] = field(default_factory=dict)  # any other option, without its dashes
 
 
 class DeviceKind(StrEnum):

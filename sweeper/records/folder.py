@@ -74,6 +74,15 @@ class Folder:
         return self.path / "driver.lock"
 
     @property
+    def stop(self) -> Path:
+        """Asks the driver to stop. A file reaches it on any host, as a signal would not."""
+        return self.path / "stop"
+
+    @property
+    def submissions(self) -> Path:
+        return self.path / "slurm.json"
+
+    @property
     def jobs(self) -> Path:
         """submitit's own files. No command reads a pickle back from here."""
         return self.path / "jobs"

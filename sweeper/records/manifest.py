@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sweeper.records.config import Condition, Settings, Setup, Timing, Workload
+from sweeper.records.config import Condition, DeviceKind, Settings, Setup, Timing, Workload
 from sweeper.records.machine import Machine
 
 FORMAT = 1
@@ -101,6 +101,12 @@ class Manifest:
 
 
 @dataclass
+class Cluster:
+    kind: DeviceKind
+    placement: str  # changes with the nodes or the environment that jobs ask for
+
+
+@dataclass
 class Order:
     """What the driver asks of the process that prepares workloads."""
 
@@ -109,6 +115,7 @@ class Order:
     cwd: str
     presets: list[str]  # of models, for the message when a name is not found
     dry_run: bool  # fetch no weights
+    cluster: Cluster | None = None  # where the cells will run, if not here
 
 
 @dataclass

@@ -22,6 +22,7 @@ class Errors:
     cosine: float
     worst_tensor: str
     worst_tensor_error: float
+    by_layer: dict[str, float]  # of each layer's whole gradient; "other" is the tensors outside any layer
 
 
 @dataclass

@@ -8,6 +8,9 @@ from sweeper.records.machine import Machine
 Status = Literal[
     "ok", "unsupported", "oom", "timeout", "crashed", "cancelled", "preempted", "lost", "skipped", "pending"
 ]
+INTERRUPTED: tuple[Status, ...] = ("lost", "preempted")
+UNFINISHED: tuple[Status, ...] = ("cancelled", *INTERRUPTED)
+FAILED: tuple[Status, ...] = ("crashed", "timeout", "oom")
 
 # How a worker says that it had no room for its result. From sysexits.h: cannot create output.
 EXIT_DISK_FULL = 73

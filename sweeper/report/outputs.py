@@ -7,7 +7,9 @@ from sweeper.records import files
 from sweeper.records.folder import Folder
 from sweeper.records.manifest import Manifest, Study
 from sweeper.records.report import Report, Winner, WorkloadReport
+from sweeper.report import page
 from sweeper.report.gather import gather
+from sweeper.report.spreadsheet import to_csv
 
 
 def build(folder: Folder, manifest: Manifest) -> Report:
@@ -18,6 +20,8 @@ def build(folder: Folder, manifest: Manifest) -> Report:
 
 def write(folder: Folder, manifest: Manifest, report: Report) -> None:
     files.write(folder.path / "report.json", report)
+    files.write_bytes(folder.path / "report.csv", to_csv(report).encode())
+    files.write_bytes(folder.path / "report.html", page.of_report(report).encode())
     current: set[Path] = set()
     for study, workload in zip(manifest.studies, report.workloads, strict=True):
         home = folder.path if len(manifest.studies) == 1 else folder.workload(workload.id)

@@ -10,6 +10,7 @@ from rich.table import Table
 from sweeper.judge.labels import labels
 from sweeper.records.manifest import Study
 from sweeper.records.report import Report, WorkloadReport
+from sweeper.records.results import UNFINISHED
 from sweeper.report import wording
 from sweeper.report.console import STATUS_STYLES, console, say, show_table, text
 from sweeper.report.wording import figure
@@ -39,8 +40,7 @@ def show(report: Report, folder: Path, overrides: list[str]) -> None:
             say(out, f"Note: {note}", "dim")
         for warning in workload.warnings:
             say(out, f"Warning: {warning}", "yellow")
-        unfinished = ("pending", "cancelled", "preempted", "lost")
-        if any(row.provisional or row.status in unfinished for row in workload.cells):
+        if any(row.provisional or row.status in ("pending", *UNFINISHED) for row in workload.cells):
             say(out, f"To complete it: {shlex.join(['sweeper', 'resume', str(folder), *overrides])}", "yellow")
         say(out, f"Output: {folder}")
         say(out, wording.conclusion(workload), "bold green" if workload.winner else "bold red")
@@ -75,7 +75,7 @@ def _table(workload: WorkloadReport, wide: bool) -> Table:
             title,
             figure(row.tokens_per_s, ",.0f"),
             figure(row.speedup, ".2f", "x"),
-            figure(row.peak_memory_gb, ".1f" if (row.peak_memory_gb or 0) >= 10 else ".2f"),
+            wording.gigabytes(row.peak_memory_gb),
             figure(row.errors.grad if row.errors else None, ".2g"),
             text(standing, STATUS_STYLES.get(standing)),
             *([text(remark)] if wide else []),

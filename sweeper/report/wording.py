@@ -1,6 +1,11 @@
 """The phrases that the terminal and the page share."""
 
+from collections.abc import Callable
+
+from sweeper.records.comparison import CellChange, Comparison, WorkloadChange
 from sweeper.records.report import CellReport, WorkloadReport
+
+CHANGE_COLUMNS = ("setup", "tokens/s", "change (95% interval)", "peak GB", "grad distance", "verdict", "regression")
 
 
 def standing(row: CellReport) -> str:
@@ -40,3 +45,32 @@ def setting(workload: WorkloadReport) -> str:
 
 def figure(value: float | None, pattern: str, unit: str = "") -> str:
     return "-" if value is None else f"{value:{pattern}}{unit}"
+
+
+def gigabytes(value: float | None) -> str:
+    return figure(value, ".1f" if (value or 0) >= 10 else ".2f")
+
+
+def change(cell: CellChange) -> list[str]:
+    """One text for each of CHANGE_COLUMNS."""
+
+    def both(describe: Callable[[CellReport], str]) -> str:
+        was, now = (describe(row) if row else "absent" for row in (cell.before, cell.after))
+        return was if was == now else f"{was} -> {now}"
+
+    speed = "-"
+    if cell.speed_ratio and cell.speed_interval:
+        low, high = cell.speed_interval
+        speed = f"{cell.speed_ratio - 1:+.1%} ({low - 1:+.1%} to {high - 1:+.1%})"
+    rates, memory = both(lambda row: figure(row.tokens_per_s, ",.0f")), both(lambda row: gigabytes(row.peak_memory_gb))
+    return [cell.label, rates, speed, memory, figure(cell.grad_distance, ".2g"), both(standing), cell.regression or ""]
+
+
+def winners(workload: WorkloadChange) -> str:
+    if not workload.winner_changed:
+        return f"The winner is the same: {workload.winner_after or 'none'}"
+    return f"The winner changed: {workload.winner_before or 'none'} -> {workload.winner_after or 'none'}"
+
+
+def regressions(comparison: Comparison) -> str:
+    return f"{'Regression' if comparison.regressed else 'No regression'} at a threshold of {comparison.threshold:.0%}."

@@ -1,9 +1,9 @@
 """Finding a model's files, on disk or on the Hub. Imports no torch, so that a wrong name is refused quickly."""
 
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub import get_hf_file_metadata, hf_hub_url, snapshot_download
 
 from sweeper.errors import BadInput, summary
 from sweeper.records.config import Model
@@ -28,19 +28,28 @@ def fetch(model: Model, presets: list[str], weights: bool) -> Path | None:
 
 
 def _download(name: str, revision: str | None, presets: list[str], weights: bool) -> Path:
+    refusal = _ask_hub(name, revision)
     try:
-        hf_hub_download(name, "config.json", revision=revision)
         for large_files in (["model*.safetensors"], ["pytorch_model*.bin"]) if weights else ([],):
-            patterns = large_files + SMALL_FILES
-            folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+            wanted: dict[str, Any] = {"allow_patterns": large_files + SMALL_FILES, "ignore_patterns": ["*/*"]}
+            folder = Path(snapshot_download(name, revision=revision, local_files_only=bool(refusal), **wanted))
             if _has_weights(folder):
                 break
-    except (OSError, HFValidationError) as error:
+    except (OSError, ValueError) as error:
         raise BadInput(
-            f"The model '{name}' is not a preset or a folder, and the Hub did not give it: {summary(error)}\n"
-            f"Presets: {', '.join(presets)}"
+            f"The model '{name}' is not a preset or a folder, and the Hub did not give it: "
+            f"{refusal or summary(error)}\nPresets: {', '.join(presets)}"
         ) from error
     return folder
+
+
+def _ask_hub(name: str, revision: str | None) -> str | None:
+    """Why the Hub will not serve it, if so. One try: a download without a network retries for half a minute."""
+    try:
+        get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision))
+    except Exception as error:  # the HTTP library, and so its errors, vary by version
+        return summary(error)
+    return None
 
 
 def _has_weights(folder: Path) -> bool:

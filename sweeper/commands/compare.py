@@ -1,0 +1,56 @@
+"""Comparing output folders."""
+
+from pathlib import Path
+
+from rich.console import Console
+
+from sweeper.errors import BadInput
+from sweeper.records import files
+from sweeper.records.comparison import Comparison, WorkloadChange
+from sweeper.records.folder import Folder
+from sweeper.report import page, wording
+from sweeper.report.compare import Side, compare_sweeps
+from sweeper.report.console import console, say, show_table, text
+from sweeper.report.terminal import new_table
+
+
+def compare(paths: list[str], as_json: bool, html: str | None, threshold: float | None) -> int:
+    if threshold is not None and not 0 <= threshold < 1:
+        raise BadInput(f"--threshold is a share from 0 to 1, such as 0.05 for 5%, not {threshold:g}.")
+    first, *others = (Side.all_in(Folder(Path(path))) for path in paths)
+    sweeps = [compare_sweeps(first, other, threshold) for other in others]
+    cells = (cell for sweep in sweeps for workload in sweep.workloads for cell in workload.cells)
+    comparison = Comparison(threshold, any(cell.regression for cell in cells), sweeps)
+    if html:
+        try:
+            files.write_bytes(Path(html), page.of_comparison(comparison).encode())
+        except OSError as error:
+            raise BadInput(f"{html} cannot be written: {error.strerror}.") from error
+    if as_json:
+        print(files.to_json(comparison), end="")
+    else:
+        _show(console(), comparison)
+    return int(comparison.regressed)
+
+
+def _show(out: Console, comparison: Comparison) -> None:
+    for sweep in comparison.sweeps:
+        for workload in sweep.workloads:
+            say(out, f"{workload.name}: {sweep.before} -> {sweep.after}", "bold")
+            _show_workload(out, workload)
+        for name in sweep.unmatched:
+            say(out, f"Only one of {sweep.before} and {sweep.after} has {name}.", "yellow")
+    if comparison.threshold is not None:
+        say(out, wording.regressions(comparison), "bold red" if comparison.regressed else "bold green")
+
+
+def _show_workload(out: Console, workload: WorkloadChange) -> None:
+    for difference in workload.differences:
+        say(out, f"  {difference.what}: {difference.before or '-'} -> {difference.after or '-'}")
+    if not workload.differences:
+        say(out, "  The machine, the libraries, the weights and the data are the same.")
+    table = new_table(*wording.CHANGE_COLUMNS, figures=wording.CHANGE_COLUMNS[1:5])
+    for cell in workload.cells:
+        table.add_row(*map(text, wording.change(cell)), style="red" if cell.regression else None)
+    show_table(out, table)
+    say(out, wording.winners(workload) + "\n")

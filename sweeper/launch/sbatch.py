@@ -1,0 +1,78 @@
+"""What the launcher's settings ask of sbatch."""
+
+import math
+import re
+from typing import Any
+
+from sweeper.errors import BadInput
+from sweeper.records import files
+from sweeper.records.config import DeviceKind, Launcher, LauncherKind, Settings
+from sweeper.records.manifest import Cluster
+
+GRACE_MIN = 2  # past timeout_s, so that the supervisor ends a hung cell and can say what it was doing
+FOLLOW_UP = {"time": 30, "cpus_per_task": 1, "mem": "2G", "use_srun": False}
+OURS = ("array", "dependency", "error", "job-name", "ntasks", "ntasks-per-node", "nodes", "output", "requeue", "wait")
+# What a follow-up job takes from launcher.sbatch: the rest could ask for GPUs or whole nodes.
+ACCOUNTING = ("comment", "export", "licenses", "reservation", "wckey")
+SLURM_ONLY = ("detach", "partition", "account", "qos", "constraint", "gres", "gpus_per_node", "setup", "sbatch")
+
+
+def validate(settings: Settings) -> None:
+    launcher = settings.launcher
+    if launcher.kind is LauncherKind.local:
+        if given := next((key for key in SLURM_ONLY if getattr(launcher, key)), None):
+            raise BadInput(f"launcher.{given} needs launcher=slurm.")
+        return
+    if launcher.gres and launcher.gpus_per_node:
+        raise BadInput("Set launcher.gres or launcher.gpus_per_node, not both.")
+    for key in launcher.sbatch:
+        if not re.fullmatch(r"[a-z][a-z_-]*", key) or key.replace("_", "-") in OURS:
+            raise BadInput(f"launcher.sbatch cannot take {key!r}: give long options but for {', '.join(OURS)}.")
+    # A line break would end the #SBATCH comment, and the rest would run as a command.
+    for key, value in [*vars(launcher).items(), *launcher.sbatch.items()]:
+        if isinstance(value, str) and not value.isprintable():
+            raise BadInput(f"The launcher's {key} holds a line break or a control character: {value!r}")
+
+
+def cluster(settings: Settings) -> Cluster | None:
+    """The compute nodes, known by what is asked of them: the login node's own hardware says nothing."""
+    launcher, kind = settings.launcher, settings.device
+    if launcher.kind is LauncherKind.local:
+        return None
+    if kind is DeviceKind.auto:
+        kind = DeviceKind.cpu if launcher.gpus_per_node == 0 else DeviceKind.cuda
+    nodes = launcher.partition, launcher.constraint, launcher.gres, launcher.sbatch.get("nodelist")
+    return Cluster(kind, files.digest(nodes, launcher.setup))
+
+
+def for_cells(settings: Settings) -> dict[str, Any]:
+    launcher = settings.launcher
+    asked = launcher.gres or launcher.gpus_per_node is not None or any("gpus" in key for key in launcher.sbatch)
+    return _common(launcher, launcher.sbatch) | {
+        "constraint": launcher.constraint,
+        "gres": launcher.gres if asked or settings.device is DeviceKind.cpu else "gpu:1",
+        "gpus_per_node": launcher.gpus_per_node or None,
+        "cpus_per_task": launcher.cpus,
+        "mem": launcher.mem_gb and f"{math.ceil(launcher.mem_gb * 1024)}M",
+        "time": launcher.time_min or math.ceil(launcher.timeout_s / 60) + GRACE_MIN,
+        "array_parallelism": launcher.parallelism,
+    }
+
+
+def for_follow_up(launcher: Launcher) -> dict[str, Any]:
+    options = _common(launcher, {key: value for key, value in launcher.sbatch.items() if key in ACCOUNTING})
+    return options | FOLLOW_UP | {"partition": launcher.follow_up_partition or launcher.partition}
+
+
+def _common(launcher: Launcher, others: dict[str, Any]) -> dict[str, Any]:
+    wanted = {key: value for key, value in others.items() if value is not None and value is not False}
+    return {
+        "partition": launcher.partition,
+        "account": launcher.account,
+        "qos": launcher.qos,
+        "setup": launcher.setup,
+        "ntasks_per_node": 1,
+        "stderr_to_stdout": True,
+        # A preempted cell is retried by us, a bounded number of times.
+        "additional_parameters": {"no-requeue": True} | wanted,
+    }

@@ -1,0 +1,119 @@
+"""launcher=slurm: each stage is a job array."""
+
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import submitit
+from submitit.core.utils import FailedJobError, JobPaths
+
+from sweeper.errors import SchedulerError
+from sweeper.launch import logs, sbatch, squeue
+from sweeper.launch.supervisor import CANCELLED, Supervisor, finish
+from sweeper.records import files
+from sweeper.records.config import Settings
+from sweeper.records.folder import Folder
+from sweeper.records.results import Result
+
+LARGEST_ARRAY = 1000  # SLURM's default MaxArraySize refuses more
+SQUEUE_EVERY_S = 5  # result files are looked at more often: they cost the controller nothing
+
+
+@dataclass
+class Submissions:
+    """The content of slurm.json, through which a later process takes over the jobs."""
+
+    cells: dict[str, str] = field(default_factory=dict)  # cell id -> job id, until the cell is settled
+    follow_up: str | None = None
+    refusal: str | None = None  # why a follow-up job could not submit the next stage
+
+
+class SlurmLauncher:
+    poll_s = 0.5
+
+    def __init__(self, folder: Folder, settings: Settings) -> None:
+        self.folder = folder
+        self.settings = settings
+        # By the path, so that a copy of a folder never touches the jobs of the original.
+        self.name = f"sweeper-{files.digest(str(folder.path.resolve()))[:10]}"
+        self.record = files.read_if_there(folder.submissions, Submissions) or Submissions()
+        self.asked_at = -float("inf")
+        self.cancelled = False
+
+    def live_jobs(self) -> dict[str, str]:
+        return {job: state for job, state in squeue.states(self.name).items() if state not in squeue.FINAL}
+
+    def submit(self, cell_ids: list[str]) -> None:
+        timeout_s = self.settings.launcher.timeout_s
+        for start in range(0, len(cell_ids), LARGEST_ARRAY):
+            chunk = cell_ids[start : start + LARGEST_ARRAY]
+            tasks = [Supervisor(self.folder, cell_id, timeout_s) for cell_id in chunk]
+            self.record.cells.update(zip(chunk, self._sbatch(tasks, sbatch.for_cells(self.settings)), strict=True))
+            self.save()
+
+    def follow_with(self, task: Callable[[], None]) -> None:
+        self.record.follow_up = self._sbatch([task], sbatch.for_follow_up(self.settings.launcher))[0]
+        self.save()
+
+    def poll(self) -> set[str]:
+        before = len(self.record.cells)
+        states = None
+        if self.record.cells and time.monotonic() > self.asked_at + SQUEUE_EVERY_S:
+            states, self.asked_at = squeue.states(self.name), time.monotonic()
+        for cell_id, job_id in list(self.record.cells.items()):
+            result = self.folder.cell(cell_id).read_result()
+            # A supervisor sees only a signal. Whether that was a time limit or scancel, SLURM knows.
+            if not result or result.status == "preempted":
+                if states is None or states.get(job_id, "COMPLETED") not in squeue.FINAL:
+                    continue
+                self._settle(cell_id, job_id, states.get(job_id), result)
+            del self.record.cells[cell_id]
+        if len(self.record.cells) != before:
+            self.save()
+        return set(self.record.cells)
+
+    def cancel(self) -> None:
+        self.cancelled, self.asked_at = True, -float("inf")
+        squeue.cancel(self.name)
+
+    def cancel_strays(self) -> None:
+        """A driver that died between sbatch and `save` left jobs whose cells will now be submitted again."""
+        if strays := self.live_jobs().keys() - self.record.cells.values():
+            squeue.cancel(self.name, sorted(strays))
+
+    def save(self) -> None:
+        files.write(self.folder.submissions, self.record)
+
+    def _settle(self, cell_id: str, job_id: str, state: str | None, own: Result | None) -> None:
+        job_log = logs.tail(JobPaths(self.folder.jobs, job_id, task_id=0).stdout)
+        lost = Result("lost", f"its SLURM job {job_id} ended without a result")
+        result = CANCELLED if self.cancelled else squeue.ending(state, job_log or "") or own or lost
+        finish(self.folder.cell(cell_id), replace(result, log_tail=job_log))
+
+    def _sbatch(self, tasks: Sequence[Callable[[], None]], options: dict[str, Any]) -> list[str]:
+        """The jobs start after all that are in flight, which keeps `parallelism` across a stage's arrays."""
+        if not (shutil.which("sbatch") and shutil.which("srun")):
+            raise SchedulerError("sbatch and srun are not both on PATH: this is not a SLURM cluster's node.")
+        earlier = sorted({job_id.partition("_")[0] for job_id in self.record.cells.values()})
+        executor = submitit.SlurmExecutor(self.folder.jobs, max_num_timeout=0)
+        dependency = ":".join(["afterany", *earlier]) if earlier else None
+        executor.update_parameters(job_name=self.name, dependency=dependency, **options)
+        try:
+            with _outside_any_allocation():
+                return [job.job_id for job in executor.submit_array(list(tasks))]
+        except FailedJobError as error:
+            raise SchedulerError(f"SLURM refused the jobs: {str(error).strip()}") from error
+
+
+@contextmanager
+def _outside_any_allocation() -> Iterator[None]:
+    """A job that inherits its submitter's SLURM_MEM_* is killed. submitit's cure also drops what users set."""
+    kept = {name: value for name, value in os.environ.items() if re.match(r"SLURM_CONF|SLURM_JWT|SBATCH_", name)}
+    with submitit.helpers.clean_env():
+        os.environ.update(kept)
+        yield

@@ -1,0 +1,121 @@
+"""The page's charts, as Plotly figures. Plain dictionaries: Plotly's Python classes take seconds to check them."""
+
+import math
+from html import escape
+from typing import Any
+
+from sweeper.records.comparison import WorkloadChange
+from sweeper.records.report import CellReport, WorkloadReport
+from sweeper.report import wording
+
+Figure = dict[str, Any]
+
+GREEN, BLUE, RED, GREY = "#1a7f37", "#3b6fb6", "#cf222e", "#6e7781"
+MARKERS = {
+    "winner": {"color": GREEN, "symbol": "star", "size": 20},
+    "baseline": {"color": GREY, "symbol": "square", "size": 11},
+    "equivalent": {"color": BLUE, "size": 10},
+    "different": {"color": RED, "symbol": "x", "size": 10},
+    "unchecked": {"color": GREY, "symbol": "circle-open", "size": 10},
+}
+FARTHEST_LIMIT = 4  # times the largest peak; past it, a linear axis would squeeze every cell into its corner
+
+
+def speed_against_memory(workload: WorkloadReport) -> Figure:
+    groups: dict[str, list[CellReport]] = {}
+    timed = [row for row in workload.cells if row.tokens_per_s and row.peak_memory_gb]
+    for row in timed:
+        kind = "winner" if row.id == workload.winner else "baseline" if row.id == workload.baseline else row.verdict
+        groups.setdefault(kind, []).append(row)
+    traces = [
+        {
+            "name": kind,
+            "mode": "markers+text",
+            "marker": MARKERS[kind],
+            "x": [row.peak_memory_gb for row in rows],
+            "y": [row.tokens_per_s for row in rows],
+            "text": [_text(row.name or "") for row in rows],
+            "textposition": "top center",
+            "hovertext": [_text(row.label) for row in rows],
+            "hovertemplate": "%{hovertext}<br>%{y:,.0f} tokens/s, %{x:.3g} GB<extra></extra>",
+            "cliponaxis": False,
+        }
+        for kind, rows in groups.items()
+    ]
+    layout = _layout("peak memory (GB)", "tokens/s")
+    layout["yaxis"] |= {"rangemode": "tozero", "tickformat": ",.0f"}
+    if (limit := workload.memory_limit_gb) and timed:
+        peaks = [row.peak_memory_gb or 0 for row in timed]
+        line = {"color": RED, "dash": "dash", "width": 1.5}
+        marked = {"name": f"limit, {limit:.3g} GB", "showlegend": True}
+        layout["shapes"] = [{"type": "line", "x0": limit, "x1": limit, "y0": 0, "y1": 1, "yref": "paper", "line": line}]
+        layout["shapes"][0] |= marked
+        layout["xaxis"]["range"] = [0, 1.08 * max(limit, *peaks)]
+        if limit > FARTHEST_LIMIT * max(peaks):
+            ends = [math.log10(min(peaks) / 1.5), math.log10(limit * 1.3)]
+            layout["xaxis"] |= {"type": "log", "range": ends, "dtick": "D2"}
+    return {"data": traces, "layout": layout}
+
+
+def error_by_layer(workload: WorkloadReport) -> Figure:
+    """One trace a cell, in the order of `with_errors`. The page chooses which to draw."""
+    traces = [
+        {
+            "name": _text(row.label),
+            "mode": "lines+markers",
+            "x": list(map(_text, row.errors.by_layer)),
+            "y": [float(f"{error:.3g}") for error in row.errors.by_layer.values()],
+            "line": {"color": "#000", "dash": "dot", "width": 3} if "yardstick" in row.roles else {"width": 1.5},
+            "marker": {"size": 4},
+            "meta": "yardstick" in row.roles,
+        }
+        for row in with_errors(workload)
+        if row.errors
+    ]
+    layout = _layout("layer", "relative gradient error")
+    layout["xaxis"] |= {"type": "category", "tickangle": 0}
+    layout["yaxis"] |= {"type": "log", "exponentformat": "e"}
+    return {"data": traces, "layout": layout}
+
+
+def with_errors(workload: WorkloadReport) -> list[CellReport]:
+    return [row for row in workload.cells if row.errors]
+
+
+def speed_changes(workload: WorkloadChange) -> Figure:
+    cells = [(c, c.speed_ratio, c.speed_interval) for c in workload.cells if c.speed_ratio and c.speed_interval]
+    trace = {
+        "mode": "markers",
+        "x": [ratio - 1 for _, ratio, _ in cells],
+        "y": [_text(cell.label) for cell, _, _ in cells],
+        "marker": {"color": [RED if cell.regression else BLUE for cell, _, _ in cells], "size": 10},
+        "error_x": {
+            "array": [high - ratio for _, ratio, (_, high) in cells],
+            "arrayminus": [ratio - low for _, ratio, (low, _) in cells],
+            "color": GREY,
+        },
+        "hovertext": [_text(wording.change(cell)[2]) for cell, _, _ in cells],
+        "hoverinfo": "text",
+    }
+    layout = _layout("change in tokens/s", "")
+    layout.update(showlegend=False, height=110 + 28 * len(cells))
+    layout["xaxis"] |= {"tickformat": "+.0%", "rangemode": "tozero", "zeroline": True}
+    layout["yaxis"] |= {"type": "category", "autorange": "reversed"}
+    return {"data": [trace], "layout": layout}
+
+
+def _layout(x: str, y: str) -> Figure:
+    return {
+        "xaxis": {"title": {"text": x}, "zeroline": False, "automargin": True},
+        "yaxis": {"title": {"text": y}, "automargin": True},
+        "legend": {"orientation": "h", "y": 1.02, "yanchor": "bottom"},
+        "showlegend": True,
+        "margin": {"t": 30, "r": 20, "b": 50},
+        "font": {"family": "system-ui, sans-serif"},
+        "height": 420,
+    }
+
+
+def _text(words: str) -> str:
+    """Plotly reads tags, links among them, in any label."""
+    return escape(words, quote=False)

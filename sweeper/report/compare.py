@@ -1,0 +1,126 @@
+"""Matching two sweeps' cells by setup, and finding what changed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import msgspec
+
+from sweeper.errors import BadInput
+from sweeper.judge import distances, equivalence, statistics
+from sweeper.judge.evidence import Evidence
+from sweeper.judge.study import judge
+from sweeper.records import files
+from sweeper.records.comparison import CellChange, Difference, SweepChange, WorkloadChange
+from sweeper.records.folder import Folder
+from sweeper.records.report import CellReport, WorkloadReport
+from sweeper.report.gather import gather, read_sketches
+from sweeper.report.wording import standing
+
+
+@dataclass
+class Side:
+    """One workload of one sweep."""
+
+    folder: Folder
+    evidence: Evidence
+    report: WorkloadReport
+
+    @classmethod
+    def all_in(cls, folder: Folder) -> list[Self]:
+        manifest = folder.read_manifest()
+        gathered = [gather(folder, study) for study in manifest.studies]
+        return [cls(folder, evidence, judge(evidence, manifest.settings)) for evidence in gathered]
+
+    def by_setup(self) -> dict[str, CellReport]:
+        """The reference is there too: if its gradient moved, the libraries changed the maths for everyone."""
+        setups = {cell.id: files.digest(cell.choice.setup) for cell in self.evidence.study.cells}
+        rows = {setups[row.id]: row for row in self.report.cells if row.competes}
+        return rows | {"reference": next(row for row in self.report.cells if "reference" in row.roles)}
+
+    def facts(self) -> dict[str, Any]:
+        machine, prepared = self.report.machine, self.evidence.study.prepared
+        weights = next((row.fingerprints.weights for row in self.report.cells if row.fingerprints), None)
+        hardware = {"device": machine.device, "driver": machine.driver}
+        inputs = {"commit": machine.commit, "weights": weights, "data": prepared.examples}
+        return hardware | machine.versions | inputs | dict(_flatten(msgspec.to_builtins(prepared.workload)))
+
+
+def compare_sweeps(before: list[Side], after: list[Side], threshold: float | None) -> SweepChange:
+    """Workloads match by name. Two sweeps of one workload each always do, and the differences are listed."""
+    change = SweepChange(str(before[0].folder.path), str(after[0].folder.path))
+    later = {side.report.name: side for side in after}
+    if len(before) == len(after) == 1:
+        later = {before[0].report.name: after[0]}
+    for side in before:
+        if other := later.pop(side.report.name, None):
+            change.workloads.append(_workload(side, other, threshold))
+        else:
+            change.unmatched.append(side.report.name)
+    change.unmatched += later
+    pairs = (cell for workload in change.workloads for cell in workload.cells if cell.before and cell.after)
+    if threshold is not None and not any(cell.before and cell.before.competes for cell in pairs):
+        raise BadInput(f"{change.before} and {change.after} have no setup in common, so no regression could show.")
+    return change
+
+
+def _workload(before: Side, after: Side, threshold: float | None) -> WorkloadChange:
+    old, new = before.facts(), after.facts()
+    differences = [
+        Difference(key, *(None if side.get(key) is None else str(side[key]) for side in (old, new)))
+        for key in old | new
+        if old.get(key) != new.get(key)
+    ]
+    old_rows, new_rows = before.by_setup(), after.by_setup()
+    cells = []
+    for setup, row in (old_rows | new_rows).items():
+        cell = CellChange(row.label, old_rows.get(setup), new_rows.get(setup))
+        _measure(cell, before, after)
+        if threshold is not None:
+            cell.regression = _regression(cell, before.report.winner, threshold)
+        cells.append(cell)
+    was, now = (
+        " ".join(side.report.cell(side.report.winner).overrides) if side.report.winner else None
+        for side in (before, after)
+    )
+    same = any(c.before and c.after and (c.before.id, c.after.id) == _winners(before, after) for c in cells)
+    return WorkloadChange(after.report.name, differences, was, now, not same and was != now, cells)
+
+
+def _winners(*sides: Side) -> tuple[str | None, ...]:
+    return tuple(side.report.winner for side in sides)
+
+
+def _measure(cell: CellChange, before: Side, after: Side) -> None:
+    if not (cell.before and cell.after and cell.before.fingerprints and cell.after.fingerprints):
+        return
+    old, new = before.evidence.results[cell.before.id], after.evidence.results[cell.after.id]
+    if old.speed and new.speed:
+        ratio = statistics.speedup(new.speed, old.speed)
+        cell.speed_ratio, cell.speed_interval = ratio.value, (ratio.low, ratio.high)
+    if old.memory and new.memory:
+        cell.memory_ratio = new.memory.allocated_gb / old.memory.allocated_gb
+    was, now = cell.before.fingerprints, cell.after.fingerprints
+    places = after.folder.cell(cell.after.id), before.folder.cell(cell.before.id)
+    if (was.weights, was.examples) == (now.weights, now.examples) and all(p.sketches.exists() for p in places):
+        apart = distances.measure(read_sketches(places[0]), read_sketches(places[1]), [now.gradients, was.gradients])
+        cell.grad_distance = None if apart.non_finite else equivalence.whole_error(apart)
+
+
+def _regression(cell: CellChange, old_winner: str | None, threshold: float) -> str | None:
+    if not cell.before or cell.before.verdict != "equivalent":
+        return None
+    if not cell.after:
+        return "the winner was not run again" if cell.before.id == old_winner else None
+    if cell.after.verdict != "equivalent":
+        return f"was equivalent, and is {standing(cell.after)}"
+    if cell.speed_ratio and cell.speed_interval and cell.speed_ratio < 1 - threshold and cell.speed_interval[1] < 1:
+        return f"{1 - cell.speed_ratio:.0%} slower"
+    if cell.memory_ratio and cell.memory_ratio > 1 + threshold:
+        return f"{cell.memory_ratio - 1:.0%} more memory"
+    return None
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        yield from _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]

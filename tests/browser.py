@@ -1,0 +1,27 @@
+"""Headless Chromium, for the pages."""
+
+import os
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+
+@contextmanager
+def opened(path):
+    """Fails if the page raises an error or asks for anything beyond its own file."""
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        assert not os.environ.get("SWEEPER_TEST_EVERYTHING")
+        pytest.skip("Chromium is not installed")
+    complaints = []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        page = browser.new_page(offline=True, viewport={"width": 1280, "height": 900})
+        page.on("pageerror", lambda error: complaints.append(str(error)))
+        page.on("console", lambda message: message.type == "error" and complaints.append(message.text))
+        page.on("request", lambda request: request.url != path.as_uri() and complaints.append(request.url))
+        page.goto(path.as_uri())
+        yield page
+        browser.close()
+    assert not complaints

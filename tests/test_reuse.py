@@ -1,0 +1,38 @@
+"""A result is filed under all that it rests on."""
+
+import pytest
+
+from sweeper.launch import sbatch
+from sweeper.measure import machine
+from sweeper.records.config import Launcher, LauncherKind, Settings
+
+
+def ids(lab, *overrides):
+    return {cell.id for cell in lab.plan(*overrides).cells}
+
+
+@pytest.mark.parametrize("override", ["seed=1", "optimizer.lr=0.1", "adapter.rank=2", "model.shape.hidden_size=32"])
+def test_another_workload_shares_no_cell(lab, override):
+    assert ids(lab) == ids(lab)
+    assert not ids(lab) & ids(lab, override)
+
+
+def test_nor_do_other_data_in_the_same_file(lab):
+    (path := lab.path / "rows.jsonl").write_text('{"text": "one"}')
+    before = ids(lab, f"data={path}")
+    path.write_text('{"text": "two"}')
+    assert not before & ids(lab, f"data={path}")
+
+
+@pytest.mark.parametrize(("name", "value"), [("LIBRARIES", ("torch",)), ("_processor", lambda: "another")])
+def test_nor_do_other_libraries_or_devices(lab, monkeypatch, name, value):
+    before = ids(lab)
+    monkeypatch.setattr(machine, name, value)
+    assert not before & ids(lab)
+
+
+def test_other_nodes_are_another_place():
+    def place(**launcher):
+        return sbatch.cluster(Settings(launcher=Launcher(LauncherKind.slurm, **launcher)))
+
+    assert place(constraint="a100") == place(constraint="a100", time_min=5) != place(constraint="h100")
