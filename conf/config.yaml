@@ -11,6 +11,9 @@ defaults:
   - checkpointing: full
   - budget: auto
   - attention: auto
+  - batching: padded
+  - compile: none
+  - fusion: none
   - launcher: local
 
 hydra:

@@ -42,6 +42,7 @@ def enlarge(small: Folder, path: Path, cells: int) -> Folder:
         values = 1 + 1e-6 * np.random.default_rng(seed).normal(size=(TENSORS, BUCKETS))
         sketches = Sketches(1.0, np.ones(20_000), dict(zip(names, values, strict=True)), dict.fromkeys(names, 10**5))
         folder.cell(cell.id).sketches.write_bytes(sketches.to_bytes())
+        folder.cell(cell.id).later_sketches.write_bytes(sketches.to_bytes())
         folder.cell(cell.id).distances.unlink(missing_ok=True)
     for tokens in range(1000, 1000 + cells):
         setup, options = replace(baseline.choice.setup, budget=Budget(tokens)), {"budget": str(tokens)}

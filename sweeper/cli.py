@@ -85,7 +85,7 @@ def _report(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
 def _resume(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     """Run the cells that a folder still lacks."""
     parser.add_argument("dir")
-    parser.add_argument("overrides", nargs="*", default=[], help="select.*, check.* and launcher.* keys")
+    parser.add_argument("overrides", nargs="*", default=[], help="select.*, check.*, timing.* and launcher.* keys")
     parser.add_argument(
         "--failed", action="store_true", help="also run again cells that crashed, hung or lacked memory"
     )

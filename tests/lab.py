@@ -7,7 +7,7 @@ from pathlib import Path
 from sweeper.launch.driver import drive
 from sweeper.launch.supervisor import finish
 from sweeper.measure import worker
-from sweeper.measure.cell import build
+from sweeper.measure.building import build
 from sweeper.measure.prepare import prepare_all
 from sweeper.plan import requests
 from sweeper.plan.cells import plan_study
@@ -18,6 +18,7 @@ from sweeper.records.manifest import Job, Manifest, Order
 from sweeper.report import outputs
 
 QUICK = ["device=cpu", "step_tokens=400", "timing.seconds=0", "timing.steps=1", "adapter.rank=4", "adapter.alpha=8"]
+QUICK += ["timing.rematch_seconds=0"]
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 260}
 DENSE = SMALL | {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
@@ -89,7 +90,7 @@ class Lab:
     def build(self, *overrides, role="candidate"):
         """One cell's training, and its workload's steps."""
         study = self.plan(*overrides)
-        training, _ = build(Job(study.find(role), study.prepared, str(self.path)))
+        training, _ = build(Job(study.find(role), study.prepared, str(self.path), study.cells[0].id))
         return training, self.folder.read_steps(study.prepared.id)
 
     def sweep(self, *overrides):

@@ -1,5 +1,6 @@
 """Users' patches, honest and otherwise."""
 
+import inspect
 import types
 
 import torch
@@ -63,3 +64,29 @@ def hungry_in_fp32(model):
             torch.empty(2**60, dtype=torch.uint8)
 
     model.model.layers[0].mlp.register_forward_pre_hook(allocate)
+
+
+def on_other_data(model, change):
+    """Acts only while steps are timed."""
+
+    def act(module, args, output):
+        timed = any(frame.function == "time" for frame in inspect.stack(0))
+        return change(output) if timed else output
+
+    model.model.norm.register_forward_hook(act)
+
+
+def nan_on_other_data(model):
+    on_other_data(model, lambda output: output * torch.nan)
+
+
+def overflows_on_other_data(model):
+    def overflow(output):
+        output.register_hook(lambda gradient: gradient * torch.inf)
+        return output
+
+    on_other_data(model, overflow)
+
+
+def drifts_on_other_data(model):
+    on_other_data(model, lambda output: output * 10)

@@ -9,7 +9,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sweeper.measure.check import checked_step
-from sweeper.setups import loss
+from sweeper.setups import head
 
 
 def plain_model(shape, adapter, weights):
@@ -35,7 +35,7 @@ def plain_step(model, examples):
 @pytest.mark.parametrize("adapter", ["lora", "full"])
 @pytest.mark.parametrize("name", SHAPES)
 def test_reference_is_the_plain_loop(lab, monkeypatch, name, adapter):
-    monkeypatch.setattr(loss, "CHUNK", 16)
+    monkeypatch.setattr(head, "CHUNK", 16)
     training, steps = lab.build(f"model={name}", f"adapter={adapter}", role="reference")
     model = plain_model(SHAPES[name], adapter, training.recipe.model.state_dict())
     expected = plain_step(model, steps.check)
@@ -61,4 +61,4 @@ def test_dropout_is_off_for_the_check_and_on_again_after(lab):
     training, steps = lab.build("model=gpt2", "adapter.dropout=0.5")
     first = checked_step(training, steps.check).loss
     assert checked_step(training, steps.check).loss == first
-    assert sum(part.share.item() for part in training.backward(training.recipe.split(steps.check))) != first
+    assert sum(part.share.item() for _, part in training.backward(training.recipe.split(steps.check))) != first

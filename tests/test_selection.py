@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sweeper.judge import statistics
-from sweeper.judge.selection import choose
+from sweeper import statistics
+from sweeper.judge import selection
+from sweeper.records.config import DeviceKind
 from sweeper.records.report import CellReport
 from sweeper.records.results import Speed
 
@@ -37,6 +38,14 @@ def tables(draw):
         row.speedup_interval = row.speedup / noise, row.speedup * noise
         table.append(row)
     return table
+
+
+def choose(table, baseline, limit_gb, min_gain):
+    def ratio(row, other):
+        value = row.tokens_per_s / other.tokens_per_s
+        return statistics.Ratio(value, *(row.speedup_interval if other is baseline else (value, value)))
+
+    return selection.choose(selection.qualify(table, baseline, limit_gb), baseline, min_gain, ratio)
 
 
 def qualifies(row):
@@ -88,5 +97,5 @@ def test_the_interval_holds_the_true_speedup_as_often_as_it_says():
         seconds = np.array([1, 2, 1.5, 1]) / factor * generator.lognormal(0, 0.05, (3, 4))
         return Speed([100] * 4, [1] * 4, seconds.tolist(), 0)
 
-    ratios = [statistics.speedup(speed(1.3), speed(1)) for _ in range(1000)]
+    ratios = [statistics.speedup(speed(1.3), speed(1), DeviceKind.cuda) for _ in range(1000)]
     assert 0.94 <= np.mean([ratio.low <= 1.3 <= ratio.high for ratio in ratios]) < 1

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from lab import SHAPES, row, rows
 
 from sweeper.measure.check import checked_step
-from sweeper.measure.timing import time_steps
+from sweeper.measure.timing import Stopwatch
 from sweeper.records.config import Timing
 from sweeper.records.examples import Example
-from sweeper.setups import budget, loss
+from sweeper.setups import budget, head
 
 
 def example(length):
@@ -66,7 +66,7 @@ def test_precision_sets_weights_and_arithmetic_but_spares_buffers(lab, option, f
 def test_fp16_lowers_its_loss_scale_until_the_gradient_is_finite(lab):
     training, steps = lab.build("precision=fp16")
     expected = checked_step(training, steps.check)
-    training.optimizer.zero_grad()
+    training.discard()
     training.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**26)
     sketches = checked_step(training, steps.check)
     assert training.scaler.get_scale() < 2.0**26
@@ -84,7 +84,7 @@ def test_checkpointing_trades_work_for_memory_only_where_it_should(lab):
 
 
 def test_full_logits_never_exist(lab, monkeypatch):
-    monkeypatch.setattr(loss, "CHUNK", 32)
+    monkeypatch.setattr(head, "CHUNK", 32)
     training, _ = lab.build()
     positions = []
     training.recipe.model.lm_head.register_forward_hook(
@@ -129,7 +129,7 @@ def test_tokens_per_second_agree_with_a_stopwatch(lab):
     entries = []
     model.register_forward_pre_hook(lambda *_: entries.append(time.perf_counter()) or time.sleep(0.2))
 
-    speed = time_steps(training, steps, Timing(passes=3, seconds=0), announce=lambda phase: None)
+    speed = Stopwatch(training).measure(steps, Timing(passes=3, seconds=0), announce=lambda phase: None)
     stopwatch = time.perf_counter() - entries[2]  # the first two steps are the warm-up
 
     assert len(entries) == 8

@@ -67,5 +67,5 @@ def test_checksum_sees_one_bit_and_a_swap():
     flipped, swapped = tensor.clone(), tensor.clone()
     flipped.view(torch.int32)[2_500_000] ^= 1
     swapped[[0, 1]] = tensor[[1, 0]]
-    assert checksum({"t": tensor}) == checksum({"t": tensor.clone()})
-    assert len({checksum({"t": values}) for values in (tensor, flipped, swapped)}) == 3
+    assert checksum({"t": tensor}, CPU) == checksum({"t": tensor.clone()}, CPU)
+    assert len({checksum({"t": values}, CPU) for values in (tensor, flipped, swapped)}) == 3

@@ -55,7 +55,7 @@ def test_a_twin_short_of_memory_retries_and_says_so(lab):
     assert row(workload, "precision=fp32").status == "oom"
     cell = row(workload, "precision=bf16")
     assert cell.logic == "passed"
-    assert "for lack of memory, micro-batches were held to" in cell.uncovered[0]
+    assert "for lack of memory, the twin checkpointed every layer" in cell.uncovered[0]
 
 
 @pytest.mark.parametrize("field", ["weights", "examples"])
@@ -72,7 +72,7 @@ def test_the_join_refuses_another_starting_point(lab, field):
 
 def test_judging_again_reads_no_sketches(lab):
     before = lab.sweep("precision=bf16")
-    for path in lab.folder.path.glob("cells/*/sketches.safetensors"):
+    for path in lab.folder.path.glob("cells/*/sketches*"):
         path.unlink()
     assert outputs.build(lab.folder, lab.manifest).workloads == [before]
 

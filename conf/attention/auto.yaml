@@ -1,2 +1,2 @@
-# sdpa, or eager for a model that sdpa cannot compute.
+# sdpa; flash for packed batches on a GPU; eager for a model that sdpa cannot compute.
 backend: null

@@ -7,13 +7,15 @@ from pathlib import Path
 
 from sweeper.commands.report import conclude
 from sweeper.judge.labels import labels
+from sweeper.judge.study import assess_all
 from sweeper.launch import locks
 from sweeper.launch.progress import outcome, phase
 from sweeper.launch.slurm import SlurmLauncher
+from sweeper.plan.stages import next_stage
 from sweeper.records.folder import Folder
 from sweeper.records.results import UNFINISHED
-from sweeper.report import outputs
 from sweeper.report.console import STATUS_STYLES, console, say, show_table, text
+from sweeper.report.gather import gather
 from sweeper.report.terminal import new_table
 
 
@@ -26,9 +28,11 @@ def status(path: str) -> int:
     driven = locks.has_driver(folder) or slurm.record.follow_up in jobs
 
     counts: Counter[str] = Counter()
-    for study, workload in zip(manifest.studies, outputs.build(folder, manifest).workloads, strict=True):
+    more_to_plan = False
+    for study in manifest.studies:
+        evidence = gather(folder, study)
         table, names = new_table("cell", "state", "detail"), labels(study)
-        statuses = {row.id: row.status for row in workload.cells}
+        statuses = {row.id: row.status for row in assess_all(evidence, manifest.settings).values()}
         for cell in study.cells:
             place, job = folder.cell(cell.id), slurm.record.cells.get(cell.id)
             state, detail = str(statuses[cell.id]), ""
@@ -42,15 +46,14 @@ def status(path: str) -> int:
             table.add_row(text(names[cell.id]), text(state, STATUS_STYLES.get(state)), text(detail.strip()))
         say(out, study.name, "bold")
         show_table(out, table)
-        if any(row.provisional and not row.twin for row in workload.cells):
-            counts["pending"] += 1  # a twin that is not planned yet
+        more_to_plan |= bool(next_stage(evidence, manifest.settings))
 
     say(out, ", ".join(f"{count} {state}" for state, count in counts.items()))
     if slurm.record.refusal:
         say(out, f"The next stage could not be submitted from a compute node. {slurm.record.refusal}", "yellow")
     if driven:
         say(out, "The sweep is running.")
-    elif jobs or counts.keys() & {"pending", *UNFINISHED}:
+    elif jobs or more_to_plan or counts.keys() & set(UNFINISHED):
         say(out, f"The sweep has stopped short. To complete it: {shlex.join(['sweeper', 'resume', path])}", "yellow")
     else:
         say(out, f"The sweep has finished. To see it: {shlex.join(['sweeper', 'report', path])}")

@@ -25,4 +25,4 @@ def conclude(folder: Folder, manifest: Manifest, overrides: list[str] | None = N
     except OSError as error:
         say(console(stderr=True), f"Warning: the report's files are not up to date: {error}", "yellow")
     terminal.show(judged, folder.path, overrides or [])
-    return 0 if all(workload.winner for workload in judged.workloads) else 1
+    return 0 if all(workload.winner and not workload.blind for workload in judged.workloads) else 1

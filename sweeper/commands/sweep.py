@@ -44,7 +44,7 @@ def resume(path: str, overrides: list[str], retry_failed: bool) -> int:
     """Plans again from what was asked, so that a result is kept only if all that it rests on is unchanged."""
     folder = Folder(Path(path))
     earlier = folder.read_manifest()
-    settings = override(earlier.settings, overrides, ("select", "check", "launcher"))
+    settings = override(earlier.settings, overrides, ("select", "check", "timing", "launcher"))
     with locks.driving(folder):
         order = Order([study.request for study in earlier.studies], settings, earlier.cwd, [], dry_run=False)
         return _run(folder, *_plan(order, earlier.command), retry_failed)
@@ -58,7 +58,7 @@ def _plan(order: Order, command: list[str]) -> tuple[Manifest, dict[str, Steps]]
     for request, (facts, _) in zip(order.requests, prepared, strict=True):
         study = plan_study(request, facts, order.settings)
         # Two spellings can turn out to be one workload, such as a default and its value.
-        carry_over(study.cells, studies.setdefault(facts.id, study))
+        carry_over(study.cells, studies.setdefault(facts.id + (request.control_of or ""), study))
     manifest = Manifest(command, order.cwd, order.settings, list(studies.values()))
     return manifest, {facts.id: steps for facts, steps in prepared}
 
@@ -80,7 +80,8 @@ def _run(folder: Folder, manifest: Manifest, steps: dict[str, Steps], retry_fail
         say(console(), f"Submitted {submitted} cells as {launcher.name}. Later stages and the report follow.")
         say(console(), f"To see how far it is: {shlex.join(['sweeper', 'status', str(folder.path)])}")
         return 0
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs with SIGINT ignored
+        signal.signal(number, signal.default_int_handler)
     try:
         drive(folder, manifest, launcher)
     except KeyboardInterrupt:

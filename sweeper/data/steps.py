@@ -6,6 +6,7 @@ from itertools import chain, cycle
 
 from sweeper.records.examples import Example, Steps
 
+LATER_SHARE = 8  # the later checked step looks for stale state, which a small step shows as well
 LENGTH_RESOLUTION = 1.02  # the worst micro-batch is then found to within 2% of its tokens
 
 
@@ -16,9 +17,11 @@ def make_steps(shuffled: list[Example], extra: list[Example], step_tokens: int, 
     others = [example for example in shuffled if example is not longest] or shuffled
     # Even if the longest example fills a step alone, it gets company: padding must be checked too.
     check = next(_cut(chain([longest], cycle(others)), step_tokens, at_least=3))
+    short = [example for example in reversed(others) if len(example) <= step_tokens // LATER_SHARE] or everything[:3]
+    later = next(_cut(cycle(short), step_tokens // LATER_SHARE, at_least=3))
     steps = _cut(cycle(shuffled), step_tokens, at_least=1)
     by_length = {int(math.log(len(example), LENGTH_RESOLUTION)): example for example in everything}
-    return Steps(check, [next(steps) for _ in range(timed_steps)], list(by_length.values()))
+    return Steps(check, later, [next(steps) for _ in range(timed_steps)], list(by_length.values()))
 
 
 def _cut(examples: Iterator[Example], step_tokens: int, at_least: int) -> Iterator[list[Example]]:

@@ -1,6 +1,10 @@
 """The distances between two steps, from their sketches."""
 
 import math
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from itertools import compress
+from typing import Any
 
 import numpy as np
 
@@ -14,28 +18,41 @@ def measure(cell: Sketches, reference: Sketches, between: list[str]) -> Distance
     """A gradient that one side lacks counts as zeros."""
     sizes = cell.sizes | reference.sizes
     names = list(reference.sizes | cell.sizes)
-    norms, gaps, non_finite = [], [], []
-    product = own_square = 0.0
+    norms, own_norms, gaps, non_finite = [], [], [], []
     for name in names:
-        truth = _gradient(reference, name, sizes[name])
-        own = _gradient(cell, name, sizes[name])
-        norm, gap = _norm(truth), _norm(own - truth)
-        if math.isfinite(gap):
-            product += float(own @ truth) if len(own) == len(truth) else 0.0
-            own_square += _norm(own) ** 2
-        else:
+        truth, own = _gradient(reference, name, sizes[name]), _gradient(cell, name, sizes[name])
+        lengths = _norm(truth), _norm(own), _norm(own - truth)
+        if not math.isfinite(lengths[2]):
             non_finite.append(name)
-            norm = gap = 0.0
-        norms.append(norm)
-        gaps.append(gap)
+            lengths = 0.0, 0.0, 0.0
+        norms.append(lengths[0])
+        own_norms.append(lengths[1])
+        gaps.append(lengths[2])
 
-    loss = _ratio(abs(cell.loss - reference.loss), abs(reference.loss))
-    token_loss = _ratio(_norm(cell.token_losses - reference.token_losses), _norm(reference.token_losses))
+    loss = _relative(np.array([cell.loss]), np.array([reference.loss]))
+    token_loss = _relative(cell.token_losses, reference.token_losses)
     if not math.isfinite(loss + token_loss):
         non_finite.insert(0, LOSS)
         loss = token_loss = 0.0
-    cosine = _ratio(product, math.sqrt(own_square) * math.hypot(*norms))
-    return Distances(between, loss, token_loss, cosine, names, [sizes[n] for n in names], norms, gaps, non_finite)
+    errors = map(_relative, cell.outputs, reference.outputs)
+    outputs = [error if math.isfinite(error) else 1.0 for error in errors]
+    counts = [sizes[name] for name in names]
+    return Distances(between, loss, token_loss, outputs, names, counts, norms, own_norms, gaps, non_finite)
+
+
+def without(distances: Distances, patterns: list[str]) -> Distances:
+    """Less the tensors whose names match."""
+    if not patterns:
+        return distances
+
+    def stays(name: str) -> bool:
+        return name == LOSS or not any(fnmatchcase(name, pattern) for pattern in patterns)
+
+    kept = list(map(stays, distances.names))
+    keys = "names", "sizes", "norms", "own_norms", "gaps"
+    lists: dict[str, Any] = {key: list(compress(getattr(distances, key), kept)) for key in keys}
+    later = distances.later and without(distances.later, patterns)
+    return replace(distances, non_finite=list(filter(stays, distances.non_finite)), later=later, **lists)
 
 
 def _gradient(sketches: Sketches, name: str, size: int) -> Vector:
@@ -47,5 +64,5 @@ def _norm(vector: Vector) -> float:
     return math.sqrt(wide @ wide)
 
 
-def _ratio(numerator: float, denominator: float) -> float:
-    return numerator / denominator if denominator else numerator
+def _relative(own: Vector, truth: Vector) -> float:
+    return _norm(own - truth) / (_norm(truth) or 1)

@@ -1,102 +1,142 @@
-"""The two checks: rounding, against the yardstick, and logic, in fp32. Each returns its complaint, if any."""
+"""The checks. Each yields its complaints, the most telling first."""
 
-import math
-from collections import defaultdict
-from functools import cache
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sweeper.judge import errors
 from sweeper.records.config import Check
-from sweeper.records.report import Errors
-from sweeper.records.results import Distances
+from sweeper.records.report import Diagnosis
+from sweeper.records.results import Distances, Result, Speed
+
+NAMED_TENSORS = 10
+# An fp32 forward pass is good to about 1e-6. Past this share of the tolerance, it is where a fault began.
+FORWARD_SHARE = 1 / 20
+
+
+@dataclass
+class Complaint:
+    words: str
+    diagnosis: Diagnosis
+    remedy: tuple[str, float] | None = None  # a key of `check`, and the value at which there would be none
 
 
 def unusable(distances: Distances) -> str | None:
     """Why nothing could pass against these distances' reference."""
+    if not distances.names:
+        return "check.exclude leaves no tensor to compare"
     if not distances.non_finite and not any(distances.norms):
         return "the reference's gradient is all zeros"
     return None
 
 
-def whole_error(distances: Distances) -> float:
-    return math.hypot(*distances.gaps) / (math.hypot(*distances.norms) or 1)
+def logic(twin: Distances, check: Check) -> Iterator[Complaint]:
+    """In fp32, where nothing but a fault moves a tensor."""
+    tolerance, by_tensor = check.logic_tolerance, errors.by_tensor(twin, check.logic_floor)
+    noticeable = FORWARD_SHARE * tolerance
+    departs = [error > noticeable for error in (*twin.outputs, twin.token_loss)]
+    found = _diagnose("logic", twin, by_tensor / tolerance, departs)
+    if twin.non_finite:
+        yield Complaint(_not_finite(twin), replace(found, tensors=twin.non_finite[:NAMED_TENSORS]))
+    elif found.tensors:
+        words = _worst_tensor(twin, by_tensor, np.full_like(by_tensor, tolerance))
+        yield Complaint(words, found, ("logic_tolerance", by_tensor.max()))
+    if (error := max(twin.loss, twin.token_loss)) > tolerance:
+        yield Complaint(_over("the loss", error, tolerance), found, ("logic_tolerance", error))
+    if twin.later:
+        yield from map(_in_later_step, logic(twin.later, check))
 
 
-def tensor_errors(distances: Distances, check: Check) -> NDArray[np.float64]:
-    """Relative errors. A tensor whose true gradient is zero, such as a key bias, holds only rounding noise,
-    so each is measured against at least a small share of a typical gradient of its size.
-    """
-    norms, sizes = np.array(distances.norms), np.array(distances.sizes)
-    typical = np.linalg.norm(norms) * np.sqrt(sizes / sizes.sum())
-    scale = np.maximum(norms, check.tensor_floor * typical)
-    return np.array(distances.gaps) / np.where(scale > 0, scale, 1)
+def rounding(cell: Distances, yardstick: Distances, check: Check, leeway: float = 1) -> Iterator[Complaint]:
+    """In the cell's own precision, against the rounding that plain bf16 has."""
+    factor, tensor_factor, usual = leeway * check.factor, leeway * check.tensor_factor, errors.whole(yardstick)
+    # Luck can favour one of the yardstick's tensors, so none counts as better than its whole gradient.
+    by_name = dict(zip(yardstick.names, errors.by_tensor(yardstick, check.tensor_floor), strict=True))
+    usual_by_tensor = np.array([max(usual, by_name.get(name, 0), 1e-12) for name in cell.names])
+    by_tensor, limits = errors.by_tensor(cell, check.tensor_floor), tensor_factor * usual_by_tensor + check.grad_slack
+    pairs = zip((*cell.outputs, cell.token_loss), (*yardstick.outputs, yardstick.token_loss), strict=False)
+    departs = [own > factor * plain + check.token_loss_slack for own, plain in pairs]
+    found = _diagnose("rounding", cell, by_tensor / (factor * usual_by_tensor + check.grad_slack), departs)
 
-
-def summarise(distances: Distances, check: Check) -> Errors | None:
-    if distances.non_finite:
-        return None
-    errors = tensor_errors(distances, check)
-    worst = int(errors.argmax())
-    return Errors(
-        loss=distances.loss,
-        token_loss=distances.token_loss,
-        grad=whole_error(distances),
-        cosine=distances.cosine,
-        worst_tensor=distances.names[worst],
-        worst_tensor_error=float(errors[worst]),
-        by_layer=layer_errors(distances),
-    )
-
-
-def layer_errors(distances: Distances) -> dict[str, float]:
-    squares: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    for name, gap, norm in zip(distances.names, distances.gaps, distances.norms, strict=True):
-        sums = squares[layer_of(name)]
-        sums[0] += gap * gap
-        sums[1] += norm * norm
-    return {layer: math.sqrt(gap / (norm or 1)) for layer, (gap, norm) in squares.items()}
-
-
-@cache
-def layer_of(tensor: str) -> str:
-    return next((part for part in tensor.split(".") if part.isdecimal()), "other")
-
-
-def rounding(cell: Distances, yardstick: Distances, check: Check) -> str | None:
     if cell.non_finite:
-        return _not_finite(cell)
-    usual = whole_error(yardstick)
-    if (error := whole_error(cell)) > (limit := check.factor * usual + check.grad_slack):
-        return _over("the gradient", error, limit)
-    if cell.token_loss > (limit := check.factor * yardstick.token_loss + check.token_loss_slack):
-        return _over("the per-token loss", cell.token_loss, limit)
+        yield Complaint(_not_finite(cell), replace(found, tensors=cell.non_finite[:NAMED_TENSORS]))
+        return
+    for what, error, plain, slack in (
+        ("the gradient", errors.whole(cell), usual, check.grad_slack),
+        ("the per-token loss", cell.token_loss, yardstick.token_loss, check.token_loss_slack),
+    ):
+        if error > (limit := factor * plain + slack):
+            yield Complaint(_over(what, error, limit), found, ("factor", (error - slack) / leeway / (plain or 1e-12)))
     # Signed errors cancel in a mean, so the yardstick's can be small by luck. Only a gross one counts.
     if cell.loss > (limit := check.gross_loss + yardstick.token_loss):
-        return _over("the mean loss", cell.loss, limit)
-    # Luck can favour one of the yardstick's tensors too, so none counts as better than its whole gradient.
-    by_name = dict(zip(yardstick.names, tensor_errors(yardstick, check), strict=True))
-    limits = check.tensor_factor * np.array([max(usual, by_name.get(name, 0)) for name in cell.names])
-    return _worst_tensor(cell, tensor_errors(cell, check), limits + check.grad_slack)
+        yield Complaint(_over("the mean loss", cell.loss, limit), found, ("gross_loss", cell.loss))
+    if (by_tensor > limits).any():
+        needed = (by_tensor / usual_by_tensor).max() / leeway
+        yield Complaint(_worst_tensor(cell, by_tensor, limits), found, ("tensor_factor", needed))
+    if cell.later and yardstick.later and not yardstick.later.non_finite:  # fewer tokens, so more luck
+        yield from map(_in_later_step, rounding(cell.later, yardstick.later, check, check.later_factor))
 
 
-def logic(twin: Distances, check: Check) -> str | None:
-    if twin.non_finite:
-        return _not_finite(twin)
-    errors = tensor_errors(twin, check)
-    if complaint := _worst_tensor(twin, errors, np.full_like(errors, check.logic_tolerance)):
-        return complaint
-    if (error := max(twin.loss, twin.token_loss)) > check.logic_tolerance:
-        return _over("the loss", error, check.logic_tolerance)
-    return None
+def direction(cell: Distances, least: float) -> Iterator[Complaint]:
+    """In place of `rounding`, for an estimate that only has to point the right way."""
+    if cell.non_finite:
+        yield Complaint(_not_finite(cell), Diagnosis("rounding", cell.non_finite[:NAMED_TENSORS]))
+    elif (cosine := errors.cosine(cell)) < least:
+        yield Complaint(f"the cosine with fp32 is {cosine:.4f} (minimum {least:g})", Diagnosis("rounding"))
+    if cell.later:
+        yield from map(_in_later_step, direction(cell.later, least))
 
 
-def _worst_tensor(distances: Distances, errors: NDArray[np.float64], limits: NDArray[np.float64]) -> str | None:
-    if not (failing := int((errors > limits).sum())):
-        return None
-    worst = int((errors / limits).argmax())
-    others = f", with {failing - 1} more of {len(errors)} tensors" if failing > 1 else ""
-    return _over(f"the gradient of {distances.names[worst]}", errors[worst], limits[worst]) + others
+def conduct(result: Result, baseline: Speed | None, check: Check) -> Iterator[Complaint]:
+    """What a cell showed of itself, beside its gradients."""
+    for name, fault in result.faults.items():
+        yield Complaint(fault, Diagnosis(name))
+    for kernel, error in result.stand_ins.items():
+        if error > check.stand_in_tolerance:
+            words = _over(f"against its fp32 stand-in, {kernel}", error, check.stand_in_tolerance)
+            yield Complaint(words, Diagnosis("kernel"), ("stand_in_tolerance", error))
+    if (update := result.update) and update.error > check.update_tolerance:
+        words = _over(f"the change in {update.tensor}", update.error, check.update_tolerance)
+        yield Complaint(words, Diagnosis("update", [update.tensor]), ("update_tolerance", update.error))
+    if result.speed and baseline and (drift := _drift(result.speed, baseline)) > check.loss_drift:
+        words = f"the loss drifts from the baseline's by {drift:.2g} (limit {check.loss_drift:.2g})"
+        yield Complaint(words, Diagnosis("training"), ("loss_drift", drift))
+
+
+def _drift(cell: Speed, baseline: Speed) -> float:
+    """In the last pass that both made. The faster a run learns, the more two honest ones part, so that is allowed."""
+    steps = len(baseline.step_tokens)
+    if (end := min(len(cell.losses), len(baseline.losses)) // steps * steps) == 0:
+        return 0
+    own, plain = (fmean(speed.losses[end - steps : end]) for speed in (cell, baseline))
+    first = fmean(baseline.losses[:steps])
+    return (abs(own - plain) - abs(plain - first) / 2) / (abs(first) or 1)
+
+
+def _diagnose(check: str, distances: Distances, excess: NDArray[np.float64], departs: list[bool]) -> Diagnosis:
+    """`excess` is each tensor's error over its limit; `departs` is of each layer's output, and then of the loss."""
+    failing = [distances.names[index] for index in np.argsort(-excess) if excess[index] > 1]
+    found = Diagnosis(check, failing[:NAMED_TENSORS])
+    if any(departs):
+        first = departs.index(True)
+        found.direction, found.layer = "forward", first if first < len(departs) - 1 else None
+    elif distances.outputs:  # the backward pass comes from the top
+        layers = [int(layer) for layer in map(errors.layer_of, failing + distances.non_finite) if layer.isdecimal()]
+        found.direction, found.layer = "backward", max(layers, default=None)
+    return found
+
+
+def _in_later_step(complaint: Complaint) -> Complaint:
+    return replace(complaint, words=f"in a later step, {complaint.words}")
+
+
+def _worst_tensor(distances: Distances, by_tensor: NDArray[np.float64], limits: NDArray[np.float64]) -> str:
+    worst, failing = int((by_tensor / limits).argmax()), int((by_tensor > limits).sum())
+    others = f", with {failing - 1} more of {len(limits)} tensors" if failing > 1 else ""
+    return _over(f"the gradient of {distances.names[worst]}", by_tensor[worst], limits[worst]) + others
 
 
 def _over(what: str, error: float, limit: float) -> str:

@@ -24,13 +24,18 @@ class Evidence:
     def __post_init__(self) -> None:
         self._by_setup: dict[str, list[Cell]] = {}
         for cell in self.study.cells:
-            if "reference" not in cell.roles:
+            if not {"reference", "rematch"} & set(cell.roles):
                 self._by_setup.setdefault(files.digest(cell.choice.setup), []).append(cell)
 
     def result(self, cell: Cell) -> Result:
         return self.results.get(cell.id, PENDING)
 
     def twins(self, cell: Cell) -> list[Cell]:
-        """The cells that can settle this one's logic check, measured ones first. An fp32 cell is its own."""
+        """The cells that can settle this one's logic check, measured ones first."""
         found = self._by_setup.get(files.digest(twin_of(cell.choice.setup)), [])
-        return sorted(found, key=lambda twin: (twin.id not in self.distances, twin is not cell))
+        return sorted(found, key=lambda twin: twin.id not in self.distances)
+
+    def out_of_time(self) -> bool:
+        """Whether a search has used up its allowance."""
+        minutes = self.study.request.search.minutes if self.study.request.search else None
+        return minutes is not None and sum(result.total_s or 0 for result in self.results.values()) > 60 * minutes

@@ -5,12 +5,14 @@ from sweeper.records.manifest import Cell, Study
 
 def labels(study: Study) -> dict[str, str]:
     """Each cell is named by those of its settings in which the study's cells differ."""
-    timed = [cell.choice.overrides for cell in study.cells if cell.timing]
-    shared = set.intersection(*map(set, timed))
+    timed = [cell.choice.overrides for cell in study.cells if cell.competes]
+    shared = set.intersection(*map(set, timed)) if timed else set()
 
     def label(cell: Cell) -> str:
-        if cell.roles in (["reference"], ["yardstick"]):
+        if cell.roles in (["reference"], ["yardstick"], ["rematch"]):
             return cell.roles[0]
+        if "control" in cell.roles:
+            return f"control: {cell.choice.name}"
         words = " ".join(word for word in cell.choice.overrides if word not in shared)
         words = words or f"precision={cell.choice.options['precision']}"
         if not cell.timing:

@@ -1,38 +1,50 @@
 """Choosing the winner among assessed cells, and giving every other cell its reason."""
 
+from collections.abc import Callable
+
 from sweeper.records.report import CellReport
+from sweeper.statistics import Ratio
 
 
 def rank(rows: list[CellReport]) -> list[CellReport]:
     return sorted(rows, key=lambda row: (not row.competes, -(row.tokens_per_s or 0)))
 
 
-def choose(rows: list[CellReport], baseline: CellReport, limit_gb: float | None, min_gain: float) -> CellReport | None:
-    """The fastest cell that qualifies. A baseline that qualifies stays unless it is clearly beaten.
-
-    Cells that would be chosen before the winner, had their logic been checked, are marked provisional.
-    """
+def qualify(rows: list[CellReport], baseline: CellReport, limit_gb: float | None) -> list[CellReport]:
+    """The cells that could win, ranked."""
     sound = [row for row in rank(rows) if row.competes and row.verdict == "equivalent"]
     device = baseline.device if baseline.status == "ok" else next((row.device for row in sound), None)
     for row in sound:
         row.reason = _bar(row, device, limit_gb)
-    contenders = [row for row in sound if not row.reason]
+    return [row for row in sound if not row.reason]
 
-    if baseline in contenders and baseline.logic == "passed":
-        for row in contenders:
-            if row is not baseline:
-                row.reason = _short_of_baseline(row, min_gain)
-        contenders = [row for row in contenders if not row.reason]
 
-    winner = None
-    for row in contenders:
-        if winner:
-            row.reason = "slower than the winner"
-        elif row.logic == "passed":
-            winner = row
-        else:
-            row.provisional, row.reason = True, "provisional: its logic check has not run"
-    return winner
+def choose(
+    field: list[CellReport], baseline: CellReport, min_gain: float, ratio: Callable[[CellReport, CellReport], Ratio]
+) -> CellReport | None:
+    """The fastest, or the plainest of those that cannot be told from it. A baseline stays unless clearly beaten.
+
+    Cells that would be chosen before the winner, had their logic been checked, are marked provisional.
+    """
+    stays = any(row is baseline for row in field) and baseline.logic == "passed"
+    retimed = any(row.retimed for row in field)
+    for row in field:
+        if stays and row is not baseline:
+            row.reason = _short_of_baseline(ratio(row, baseline), min_gain)
+        if retimed and not (row.retimed or row.reason or row is baseline):
+            row.reason = "not among the leaders, which were timed again"
+
+    while left := rank([row for row in field if not row.reason]):
+        tied = [row for row in left if ratio(left[0], row).low <= 1 and (row is not baseline or not stays)] or left[:1]
+        chosen = min(tied, key=lambda row: len(set(row.overrides) - set(baseline.overrides)))
+        if chosen.logic == "passed":
+            for row in left:
+                if row is not chosen:
+                    is_tied = any(row is other for other in tied)
+                    row.reason = "tied with the winner, which is no less plain" if is_tied else "slower than the winner"
+            return chosen
+        chosen.provisional, chosen.reason = True, "provisional: its logic check has not run"
+    return None
 
 
 def _bar(row: CellReport, device: str | None, limit_gb: float | None) -> str | None:
@@ -43,14 +55,11 @@ def _bar(row: CellReport, device: str | None, limit_gb: float | None) -> str | N
     return None
 
 
-def _short_of_baseline(row: CellReport, min_gain: float) -> str | None:
-    assert row.speedup is not None
-    assert row.speedup_interval
-    if row.speedup <= 1:
+def _short_of_baseline(speedup: Ratio, min_gain: float) -> str | None:
+    if speedup.value <= 1:
         return "no faster than the baseline"
-    if row.speedup < 1 + min_gain:
+    if speedup.value < 1 + min_gain:
         return f"gains less than {min_gain:.0%} on the baseline"
-    if row.speedup_interval[0] < 1 + min_gain:
-        low, high = row.speedup_interval
-        return f"its gain is within the timing noise ({low:.2f}x to {high:.2f}x)"
+    if speedup.low < 1 + min_gain:
+        return f"its gain is within the timing noise ({speedup.low:.2f}x to {speedup.high:.2f}x)"
     return None

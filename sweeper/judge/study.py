@@ -1,8 +1,12 @@
 """Judging one workload."""
 
-from sweeper.judge import selection, statistics
-from sweeper.judge.evidence import Evidence
+from collections.abc import Sequence
+
+from sweeper.judge import gains, selection
+from sweeper.judge.blame import blame
+from sweeper.judge.evidence import PENDING, Evidence
 from sweeper.judge.labels import labels
+from sweeper.judge.race import Race
 from sweeper.judge.verdicts import assess
 from sweeper.judge.warnings import warnings
 from sweeper.records.config import Condition, Settings
@@ -11,29 +15,30 @@ from sweeper.records.report import CellReport, WorkloadReport
 DEFAULT_MEMORY_SHARE = 0.9
 
 
-def judge(evidence: Evidence, settings: Settings) -> WorkloadReport:
-    study = evidence.study
-    names = labels(study)
-    rows = {cell.id: assess(cell, names[cell.id], evidence, settings.check) for cell in study.cells}
+def judge(evidence: Evidence, settings: Settings, controls: Sequence[Evidence] = ()) -> WorkloadReport:
+    """`controls` are those that change the workload, each with its own reference."""
+    study, rows = evidence.study, assess_all(evidence, settings)
     baseline = next(row for row in rows.values() if "baseline" in row.roles)
-    _add_speedups(evidence, rows, baseline)
-    for cell in study.cells:
-        row = rows[cell.id]
-        if row.status == "pending" and cell.after and (why := _unmet(cell.choice.when, rows[cell.after])):
-            row.status, row.reason = "skipped", why
-
-    ranked = selection.rank(list(rows.values()))
-    measured = (evidence.results[row.id].machine for row in (baseline, *ranked) if row.tokens_per_s)
+    measured = (evidence.results[row.id].machine for row in (baseline, *rows.values()) if row.tokens_per_s)
     machine = next(filter(None, measured), study.prepared.machine)
     limit_gb = settings.select.memory_gb or (machine.memory_gb and DEFAULT_MEMORY_SHARE * machine.memory_gb)
-    winner = selection.choose(ranked, baseline, limit_gb, settings.select.min_gain)
-    for row in ranked:
-        if row.provisional and row.twin and rows[row.twin].status != "pending":
-            twin = rows[row.twin]
-            row.reason = f"provisional: its twin could not run ({twin.status}: {twin.reason})"
 
-    fits = limit_gb is None or (baseline.peak_memory_gb or 0) <= limit_gb
-    return WorkloadReport(
+    race, field = Race(evidence, baseline), selection.qualify(list(rows.values()), baseline, limit_gb)
+    close = race.too_close(field)
+    undecided = [] if race.take_rematch(close) else close
+    for row in rows.values():
+        if row.tokens_per_s and baseline.tokens_per_s and row.device == baseline.device:
+            ratio = race.ratio(row, baseline)
+            row.speedup, row.speedup_interval = ratio.value, (ratio.low, ratio.high)
+    winner = selection.choose(field, baseline, settings.select.min_gain, race.ratio)
+    blame(list(rows.values()))
+    _add_to_reasons(evidence, rows)
+
+    foreign = [row for other in controls for row in assess_all(other, settings).values()]
+    listed = [row for row in rows.values() if "rematch" not in row.roles or row.status != "ok"]
+    ranked = selection.rank(listed + [row for row in foreign if "control" in row.roles or row.status != "ok"])
+    base = evidence.results.get(baseline.id, PENDING)
+    report = WorkloadReport(
         id=study.prepared.id,
         name=study.name,
         baseline=baseline.id,
@@ -42,21 +47,33 @@ def judge(evidence: Evidence, settings: Settings) -> WorkloadReport:
         memory_limit_gb=limit_gb,
         machine=machine,
         notes=study.prepared.notes,
-        warnings=list(warnings(evidence, ranked, baseline, baseline.verdict == "equivalent" and fits)),
+        warnings=[],
         cells=ranked,
+        awaiting_rematch=[row.id for row in undecided],
+        blind=any("control" in row.roles and (row.verdict, row.logic) == ("equivalent", "passed") for row in ranked),
+        way=gains.way(evidence, rows, winner) if winner else [],
+        pays_off_after_tokens=gains.pays_off_after_tokens(evidence.results[winner.id], base) if winner else None,
     )
+    report.warnings = list(warnings(evidence, report, settings, any(row is baseline for row in field)))
+    return report
 
 
-def _add_speedups(evidence: Evidence, rows: dict[str, CellReport], baseline: CellReport) -> None:
-    speeds = {cell_id: result.speed for cell_id, result in evidence.results.items() if result.speed}
-    if baseline.id not in speeds:
-        return
-    for cell_id, speed in speeds.items():
-        if (row := rows[cell_id]) is baseline:
-            row.speedup, row.speedup_interval = 1.0, (1.0, 1.0)
-        elif row.device == baseline.device:
-            ratio = statistics.speedup(speed, speeds[baseline.id])
-            row.speedup, row.speedup_interval = ratio.value, (ratio.low, ratio.high)
+def assess_all(evidence: Evidence, settings: Settings) -> dict[str, CellReport]:
+    names = labels(evidence.study)
+    rows = {cell.id: assess(cell, names[cell.id], evidence, settings.check) for cell in evidence.study.cells}
+    for cell in evidence.study.cells:
+        row = rows[cell.id]
+        if row.status == "pending" and cell.after and (why := _unmet(cell.choice.when, rows[cell.after])):
+            row.status, row.reason = "skipped", why
+    return rows
+
+
+def _add_to_reasons(evidence: Evidence, rows: dict[str, CellReport]) -> None:
+    for row in rows.values():
+        if row.provisional and row.twin and (twin := rows[row.twin]).status != "pending":
+            row.reason = f"provisional: its twin could not run ({twin.status}: {twin.reason})"
+        if row.reason and (speed := evidence.results.get(row.id, PENDING).speed) and speed.stopped_early:
+            row.reason += "; stopped early, after its first step"
 
 
 def _unmet(condition: Condition | None, row: CellReport) -> str | None:

@@ -1,10 +1,14 @@
 """One cell's row of the report: what was measured, and whether it computes the reference's step."""
 
-from sweeper.judge import equivalence
-from sweeper.judge.evidence import Evidence
+from sweeper.judge import equivalence, errors
+from sweeper.judge.distances import without
+from sweeper.judge.equivalence import Complaint
+from sweeper.judge.evidence import Evidence, twin_of
+from sweeper.judge.peaks import share_of_peak
 from sweeper.records.config import Check
 from sweeper.records.manifest import Cell
-from sweeper.records.report import CellReport, Seconds
+from sweeper.records.report import CellReport, Diagnosis, Seconds
+from sweeper.records.results import Distances, Speed
 
 
 def assess(cell: Cell, label: str, evidence: Evidence, check: Check) -> CellReport:
@@ -21,44 +25,86 @@ def assess(cell: Cell, label: str, evidence: Evidence, check: Check) -> CellRepo
     if speed := result.speed:
         row.tokens_per_s, row.first_pass_tokens_per_s = speed.tokens_per_s, speed.first_pass_tokens_per_s
         row.padding, row.seconds.timed = speed.padding, speed.timed_s
+        if speed.flops_per_token:
+            row.share_of_peak = share_of_peak(speed.flops_per_token * speed.tokens_per_s, row.device)
     if memory := result.memory:
         row.peak_memory_gb, row.reserved_memory_gb = memory.allocated_gb, memory.reserved_gb
-    if result.status == "ok" and "reference" not in cell.roles:
+    if result.status == "ok" and not {"reference", "rematch"} & set(cell.roles):
         _check(row, cell, evidence, check)
     return row
 
 
 def _check(row: CellReport, cell: Cell, evidence: Evidence, check: Check) -> None:
-    if obstacle := _obstacle(cell, evidence):
+    def distances(of: Cell) -> Distances:
+        return without(evidence.distances[of.id], check.exclude)
+
+    if obstacle := _obstacle(cell, evidence) or equivalence.unusable(distances(cell)):
         row.reason = f"unchecked: {obstacle}"
         return
-    distances = evidence.distances[cell.id]
-    row.errors = equivalence.summarise(distances, check)
+    exact = cell.choice.setup == twin_of(cell.choice.setup)
+    row.errors = errors.summarise(distances(cell), check.logic_floor if exact else check.tensor_floor)
     if "yardstick" in cell.roles:
         return
 
-    complaints = []
-    twin = next(iter(evidence.twins(cell)), None)
+    complaints: list[Complaint] = []
+    twin = cell if exact else next(iter(evidence.twins(cell)), None)
     row.twin = twin.id if twin else None
     if twin and not _obstacle(twin, evidence):
-        complaint = equivalence.logic(evidence.distances[twin.id], check)
-        row.logic = "failed" if complaint else "passed"
-        row.uncovered = list(evidence.result(twin).uncovered)
-        if cell.choice.setup.kernels.fla:
-            row.uncovered.append("fla's kernels were checked for rounding only")
-        if complaint:
-            complaints.append(f"logic check failed: in fp32, {complaint}")
+        complaints += equivalence.logic(distances(twin), check)
+        if twin is not cell and (leak := evidence.result(twin).faults.get("packing")):
+            complaints.append(Complaint(leak, Diagnosis("packing")))
+        row.logic = "failed" if complaints else "passed"
+        row.uncovered = evidence.result(twin).uncovered + _uncovered(cell, evidence)
 
-    if twin is not cell and not complaints:
+    if check.min_cosine is not None and not exact:
+        complaints += equivalence.direction(distances(cell), check.min_cosine)
+    elif not exact:
         yardstick = evidence.study.find("yardstick")
         assert yardstick, "planning adds one whenever a cell is not its own twin"
-        if obstacle := _obstacle(yardstick, evidence, "the yardstick"):
-            row.reason = f"unchecked: {obstacle}"
-            return
-        if complaint := equivalence.rounding(distances, evidence.distances[yardstick.id], check):
-            complaints.append(f"rounding check failed: {complaint}")
-    row.verdict = "different" if complaints else "equivalent"
-    row.reason = next(iter(complaints), None)
+        if not (obstacle := _obstacle(yardstick, evidence, "the yardstick")):
+            complaints += equivalence.rounding(distances(cell), distances(yardstick), check)
+    complaints += equivalence.conduct(evidence.result(cell), _trusted_baseline(evidence, check), check)
+
+    if complaints:
+        row.verdict, row.reason, row.diagnosis = "different", _reason(complaints[0]), complaints[0].diagnosis
+        row.would_pass = _would_pass(complaints)
+    elif obstacle:
+        row.reason = f"unchecked: {obstacle}"
+    else:
+        row.verdict = "equivalent"
+
+
+def _uncovered(cell: Cell, evidence: Evidence) -> list[str]:
+    swapped = [f"{name} was held to its fp32 stand-in, not run in fp32" for name in evidence.result(cell).stand_ins]
+    return swapped + ["fp8 products were checked for rounding only"] * cell.choice.setup.precision.fp8
+
+
+def _trusted_baseline(evidence: Evidence, check: Check) -> Speed | None:
+    """Its losses, unless it does not train as it should itself, or runs a user's code."""
+    baseline = evidence.study.find("baseline")
+    if not baseline or baseline.choice.setup.kernels.patch:
+        return None
+    result = evidence.result(baseline)
+    return None if any(equivalence.conduct(result, None, check)) else result.speed
+
+
+def _reason(complaint: Complaint) -> str:
+    found = complaint.diagnosis
+    words = f"{found.check} check failed: {'in fp32, ' * (found.check == 'logic')}{complaint.words}"
+    where = "" if found.layer is None else f", from layer {found.layer}"
+    if found.direction == "forward":
+        return f"{words}; the forward pass is off{where or ', after the last layer'}"
+    return f"{words}; only the backward pass is off{where}" if found.direction else words
+
+
+def _would_pass(complaints: list[Complaint]) -> list[str]:
+    needed: dict[str, float] = {}
+    for complaint in complaints:
+        if not complaint.remedy:
+            return []
+        key, value = complaint.remedy
+        needed[key] = max(value, needed.get(key, 0))
+    return [f"check.{key}={1.01 * value:.3g}" for key, value in needed.items()]  # 1% up, to be past the rounding
 
 
 def _obstacle(cell: Cell, evidence: Evidence, name: str = "it") -> str | None:
@@ -78,4 +124,4 @@ def _obstacle(cell: Cell, evidence: Evidence, name: str = "it") -> str | None:
         return "the sketches are missing"
     if "yardstick" in cell.roles and evidence.distances[cell.id].non_finite:
         return "the yardstick or the reference holds NaN or inf"
-    return equivalence.unusable(evidence.distances[cell.id])
+    return None

@@ -3,20 +3,31 @@
 from collections.abc import Iterator
 
 from sweeper.judge.evidence import Evidence
-from sweeper.records.report import CellReport
+from sweeper.records.config import Check, Settings
+from sweeper.records.report import WorkloadReport
 from sweeper.records.results import Speed
 
 # Only past both of these is a slow first pass more than noise.
 NEW_SHAPE_RATIO = 1.25
 NEW_SHAPE_SECONDS = 0.5
+NOISY_LIMIT = 0.5  # a rounding limit past which half a gradient could be wrong
 
 
-def warnings(evidence: Evidence, rows: list[CellReport], baseline: CellReport, qualifies: bool) -> Iterator[str]:
-    if not qualifies and baseline.status != "pending":
+def warnings(evidence: Evidence, report: WorkloadReport, settings: Settings, baseline_qualifies: bool) -> Iterator[str]:
+    rows, baseline = report.cells, report.cell(report.baseline)
+    if not baseline_qualifies and baseline.status != "pending":
         yield (
             f"THE BASELINE CANNOT STAY: {baseline.reason}. The winner is chosen among the other cells; "
             "baseline.<group>=<option> sets another baseline."
         )
+    yield from _of_the_check(report, settings.check)
+    if report.awaiting_rematch:
+        yield (
+            "The leaders are close and were not timed again in turns, so a small gain may be missed. "
+            "Resume with timing.rematch_seconds above 0, and with --failed if the rematch failed."
+        )
+    if (space := evidence.study.request.search) and evidence.out_of_time():
+        yield f"The search used up its {space.minutes:g} minutes. Run it into this folder with more, and it goes on."
     if len(devices := {row.device for row in rows if row.tokens_per_s}) > 1:
         yield (
             f"Cells were timed on different devices ({', '.join(sorted(map(str, devices)))}), and only those on "
@@ -33,6 +44,21 @@ def warnings(evidence: Evidence, rows: list[CellReport], baseline: CellReport, q
                     f"{row.label}: new shapes keep costing time, so on fresh data expect nearer "
                     f"{row.first_pass_tokens_per_s:,.0f} tokens/s. Raise timing.steps to see whether it settles."
                 )
+
+
+def _of_the_check(report: WorkloadReport, check: Check) -> Iterator[str]:
+    for row in report.cells:
+        if "control" in row.roles and row.verdict != "different" and row.status != "pending":
+            if row.logic == "passed" and row.verdict == "equivalent":
+                yield f"THE CHECK IS BLIND: {row.label} must be rejected, and passed. Tighten the check.* thresholds."
+            else:
+                yield f"{row.label} shows nothing, since it was not fully checked: {row.reason or 'it has no twin'}."
+        noisy = "yardstick" in row.roles and row.errors and check.factor * row.errors.grad > NOISY_LIMIT
+        if noisy and row.errors and check.min_cosine is None:
+            yield (
+                f"Plain bf16 is itself {row.errors.grad:.0%} from fp32, so little could fail the rounding check. "
+                "Rely on the logic check, and raise step_tokens to average the noise down."
+            )
 
 
 def _new_shapes_keep_costing(speed: Speed) -> bool:

@@ -18,7 +18,8 @@ def keep_earlier_cells(folder: Folder, manifest: Manifest) -> None:
 
     def holds(cell: Cell) -> bool:
         result = folder.cell(cell.id).read_result()
-        same_timing = cell.timing in (None, manifest.settings.timing)
+        timing = manifest.settings.timing
+        same_timing = not cell.timing or (cell.timing.passes, cell.timing.seconds) == (timing.passes, timing.seconds)
         return bool(result and result.status not in UNFINISHED and same_timing and not is_stale(result))
 
     earlier = {study.prepared.id: study.cells for study in folder.read_manifest().studies}
@@ -35,6 +36,9 @@ def reopen(folder: Folder, manifest: Manifest, statuses: Collection[Status], in_
         result = place.read_result()
         if not result or result.status in statuses or is_stale(result):
             folder.set_aside(cell.id)
+    for study in manifest.studies:  # a rematch stands only while its contenders' results do
+        standing = {cell.id for cell in study.cells if folder.cell(cell.id).result.exists()}
+        study.cells = [cell for cell in study.cells if standing.issuperset(cell.contenders)]
 
 
 def is_stale(result: Result) -> bool:
@@ -49,7 +53,7 @@ def stage(folder: Folder, manifest: Manifest) -> list[str]:
             cells = next_stage(gather(folder, study), manifest.settings)
             known = {cell.id for cell in study.cells}
             study.cells += [cell for cell in cells if cell.id not in known]
-            jobs += [Job(cell, study.prepared, manifest.cwd) for cell in cells]
+            jobs += [Job(cell, study.prepared, manifest.cwd, study.cells[0].id) for cell in cells]
         files.write(folder.manifest, manifest)
     for job in jobs:
         if folder.cell(job.cell.id).path.exists():

@@ -1,73 +1,130 @@
-"""One cell, from top to bottom: build, check, probe memory, time."""
+"""One cell, from top to bottom: build, check, update, probe memory, time, and check again."""
 
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import psutil
-import torch
+import safetensors.numpy
 
 from sweeper.errors import Unsupported
-from sweeper.measure import check, machine, memory, timing
+from sweeper.measure import check, machine, memory, updates
+from sweeper.measure.building import build
+from sweeper.measure.economy import Economy
+from sweeper.measure.flops import step_flops
+from sweeper.measure.leaks import leak
+from sweeper.measure.routing import Routing
 from sweeper.measure.sketch import checksum
+from sweeper.measure.timing import Stopwatch
 from sweeper.measure.training import Training
 from sweeper.records import files
-from sweeper.records.config import AdapterKind, Dtype
-from sweeper.records.examples import fingerprint
+from sweeper.records.examples import Steps, fingerprint
 from sweeper.records.folder import Folder
 from sweeper.records.manifest import Job
 from sweeper.records.results import Fingerprints, Result
-from sweeper.setups.recipe import Recipe
-from sweeper.workloads.adapter import add_adapter, seed_trainable
-from sweeper.workloads.model import load_model
+from sweeper.records.sketches import Sketches
+from sweeper.setups.language import CausalLM
 
 
 def measure(job: Job, folder: Folder) -> Result:
-    cell, place = job.cell, folder.cell(job.cell.id)
+    cell, place, workload = job.cell, folder.cell(job.cell.id), job.prepared.workload
     announce: Callable[[str], object] = place.phase.write_text
-    result = Result("ok", machine=machine.describe(job.prepared.machine.kind, job.cwd))
+    result = Result("ok", machine=machine.of_job(job))
     steps = folder.read_steps(job.prepared.id)
 
     announce("loading")
     training, weights = build(job)
-    recipe = training.recipe
+    recipe, start = training.recipe, updates.snapshot(training)
+    routing = _routing(job, folder, training)
+    economy = Economy(training, workload.step_tokens or 0)
+
+    def checked(name: str, examples: list[Any]) -> tuple[Sketches, str]:
+        if isinstance(recipe.task, CausalLM):
+            # A patch meets masks in other trainers, though none here, so one of the two steps shows it one.
+            recipe.task.with_mask = name == "first" and bool(recipe.setup.kernels.patch)
+        work = partial(check.checked_step, training, examples, routing, name)
+        sketches = work() if cell.timing else economy.attempt(work)
+        if isinstance(recipe.task, CausalLM):
+            recipe.task.with_mask = False
+        return sketches, checksum(training.gradients(), recipe.device)
 
     announce("checking")
-    if cell.timing:
-        sketches = check.checked_step(training, steps.check)
-    else:
-        sketches, result.uncovered = check.checked_step_in_less_memory(training, steps.check)
-    files.write_bytes(place.sketches, sketches.to_bytes())
-    result.fingerprints = Fingerprints(weights, fingerprint(steps.check), checksum(training.gradients()))
-    # Without any gradient there was no backward pass to watch, and the check has the better complaint.
-    result.proofs = recipe.proofs + ([recipe.checkpointer.prove()] if training.gradients() else [])
+    first, first_sum = checked("first", steps.check)
+    result.proofs = _proofs(training)
+    result.update = updates.checked_update(training, start)
+    updated_sum = checksum(training.weights, recipe.device)
+    if recipe.setup.packed:
+        _prove_apart(job, training, steps, result)
     result.startup_s = time.time() - psutil.Process().create_time()
-    if not cell.timing:
-        return result
 
-    announce("probing memory")
-    training.update()  # the optimizer's state exists from here on
-    memory.reset_peak(recipe.device)
-    assert job.prepared.workload.step_tokens
-    memory.run_worst_batches(training, steps.lengths, job.prepared.workload.step_tokens)
-    result.speed = timing.time_steps(training, steps.timed, cell.timing, announce)
-    result.memory = memory.peak(recipe.device)
+    if cell.timing:
+        _time(job, training, steps, result, announce)
+
+    announce("checking again")
+    updates.perturb(training, start, workload.seed)
+    later, later_sum = checked("later", steps.later)
+
+    files.write_bytes(place.sketches, first.to_bytes())
+    files.write_bytes(place.later_sketches, later.to_bytes())
+    if routing and routing.recording:
+        files.write_bytes(place.routing, safetensors.numpy.save(routing.choices))
+    examples = fingerprint(steps.check + steps.later)
+    result.fingerprints = Fingerprints(weights, examples, files.digest(first_sum, updated_sum, later_sum))
+    result.stand_ins, result.uncovered = recipe.stand_ins.errors, list(economy.uncovered.values())
+    result.proofs += economy.taken
+    result.warnings += recipe.compiler.warnings() if recipe.compiler else []
     return result
 
 
-def build(job: Job) -> tuple[Training, str]:
-    """The cell's training, ready for its first step, and the fingerprint of the weights that it started from."""
-    workload, setup = job.prepared.workload, job.cell.choice.setup
-    device = torch.device(job.prepared.machine.kind)
-    wants_bf16 = setup.precision.dtype is Dtype.bf16 and device.type == "cuda"
-    # The yardstick is not timed, so emulation serves it.
-    if wants_bf16 and job.cell.timing and not torch.cuda.is_bf16_supported(including_emulation=False):
-        raise Unsupported("this GPU has no bf16 arithmetic; try baseline.precision=fp16")
+def _time(job: Job, training: Training, steps: Steps, result: Result, announce: Callable[[str], object]) -> None:
+    assert job.cell.timing
+    assert job.prepared.workload.step_tokens
+    recipe, stopwatch = training.recipe, Stopwatch(training)
+    announce("probing memory")
+    memory.reset_peak(recipe.device)  # the optimizer's state exists by now
+    memory.run_worst_batches(training, steps.lengths, job.prepared.workload.step_tokens)
+    result.speed = speed = stopwatch.measure(steps.timed, job.cell.timing, announce, job.cell.give_up_s)
+    result.memory = memory.peak(recipe.device)
+    if isinstance(recipe.task, CausalLM):
+        timed = [example for step in steps.timed[: len(speed.step_tokens)] for example in step]
+        speed.flops_per_token = step_flops(recipe.model, timed) / sum(speed.step_tokens)
+    if fault := stopwatch.fault():
+        result.faults["training"] = fault
+    if stopwatch.late_graphs:
+        result.warnings.append(
+            f"{stopwatch.late_graphs} graphs were compiled in the timed passes; TORCH_LOGS=recompiles says why."
+        )
 
-    model = load_model(workload, job.prepared.model.folder, device)
-    weights = checksum(dict(model.named_parameters()))
-    model.requires_grad_(workload.adapter.kind is AdapterKind.full)
-    torch.manual_seed(workload.seed)
-    recipe = Recipe(model, setup, partial(add_adapter, adapter=workload.adapter))
-    seed_trainable(model, workload.seed)
-    return Training(recipe, workload.optimizer), weights
+
+def _proofs(training: Training) -> list[str]:
+    """Call after a backward pass."""
+    recipe = training.recipe
+    proofs = list(recipe.proofs)
+    if training.gradients():  # otherwise there was no such pass to watch, and the check has the better complaint
+        proofs.append(recipe.checkpointer.prove())
+    if recipe.compiler:
+        proofs.append(recipe.compiler.prove())
+    if isinstance(recipe.task, CausalLM):
+        proofs += recipe.task.attention.prove_cudnn()
+    if fused := sum(bool(optimizer.defaults.get("fused")) for optimizer in training.optimizers):
+        proofs.append(f"fusion: {fused} of {len(training.optimizers)} optimizers step in one kernel")
+    return proofs
+
+
+def _prove_apart(job: Job, training: Training, steps: Steps, result: Result) -> None:
+    if not (found := leak(training.recipe, steps.check, job.prepared.model.experts)):
+        result.proofs.append("batching: changing one packed example left its neighbours' losses unchanged")
+    elif training.recipe.setup.kernels.patch:
+        result.faults["packing"] = found
+    else:
+        raise Unsupported(found)
+
+
+def _routing(job: Job, folder: Folder, training: Training) -> Routing | None:
+    if not job.prepared.model.experts:
+        return None
+    path, recorded = folder.cell(job.reference).routing, None
+    if job.cell.id != job.reference:  # without a reference, there is nothing to be compared with either
+        recorded = safetensors.numpy.load_file(path) if path.exists() else {}
+    return Routing(training.recipe.model, training.recipe.setup.precision, recorded)

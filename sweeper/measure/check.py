@@ -1,72 +1,97 @@
-"""Computing the one step on which a cell is compared with the reference."""
+"""Computing a step on which a cell is compared with the reference."""
 
-import gc
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
 
-from sweeper.errors import is_out_of_memory
+from sweeper.measure.routing import Routing
 from sweeper.measure.sketch import sketch
 from sweeper.measure.training import Training
-from sweeper.records.examples import Example
 from sweeper.records.sketches import Sketches
+from sweeper.setups.language import CausalLM
+from sweeper.workloads import noise
 
 RANDOMNESS = ("dropout", "pdrop", "layerdrop", "jitter")
 SMALLEST_LOSS_SCALE = 1.0
 
 
-def checked_step(training: Training, examples: list[Example]) -> Sketches:
+def checked_step(training: Training, examples: list[Any], routing: Routing | None = None, name: str = "") -> Sketches:
     """The step goes through the setup's own batching and loss scaling. Its gradient is left in the weights."""
-    batches = training.recipe.split(examples)
     with without_dropout(training.recipe.model):
-        losses = training.backward(batches, by_token=True)
+        watched = _Watched(training, examples, routing, name)
         while _overflowed(training):
-            training.update()  # which skips the step and halves the scale, as in any fp16 run
-            losses = training.backward(batches, by_token=True)
+            training.discard()  # which halves the scale, as in any fp16 run
+            watched = _Watched(training, examples, routing, name)
 
-    by_example: dict[Example, torch.Tensor] = {}
-    for batch, loss in zip(batches, losses, strict=True):
-        assert loss.by_token is not None
-        parts = loss.by_token.float().cpu().split([example.labels for example in batch])
-        by_example.update(zip(batch, parts, strict=True))
     gradients = training.gradients()
+    by_layer = zip(*(watched.outputs[example] for example in examples), strict=True)
+    outputs = [sketch("output", torch.cat(parts)) for parts in by_layer]
     return Sketches(
-        loss=sum(loss.share.item() for loss in losses),
-        token_losses=np.concatenate([by_example[example].numpy() for example in examples]),
+        loss=watched.loss,
+        token_losses=torch.cat([watched.terms[example] for example in examples]).numpy(),
         gradients={
             name: sketch(name, gradients[name] if name in gradients else torch.zeros_like(weight))
             for name, weight in training.weights.items()
         },
         sizes={name: weight.numel() for name, weight in training.weights.items()},
+        outputs=np.array(outputs, dtype=np.float32),
     )
 
 
-def checked_step_in_less_memory(training: Training, examples: list[Example]) -> tuple[Sketches, list[str]]:
-    """For a twin, whose fp32 activations may not fit where its setup's do. Also says what it left out."""
-    recipe, uncovered = training.recipe, list[str]()
-    limit = min(recipe.setup.budget_tokens, sum(map(len, examples)))
-    while True:
-        try:
-            return checked_step(training, examples), uncovered
-        except Exception as error:
-            if not is_out_of_memory(error) or limit < min(map(len, examples)):
-                raise
-        training.optimizer.zero_grad()
-        gc.collect()
-        torch.cuda.empty_cache()
-        limit //= 2
-        recipe.limit_tokens(max(1, limit))
-        uncovered = [f"for lack of memory, micro-batches were held to {limit:,} tokens or checkpointed"]
+class _Watched:
+    """One pass over a step, with what it shows of each example, however the examples were batched."""
+
+    def __init__(self, training: Training, examples: list[Any], routing: Routing | None, name: str) -> None:
+        self.recipe = recipe = training.recipe
+        self.loss = 0.0
+        self.terms: dict[Any, torch.Tensor] = {}
+        self.outputs: dict[Any, list[torch.Tensor]] = defaultdict(list)  # by layer: one number a token
+        self._seen: list[torch.Tensor] = []
+        starts = dict(zip(examples, accumulate(map(len, examples), initial=0), strict=False))
+
+        def before(batch: list[Any]) -> None:
+            if routing and isinstance(recipe.task, CausalLM):
+                places = np.concatenate([starts[example] + np.arange(len(example)) for example in batch])
+                routing.expect(name, sum(map(len, examples)), places, recipe.task.real_rows(batch))
+
+        with ExitStack() as stack:
+            for layer in recipe.task.layers(recipe.model) if isinstance(recipe.task, CausalLM) else ():
+                stack.enter_context(layer.register_forward_hook(self._see))
+            stack.callback(setattr, recipe.stand_ins, "watching", False)
+            if routing:
+                stack.callback(setattr, routing, "batch", None)
+            recipe.stand_ins.watching = True
+            for batch, loss in training.each_backward(recipe.split(examples), detailed=True, before=before):
+                self.loss += loss.share.item()
+                self._file(batch, loss.terms)
+                recipe.stand_ins.compare()
+
+    def _see(self, layer: Any, args: Any, output: Any) -> None:
+        hidden = (output[0] if isinstance(output, tuple) else output).detach()
+        direction = noise.normal("outputs", hidden.shape[-1:], 1.0, hidden.device).float()
+        self._seen.append((hidden * direction).sum(-1).flatten())
+
+    def _file(self, batch: list[Any], terms: torch.Tensor | None) -> None:
+        parts = [torch.zeros(0)] * len(batch) if terms is None else terms.float().cpu().split([e.labels for e in batch])
+        self.terms.update(zip(batch, parts, strict=True))
+        if isinstance(task := self.recipe.task, CausalLM) and self._seen:
+            layers = torch.stack(self._seen).cpu()[:, task.real_rows(batch)].split(list(map(len, batch)), dim=1)
+            self.outputs.update(zip(batch, map(list, layers), strict=True))
+        self._seen.clear()
 
 
 @contextmanager
-def without_dropout(model: torch.nn.Module) -> Iterator[None]:
+def without_dropout(model: Any) -> Iterator[None]:
     """`eval()` would do more than this: some layers take another path under it."""
+    configs = [model.config.get_text_config()] if hasattr(getattr(model, "config", None), "get_text_config") else []
     rates = [
         (owner, name, value)
-        for owner in (*model.modules(), model.config.get_text_config())  # type: ignore[operator, union-attr]
+        for owner in (*model.modules(), *configs)
         for name, value in vars(owner).items()
         if isinstance(value, float) and any(word in name for word in RANDOMNESS)
     ]

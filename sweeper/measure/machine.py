@@ -3,6 +3,7 @@
 import platform
 import re
 import subprocess
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -12,8 +13,15 @@ from sweeper import __version__
 from sweeper.errors import BadInput
 from sweeper.records.config import DeviceKind
 from sweeper.records.machine import Machine
+from sweeper.records.manifest import Job
 
 LIBRARIES = ("torch", "transformers", "peft", "triton", "liger-kernel", "fla-core", "torchao", "flash-attn")
+
+
+def of_job(job: Job) -> Machine:
+    planned = job.prepared.machine
+    machine = describe(planned.kind, job.cwd)
+    return replace(machine, memory_gb=planned.memory_gb, capped=True) if planned.capped else machine
 
 
 def describe(wanted: DeviceKind, cwd: str) -> Machine:

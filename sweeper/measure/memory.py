@@ -19,7 +19,7 @@ def run_worst_batches(training: Training, lengths: list[Example], step_tokens: i
     batches = recipe.worst_batches(lengths, step_tokens)
     # The shortest goes first, so that the others meet gradients that are already there.
     training.backward([lengths[:1], *batches])
-    training.update()
+    training.discard()  # every cell must go on from the same weights
 
 
 def reset_peak(device: torch.device) -> None:
@@ -40,3 +40,7 @@ def peak(device: torch.device) -> Memory:
         return Memory(int(high_water[1]) * 1024 / 1e9, None)
     unit = 1 if sys.platform == "darwin" else 1024
     return Memory(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9, None)
+
+
+def cap(memory_gb: float) -> None:
+    torch.cuda.set_per_process_memory_fraction(min(1.0, memory_gb * 1e9 / torch.cuda.mem_get_info()[1]))

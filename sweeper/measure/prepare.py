@@ -31,7 +31,9 @@ def prepare_all(order: Order, folder: Folder) -> list[Prepared]:
     workloads = [request.workload for request in order.requests]
     sources = [dataset.read(workload.data, workload.seed) for workload in workloads]
     models = [fetch(workload.model, order.presets, weights=not order.dry_run) for workload in workloads]
-    choices = [choice for request in order.requests for choice in (request.baseline, *request.candidates)]
+    choices = [
+        choice for request in order.requests for choice in (request.baseline, *request.candidates, *request.controls)
+    ]
     patches = sorted({choice.setup.kernels.patch for choice in choices if choice.setup.kernels.patch})
     # A job's set-up lines may be what puts the user's code within reach.
     for patch in [] if order.settings.launcher.setup else patches:
@@ -42,6 +44,10 @@ def prepare_all(order: Order, folder: Folder) -> list[Prepared]:
             machine = machines.describe_software(order.cluster.kind, order.cwd)
         else:
             machine = machines.describe(order.settings.device, order.cwd)
+        if cap_gb := order.settings.memory_cap_gb:
+            if machine.kind is DeviceKind.cpu:
+                raise BadInput("memory_cap_gb caps a GPU's memory, and this sweep runs on a CPU.")
+            machine.memory_gb, machine.capped = cap_gb, True
         prepared = [
             _prepare(workload, source, model, machine, order, folder)
             for workload, source, model in zip(workloads, sources, models, strict=True)
@@ -69,8 +75,16 @@ def _prepare(
         notes.append("The weights are random, which can hide faults that a pretrained model would show.")
 
     workload = replace(workload, step_tokens=step_tokens)
-    examples = files.digest([fingerprint(step) for step in (steps.check, steps.lengths, *steps.timed)])
-    place = machine.kind, machine.device, machine.driver, machine.versions, order.cluster, _own_code()
+    examples = files.digest([fingerprint(step) for step in (steps.check, steps.later, steps.lengths, *steps.timed)])
+    place = (
+        machine.kind,
+        machine.device,
+        machine.driver,
+        machine.versions,
+        order.cluster,
+        order.settings.memory_cap_gb,
+        _own_code(),
+    )
     identity = files.digest(workload, facts, examples, place)[:10]
     folder.write_steps(identity, steps)
     return Prepared(identity, workload, facts, machine, examples, notes)

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NoReturn
 
 
@@ -24,3 +25,11 @@ def leave() -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)
+
+
+def share_caches() -> None:
+    """Keep compiled and tuned kernels where every cell finds them. torch's own place is one node's /tmp."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sweeper")
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(home / "inductor"))
+    os.environ.setdefault("TRITON_CACHE_DIR", str(home / "triton"))
+    os.environ.setdefault("TRITON_CACHE_AUTOTUNING", "1")

@@ -30,15 +30,14 @@ def sketch(name: str, tensor: torch.Tensor) -> Vector:
     return folded.cpu().numpy()
 
 
-def checksum(tensors: Mapping[str, torch.Tensor]) -> str:
-    """Changes with any one bit. Computed where the tensors are: copying 8 GB to hash it takes ten seconds."""
+def checksum(tensors: Mapping[str, torch.Tensor], device: torch.device) -> str:
+    """Changes with any one bit. Computed on the device: hashing 8 GB on the host takes ten seconds."""
     width = 2**20
-    digest = hashlib.sha256()
-    multipliers: dict[torch.device, torch.Tensor] = {}
+    digest, sums = hashlib.sha256(), []
+    multipliers = noise.bits("checksum", 0, width, device) | 1
     for name, tensor in sorted(tensors.items()):
-        if tensor.device not in multipliers:
-            multipliers[tensor.device] = noise.bits("checksum", 0, width, tensor.device) | 1
-        raw = tensor.detach().contiguous().view(-1).view(INTEGERS[tensor.element_size()])
-        sums = [(block * multipliers[tensor.device][: len(block)]).sum() for block in raw.split(width)]
-        digest.update(name.encode() + torch.stack(sums).cpu().numpy().tobytes())
+        raw = tensor.detach().to(device).contiguous().view(-1).view(INTEGERS[tensor.element_size()])
+        sums += [(block * multipliers[: len(block)]).sum() for block in raw.split(width)]
+        digest.update(name.encode())
+    digest.update(torch.stack(sums).cpu().numpy().tobytes() if sums else b"")
     return digest.hexdigest()[:16]

@@ -10,7 +10,8 @@ import traceback
 from pathlib import Path
 
 from sweeper.errors import Unsupported, is_disk_full, is_out_of_memory, summary
-from sweeper.measure.process import leave, quick_imports
+from sweeper.measure.process import leave, quick_imports, share_caches
+from sweeper.measure.rematch import rematch
 from sweeper.records import files
 from sweeper.records.folder import Folder
 from sweeper.records.manifest import Job
@@ -23,7 +24,9 @@ from sweeper.setups.support import require_support
 def run(job: Job, folder: Folder) -> Result:
     setup = job.cell.choice.setup
     try:
-        require_support(setup, job.prepared.model, job.prepared.machine.kind)
+        if job.cell.contenders:
+            return rematch(job, folder)
+        require_support(setup, job.prepared.model, job.prepared.machine.kind, is_twin="twin" in job.cell.roles)
         hide_unchosen(setup.kernels)
         with quick_imports():
             from sweeper.measure.cell import measure
@@ -44,6 +47,7 @@ def main(path: str, cell_id: str) -> None:
     folder = Folder(Path(path))
     job = files.read(folder.cell(cell_id).config, Job)
     sys.path.insert(0, job.cwd)
+    share_caches()
     try:
         files.write(folder.cell(cell_id).outcome, run(job, folder))
     except OSError as error:

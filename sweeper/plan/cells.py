@@ -3,10 +3,10 @@
 import re
 from dataclasses import replace
 
-from sweeper.judge.evidence import twin_of
+from sweeper.judge.evidence import Evidence, twin_of
 from sweeper.plan.defaults import resolve
 from sweeper.records import files
-from sweeper.records.config import Budget, Dtype, Precision, Settings, Setup, Timing
+from sweeper.records.config import Budget, DeviceKind, Dtype, Precision, Settings, Setup, Timing
 from sweeper.records.manifest import Cell, Choice, Prepared, Request, Role, Study
 
 
@@ -14,7 +14,7 @@ def plan_study(request: Request, prepared: Prepared, settings: Settings) -> Stud
     timed: dict[str, Cell] = {}
     named: dict[tuple[int, str | None], str] = {}
     wanted: list[tuple[Role, Choice]] = [("candidate", choice) for choice in request.candidates]
-    for role, choice in [("baseline", request.baseline), *wanted]:
+    for role, choice in [] if request.control_of else [("baseline", request.baseline), *wanted]:
         new = make_cell(role, resolve(choice, prepared), prepared, settings.timing)
         new.after = named[choice.point, choice.when.equivalent] if choice.when else None
         cell = timed.setdefault(new.id, new)
@@ -23,6 +23,9 @@ def plan_study(request: Request, prepared: Prepared, settings: Settings) -> Stud
         named[choice.point, choice.name] = cell.id
 
     study = Study(request, prepared, [_plain("reference", Dtype.fp32, prepared), *timed.values()])
+    for choice in request.controls:
+        control = make_cell("control", resolve(choice, prepared), prepared, timing=None)
+        study.cells += [control] if all(cell.id != control.id for cell in study.cells) else []
     _add_yardstick(study)
     return study
 
@@ -31,7 +34,7 @@ def carry_over(cells: list[Cell], study: Study) -> None:
     """Add the cells of another plan for the same workload. Its baseline comes as a mere candidate."""
     known = {cell.id for cell in study.cells}
     study.cells += [
-        replace(cell, roles=["candidate"] if cell.timing else cell.roles) for cell in cells if cell.id not in known
+        replace(cell, roles=["candidate"] if cell.competes else cell.roles) for cell in cells if cell.id not in known
     ]
     _add_yardstick(study)
 
@@ -48,11 +51,27 @@ def make_twin(cell: Cell, prepared: Prepared) -> Cell:
     return make_cell("twin", choice, prepared, timing=None)
 
 
+def make_rematch(contenders: list[Cell], evidence: Evidence, timing: Timing) -> Cell:
+    """Its id changes if a contender is run again."""
+    results = [evidence.result(cell) for cell in contenders]
+    identity = files.digest(
+        sorted((cell.id, result.total_s, result.startup_s) for cell, result in zip(contenders, results, strict=True))
+    )
+    rematch = Cell(f"rematch-{identity[:8]}", ["rematch"], replace(contenders[0].choice, name=None, when=None), timing)
+    rematch.contenders = [cell.id for cell in contenders]
+    # While it waits, a contender holds no more than the smallest peak among them.
+    peaks = [result.memory.allocated_gb for result in results if result.memory]
+    machine = results[0].machine
+    if machine and machine.kind is DeviceKind.cuda and machine.memory_gb:
+        rematch.park = max(peaks) + (len(peaks) - 1) * min(peaks) > 0.8 * machine.memory_gb
+    return rematch
+
+
 def make_cell(role: Role, choice: Choice, prepared: Prepared, timing: Timing | None) -> Cell:
     """Its id is the same only for the same measurement, so an existing result can be trusted."""
     words = [choice.options[group] for group in ("precision", "kernels", "checkpointing", "budget")]
     stem = re.sub(r"[^\w.-]+", "_", "-".join(words) if timing else role, flags=re.ASCII)[:64]
-    identity = files.digest(prepared.id, choice.setup, timing or role)
+    identity = files.digest(prepared.id, choice.setup, (timing.passes, timing.seconds) if timing else role)
     return Cell(f"{stem}-{identity[:8]}", [role], choice, timing)
 
 
@@ -61,5 +80,6 @@ def _plain(role: Role, dtype: Dtype, prepared: Prepared) -> Cell:
     setup = Setup(precision=Precision(dtype), budget=Budget(1))
     setup.kernels.fla = False
     options = {"precision": dtype.value, "kernels": "none", "checkpointing": "full", "budget": "1"}
-    choice = resolve(Choice(setup, options | {"attention": "auto"}), prepared)
+    plain = {"attention": "auto", "batching": "padded", "compile": "none", "fusion": "none"}
+    choice = resolve(Choice(setup, options | plain), prepared)
     return make_cell(role, replace(choice, tweaks=[]), prepared, timing=None)

@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 
-from sweeper.records.config import AdapterKind, Backend, DeviceKind, Dtype
+from sweeper.records.config import AdapterKind, Backend, DeviceKind, Dtype, Setup
 from sweeper.records.manifest import Choice, Prepared
 
 CPU_BUDGET = 512
@@ -21,7 +21,7 @@ def resolve(choice: Choice, prepared: Prepared) -> Choice:
 
     setup.precision.dtype = setup.precision.dtype or (Dtype.bf16 if on_gpu else Dtype.fp32)
     name("precision", setup.precision.dtype.value)
-    setup.attention.backend = setup.attention.backend or (Backend.sdpa if model.takes_sdpa else Backend.eager)
+    setup.attention.backend = setup.attention.backend or _default_backend(setup, prepared)
     name("attention", setup.attention.backend.value)
     tokens = setup.budget.tokens or default_budget(prepared)
     name("budget", str(tokens) if tokens % 1024 else f"{tokens // 1024}k")
@@ -33,6 +33,14 @@ def resolve(choice: Choice, prepared: Prepared) -> Choice:
         if setup.kernels.fla:
             choice.tweaks.append("kernels.fla=true")
     return choice
+
+
+def _default_backend(setup: Setup, prepared: Prepared) -> Backend:
+    if not prepared.model.takes_sdpa:
+        return Backend.eager
+    # On a GPU, sdpa would plan a kernel for every new length of example.
+    in_16_bits = prepared.machine.kind is DeviceKind.cuda and setup.precision.dtype is not Dtype.fp32
+    return Backend.flash if setup.packed and in_16_bits else Backend.sdpa
 
 
 def default_budget(prepared: Prepared) -> int:

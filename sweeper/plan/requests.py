@@ -1,7 +1,8 @@
 """Composing a command line into workloads, each with its baseline and candidates."""
 
 import math
-from dataclasses import dataclass, fields
+import re
+from dataclasses import dataclass, fields, replace
 from itertools import product
 from pathlib import Path
 from typing import TypeVar
@@ -10,8 +11,8 @@ from sweeper.errors import BadInput, unknown
 from sweeper.plan.composer import Composed, Composer
 from sweeper.plan.grid import Word, axes
 from sweeper.records import files
-from sweeper.records.config import SETUP_GROUPS, Config, NamedSetup, Settings, Setup, Workload
-from sweeper.records.manifest import Choice, Request
+from sweeper.records.config import SETUP_GROUPS, Config, NamedSetup, Search, Settings, Setup, Workload
+from sweeper.records.manifest import Choice, Move, Request, SearchSpace
 
 T = TypeVar("T", Workload, Setup, Settings)
 
@@ -43,25 +44,65 @@ def read(arguments: list[str], composer: Composer) -> Asked:
     # The baseline is composed apart: a setting meant for the candidates must not leak into it.
     if strangers := config.baseline.keys() - SETUP_GROUPS:
         raise unknown("key", f"baseline.{min(strangers)}", [f"baseline.{group}" for group in SETUP_GROUPS])
-    baseline = choose([f"{group}={option}" for group, option in config.baseline.items() if option], composer)
+    baseline = choose(
+        [f"{group}={option}" for group, option in config.baseline.items() if option], composer, "the baseline"
+    )
+    space = _search_space(config.search, composer)
     requests: dict[str, Request] = {}
+    points: dict[str, list[Word]] = {}
     for index, point in enumerate(product(*found.values())):
         for name, use in uses.items():
             words = [*point, *use]
             composed = composer.compose(for_hydra(words))
             workload = part(composed.config, Workload)
-            request = Request(workload, _workload_words(composed, words), baseline, [])
+            request = Request(workload, _workload_words(composed, words), baseline, [], space)
             choice = _choice(composed, words)
             choice.name, choice.when, choice.point = name, named[name].when, index
             requests.setdefault(files.digest(workload), request).candidates.append(choice)
+            points.setdefault(files.digest(workload), [word for word in words if word.scope != "setup"])
 
-    return Asked(list(requests.values()), part(config, Settings), *composer.sweep_dir(first))
+    apart = [
+        request
+        for key, main in requests.items()
+        for name, control in config.controls.items()
+        for request in _add_control(main, points[key], name, control, composer)
+    ]
+    return Asked([*requests.values(), *apart], part(config, Settings), *composer.sweep_dir(first))
 
 
-def choose(overrides: list[str], composer: Composer) -> Choice:
+def _add_control(main: Request, point: list[Word], name: str, control: NamedSetup, composer: Composer) -> list[Request]:
+    """A control that changes the workload needs a reference of its own, and so comes back as another request."""
+    own = _single(control.use, composer, f"the control {name}", scopes=("setup", "workload"))
+    words = list({word.key: word for word in (*point, *own)}.values())
+    composed = composer.compose(for_hydra(words))
+    choice, workload = replace(_choice(composed, words), name=name), part(composed.config, Workload)
+    if workload == main.workload:
+        main.controls.append(choice)
+        return []
+    overrides = _workload_words(composed, words)
+    return [Request(workload, overrides, main.baseline, [], controls=[choice], control_of=" ".join(main.overrides))]
+
+
+def choose(overrides: list[str], composer: Composer, owner: str) -> Choice:
     """The default setup with these overrides, and nothing else."""
-    words = _single(overrides, composer, "the baseline")
+    words = _single(overrides, composer, owner)
     return _choice(composer.compose(for_hydra(words)), words)
+
+
+def _search_space(search: Search, composer: Composer) -> SearchSpace | None:
+    def move(text: str) -> Move:
+        overrides = text.split()
+        groups = [re.split(r"[.=]", override.lstrip("+"))[0] for override in overrides]
+        return Move(list(dict.fromkeys(groups)), choose(overrides, composer, "search.moves"))
+
+    if not search.moves:
+        return None
+    budgets = sorted((move(f"budget={size}") for size in search.budgets), key=lambda m: m.choice.setup.budget_tokens)
+    if ["memory"] in search.moves and not budgets:
+        raise BadInput("The move `memory` needs search.budgets.")
+    return SearchSpace(
+        ["memory" if texts == ["memory"] else list(map(move, texts)) for texts in search.moves], budgets, search.minutes
+    )
 
 
 def part(config: Config, kind: type[T]) -> T:
@@ -72,18 +113,18 @@ def for_hydra(words: list[Word]) -> list[str]:
     return [override for word in words for override in word.for_hydra]
 
 
-def _single(overrides: list[str], composer: Composer, owner: str) -> list[Word]:
+def _single(overrides: list[str], composer: Composer, owner: str, scopes: tuple[str, ...] = ("setup",)) -> list[Word]:
     found = axes(overrides, composer.options)
     for key, words in found.items():
-        if len(words) > 1 or words[0].scope != "setup":
-            raise BadInput(f"{key} in {owner}: a setup gives one value to keys of {', '.join(SETUP_GROUPS)}.")
+        if len(words) > 1 or words[0].scope not in scopes:
+            raise BadInput(f"{key} in {owner}: only a single value of a {' or '.join(scopes)} key can stand there.")
     return [words[0] for words in found.values()]
 
 
 def _words_of(
     name: str | None, named: dict[str | None, NamedSetup], found: dict[str, list[Word]], composer: Composer
 ) -> list[Word]:
-    words = _single(named[name].use, composer, f"the setup {name}")
+    words = _single(named[name].use, composer, f"the setup {name}", scopes=("setup", "workload"))
     if clash := next((word.key for word in words if word.key in found), None):
         raise BadInput(f"The setup {name} sets {clash} itself, so {found[clash][0]} would do nothing.")
     earlier = [str(other) for other in named][: list(named).index(name)]

@@ -1,8 +1,9 @@
 """What to run next, given the results so far."""
 
 from sweeper.judge.evidence import Evidence
-from sweeper.judge.study import judge
-from sweeper.plan.cells import make_twin
+from sweeper.judge.study import assess_all, judge
+from sweeper.plan import search
+from sweeper.plan.cells import make_rematch, make_twin
 from sweeper.records.config import LogicScope, Settings
 from sweeper.records.manifest import Cell
 from sweeper.records.report import CellReport, WorkloadReport
@@ -10,39 +11,50 @@ from sweeper.records.report import CellReport, WorkloadReport
 
 def next_stage(evidence: Evidence, settings: Settings) -> list[Cell]:
     """Nothing once the workload is settled. Some of the cells may be new to the study."""
-    report = judge(evidence, settings)
-    rows = {row.id: row for row in report.cells}
-    pending = [cell for cell in evidence.study.cells if rows[cell.id].status == "pending"]
+    study, rows = evidence.study, assess_all(evidence, settings)
+    pending = [cell for cell in study.cells if rows[cell.id].status == "pending"]
+    if study.prepared.model.experts and study.cells[0] in pending:  # the others need the reference's routing
+        return study.cells[:1]
     if ready := [cell for cell in pending if not cell.after or rows[cell.after].logic == "passed"]:
         return ready
+
     awaited = {cell.after for cell in pending}
-    twins = {}
-    for cell in evidence.study.cells:
-        wanted = cell.id in awaited or _needs_logic(cell, rows[cell.id], settings.check.logic)
-        if wanted and _can_have_twin(cell, rows[cell.id], evidence):
-            twin = make_twin(cell, evidence.study.prepared)
-            twins[twin.id] = twin
-    for twin in _twin_of_leader(evidence, report):
-        twins[twin.id] = twin
-    # If a condition's twin could not run, its cell is still equivalent as far as anyone can tell.
-    return list(twins.values()) or [cell for cell in pending if rows[cell.after or ""].status == "ok"]
+    due = [cell for cell in study.cells if cell.id in awaited or _needs_logic(cell, rows[cell.id], settings)]
+    twins = _twins(due, rows, evidence)
+    if pending:  # if a condition's twin could not run, its cell is still equivalent as far as anyone can tell
+        return twins or [cell for cell in pending if rows[cell.after or ""].status == "ok"]
+    if study.request.control_of:
+        return twins
+    report = judge(evidence, settings)
+    return search.next_cells(evidence, report, settings) or _last_checks(evidence, report, settings, twins)
 
 
-def _needs_logic(cell: Cell, row: CellReport, scope: LogicScope) -> bool:
-    if scope is LogicScope.all or cell.choice.setup.kernels.patch:
-        return True
-    return "baseline" in cell.roles and row.verdict == "equivalent"
-
-
-def _twin_of_leader(evidence: Evidence, report: WorkloadReport) -> list[Cell]:
-    """Down the ranking, one at a time, until one passes."""
+def _last_checks(evidence: Evidence, report: WorkloadReport, settings: Settings, twins: list[Cell]) -> list[Cell]:
+    """Twins that are due anyway can thin the leaders out; a rematch then says whose twin is worth running."""
     cells = {cell.id: cell for cell in evidence.study.cells}
-    leaders = (row for row in report.cells if row.provisional and _can_have_twin(cells[row.id], row, evidence))
-    leader = next(leaders, None)
-    return [make_twin(cells[leader.id], evidence.study.prepared)] if leader else []
+    if report.awaiting_rematch and settings.timing.rematch_seconds:
+        rematch = make_rematch([cells[cell_id] for cell_id in report.awaiting_rematch], evidence, settings.timing)
+        if rematch.id not in cells:
+            return twins or [rematch]
+    leaders = [cells[row.id] for row in report.cells if row.provisional]
+    # Down the ranking, one at a time, until one passes.
+    twins += _twins(leaders, {row.id: row for row in report.cells}, evidence)[:1]
+    return list({twin.id: twin for twin in twins}.values())
 
 
-def _can_have_twin(cell: Cell, row: CellReport, evidence: Evidence) -> bool:
+def _needs_logic(cell: Cell, row: CellReport, settings: Settings) -> bool:
+    if cell.competes and (settings.check.logic is LogicScope.all or cell.choice.setup.kernels.patch):
+        return True
+    return ("baseline" in cell.roles or "control" in cell.roles) and row.verdict == "equivalent"
+
+
+def _twins(cells: list[Cell], rows: dict[str, CellReport], evidence: Evidence) -> list[Cell]:
     """A timed fp32 cell that failed does not settle it: a twin can make do with less memory."""
-    tried = any(not twin.timing for twin in evidence.twins(cell))
-    return row.competes and row.verdict != "unchecked" and row.logic == "not_run" and not tried
+    lacking = [
+        cell
+        for cell in cells
+        if rows[cell.id].verdict != "unchecked"
+        and rows[cell.id].logic == "not_run"
+        and all(twin.timing for twin in evidence.twins(cell))
+    ]
+    return list({twin.id: twin for twin in (make_twin(cell, evidence.study.prepared) for cell in lacking)}.values())

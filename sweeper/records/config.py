@@ -73,6 +73,7 @@ class Precision:
     dtype: Dtype | None = None  # of frozen weights and of autocast
     pure: bool = False  # trainable weights take that dtype too, and autocast is off
     tf32: bool = False
+    fp8: bool = False  # the layers' matrix products, through torchao
 
     @property
     def exact(self) -> bool:
@@ -82,6 +83,8 @@ class Precision:
 class LigerKernel(StrEnum):
     rms_norm = auto()
     swiglu = auto()
+    rope = auto()
+    cross_entropy = auto()  # inside the fused loss
 
 
 @dataclass
@@ -95,6 +98,8 @@ class CheckpointMode(StrEnum):
     full = auto()
     none = auto()
     above = auto()
+    partial = auto()
+    selective = auto()
 
 
 @dataclass
@@ -111,11 +116,50 @@ class Budget:
 class Backend(StrEnum):
     sdpa = auto()
     eager = auto()
+    flash = auto()
+    cudnn = auto()
+    flex = auto()
+    flash2 = auto()  # the flash-attn packages
+    flash3 = auto()
 
 
 @dataclass
 class Attention:
     backend: Backend | None = None
+
+
+class Layout(StrEnum):
+    padded = auto()
+    packed = auto()
+
+
+@dataclass
+class Batching:
+    layout: Layout = Layout.padded
+
+
+class CompileMode(StrEnum):
+    none = auto()
+    layers = auto()
+    autotune = auto()
+
+
+@dataclass
+class Compile:
+    mode: CompileMode = CompileMode.none
+
+
+class LoraPath(StrEnum):
+    peft = auto()
+    uncast = auto()  # PEFT's, without its cast of each input to fp32
+    fused = auto()  # and the adapter's product is added inside the frozen layer's
+
+
+@dataclass
+class Fusion:
+    loss: bool = False
+    optimizer: bool = False
+    lora: LoraPath = LoraPath.peft
 
 
 @dataclass
@@ -127,6 +171,21 @@ class Setup:
     checkpointing: Checkpointing = field(default_factory=Checkpointing)
     budget: Budget = field(default_factory=Budget)
     attention: Attention = field(default_factory=Attention)
+    batching: Batching = field(default_factory=Batching)
+    compile: Compile = field(default_factory=Compile)
+    fusion: Fusion = field(default_factory=Fusion)
+
+    @property
+    def packed(self) -> bool:
+        return self.batching.layout is Layout.packed
+
+    @property
+    def fuses_loss(self) -> bool:
+        return self.fusion.loss or LigerKernel.cross_entropy in self.kernels.liger
+
+    @property
+    def compiled(self) -> bool:
+        return self.compile.mode is not CompileMode.none
 
     @property
     def budget_tokens(self) -> int:
@@ -158,7 +217,14 @@ class Check:
     token_loss_slack: NonNegative = 1e-4
     tensor_factor: Positive = 6.0
     gross_loss: Positive = 0.02
+    later_factor: Positive = 2.0
     tensor_floor: Positive = 1e-2
+    logic_floor: Positive = 1e-3
+    update_tolerance: Positive = 0.05
+    loss_drift: Positive = 0.02
+    stand_in_tolerance: Positive = 0.03
+    min_cosine: Share | None = None  # if set, the rounding check is this alone
+    exclude: list[str] = field(default_factory=list)  # patterns of tensors' names, such as *embed*
 
 
 @dataclass
@@ -172,6 +238,7 @@ class Timing:
     steps: Count | None = None  # in a pass; null: 4 on a GPU, 2 on a CPU
     passes: Annotated[int, Meta(ge=2)] = 2  # after the warm-up; two are the fewest that show the noise
     seconds: NonNegative = 2.0  # quick cells make more passes, to fill this time
+    rematch_seconds: NonNegative = 120.0  # at most, for timing close leaders again; 0 leaves that out
 
 
 class LauncherKind(StrEnum):
@@ -216,6 +283,7 @@ class Settings:
     select: Select = field(default_factory=Select)
     timing: Timing = field(default_factory=Timing)
     launcher: Launcher = field(default_factory=Launcher)
+    memory_cap_gb: Positive | None = None  # makes a GPU act as a smaller one
     max_cells: Count = 256
 
 
@@ -232,6 +300,17 @@ class NamedSetup:
 
 
 @dataclass
+class Search:
+    """Each move is tried on the leader so far. It lists alternatives, and each of those is a few overrides."""
+
+    moves: list[list[str]] = field(default_factory=list)
+    budgets: list[str] = field(default_factory=list)  # what the move `memory` chooses among
+    minutes: Positive | None = None  # of cells' work, after which no more are started
+
+
+@dataclass
 class Config(Settings, Setup, Workload):
     baseline: dict[str, str | None] = field(default_factory=lambda: dict.fromkeys(SETUP_GROUPS))
     setups: dict[str, NamedSetup] = field(default_factory=dict)
+    controls: dict[str, NamedSetup] = field(default_factory=dict)  # cells that must be rejected
+    search: Search = field(default_factory=Search)

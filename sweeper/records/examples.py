@@ -26,11 +26,12 @@ class Example:
 @dataclass
 class Steps:
     check: list[Example]  # one whole step, with the longest example in it
+    later: list[Example]  # a small one, checked after the weights have changed
     timed: list[list[Example]]
     lengths: list[Example]  # a spread of the data set's lengths, from which to build its worst micro-batch
 
     def to_bytes(self) -> bytes:
-        groups = [self.check, self.lengths, *self.timed]
+        groups = [self.check, self.later, self.lengths, *self.timed]
         examples = [example for group in groups for example in group]
         return safetensors.numpy.save(
             {
@@ -47,8 +48,8 @@ class Steps:
         cuts = arrays["example_ends"][:-1]
         examples = list(map(Example, np.split(arrays["ids"], cuts), np.split(arrays["labelled"], cuts)))
         ends = arrays["group_ends"].tolist()
-        check, lengths, *timed = (examples[start:end] for start, end in zip([0, *ends], ends, strict=False))
-        return cls(check, timed, lengths)
+        check, later, lengths, *timed = (examples[start:end] for start, end in zip([0, *ends], ends, strict=False))
+        return cls(check, later, timed, lengths)
 
 
 def fingerprint(examples: list[Example]) -> str:

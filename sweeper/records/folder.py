@@ -48,6 +48,15 @@ class CellFolder:
         return self.path / "sketches.safetensors"
 
     @property
+    def later_sketches(self) -> Path:
+        return self.path / "sketches-later.safetensors"
+
+    @property
+    def routing(self) -> Path:
+        """The experts that the reference chose."""
+        return self.path / "routing.safetensors"
+
+    @property
     def distances(self) -> Path:
         return self.path / "distances.json"
 

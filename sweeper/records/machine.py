@@ -10,6 +10,7 @@ class Machine:
     kind: DeviceKind
     device: str | None = None  # the GPU's or the processor's model; a cluster's login node cannot know it
     memory_gb: float | None = None
+    capped: bool = False  # memory_gb is less than the device has
     gpus: list[str] = field(default_factory=list)  # the UUIDs of those visible
     driver: str | None = None
     versions: dict[str, str] = field(default_factory=dict)

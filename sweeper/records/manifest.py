@@ -8,7 +8,7 @@ from sweeper.records.machine import Machine
 
 FORMAT = 1
 
-Role = Literal["reference", "yardstick", "baseline", "candidate", "twin", "control"]
+Role = Literal["reference", "yardstick", "baseline", "candidate", "twin", "control", "rematch"]
 
 
 @dataclass
@@ -28,6 +28,21 @@ class Choice:
 
 
 @dataclass
+class Move:
+    """A change to some groups of a setup. `choice` holds the options that they take."""
+
+    groups: list[str]
+    choice: Choice
+
+
+@dataclass
+class SearchSpace:
+    moves: list[list[Move] | Literal["memory"]]  # in order, each with its alternatives
+    budgets: list[Move]  # ascending
+    minutes: float | None
+
+
+@dataclass
 class Request:
     """One workload and the setups to try on it, as composed: nothing is known yet of model or device."""
 
@@ -35,6 +50,9 @@ class Request:
     overrides: list[str]
     baseline: Choice
     candidates: list[Choice]
+    search: SearchSpace | None = None
+    controls: list[Choice] = field(default_factory=list)
+    control_of: str | None = None  # it has only controls, which are listed with the workload of this name
 
 
 @dataclass
@@ -48,6 +66,7 @@ class ModelFacts:
     context: int | None
     takes_sdpa: bool
     linear_attention: bool
+    experts: bool
 
 
 @dataclass
@@ -69,11 +88,19 @@ class Cell:
     choice: Choice
     timing: Timing | None  # none for a cell that only computes the checked step
     after: str | None = None  # the cell that its choice's condition speaks of
+    parent: str | None = None  # the cell that a search moved on from
+    give_up_s: float | None = None  # a search stops the cell if its first step takes longer
+    contenders: list[str] = field(default_factory=list)  # the cells that a rematch times again
+    park: bool = False  # they do not fit on the GPU together, so each waits for its turn in the host's memory
+
+    @property
+    def competes(self) -> bool:
+        return "baseline" in self.roles or "candidate" in self.roles
 
 
 @dataclass
 class Study:
-    """One workload's cells. Later stages append to them."""
+    """One workload's cells, the reference first. Later stages append to them."""
 
     request: Request
     prepared: Prepared
@@ -125,4 +152,5 @@ class Job:
     cell: Cell
     prepared: Prepared
     cwd: str
+    reference: str  # its cell's id
     attempt: int = 1

@@ -26,6 +26,17 @@ class Errors:
 
 
 @dataclass
+class Diagnosis:
+    """Where a different cell goes wrong."""
+
+    check: str  # logic, rounding, update, kernel, packing or training
+    tensors: list[str] = field(default_factory=list)  # the worst first
+    direction: Literal["forward", "backward"] | None = None
+    layer: int | None = None  # the first to depart, in that direction
+    options: list[str] = field(default_factory=list)  # that only failing cells have
+
+
+@dataclass
 class Seconds:
     total: float | None = None
     startup: float | None = None
@@ -46,11 +57,15 @@ class CellReport:
     twin: str | None = None
     provisional: bool = False  # it would win, but its logic check has not run
     reason: str | None = None
+    diagnosis: Diagnosis | None = None
+    would_pass: list[str] = field(default_factory=list)  # the thresholds at which a different cell would pass
     tokens_per_s: float | None = None
     first_pass_tokens_per_s: float | None = None
     padding: float | None = None
+    share_of_peak: float | None = None  # of the device's 16-bit arithmetic
     speedup: float | None = None
     speedup_interval: tuple[float, float] | None = None
+    retimed: bool = False  # its speed is from a rematch
     peak_memory_gb: float | None = None
     reserved_memory_gb: float | None = None
     errors: Errors | None = None
@@ -68,6 +83,15 @@ class CellReport:
 
 
 @dataclass
+class Stride:
+    """One change on the way from the baseline to the winner."""
+
+    change: str
+    tokens_per_s: float
+    gain: float
+
+
+@dataclass
 class WorkloadReport:
     id: str
     name: str
@@ -79,6 +103,10 @@ class WorkloadReport:
     notes: list[str]
     warnings: list[str]
     cells: list[CellReport]  # ranked
+    awaiting_rematch: list[str] = field(default_factory=list)
+    blind: bool = False  # a control passed
+    way: list[Stride] = field(default_factory=list)
+    pays_off_after_tokens: float | None = None  # for a winner that is slower to start than the baseline
 
     def cell(self, cell_id: str) -> CellReport:
         return next(cell for cell in self.cells if cell.id == cell_id)

@@ -29,6 +29,9 @@ class Speed:
     first_pass_s: list[float]  # by step
     passes_s: list[list[float]]  # by pass, then by step
     padding: float  # its share of the tokens computed
+    losses: list[float] = field(default_factory=list)  # of the first steps, the warm-up's included
+    flops_per_token: float | None = None
+    stopped_early: bool = False  # a clear loser of a search, timed on its first step alone
 
     @property
     def timed_s(self) -> float:
@@ -50,6 +53,14 @@ class Memory:
 
 
 @dataclass
+class Update:
+    """The tensor whose change was farthest from what a plain fp32 optimizer makes of the same gradient."""
+
+    tensor: str
+    error: float
+
+
+@dataclass
 class Result:
     status: Status
     reason: str | None = None
@@ -58,11 +69,15 @@ class Result:
     fingerprints: Fingerprints | None = None
     speed: Speed | None = None
     memory: Memory | None = None
+    update: Update | None = None
+    rounds: dict[str, list[float]] = field(default_factory=dict)  # a rematch's seconds, by cell and then by round
     startup_s: float | None = None
     total_s: float | None = None
     proofs: list[str] = field(default_factory=list)  # that each option acted
     uncovered: list[str] = field(default_factory=list)  # what a twin had to leave out
     warnings: list[str] = field(default_factory=list)
+    faults: dict[str, str] = field(default_factory=dict)  # by check: what went wrong, whatever the thresholds
+    stand_ins: dict[str, float] = field(default_factory=dict)  # each kernel's distance from its fp32 stand-in
     sources: dict[str, str] = field(default_factory=dict)  # the user's code that ran: path -> digest
 
 
@@ -73,9 +88,11 @@ class Distances:
     between: list[str]  # the checksums of the two sets of gradients
     loss: float  # relative error of the step's loss
     token_loss: float  # relative error of the vector of per-token losses
-    cosine: float
-    names: list[str]  # of the tensors; the next three lists follow this order
+    outputs: list[float]  # relative error of each layer's output
+    names: list[str]  # of the tensors; the next four lists follow this order
     sizes: list[int]
     norms: list[float]  # of the reference's gradients
+    own_norms: list[float]
     gaps: list[float]  # norms of the differences
     non_finite: list[str]  # left out of the figures above
+    later: "Distances | None" = None  # the same, of the later step

@@ -1,7 +1,7 @@
 """One step's loss and gradients, in a form small enough to keep: the content of sketches.safetensors."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -22,12 +22,14 @@ class Sketches:
     token_losses: Vector
     gradients: dict[str, Vector]  # each of at most BUCKETS values
     sizes: dict[str, int]  # of the tensors sketched
+    outputs: Vector = field(default_factory=lambda: np.zeros((0, 0)))  # one row a layer, to locate a fault
 
     def to_bytes(self) -> bytes:
         # One array for all tensors: a thousand cells of five hundred tensors are then quick to read.
         arrays = {
             "loss": np.array([self.loss]),
             "token_losses": self.token_losses,
+            "outputs": self.outputs,
             "gradients": np.concatenate([self.gradients[name] for name in self.sizes], dtype=np.float32),
         }
         return safetensors.numpy.save(arrays, metadata={"sizes": json.dumps(self.sizes)})
@@ -38,4 +40,5 @@ class Sketches:
             sizes = json.loads(file.metadata()["sizes"])
             cuts = np.cumsum([min(size, BUCKETS) for size in sizes.values()])[:-1]
             gradients = dict(zip(sizes, np.split(file.get_tensor("gradients"), cuts), strict=True))
-            return cls(float(file.get_tensor("loss")[0]), file.get_tensor("token_losses"), gradients, sizes)
+            loss, token_losses, outputs = map(file.get_tensor, ("loss", "token_losses", "outputs"))
+            return cls(float(loss[0]), token_losses, gradients, sizes, outputs)

@@ -6,8 +6,9 @@ from typing import Any, Self
 
 import msgspec
 
+from sweeper import statistics
 from sweeper.errors import BadInput
-from sweeper.judge import distances, equivalence, statistics
+from sweeper.judge import distances, errors
 from sweeper.judge.evidence import Evidence
 from sweeper.judge.study import judge
 from sweeper.records import files
@@ -29,7 +30,7 @@ class Side:
     @classmethod
     def all_in(cls, folder: Folder) -> list[Self]:
         manifest = folder.read_manifest()
-        gathered = [gather(folder, study) for study in manifest.studies]
+        gathered = [gather(folder, study) for study in manifest.studies if not study.request.control_of]
         return [cls(folder, evidence, judge(evidence, manifest.settings)) for evidence in gathered]
 
     def by_setup(self) -> dict[str, CellReport]:
@@ -96,15 +97,15 @@ def _measure(cell: CellChange, before: Side, after: Side) -> None:
         return
     old, new = before.evidence.results[cell.before.id], after.evidence.results[cell.after.id]
     if old.speed and new.speed:
-        ratio = statistics.speedup(new.speed, old.speed)
+        ratio = statistics.speedup(new.speed, old.speed, after.report.machine.kind)
         cell.speed_ratio, cell.speed_interval = ratio.value, (ratio.low, ratio.high)
     if old.memory and new.memory:
         cell.memory_ratio = new.memory.allocated_gb / old.memory.allocated_gb
     was, now = cell.before.fingerprints, cell.after.fingerprints
-    places = after.folder.cell(cell.after.id), before.folder.cell(cell.before.id)
-    if (was.weights, was.examples) == (now.weights, now.examples) and all(p.sketches.exists() for p in places):
-        apart = distances.measure(read_sketches(places[0]), read_sketches(places[1]), [now.gradients, was.gradients])
-        cell.grad_distance = None if apart.non_finite else equivalence.whole_error(apart)
+    paths = after.folder.cell(cell.after.id).sketches, before.folder.cell(cell.before.id).sketches
+    if (was.weights, was.examples) == (now.weights, now.examples) and all(path.exists() for path in paths):
+        apart = distances.measure(read_sketches(paths[0]), read_sketches(paths[1]), [now.gradients, was.gradients])
+        cell.grad_distance = None if apart.non_finite else errors.whole(apart)
 
 
 def _regression(cell: CellChange, old_winner: str | None, threshold: float) -> str | None:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 from safetensors import SafetensorError
 
@@ -9,7 +10,7 @@ from sweeper.errors import BadInput
 from sweeper.judge import distances
 from sweeper.judge.evidence import Evidence
 from sweeper.records import files
-from sweeper.records.folder import CellFolder, Folder
+from sweeper.records.folder import Folder
 from sweeper.records.manifest import Study
 from sweeper.records.results import Distances
 from sweeper.records.sketches import Sketches
@@ -23,7 +24,7 @@ def gather(folder: Folder, study: Study) -> Evidence:
     if not reference or not (truth := evidence.result(reference).fingerprints):
         return evidence
 
-    reference_sketches = cache(lambda: read_sketches(folder.cell(reference.id)))
+    home, read_once = folder.cell(reference.id), cache(read_sketches)
     for cell_id, result in results.items():
         own, place = result.fingerprints, folder.cell(cell_id)
         if cell_id == reference.id or not own or (own.weights, own.examples) != (truth.weights, truth.examples):
@@ -31,15 +32,16 @@ def gather(folder: Folder, study: Study) -> Evidence:
         between = [own.gradients, truth.gradients]
         kept = files.read_if_there(place.distances, Distances)
         if not kept or kept.between != between:
-            kept = distances.measure(read_sketches(place), reference_sketches(), between)
+            kept = distances.measure(read_sketches(place.sketches), read_once(home.sketches), between)
+            kept.later = distances.measure(read_sketches(place.later_sketches), read_once(home.later_sketches), [])
             with suppress(OSError):  # someone else's folder can still be read
                 files.write(place.distances, kept)
         evidence.distances[cell_id] = kept
     return evidence
 
 
-def read_sketches(place: CellFolder) -> Sketches:
+def read_sketches(path: Path) -> Sketches:
     try:
-        return Sketches.read(place.sketches)
+        return Sketches.read(path)
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise BadInput(f"{place.sketches} is missing or damaged: {error}") from error
+        raise BadInput(f"{path} is missing or damaged: {error}") from error

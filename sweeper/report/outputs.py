@@ -14,7 +14,12 @@ from sweeper.report.spreadsheet import to_csv
 
 def build(folder: Folder, manifest: Manifest) -> Report:
     settings = manifest.settings
-    workloads = [judge(gather(folder, study), settings) for study in manifest.studies]
+    gathered = [gather(folder, study) for study in manifest.studies]
+    workloads = [
+        judge(main, settings, [other for other in gathered if other.study.request.control_of == main.study.name])
+        for main in gathered
+        if not main.study.request.control_of
+    ]
     return Report(command=manifest.command, check=settings.check, select=settings.select, workloads=workloads)
 
 
@@ -23,8 +28,9 @@ def write(folder: Folder, manifest: Manifest, report: Report) -> None:
     files.write_bytes(folder.path / "report.csv", to_csv(report).encode())
     files.write_bytes(folder.path / "report.html", page.of_report(report).encode())
     current: set[Path] = set()
-    for study, workload in zip(manifest.studies, report.workloads, strict=True):
-        home = folder.path if len(manifest.studies) == 1 else folder.workload(workload.id)
+    studies = [study for study in manifest.studies if not study.request.control_of]
+    for study, workload in zip(studies, report.workloads, strict=True):
+        home = folder.path if len(studies) == 1 else folder.workload(workload.id)
         if workload.winner:
             current.add(home / "winner.yaml")
             files.write(home / "winner.yaml", _winner(study, workload))

@@ -19,7 +19,17 @@ def to_csv(report: Report) -> str:
 
 
 def _row(cell: CellReport, workload: WorkloadReport) -> dict[str, Any]:
-    copied = ("status", "verdict", "logic", "tokens_per_s", "speedup", "peak_memory_gb", "device", "reason")
+    copied = (
+        "status",
+        "verdict",
+        "logic",
+        "tokens_per_s",
+        "speedup",
+        "share_of_peak",
+        "peak_memory_gb",
+        "device",
+        "reason",
+    )
     return {
         "workload": workload.name,
         "id": cell.id,

@@ -36,6 +36,9 @@ def show(report: Report, folder: Path, overrides: list[str]) -> None:
         show_table(out, _table(workload, wide=out.width >= ROOM_FOR_REASONS))
         say(out, "")
         _show_failures(out, workload, folder)
+        _show_way(out, workload)
+        for finding in wording.findings(workload):
+            say(out, finding)
         for note in workload.notes:
             say(out, f"Note: {note}", "dim")
         for warning in workload.warnings:
@@ -63,9 +66,10 @@ def show_plan(studies: list[Study]) -> None:
 
 
 def _table(workload: WorkloadReport, wide: bool) -> Table:
-    figures = ("tokens/s", "speed-up", "peak GB", "grad error")
+    known_peak = any(row.share_of_peak for row in workload.cells)
+    figures = ("tokens/s", "speed-up", *["of peak"] * known_peak, "peak GB", "grad error")
     table = new_table("setup", *figures, "verdict", *(["reason"] if wide else []), figures=figures)
-    table.columns[5].no_wrap = True
+    table.columns[1 + len(figures)].no_wrap = True
     for row in workload.cells:
         standing, remark = wording.standing(row), wording.remark(row, workload)
         title = text(wording.title(row))
@@ -75,6 +79,7 @@ def _table(workload: WorkloadReport, wide: bool) -> Table:
             title,
             figure(row.tokens_per_s, ",.0f"),
             figure(row.speedup, ".2f", "x"),
+            *[figure(row.share_of_peak, ".0%")] * known_peak,
             wording.gigabytes(row.peak_memory_gb),
             figure(row.errors.grad if row.errors else None, ".2g"),
             text(standing, STATUS_STYLES.get(standing)),
@@ -82,6 +87,15 @@ def _table(workload: WorkloadReport, wide: bool) -> Table:
             style="bold" if row.id == workload.winner else None if row.competes else "dim",
         )
     return table
+
+
+def _show_way(out: Console, workload: WorkloadReport) -> None:
+    if workload.way:
+        table = new_table("from baseline to winner", "tokens/s", "gain", figures=("tokens/s", "gain"))
+        for stride in workload.way:
+            table.add_row(text(stride.change), f"{stride.tokens_per_s:,.0f}", f"{stride.gain:.2f}x")
+        show_table(out, table)
+        say(out, "")
 
 
 def _show_failures(out: Console, workload: WorkloadReport, folder: Path) -> None:

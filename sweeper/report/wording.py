@@ -1,6 +1,6 @@
 """The phrases that the terminal and the page share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from sweeper.records.comparison import CellChange, Comparison, WorkloadChange
 from sweeper.records.report import CellReport, WorkloadReport
@@ -14,7 +14,7 @@ def standing(row: CellReport) -> str:
         return row.status
     if row.provisional:
         return "provisional"
-    return row.verdict if row.competes or "twin" in row.roles else "-"
+    return row.verdict if row.competes or {"twin", "control"} & set(row.roles) else "-"
 
 
 def remark(row: CellReport, workload: WorkloadReport) -> str:
@@ -36,6 +36,24 @@ def conclusion(workload: WorkloadReport) -> str:
         return f"Winner: {row.label}, at {figures}."
     low, high = row.speedup_interval
     return f"Winner: {row.label}, {row.speedup:.2f}x the baseline ({low:.2f} to {high:.2f}), at {figures}."
+
+
+def findings(workload: WorkloadReport) -> Iterator[str]:
+    """What else the sweep showed, a sentence each."""
+    winner = workload.cell(workload.winner) if workload.winner else None
+    for row in workload.cells:
+        if (
+            row.competes
+            and row.verdict == "different"
+            and (row.tokens_per_s or 0) > ((winner and winner.tokens_per_s) or 0)
+        ):
+            passes = f"it would pass at {' '.join(row.would_pass)}" if row.would_pass else "no tolerance would pass it"
+            yield f"Faster but different: {row.label}, at {row.tokens_per_s:,.0f} tokens/s; {passes}."
+    if winner and (tokens := workload.pays_off_after_tokens):
+        minutes = tokens / (winner.tokens_per_s or 1) / 60
+        yield f"The winner is slower to start, and passes the baseline after {tokens:,.0f} tokens ({minutes:.1f} min)."
+    if winner and winner.uncovered:
+        yield f"Of the winner's logic check: {'; '.join(winner.uncovered)}."
 
 
 def setting(workload: WorkloadReport) -> str:

@@ -1,9 +1,8 @@
 """budget: splitting a step into micro-batches of a limited number of tokens."""
 
+import math
 from collections.abc import Sized
 from typing import TypeVar
-
-from sweeper.records.examples import Example
 
 T = TypeVar("T", bound=Sized)
 
@@ -32,13 +31,35 @@ def split_padded(examples: list[T], budget: int) -> list[list[T]]:
     return batches
 
 
-def heaviest(lengths: list[Example], room: int) -> list[list[Example]]:
+def split_packed(examples: list[T], budget: int) -> list[list[T]]:
+    """As few micro-batches as fit, filled evenly, each with its longest example first."""
+    batches = [[example] for example in examples if len(example) > budget]
+    rest = [example for example in examples if len(example) <= budget]
+    for bins in range(math.ceil(sum(map(len, rest)) / budget), len(rest) + 1):
+        dealt = deal(rest, bins)
+        if all(sum(map(len, batch)) <= budget for batch in dealt):
+            return batches + dealt
+    raise AssertionError("one example a micro-batch always fits")
+
+
+def deal(examples: list[T], hands: int) -> list[list[T]]:
+    """The longest first, each to the hand that holds the fewest tokens."""
+    dealt: list[list[T]] = [[] for _ in range(hands)]
+    loads = [0] * hands
+    for example in sorted(examples, key=len, reverse=True):
+        lightest = loads.index(min(loads))
+        dealt[lightest].append(example)
+        loads[lightest] += len(example)
+    return dealt
+
+
+def heaviest_padded(lengths: list[T], room: int) -> list[list[T]]:
     """The micro-batches that need most memory: the longest example, and the fullest of the long ones.
 
-    `lengths` ascend. A shorter row stands in for the last, since padding brings a mask.
+    `lengths` ascend. A shorter row stands in for the last, since a user's code may treat padding apart.
     """
 
-    def fill(index: int) -> list[Example]:
+    def fill(index: int) -> list[T]:
         rows = room // len(lengths[index])
         return [lengths[index]] * max(1, rows - 1) + [lengths[max(0, index - 1)]] * (rows > 1)
 
@@ -47,3 +68,13 @@ def heaviest(lengths: list[Example], room: int) -> list[list[Example]]:
     fullest = max(map(padded_tokens, fitting), default=0)
     # Among those within 1% of the fullest, long rows cost most in attention and in the loss.
     return batches[-1:] + [batch for batch in fitting if padded_tokens(batch) >= 0.99 * fullest][-1:]
+
+
+def heaviest_packed(lengths: list[T], room: int) -> list[list[T]]:
+    """A row filled to the brim with the longest examples that fit, and the longest example if it does not."""
+    alone = [[example] for example in lengths[-1:] if len(example) > room]
+    row: list[T] = []
+    for example in reversed(lengths):
+        row += [example] * (room // len(example))
+        room %= len(example)
+    return alone + ([row] if row else [])

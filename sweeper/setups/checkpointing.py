@@ -1,57 +1,62 @@
 """checkpointing: which layers are computed again in the backward pass, instead of keeping activations."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 from sweeper.errors import Unsupported
 from sweeper.records.config import CheckpointMode, Setup
-from sweeper.setups.layers import decoder_layers
+
+aten = torch.ops.aten
+COSTLY = [
+    aten.mm.default,
+    aten.addmm.default,
+    aten._flash_attention_forward.default,
+    aten._scaled_dot_product_cudnn_attention.default,
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_flash_attention.default,
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+]
+THIN = 128  # a product that sums over no more than this, such as LoRA's second, is cheaper to redo than to keep
 
 
 class Checkpointer:
     """Wraps the layers itself: transformers' switch is all or nothing, and is silently off under `eval()`."""
 
-    def __init__(self, model: Any, setup: Setup) -> None:
+    def __init__(self, layers: list[torch.nn.Module], setup: Setup) -> None:
         self.mode = setup.checkpointing.mode
         self.threshold = setup.threshold_tokens
-        self.model = model
-        self.active = False
-        self.requested = 0
-        self.computed = 0
-        if self.mode is not CheckpointMode.none:
-            self._wrap_layers()
+        self.depth = len(layers)
+        self.active = 0  # the first so many layers are checkpointed
+        self.requested = self.computed = 0
+        for index, layer in enumerate(layers):
+            layer.forward = partial(self._forward, index, layer.forward)
 
-    def limit(self, tokens: int) -> None:
-        """From now on, checkpoint every micro-batch over this size, at the least."""
-        if self.mode is CheckpointMode.none:
-            self._wrap_layers()
-            self.mode, self.threshold = CheckpointMode.above, tokens
-        self.threshold = min(self.threshold, tokens)
+    def checkpoint_all(self) -> None:
+        self.mode = CheckpointMode.full
         self.requested = self.computed = 0
 
     def begin(self, tokens: int) -> None:
         """Decide for the coming micro-batch."""
-        self.active = self.mode is CheckpointMode.full or tokens > self.threshold
+        over = max(0, 1 - self.threshold / tokens)
+        shares = {CheckpointMode.none: 0, CheckpointMode.above: over > 0, CheckpointMode.partial: over}
+        self.active = math.ceil(self.depth * shares.get(self.mode, 1))
 
     def prove(self) -> str:
         """Call after a backward pass."""
         recomputed = self.computed - self.requested
-        if not recomputed and (self.requested or self.mode is CheckpointMode.full):
+        if not recomputed and (self.requested or self.mode in (CheckpointMode.full, CheckpointMode.selective)):
             raise Unsupported("checkpointing recomputed no layer")
-        if self.mode is CheckpointMode.above and not recomputed:
+        if not recomputed and self.mode is not CheckpointMode.none:
             return f"checkpointing: no micro-batch was above {self.threshold:,} tokens, so none was recomputed"
         return f"checkpointing: {recomputed} layer calls were recomputed"
 
-    def _wrap_layers(self) -> None:
-        for layer in decoder_layers(self.model):
-            layer.forward = partial(self._forward, layer.forward)
-
-    def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not (self.active and torch.is_grad_enabled()):
+    def _forward(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if index >= self.active or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
 
         def counted(*args: Any) -> Any:
@@ -59,5 +64,11 @@ class Checkpointer:
             return forward(*args, **kwargs)
 
         self.requested += 1
+        selective = self.mode is CheckpointMode.selective
+        contexts = partial(create_selective_checkpoint_contexts, _keeps) if selective else noop_context_fn
         # The reentrant kind gives adapters no gradient when the embeddings are frozen.
-        return checkpoint(counted, *args, use_reentrant=False)
+        return checkpoint(counted, *args, use_reentrant=False, context_fn=contexts)
+
+
+def _keeps(_: Any, operation: Any, *args: Any, **kwargs: Any) -> bool:
+    return operation in COSTLY and (operation not in COSTLY[:2] or args[-1].shape[0] > THIN)

@@ -9,14 +9,17 @@ import torch
 from sweeper.errors import Unsupported
 from sweeper.setups.trace import PROBE_TOKENS, probe_ids
 
+CHUNK = 2048  # positions whose logits exist at once
+
 
 class Head:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, device: torch.device) -> None:
         config = model.config.get_text_config()
         self.model = model
         self.cap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
         self.scale = 1.0
-        self._calibrate(config)
+        self.chunk = CHUNK
+        self._calibrate(config, device)
 
     @property
     def linear(self) -> torch.nn.Module:
@@ -35,10 +38,10 @@ class Head:
         return seen[0].flatten(0, -2)
 
     @torch.no_grad()
-    def _calibrate(self, config: Any) -> None:
+    def _calibrate(self, config: Any, device: torch.device) -> None:
         """Find how this model scales its logits, and prove that the result is the model's own."""
         with self._intercept(keep=PROBE_TOKENS) as seen:
-            own = self.model(input_ids=probe_ids(self.model.device), use_cache=False).logits.float()
+            own = self.model(input_ids=probe_ids(device), use_cache=False).logits.float()
         if not seen:
             raise Unsupported("the model's forward pass does not call its head, so the loss cannot be chunked")
         # One name means a factor in some models and a divisor in others.

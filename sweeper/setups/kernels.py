@@ -8,7 +8,11 @@ from sweeper.records.config import Kernels, LigerKernel
 
 # Liger patches most of these by default, so each has to be switched off by name.
 LIGER_SWITCHES = ("rope", "cross_entropy", "fused_linear_cross_entropy", "rms_norm", "layer_norm", "swiglu", "geglu")
-LIGER_CLASS_WORDS = {LigerKernel.rms_norm: ("RMSNorm",), LigerKernel.swiglu: ("GLU", "MLP", "Experts")}
+LIGER_CLASS_WORDS = {
+    LigerKernel.rms_norm: ("RMSNorm",),
+    LigerKernel.swiglu: ("GLU", "MLP", "Experts"),
+    LigerKernel.rope: ("rotary",),
+}
 
 
 def hide_unchosen(kernels: Kernels) -> None:
@@ -20,17 +24,22 @@ def hide_unchosen(kernels: Kernels) -> None:
 def apply_liger(model: Any, wanted: list[LigerKernel]) -> str:
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
+    wanted = [kernel for kernel in wanted if kernel is not LigerKernel.cross_entropy]  # that one is the loss's
     switches = {switch: switch in wanted for switch in LIGER_SWITCHES}
     switches["geglu"] = switches["swiglu"]  # the same kernel, for models whose gate is GELU
-    _apply_liger_kernel_to_instance(model, **switches)
+    try:
+        _apply_liger_kernel_to_instance(model, **switches)
+    except NotImplementedError as error:
+        raise Unsupported(f"Liger refuses this model: {error}") from error
 
     # For a model that it does not know, Liger only writes to the log.
     forwards = [module.forward for module in model.modules()]
+    forwards.append(getattr(sys.modules[type(model).__module__], "apply_rotary_pos_emb", None))
     swapped = [forward.__qualname__ for forward in forwards if _comes_from(forward, "liger_kernel")]
     counts = {k: sum(any(word in name for word in LIGER_CLASS_WORDS[k]) for name in swapped) for k in wanted}
     if missing := [kernel for kernel, count in counts.items() if not count]:
         raise Unsupported(f"Liger has no {' or '.join(missing)} for {model.config.model_type} models")
-    return "kernels: Liger replaced " + " and ".join(f"{n} {kernel} modules" for kernel, n in counts.items())
+    return "kernels: Liger replaced " + ", ".join(f"{n} {kernel}" for kernel, n in counts.items())
 
 
 def _comes_from(function: Any, package: str) -> bool:

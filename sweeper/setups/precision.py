@@ -24,13 +24,17 @@ def set_tf32(precision: Precision) -> None:
         os.environ["TRITON_F32_DEFAULT"] = "ieee"  # Triton's dot uses TF32 unless told
 
 
-def cast(model: Any, precision: Precision, frozen_too: bool) -> None:
-    """Cast the weights. `model.to` would round buffers too, such as RoPE's frequencies."""
+def cast(model: Any, precision: Precision, device: torch.device, frozen_too: bool) -> None:
+    """Cast the weights as they are moved, one by one. `model.to` would round buffers too, such as RoPE's."""
     keep_wide = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     for name, weight in model.named_parameters():
         wide = (weight.requires_grad and not precision.pure) or any(part in name for part in keep_wide)
-        if weight.is_floating_point() and (frozen_too or weight.requires_grad):
-            weight.data = weight.data.to(torch.float32 if wide else compute_dtype(precision))
+        dtype = torch.float32 if wide else compute_dtype(precision)
+        if frozen_too or weight.requires_grad:
+            weight.data = weight.data.to(device, dtype if weight.is_floating_point() else None)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
 
 
 def autocast(precision: Precision, device: torch.device) -> torch.autocast:

@@ -1,84 +1,66 @@
-"""A whole setup on one model. The order in which options are applied is written here and nowhere else."""
+"""A whole setup on one model. The order in which options are applied is written here and in the task's `apply`."""
 
-from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
+import torch
+
 from sweeper.records.config import CheckpointMode, Setup
-from sweeper.records.examples import Example
-from sweeper.setups import attention, batching, budget, kernels, loss, patch, precision
+from sweeper.setups import budget, precision
 from sweeper.setups.checkpointing import Checkpointer
-from sweeper.setups.head import Head
-from sweeper.setups.trace import Trace, probe_ids
+from sweeper.setups.compiling import Compiler
+from sweeper.setups.stand_ins import StandIns
+from sweeper.setups.trace import Trace
+from sweeper.setups.widening import widen_on_use
+from sweeper.workloads.task import Loss, Task
 
 
 class Recipe:
-    def __init__(self, model: Any, setup: Setup, add_adapter: Callable[[Any], None]) -> None:
-        """Change `model` in place. Its frozen weights must be marked already; `add_adapter` runs midway."""
-        self.model = model
-        self.setup = setup
-        self.device = model.device
+    def __init__(self, task: Task, model: Any, setup: Setup, device: torch.device, narrow: bool = False) -> None:
+        """Change `model` in place. Its frozen weights must be marked already; if `narrow`, they stay as they are."""
+        self.task, self.model, self.setup, self.device = task, model, setup, device
         self.budget = setup.budget_tokens
         self.proofs: list[str] = []
-        self.own_loss = False
+        self.stand_ins = StandIns()
+        self.offload = False  # keep activations in the host's memory
 
         precision.set_tf32(setup.precision)
-        precision.cast(model, setup.precision, frozen_too=True)
-        attention.apply(model, setup.attention)
-        if setup.kernels.liger:
-            self.proofs.append(kernels.apply_liger(model, setup.kernels.liger))
-        self.head = self._read_head()
-        if setup.kernels.patch:
-            self._patch(setup.kernels.patch)
-        add_adapter(model)
-        precision.cast(model, setup.precision, frozen_too=False)
-        self._prove_forward()
-        self.checkpointer = Checkpointer(model, setup)
+        precision.cast(model, setup.precision, device, frozen_too=not narrow)
+        if narrow:
+            widen_on_use(model, device)
+        task.apply(self)
+        precision.cast(model, setup.precision, device, frozen_too=False)
+        if narrow:
+            widen_on_use(model, device)  # again, for modules that a patch brought
+        with self.autocast():
+            task.probe(self)
+        self.compiler = Compiler(task.layers(model), setup.compile) if setup.compiled else None
+        self.checkpointer = Checkpointer(task.layers(model), setup)
 
-    def split(self, step: list[Example]) -> list[list[Example]]:
-        return budget.split_padded(step, self.budget)
+    def split(self, step: list[Any]) -> list[list[Any]]:
+        return (budget.split_packed if self.setup.packed else budget.split_padded)(step, self.budget)
 
-    def tokens(self, batch: list[Example]) -> int:
-        return budget.padded_tokens(batch)
+    def tokens(self, batch: list[Any]) -> int:
+        """Those that are computed, padding included."""
+        return sum(map(len, batch)) if self.setup.packed else budget.padded_tokens(batch)
 
-    def worst_batches(self, lengths: list[Example], step_tokens: int) -> list[list[Example]]:
+    def worst_batches(self, lengths: list[Any], step_tokens: int) -> list[list[Any]]:
         """The heaviest under the budget, and the heaviest that still escape checkpointing."""
-        room = min(self.budget, step_tokens)
-        batches = budget.heaviest(lengths, room)
-        if self.setup.checkpointing.mode is CheckpointMode.above:
-            kept = [example for example in lengths if len(example) <= self.checkpointer.threshold]
-            batches += budget.heaviest(kept, min(room, self.checkpointer.threshold))
+        heaviest = budget.heaviest_packed if self.setup.packed else budget.heaviest_padded
+        room, threshold = min(self.budget, step_tokens), self.checkpointer.threshold
+        batches = heaviest(lengths, room)
+        if self.setup.checkpointing.mode in (CheckpointMode.above, CheckpointMode.partial):
+            batches += heaviest([example for example in lengths if len(example) <= threshold], min(room, threshold))
         return list(map(list, dict.fromkeys(map(tuple, batches))))
 
-    def limit_tokens(self, tokens: int) -> None:
-        """Save memory from now on: shrink micro-batches to this size, and checkpoint any that are larger."""
-        self.budget = min(self.budget, tokens)
-        self.checkpointer.limit(tokens)
+    def loss(self, examples: list[Any], step_terms: int, detailed: bool = False) -> Loss:
+        """Dividing by the whole step's terms keeps the objective the same however the step is split."""
+        self.checkpointer.begin(self.tokens(examples))
+        with self.autocast(), torch.autograd.graph.save_on_cpu() if self.offload else nullcontext():
+            return self.task.share(self.model, examples, step_terms, detailed)
 
-    def loss(self, examples: list[Example], step_labels: int, by_token: bool = False) -> loss.Loss:
-        """Dividing by the whole step's labels keeps the objective the same however the step is split."""
-        batch = batching.pad(examples, self.device)
-        self.checkpointer.begin(batch.tokens)
-        with precision.autocast(self.setup.precision, self.device):
-            if self.own_loss:
-                return loss.models_own(self.head, batch, step_labels, by_token)
-            return loss.chunked(self.head, batch, step_labels)
+    def autocast(self) -> torch.autocast:
+        return precision.autocast(self.setup.precision, self.device)
 
-    def _read_head(self) -> Head:
-        with precision.autocast(self.setup.precision, self.device):
-            return Head(self.model)
-
-    def _patch(self, name: str) -> None:
-        before = patch.loss_entry_points(self.model)
-        self.proofs.append(patch.apply(self.model, name))
-        # The chunked loss would go around a patch to the model's own, and leave it unchecked.
-        self.own_loss = patch.loss_entry_points(self.model) != before
-        if self.own_loss:
-            self.proofs.append("loss: the patch changed the model's own, so that is used, unchunked")
-        else:
-            self.head = self._read_head()
-
-    def _prove_forward(self) -> None:
-        with precision.autocast(self.setup.precision, self.device), Trace() as trace:
-            self.model(input_ids=probe_ids(self.device), use_cache=False)
+    def prove_precision(self, trace: Trace) -> None:
         self.proofs.append(precision.prove(self.setup.precision, trace, self.device))
-        self.proofs.append(attention.prove(self.setup.attention, trace, bool(self.setup.kernels.patch)))

@@ -41,6 +41,7 @@ def inspect_model(workload: Workload, folder: Path | None) -> ModelFacts:
         # transformers' sdpa drops a soft cap on attention scores without a word.
         takes_sdpa=model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None),
         linear_attention="linear_attention" in (getattr(config, "layer_types", None) or ()),
+        experts=any(name.endswith(".experts") for name, _ in model.named_modules()),
     )
     with torch.device("meta"):
         add_adapter(model, workload.adapter)  # refuses targets that the model lacks

@@ -38,15 +38,14 @@ def skeleton(model: Model, config: Any) -> Any:
 
 
 def load_model(workload: Workload, folder: str | None, device: torch.device) -> Any:
-    """The model as stored, in train mode. Of a multimodal checkpoint, the text tower."""
+    """The model as stored, in train mode. Of a multimodal checkpoint, the text tower.
+
+    A checkpoint stays on the host: it may fit on the device only once it is cast.
+    """
     if not folder:
         return _seeded(skeleton(workload.model, load_config(workload, None)), workload.seed, device).train()
     model, loading = AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype="auto",
-        device_map=device,
-        trust_remote_code=workload.model.trust_remote_code,
-        output_loading_info=True,
+        folder, dtype="auto", trust_remote_code=workload.model.trust_remote_code, output_loading_info=True
     )
     if missing := sorted(loading["missing_keys"]):
         raise BadInput(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")

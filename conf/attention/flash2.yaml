@@ -1,0 +1,2 @@
+# Needs the package flash-attn.
+backend: flash2

@@ -1,0 +1,2 @@
+# Needs the package flash-attn-3.
+backend: flash3

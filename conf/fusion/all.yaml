@@ -1,0 +1,3 @@
+loss: true
+optimizer: true
+lora: fused

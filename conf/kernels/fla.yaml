@@ -1,0 +1,1 @@
+fla: true

@@ -1,0 +1,1 @@
+liger: [rms_norm, swiglu, rope, cross_entropy]

@@ -1,0 +1,2 @@
+dtype: bf16
+fp8: true

@@ -1,0 +1,47 @@
+"""How often each rule catches a planted fault, and how often it rejects an honest setup.
+
+    .venv/bin/python scripts/calibrate.py HuggingFaceTB/SmolLM2-135M
+    .venv/bin/python scripts/calibrate.py llama qwen2 moe gemma qwen3.5 --seeds 10
+
+A model is a Hub id or folder of the Llama kind, or one of the tests' tiny shapes.
+"""
+
+import argparse
+import sys
+import tempfile
+import warnings
+from collections import defaultdict
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from calibration import run_cases
+from lab import SHAPES, Lab
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("models", nargs="+")
+parser.add_argument("--seeds", type=int, default=1)
+options = parser.parse_args()
+warnings.simplefilter("ignore")
+
+by_case = defaultdict(list)
+for seed in range(options.seeds):
+    for model in options.models:
+        with tempfile.TemporaryDirectory() as home:
+            model_type = SHAPES[model]["model_type"] if model in SHAPES else "llama"
+            for outcome in run_cases(Lab(Path(home)), model_type, f"model={model}", f"seed={seed}"):
+                by_case[outcome.faulty, outcome.name].append(outcome)
+                if outcome.faulty != bool(outcome.ours):
+                    print(f"{model}, seed {seed}: {outcome}", file=sys.stderr)
+
+print("| case | runs | sweeper rejects | plain rule rejects | worst fp32 tensor | bf16 error / yardstick's |")
+print("|---|---|---|---|---|---|")
+for (faulty, name), outcomes in sorted(by_case.items(), key=lambda item: not item[0][0]):
+    checks = ", ".join(sorted({outcome.ours for outcome in outcomes if outcome.ours}))
+    ours, plain = sum(bool(outcome.ours) for outcome in outcomes), sum(outcome.plain_rejects for outcome in outcomes)
+    # The least that a fault showed, and the most that an honest setup did.
+    extreme = min if faulty else max
+    change = extreme((outcome.fp32_change for outcome in outcomes if outcome.fp32_change is not None), default=None)
+    ratio = extreme(outcome.rounding_ratio for outcome in outcomes)
+    cells = [f"{'fault' if faulty else 'honest'}: {name.replace('_', ' ')}", len(outcomes)]
+    cells += [f"{ours} ({checks})" if checks else 0, plain, "-" if change is None else f"{change:.1e}", f"{ratio:.2f}"]
+    print("|", " | ".join(map(str, cells)), "|")

@@ -1,0 +1,62 @@
+"""How fast the cells are against each other, and which of them are too close to call."""
+
+from itertools import takewhile
+from statistics import geometric_mean
+
+from sweeper import statistics
+from sweeper.judge.evidence import Evidence
+from sweeper.records.config import DeviceKind
+from sweeper.records.report import CellReport
+from sweeper.statistics import Ratio
+
+# A lead that no noise explains, and how far behind the baseline a cell can read and yet be clearly faster.
+FAR = {DeviceKind.cpu: 1.5, DeviceKind.cuda: 1.1}
+BEHIND = {DeviceKind.cpu: 1.2, DeviceKind.cuda: 1.0}
+MOST_LEADERS = 4
+
+
+class Race:
+    def __init__(self, evidence: Evidence, baseline: CellReport) -> None:
+        self.evidence, self.baseline, self.device = evidence, baseline, evidence.study.prepared.machine.kind
+        self.rounds: dict[str, list[float]] = {}
+
+    def ratio(self, row: CellReport, other: CellReport) -> Ratio:
+        if row is other:
+            return Ratio(1, 1, 1)
+        if row.id in self.rounds and other.id in self.rounds:
+            return statistics.paired(self.rounds[row.id], self.rounds[other.id], self.device)
+        own, others = (self.evidence.results[cell.id].speed for cell in (row, other))
+        assert own
+        assert others
+        first = statistics.speedup(own, others, self.device)
+        shift = _rate(row) / _rate(other) / first.value  # where a rematch has corrected one of them
+        return Ratio(shift * first.value, shift * first.low, shift * first.high)
+
+    def too_close(self, field: list[CellReport]) -> list[CellReport]:
+        """Of these cells, which qualify and are ranked by their first timing, those that need a rematch."""
+        slowest = _rate(field[0]) / FAR[self.device] if field else 0
+        if any(row is self.baseline for row in field):
+            slowest = max(slowest, _rate(self.baseline) / BEHIND[self.device])
+        near = list(takewhile(lambda row: _rate(row) >= slowest, field))
+        leaders = [row for row in near if row is not self.baseline][:MOST_LEADERS]
+        close = leaders + [row for row in near if row is self.baseline]
+        return close if len(close) > 1 else []
+
+    def take_rematch(self, close: list[CellReport]) -> bool:
+        """Correct these cells' speeds by a rematch among them, if there has been one."""
+        held = (self.evidence.result(cell).rounds for cell in reversed(self.evidence.study.cells))
+        rounds = next((rounds for rounds in held if all(row.id in rounds for row in close)), None)
+        if not (close and rounds):
+            return False
+        self.rounds = {row.id: rounds[row.id] for row in close}
+        # The rounds give ratios. Their level is set by the baseline, if it took part, which keeps other rows right.
+        anchors = [row for row in close if row is self.baseline] or close
+        paces = {row.id: 1 / geometric_mean(rounds[row.id]) for row in close}
+        level = geometric_mean([_rate(row) / paces[row.id] for row in anchors])
+        for row in close:
+            row.tokens_per_s, row.retimed = level * paces[row.id], True
+        return True
+
+
+def _rate(row: CellReport) -> float:
+    return row.tokens_per_s or 0

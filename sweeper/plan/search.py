@@ -1,0 +1,138 @@
+"""+experiment=auto: climbing from the baseline, one move at a time.
+
+The whole climb is replayed from the results on each call, up to the first cell that has not run. So it keeps no
+state, an interrupted search resumes, and a leader that later fails its twin is climbed around.
+"""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import replace
+
+from sweeper.errors import Unsupported
+from sweeper.judge.evidence import Evidence
+from sweeper.plan import fitting
+from sweeper.plan.cells import make_cell
+from sweeper.plan.defaults import resolve
+from sweeper.records import files
+from sweeper.records.config import Checkpointing, CheckpointMode, Settings
+from sweeper.records.manifest import Cell, Choice, Move, SearchSpace
+from sweeper.records.report import WorkloadReport
+from sweeper.setups.support import require_support
+
+WORTH_KEEPING = 1.01  # a smaller gain is noise, and not worth a less plain setup
+CLEAR_LOSS = 1.25  # times the leader's time for the first step
+
+
+class _NotRun(Exception):
+    def __init__(self, cells: list[Cell]) -> None:
+        self.cells = cells
+
+
+def next_cells(evidence: Evidence, report: WorkloadReport, settings: Settings) -> list[Cell]:
+    if not (space := evidence.study.request.search) or evidence.out_of_time():
+        return []
+    try:
+        _Climb(evidence, report, settings, space).run()
+    except _NotRun as wanted:
+        return wanted.cells
+    return []
+
+
+class _Climb:
+    def __init__(self, evidence: Evidence, report: WorkloadReport, settings: Settings, space: SearchSpace) -> None:
+        self.evidence, self.space, self.timing = evidence, space, settings.timing
+        self.prepared, self.limit_gb = evidence.study.prepared, report.memory_limit_gb
+        self.rows = {row.id: row for row in report.cells}
+        self.known = {files.digest(cell.choice.setup): cell for cell in evidence.study.cells if cell.timing}
+        self.seen: list[Cell] = []
+        # Options given on the command line are where the climb starts. Choices are kept as they were composed,
+        # since what a setup leaves open, such as its attention, can change with a move.
+        request = evidence.study.request
+        self.choice = request.baseline
+        self.leader = self._cell(request.baseline)
+        self._try(request.candidates)
+
+    def run(self) -> None:
+        for budget in reversed(self.space.budgets):  # a baseline that does not fit is first made to
+            if self._too_large(self.leader) and self._tokens(budget) < self.leader.choice.setup.budget_tokens:
+                self._try([_moved(self.choice, budget)], settle_for_less=True)
+        for move in self.space.moves:
+            if move == "memory":
+                self._spend_memory()
+            else:
+                self._try([_moved(self.choice, alternative) for alternative in move])
+
+    def _spend_memory(self) -> None:
+        """Checkpoint less: as little as is predicted to fit, and again as each measurement sharpens the prediction."""
+        tried: set[int] = set()
+        while True:
+            kin = [(cell, self.rows[cell.id]) for cell in self.seen]
+            sizes = {self._tokens(budget): budget for budget in self.space.budgets}
+            size = fitting.largest_fitting(list(sizes), self.leader, kin, self.prepared, self.limit_gb)
+            if size is None or size in tried:
+                return
+            tried.add(size)
+            self._try(list(self._keeping(sizes[size])))
+
+    def _keeping(self, budget: Move) -> Iterator[Choice]:
+        """Setups that keep the activations of this many tokens."""
+        choice = deepcopy(self.choice)
+        choice.setup.checkpointing = Checkpointing(CheckpointMode.partial)
+        choice.options["checkpointing"] = "partial"
+        choice.tweaks = [tweak for tweak in choice.tweaks if not tweak.startswith("checkpointing.")]
+        yield _moved(choice, budget)
+        # Micro-batches that small leave a GPU waiting for Python; larger ones, partly checkpointed, may do better.
+        if self._tokens(budget) < min(fitting.BUSY_TOKENS, self.leader.choice.setup.budget_tokens):
+            choice.setup.checkpointing.threshold = budget.choice.setup.budget_tokens
+            yield replace(
+                choice, tweaks=[*choice.tweaks, f"checkpointing.threshold={budget.choice.setup.budget_tokens}"]
+            )
+
+    def _try(self, choices: list[Choice], settle_for_less: bool = False) -> None:
+        cells = [(choice, cell) for choice in choices if self._can_run(cell := self._cell(choice))]
+        speed = self.evidence.result(self.leader).speed
+        give_up_s = CLEAR_LOSS * speed.passes_s[0][0] if speed and self._speed(self.leader) else None
+        if missing := [cell for _, cell in cells if cell.id not in self.rows]:
+            raise _NotRun([replace(cell, parent=self.leader.id, give_up_s=give_up_s) for cell in missing])
+        self.seen += [cell for _, cell in cells]
+        bar = WORTH_KEEPING * self._speed(self.leader)
+        for choice, cell in sorted(cells, key=lambda pair: self._speed(pair[1])):
+            if self._speed(cell) > bar or settle_for_less:
+                self.choice, self.leader = choice, cell
+
+    def _cell(self, choice: Choice) -> Cell:
+        cell = make_cell(
+            "candidate", resolve(replace(choice, name=None, when=None), self.prepared), self.prepared, self.timing
+        )
+        return self.known.get(files.digest(cell.choice.setup), cell)
+
+    def _can_run(self, cell: Cell) -> bool:
+        try:  # what is installed where the cell runs, only the cell can tell
+            require_support(cell.choice.setup, self.prepared.model, self.prepared.machine.kind, False, bool)
+        except Unsupported:
+            return False
+        return True
+
+    def _speed(self, cell: Cell) -> float:
+        """Zero for a cell that could not win."""
+        row = self.rows[cell.id]
+        return row.tokens_per_s or 0 if row.verdict == "equivalent" and not self._too_large(cell) else 0
+
+    def _too_large(self, cell: Cell) -> bool:
+        return fitting.too_large(self.rows[cell.id], self.limit_gb)
+
+    def _tokens(self, budget: Move) -> int:
+        return max(1, budget.choice.setup.budget_tokens // self.prepared.workload.shrink)
+
+
+def _moved(choice: Choice, move: Move) -> Choice:
+    def of_group(tweak: str) -> bool:
+        return tweak.lstrip("+").partition(".")[0] in move.groups
+
+    setup = replace(choice.setup, **{group: getattr(move.choice.setup, group) for group in move.groups})
+    options = choice.options | {group: move.choice.options[group] for group in move.groups}
+    tweaks = [tweak for tweak in choice.tweaks if not of_group(tweak)] + move.choice.tweaks
+    if (patch := choice.setup.kernels.patch) and not setup.kernels.patch:  # a user's patch is no option to trade
+        setup.kernels = replace(setup.kernels, patch=patch)
+        tweaks.append(f"kernels.patch={patch}")
+    return Choice(setup, options, tweaks)

@@ -1,0 +1,86 @@
+"""Linear-attention layers: fla's kernels, and a state that starts afresh with each packed example."""
+
+import inspect
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sweeper.errors import Unsupported
+from sweeper.records.config import Setup
+from sweeper.setups.batching import BOUNDS, Bounds
+from sweeper.setups.stand_ins import StandIns
+
+# The functions through which transformers' gated delta networks compute, in the module of each such model.
+DELTA_RULE, CONVOLUTION = "torch_chunk_gated_delta_rule", "causal_conv1d_fn"
+
+
+def apply(model: Any, setup: Setup, stand_ins: StandIns) -> str:
+    source = sys.modules[type(model).__module__]
+    if not (hasattr(source, DELTA_RULE) and hasattr(source, CONVOLUTION)):
+        raise Unsupported("packing and fla need a gated delta network, and this model's linear attention is not one")
+    for name, replacement in ((DELTA_RULE, _delta_rule), (CONVOLUTION, _convolution)):
+        plain = inspect.unwrap(getattr(source, name))
+        wrapper: Any = torch.compiler.disable(partial(replacement, plain, stand_ins if setup.kernels.fla else None))
+        setattr(source, name, _remembering(plain, wrapper))
+    return f"kernels: the delta rule and the convolution are {'fla' if setup.kernels.fla else 'transformers'}'s"
+
+
+def _remembering(plain: Any, wrapper: Any) -> Any:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(*args, **kwargs)
+
+    function.__wrapped__ = plain  # type: ignore[attr-defined]
+    return function
+
+
+def _delta_rule(plain: Any, fla: StandIns | None, *qkv: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
+    bounds = _bounds(qkv[0], options)
+    normalise = {"use_qk_l2norm_in_kernel": options.get("use_qk_l2norm_in_kernel", False)}
+    if options.get("output_final_state") or options.get("initial_state") is not None:  # generating
+        return plain(*qkv, g=g, beta=beta, **options)
+
+    def stand_in(*tensors: Tensor) -> Tensor:
+        sequences = zip(*(_split(tensor, bounds, dim=1) for tensor in tensors), strict=True)
+        return torch.cat([plain(*sequence, **normalise)[0] for sequence in sequences], dim=1)
+
+    def kernel(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+        if (groups := value.shape[2] // query.shape[2]) > 1:
+            query, key = query.repeat_interleave(groups, dim=2), key.repeat_interleave(groups, dim=2)
+        return chunk_gated_delta_rule(query, key, value, g, beta, **normalise, **_for_fla(bounds))[0]
+
+    return fla.run("fla's delta rule", kernel, stand_in, *qkv, g, beta) if fla else stand_in(*qkv, g, beta), None
+
+
+def _convolution(
+    plain: Any, fla: StandIns | None, x: Tensor, weight: Tensor, bias: Any = None, **options: Any
+) -> Tensor:
+    bounds, activation = _bounds(x, options), options.get("activation")
+
+    def stand_in(x: Tensor, weight: Tensor) -> Tensor:
+        own_bias = None if bias is None else bias.to(weight.dtype)
+        return torch.cat([plain(part, weight, own_bias, activation) for part in _split(x, bounds, dim=2)], dim=2)
+
+    def kernel(x: Tensor, weight: Tensor) -> Tensor:
+        from fla.modules.convolution import causal_conv1d
+
+        return causal_conv1d(x.mT, weight, bias, activation=activation, **_for_fla(bounds))[0].mT
+
+    return fla.run("fla's convolution", kernel, stand_in, x, weight) if fla and bounds else stand_in(x, weight)
+
+
+def _bounds(tensor: Tensor, options: dict[str, Any]) -> Bounds | None:
+    """The rows of a padded batch are apart already."""
+    return options.get(BOUNDS) if len(tensor) == 1 else None
+
+
+def _split(tensor: Tensor, bounds: Bounds | None, dim: int) -> tuple[Tensor, ...]:
+    return tensor.split(bounds.lengths, dim) if bounds else (tensor,)
+
+
+def _for_fla(bounds: Bounds | None) -> dict[str, Tensor]:
+    return {"cu_seqlens": bounds.offsets} if bounds else {}

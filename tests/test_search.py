@@ -1,0 +1,136 @@
+"""The search, against exhaustive grids on simulated costs with noise."""
+
+import random
+from dataclasses import replace
+from itertools import product
+
+import pytest
+from lab import Lab, row
+
+from sweeper.judge.evidence import Evidence
+from sweeper.judge.study import judge
+from sweeper.plan.cells import plan_study
+from sweeper.plan.stages import next_stage
+from sweeper.records.config import Backend, CheckpointMode, DeviceKind, Dtype, Select
+from sweeper.records.machine import Machine
+from sweeper.records.results import Distances, Fingerprints, Memory, Result, Speed
+
+CARD = Machine(DeviceKind.cuda, "a card", 80)
+SIZES = [1024, 2048, 4096, 8192, 12288, 16384, 32768]
+
+
+class World:
+    """Each option changes the time by a factor of its own, and some of them hurt."""
+
+    def __init__(self, seed):
+        self.random = draw = random.Random(seed)
+        self.packed, self.fused = draw.uniform(0.75, 0.95), draw.uniform(0.8, 1.05)
+        self.liger, self.compiled, self.cudnn = (draw.uniform(0.75, 1.1) for _ in range(3))
+        self.fixed_gb, self.gb_a_token = draw.uniform(6, 16), draw.uniform(0.003, 0.007)
+
+    def cost(self, packed, fused, layers, cudnn, budget, kept):
+        """Seconds a step, and GB."""
+        factors = packed and self.packed, fused and self.fused, cudnn and self.cudnn, layers and getattr(self, layers)
+        seconds = 1 + 0.4 * max(0, 1 - kept / budget) + 400 / budget
+        for factor in filter(None, factors):
+            seconds *= factor
+        return seconds, self.fixed_gb + budget * 2e-4 + kept * self.gb_a_token * (0.7 if layers else 1)
+
+    def of(self, setup):
+        layers = "compiled" if setup.compiled else "liger" if setup.kernels.liger else None
+        kept = 0 if setup.checkpointing.mode is CheckpointMode.full else setup.threshold_tokens
+        cudnn = setup.attention.backend is Backend.cudnn
+        return self.cost(setup.packed, setup.fusion.loss, layers, cudnn, setup.budget_tokens, kept)
+
+    def best(self, limit_gb):
+        grid = product((0, 1), (0, 1), (None, "liger", "compiled"), (0, 1), SIZES)
+        costs = (self.cost(*point, kept) for point in grid for kept in (0, point[-1]))
+        return min(seconds for seconds, gb in costs if gb <= limit_gb)
+
+    def run(self, cell, evidence, faulty):
+        setup = cell.choice.setup
+        (seconds, gb), result = self.of(setup), Result("ok", machine=CARD, total_s=60)
+        noisy = lambda: seconds * self.random.gauss(1, 0.005)  # noqa: E731
+        if cell.contenders:
+            setups = {other.id: other.choice.setup for other in evidence.study.cells}
+            result.rounds = {
+                key: [self.of(setups[key])[0] * self.random.gauss(1, 0.005) for _ in range(4)]
+                for key in cell.contenders
+            }
+        elif cell.timing and gb > CARD.memory_gb:
+            result = Result("oom", "out of memory")
+        else:
+            result.fingerprints = Fingerprints("w", "e", cell.id)
+            error = (0.01 if faulty(setup) else 1e-6) if setup.precision.dtype is Dtype.fp32 else 0.05
+            evidence.distances[cell.id] = Distances([], 0, 0, [], ["w"], [1], [1], [1], [error], [])
+            if cell.timing:
+                result.speed, result.memory = Speed([1000], [seconds], [[noisy()], [noisy()]], 0), Memory(gb, gb)
+        evidence.results[cell.id] = result
+
+
+@pytest.fixture(scope="module")
+def search(tmp_path_factory):
+    lab = Lab(tmp_path_factory.mktemp("search"))
+    planned = lab.plan("+experiment=auto", "timing.rematch_seconds=60")
+    model = replace(planned.prepared.model, hidden=2560, layers=36)
+    workload = replace(planned.prepared.workload, step_tokens=32768)
+    prepared = replace(planned.prepared, machine=CARD, model=model, workload=workload)
+
+    def run(world, limit_gb, minutes=None, faulty=lambda setup: False):
+        settings = replace(lab.manifest.settings, select=Select(limit_gb))
+        request = replace(planned.request, search=replace(planned.request.search, minutes=minutes))
+        evidence = Evidence(plan_study(request, prepared, settings), {}, {})
+        while cells := next_stage(evidence, settings):
+            evidence.study.cells += [cell for cell in cells if cell not in evidence.study.cells]
+            for cell in cells:
+                world.run(cell, evidence, faulty)
+            evidence = replace(evidence)
+        report = judge(evidence, settings)
+        return report, next(cell.choice.setup for cell in evidence.study.cells if cell.id == report.winner)
+
+    return run
+
+
+@pytest.mark.parametrize("limit_gb", [72, 40, 24])
+def test_it_ends_within_3_percent_of_the_best_that_fits_in_few_cells(search, limit_gb):
+    for seed in range(25):
+        world = World(seed)
+        report, winner = search(world, limit_gb)
+        seconds, gb = world.of(winner)
+        assert gb <= limit_gb
+        assert seconds <= 1.03 * world.best(limit_gb), seed
+        assert sum(cell.competes for cell in report.cells) <= 14
+        assert not any(cell.status == "oom" for cell in report.cells)
+
+
+def test_the_way_from_baseline_to_winner_multiplies_up_to_the_speedup(search):
+    report, _ = search(World(1), 72)
+    total = 1
+    for stride in report.way:
+        total *= stride.gain
+    assert [stride.change for stride in report.way[:2]] == ["baseline", "attention=flash batching=packed"]
+    assert total == pytest.approx(report.speedup)
+
+
+def test_a_leader_that_fails_its_twin_does_not_win(search):
+    world = World(1)
+    world.liger, world.compiled = 0.6, 1.2
+    report, winner = search(world, 72, faulty=lambda setup: bool(setup.kernels.liger))
+    assert not winner.kernels.liger
+    assert winner.checkpointing.mode is CheckpointMode.partial
+    assert any("every cell with kernels=liger-all fails" in (cell.reason or "") for cell in report.cells)
+
+
+def test_the_allowance_stops_it_with_a_checked_winner(search):
+    report, _ = search(World(1), 72, minutes=4.5)
+    assert sum(cell.competes for cell in report.cells) == 3
+    assert any("used up its 4.5 minutes" in warning for warning in report.warnings)
+
+
+def test_a_real_search_skips_what_cannot_run_here(lab):
+    moves = "search.moves=[[batching=packed],[kernels=liger-all],[memory]]".replace("=packed", "\\=packed")
+    workload = lab.sweep("+experiment=auto", moves.replace("=liger", "\\=liger"))
+    assert workload.winner
+    assert {cell.status for cell in workload.cells} == {"ok"}
+    assert row(workload, "batching=packed", "checkpointing=full").verdict == "equivalent"
+    assert any("checkpointing=partial" in cell.overrides for cell in workload.cells)
