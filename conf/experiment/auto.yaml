@@ -5,6 +5,7 @@ search:
   moves:
     - [batching=packed]
     - [fusion=all]
+    - [memory]
     - [kernels=liger-all]
     - [memory]
     - [attention=cudnn]

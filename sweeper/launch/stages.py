@@ -51,6 +51,7 @@ def stage(folder: Folder, manifest: Manifest) -> list[str]:
     if not jobs:
         for study in manifest.studies:
             cells = next_stage(gather(folder, study), manifest.settings)
+            assert not any(folder.cell(cell.id).result.exists() for cell in cells), "a stage would repeat for ever"
             known = {cell.id for cell in study.cells}
             study.cells += [cell for cell in cells if cell.id not in known]
             jobs += [Job(cell, study.prepared, manifest.cwd, study.cells[0].id) for cell in cells]

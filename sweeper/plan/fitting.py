@@ -1,5 +1,6 @@
 """Predicting memory. A cell's peak is close to linear in the tokens whose activations it keeps."""
 
+import math
 from dataclasses import replace
 
 from sweeper.records.config import Budget, Checkpointing, CheckpointMode, Dtype, Setup
@@ -22,22 +23,24 @@ def largest_fitting(
     """Of these numbers of tokens, the most that the leader's kernels could keep, and that a step has a use for."""
     step_tokens = prepared.workload.step_tokens or 0
     useful = [size for size in sizes if size < step_tokens] + [size for size in sizes if size >= step_tokens][:1]
-    kin = [(_kept(cell.choice.setup), row) for cell, row in seen if _kernels(cell) == _kernels(leader)]
-    peaks = {kept: row.peak_memory_gb for kept, row in kin if row.peak_memory_gb}
-    ceiling = min((kept for kept, row in kin if kept and too_large(row, limit_gb)), default=float("inf"))
-    if not peaks or not limit_gb:
+    kin = [(cell.choice.setup, row) for cell, row in seen if _kernels(cell) == _kernels(leader)]
+    ceiling = min((_kept(setup) for setup, row in kin if _kept(setup) and too_large(row, limit_gb)), default=math.inf)
+    floor_gb = min((row.peak_memory_gb for _, row in seen if row.peak_memory_gb), default=None)
+    if not (floor_gb and limit_gb):
         return None
 
-    # A fully checkpointed cell holds more than a line through the others would say, so alone it errs on the safe side.
-    *fewer, most = sorted(peaks)
+    peaks = {_kept(s): row.peak_memory_gb for s, row in kin if row.peak_memory_gb and _kept(s) == s.budget_tokens}
+    bytes_a_value = 4 if leader.choice.setup.precision.dtype is Dtype.fp32 else 2
+    gb_a_token = KEPT_WIDTHS * prepared.model.hidden * prepared.model.layers * bytes_a_value / 1e9
+    *fewer, most = sorted(peaks) or [0]
     if fewer:
         gb_a_token = (peaks[most] - peaks[fewer[-1]]) / (most - fewer[-1])
-    else:
-        bytes_a_value = 4 if leader.choice.setup.precision.dtype is Dtype.fp32 else 2
-        gb_a_token = KEPT_WIDTHS * prepared.model.hidden * prepared.model.layers * bytes_a_value / 1e9
-    fitting = [size for size in useful if size < ceiling and peaks[most] + gb_a_token * (size - most) <= limit_gb]
-    # Where the guess leaves no room, the smallest size is what can correct it.
-    return max(fitting, default=None if fewer or useful[0] >= ceiling else useful[0])
+    elif most:  # the floor is a checkpointed cell's, and so too high: a slope from it is too low
+        gb_a_token = max((peaks[most] - floor_gb) / most, gb_a_token / 2)
+    from_gb = peaks.get(most, floor_gb)
+    fitting = [size for size in useful if size < ceiling and from_gb + gb_a_token * (size - most) <= limit_gb]
+    # Where a mere guess leaves no room, the smallest size is what can correct it.
+    return max(fitting, default=None if peaks or useful[0] >= ceiling else useful[0])
 
 
 def _kept(setup: Setup) -> int:

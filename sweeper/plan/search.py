@@ -20,6 +20,7 @@ from sweeper.records.report import WorkloadReport
 from sweeper.setups.support import require_support
 
 WORTH_KEEPING = 1.01  # a smaller gain is noise, and not worth a less plain setup
+CLOSE = 1.08
 CLEAR_LOSS = 1.25  # times the leader's time for the first step
 
 
@@ -43,7 +44,7 @@ class _Climb:
         self.evidence, self.space, self.timing = evidence, space, settings.timing
         self.prepared, self.limit_gb = evidence.study.prepared, report.memory_limit_gb
         self.rows = {row.id: row for row in report.cells}
-        self.known = {files.digest(cell.choice.setup): cell for cell in evidence.study.cells if cell.timing}
+        self.known = {files.digest(cell.choice.setup): cell for cell in evidence.study.cells if cell.competes}
         self.seen: list[Cell] = []
         # Options given on the command line are where the climb starts. Choices are kept as they were composed,
         # since what a setup leaves open, such as its attention, can change with a move.
@@ -60,7 +61,18 @@ class _Climb:
             if move == "memory":
                 self._spend_memory()
             else:
-                self._try([_moved(self.choice, alternative) for alternative in move])
+                self._move([_moved(self.choice, alternative) for alternative in move])
+
+    def _move(self, choices: list[Choice]) -> None:
+        """A move that gains nothing but frees memory is judged once that memory has been spent."""
+        before = self.leader
+        for choice, cell in self._try(choices):
+            best, peaks = (self.choice, self.leader), [self.rows[c.id].peak_memory_gb or 0 for c in (cell, before)]
+            if self.leader is before and CLOSE * self._speed(cell) > self._speed(before) and CLOSE * peaks[0] < peaks[1]:
+                self.choice, self.leader = choice, cell
+                self._spend_memory()
+                if self._speed(self.leader) <= WORTH_KEEPING * self._speed(before):
+                    self.choice, self.leader = best
 
     def _spend_memory(self) -> None:
         """Checkpoint less: as little as is predicted to fit, and again as each measurement sharpens the prediction."""
@@ -88,7 +100,7 @@ class _Climb:
                 choice, tweaks=[*choice.tweaks, f"checkpointing.threshold={budget.choice.setup.budget_tokens}"]
             )
 
-    def _try(self, choices: list[Choice], settle_for_less: bool = False) -> None:
+    def _try(self, choices: list[Choice], settle_for_less: bool = False) -> list[tuple[Choice, Cell]]:
         cells = [(choice, cell) for choice in choices if self._can_run(cell := self._cell(choice))]
         speed = self.evidence.result(self.leader).speed
         give_up_s = CLEAR_LOSS * speed.passes_s[0][0] if speed and self._speed(self.leader) else None
@@ -99,6 +111,7 @@ class _Climb:
         for choice, cell in sorted(cells, key=lambda pair: self._speed(pair[1])):
             if self._speed(cell) > bar or settle_for_less:
                 self.choice, self.leader = choice, cell
+        return cells
 
     def _cell(self, choice: Choice) -> Cell:
         cell = make_cell(
