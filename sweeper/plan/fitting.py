@@ -36,7 +36,7 @@ def largest_fitting(
     if fewer:
         gb_a_token = (peaks[most] - peaks[fewer[-1]]) / (most - fewer[-1])
     elif most:  # the floor is a checkpointed cell's, and so too high: a slope from it is too low
-        gb_a_token = max((peaks[most] - floor_gb) / most, gb_a_token / 2)
+        gb_a_token = max((peaks[most] - floor_gb) / most, gb_a_token / 3)
     from_gb = peaks.get(most, floor_gb)
     fitting = [size for size in useful if size < ceiling and from_gb + gb_a_token * (size - most) <= limit_gb]
     # Where a mere guess leaves no room, the smallest size is what can correct it.

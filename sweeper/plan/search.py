@@ -19,8 +19,7 @@ from sweeper.records.manifest import Cell, Choice, Move, SearchSpace
 from sweeper.records.report import WorkloadReport
 from sweeper.setups.support import require_support
 
-WORTH_KEEPING = 1.01  # a smaller gain is noise, and not worth a less plain setup
-CLOSE = 1.08
+CLOSE = 1.08  # in speed or in memory, a smaller factor than this is no clear difference
 CLEAR_LOSS = 1.25  # times the leader's time for the first step
 
 
@@ -71,7 +70,7 @@ class _Climb:
             if self.leader is before and CLOSE * self._speed(cell) > self._speed(before) and CLOSE * peaks[0] < peaks[1]:
                 self.choice, self.leader = choice, cell
                 self._spend_memory()
-                if self._speed(self.leader) <= WORTH_KEEPING * self._speed(before):
+                if self._speed(self.leader) <= self._speed(before):
                     self.choice, self.leader = best
 
     def _spend_memory(self) -> None:
@@ -107,7 +106,7 @@ class _Climb:
         if missing := [cell for _, cell in cells if cell.id not in self.rows]:
             raise _NotRun([replace(cell, parent=self.leader.id, give_up_s=give_up_s) for cell in missing])
         self.seen += [cell for _, cell in cells]
-        bar = WORTH_KEEPING * self._speed(self.leader)
+        bar = self._speed(self.leader)
         for choice, cell in sorted(cells, key=lambda pair: self._speed(pair[1])):
             if self._speed(cell) > bar or settle_for_less:
                 self.choice, self.leader = choice, cell
