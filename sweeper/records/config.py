@@ -26,6 +26,9 @@ class Data:
     path: str | None = None
     lengths: str | None = None  # with no path: a CSV of `tokens,labelled_last`, to be filled with synthetic ids
     max_length: Count | None = None  # null: the model's context
+    columns: dict[str, str] = field(default_factory=dict)  # ours -> the file's, such as {prompt: question}
+    subset: str | None = None  # of a Hub data set
+    split: str = "train"
 
 
 class AdapterKind(StrEnum):
