@@ -14,6 +14,7 @@ defaults:
   - batching: padded
   - compile: none
   - fusion: none
+  - parallel: none
   - launcher: local
 
 hydra:

@@ -1,6 +1,7 @@
 """Users' patches, honest and otherwise."""
 
 import inspect
+import time
 import types
 
 import torch
@@ -90,3 +91,8 @@ def overflows_on_other_data(model):
 
 def drifts_on_other_data(model):
     on_other_data(model, lambda output: output * 10)
+
+
+def faint_noise(model):
+    generator = torch.Generator().manual_seed(time.time_ns())
+    model.model.norm.register_forward_hook(lambda m, a, x: x + 1e-6 * torch.randn(x.shape, generator=generator))

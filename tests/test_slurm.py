@@ -122,6 +122,12 @@ def test_cancel_stops_a_detached_sweep_and_resume_completes_it(cluster, tmp_path
     assert len(list(tmp_path.glob("my out/superseded/*"))) == 1
 
 
+def test_a_cell_of_two_processes_gets_two_gpus(cluster, tmp_path):
+    done = cluster.run(*SLURM, "parallel=ddp", "launcher.gres=gpu:1", cwd=tmp_path)
+    assert row(report_in(tmp_path / "my out")).verdict == "equivalent", done.stderr
+    assert ["--gres=gpu:2" in text for text in scripts(tmp_path)] == [False, True]
+
+
 def test_the_login_node_does_not_decide_for_the_compute_nodes(cluster, tmp_path):
     done = cluster.run("launcher=slurm", "--dry-run", cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
     assert "precision=bf16 kernels=none checkpointing=full budget=16k" in done.stdout

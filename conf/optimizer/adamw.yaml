@@ -1,1 +1,1 @@
-lr: 1.0e-5
+kind: adamw

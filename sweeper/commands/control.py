@@ -37,7 +37,7 @@ def status(path: str) -> int:
             place, job = folder.cell(cell.id), slurm.record.cells.get(cell.id)
             state, detail = str(statuses[cell.id]), ""
             if result := place.read_result():
-                detail = outcome(result)
+                detail = outcome(result, study.prepared.model.unit)
             elif state == "pending" and (job in jobs or (driven and not job)):
                 detail = phase(place)
                 state = "running" if detail else "queued"

@@ -3,14 +3,17 @@
 import math
 from collections.abc import Iterator
 from itertools import chain, cycle
+from typing import TypeVar
 
-from sweeper.records.examples import Example, Steps
+from sweeper.records.examples import Example, Item, Steps
+
+T = TypeVar("T", Example, Item)
 
 LATER_SHARE = 8  # the later checked step looks for stale state, which a small step shows as well
 LENGTH_RESOLUTION = 1.02  # the worst micro-batch is then found to within 2% of its tokens
 
 
-def make_steps(shuffled: list[Example], extra: list[Example], step_tokens: int, timed_steps: int) -> Steps:
+def make_steps(shuffled: list[T], extra: list[T], step_tokens: int, timed_steps: int) -> Steps:
     """`extra` examples can be the longest, but are no fair sample of the data, so they are not timed."""
     everything = sorted(shuffled + extra, key=lambda example: (len(example), example.labels))
     longest = everything[-1]
@@ -24,9 +27,9 @@ def make_steps(shuffled: list[Example], extra: list[Example], step_tokens: int, 
     return Steps(check, later, [next(steps) for _ in range(timed_steps)], list(by_length.values()))
 
 
-def _cut(examples: Iterator[Example], step_tokens: int, at_least: int) -> Iterator[list[Example]]:
+def _cut(examples: Iterator[T], step_tokens: int, at_least: int) -> Iterator[list[T]]:
     """Each step ends at the boundary between examples that is nearest to `step_tokens`."""
-    step: list[Example] = []
+    step: list[T] = []
     tokens = 0
     for example in examples:
         if len(step) >= at_least and tokens + len(example) / 2 > step_tokens:

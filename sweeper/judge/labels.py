@@ -15,8 +15,8 @@ def labels(study: Study) -> dict[str, str]:
             return f"control: {cell.choice.name}"
         words = " ".join(word for word in cell.choice.overrides if word not in shared)
         words = words or f"precision={cell.choice.options['precision']}"
-        if not cell.timing:
-            return f"twin: {words}"
+        if not cell.competes:
+            return f"{cell.roles[0]}: {words}"
         return f"{cell.choice.name}: {words}" if cell.choice.name else words
 
     return {cell.id: label(cell) for cell in study.cells}

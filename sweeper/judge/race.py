@@ -33,14 +33,17 @@ class Race:
         return Ratio(shift * first.value, shift * first.low, shift * first.high)
 
     def too_close(self, field: list[CellReport]) -> list[CellReport]:
-        """Of these cells, which qualify and are ranked by their first timing, those that need a rematch."""
+        """Of these cells, which qualify and are ranked by their first timing, those that need a rematch.
+
+        A rematch gives each contender one process, so cells that have several go by their first timing.
+        """
         slowest = _rate(field[0]) / FAR[self.device] if field else 0
         if any(row is self.baseline for row in field):
             slowest = max(slowest, _rate(self.baseline) / BEHIND[self.device])
         near = list(takewhile(lambda row: _rate(row) >= slowest, field))
         leaders = [row for row in near if row is not self.baseline][:MOST_LEADERS]
         close = leaders + [row for row in near if row is self.baseline]
-        return close if len(close) > 1 else []
+        return close if len(close) > 1 and all(row.options["parallel"] == "none" for row in close) else []
 
     def take_rematch(self, close: list[CellReport]) -> bool:
         """Correct these cells' speeds by a rematch among them, if there has been one."""

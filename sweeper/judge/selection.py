@@ -15,7 +15,7 @@ def qualify(rows: list[CellReport], baseline: CellReport, limit_gb: float | None
     sound = [row for row in rank(rows) if row.competes and row.verdict == "equivalent"]
     device = baseline.device if baseline.status == "ok" else next((row.device for row in sound), None)
     for row in sound:
-        row.reason = _bar(row, device, limit_gb)
+        row.reason = _bar(row, device, baseline.processes, limit_gb)
     return [row for row in sound if not row.reason]
 
 
@@ -47,9 +47,11 @@ def choose(
     return None
 
 
-def _bar(row: CellReport, device: str | None, limit_gb: float | None) -> str | None:
+def _bar(row: CellReport, device: str | None, processes: int, limit_gb: float | None) -> str | None:
     if row.device != device:
         return f"timed on {row.device}, so it cannot be ranked against cells timed on {device}"
+    if row.processes != processes:
+        return f"takes {row.processes} devices and the baseline {processes}, so it is not ranked; see baseline.parallel"
     if limit_gb is not None and row.peak_memory_gb is not None and row.peak_memory_gb > limit_gb:
         return f"needs {row.peak_memory_gb:.3g} GB, over the limit of {limit_gb:.3g} GB"
     return None

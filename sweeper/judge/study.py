@@ -7,12 +7,14 @@ from sweeper.judge.blame import blame
 from sweeper.judge.evidence import PENDING, Evidence
 from sweeper.judge.labels import labels
 from sweeper.judge.race import Race
+from sweeper.judge.repeats import compare_repeats
 from sweeper.judge.verdicts import assess
 from sweeper.judge.warnings import warnings
 from sweeper.records.config import Condition, Settings
 from sweeper.records.report import CellReport, WorkloadReport
 
 DEFAULT_MEMORY_SHARE = 0.9
+QUIET = ("ok", "unsupported", "skipped")  # a helping cell is listed only if it went wrong
 
 
 def judge(evidence: Evidence, settings: Settings, controls: Sequence[Evidence] = ()) -> WorkloadReport:
@@ -27,15 +29,18 @@ def judge(evidence: Evidence, settings: Settings, controls: Sequence[Evidence] =
     close = race.too_close(field)
     undecided = [] if race.take_rematch(close) else close
     for row in rows.values():
-        if row.tokens_per_s and baseline.tokens_per_s and row.device == baseline.device:
+        row.tokens_per_s_per_gpu = row.tokens_per_s and row.tokens_per_s / row.processes
+        alike = (row.device, row.processes) == (baseline.device, baseline.processes)
+        if row.tokens_per_s and baseline.tokens_per_s and alike:
             ratio = race.ratio(row, baseline)
             row.speedup, row.speedup_interval = ratio.value, (ratio.low, ratio.high)
     winner = selection.choose(field, baseline, settings.select.min_gain, race.ratio)
     blame(list(rows.values()))
+    compare_repeats(evidence, rows)
     _add_to_reasons(evidence, rows)
 
     foreign = [row for other in controls for row in assess_all(other, settings).values()]
-    listed = [row for row in rows.values() if "rematch" not in row.roles or row.status != "ok"]
+    listed = [row for row in rows.values() if row.roles[0] not in ("rematch", "repeat") or row.status not in QUIET]
     ranked = selection.rank(listed + [row for row in foreign if "control" in row.roles or row.status != "ok"])
     base = evidence.results.get(baseline.id, PENDING)
     report = WorkloadReport(
@@ -51,6 +56,7 @@ def judge(evidence: Evidence, settings: Settings, controls: Sequence[Evidence] =
         cells=ranked,
         awaiting_rematch=[row.id for row in undecided],
         blind=any("control" in row.roles and (row.verdict, row.logic) == ("equivalent", "passed") for row in ranked),
+        unit=study.prepared.model.unit,
         way=gains.way(evidence, rows, winner) if winner else [],
         pays_off_after_tokens=gains.pays_off_after_tokens(evidence.results[winner.id], base) if winner else None,
     )

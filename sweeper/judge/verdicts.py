@@ -15,7 +15,7 @@ def assess(cell: Cell, label: str, evidence: Evidence, check: Check) -> CellRepo
     result, choice = evidence.result(cell), cell.choice
     row = CellReport(cell.id, label, choice.name, cell.roles, choice.options, choice.overrides, result.status)
     row.reason, row.log_tail, row.proofs = result.reason, result.log_tail, result.proofs
-    row.fingerprints = result.fingerprints
+    row.fingerprints, row.processes = result.fingerprints, choice.setup.parallel.processes
     row.seconds = Seconds(result.total_s, result.startup_s)
     row.device = result.machine.device if result.machine else None
     if result.status == "pending":
@@ -26,10 +26,10 @@ def assess(cell: Cell, label: str, evidence: Evidence, check: Check) -> CellRepo
         row.tokens_per_s, row.first_pass_tokens_per_s = speed.tokens_per_s, speed.first_pass_tokens_per_s
         row.padding, row.seconds.timed = speed.padding, speed.timed_s
         if speed.flops_per_token:
-            row.share_of_peak = share_of_peak(speed.flops_per_token * speed.tokens_per_s, row.device)
+            row.share_of_peak = share_of_peak(speed.flops_per_token * speed.tokens_per_s / row.processes, row.device)
     if memory := result.memory:
         row.peak_memory_gb, row.reserved_memory_gb = memory.allocated_gb, memory.reserved_gb
-    if result.status == "ok" and not {"reference", "rematch"} & set(cell.roles):
+    if result.status == "ok" and not {"reference", "rematch", "repeat"} & set(cell.roles):
         _check(row, cell, evidence, check)
     return row
 

@@ -25,39 +25,44 @@ class LocalLauncher:
     def __init__(self, folder: Folder, settings: Launcher, gpus: list[Gpu]) -> None:
         self.folder = folder
         self.timeout_s = settings.timeout_s
-        self.free: deque[Gpu | None] = deque(gpus) if gpus else deque([None])
+        self.gpus, self.free = gpus, list(gpus)
         self.queue: deque[str] = deque()
-        self.running: dict[str, tuple[submitit.Job[Any], Gpu | None]] = {}
+        self.running: dict[str, tuple[submitit.Job[Any], list[Gpu]]] = {}
         self.cancelled = False
 
     def submit(self, cell_ids: list[str]) -> None:
         self.queue.extend(cell_ids)
 
     def poll(self) -> set[str]:
-        for cell_id, (job, gpu) in list(self.running.items()):
+        for cell_id, (job, gpus) in list(self.running.items()):
             if job.done():
                 self._settle(cell_id, job)
                 del self.running[cell_id]
-                self.free.append(gpu)
+                self.free += gpus
             elif self.cancelled:
                 _hang_up(job)
-        while self.queue and self.free:
-            self._start(self.queue.popleft(), self.free.popleft())
+        while self.queue and (self.free or not self.running):  # without GPUs, one cell at a time
+            # A cell that needs more than there are gets them all, and says so itself.
+            needed = min(len(self.gpus), self.folder.cell(self.queue[0]).processes())
+            if needed > len(self.free):
+                break
+            taken, self.free = self.free[:needed], self.free[needed:]
+            self._start(self.queue.popleft(), taken)
         return {*self.queue, *self.running}
 
     def cancel(self) -> None:
         self.queue.clear()
         self.cancelled = True
 
-    def _start(self, cell_id: str, gpu: Gpu | None) -> None:
+    def _start(self, cell_id: str, gpus: list[Gpu]) -> None:
         # submitit names its files by pid, and a pid can come again.
         executor = submitit.LocalExecutor(self.folder.jobs / cell_id / os.urandom(4).hex(), max_num_timeout=0)
         executor.update_parameters(timeout_min=NEVER_MIN, stderr_to_stdout=True)
         # submitit's controller inherits the mask, and so does not answer Ctrl-C with a traceback of its own.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            job = executor.submit(Supervisor(self.folder, cell_id, self.timeout_s, gpu, os.getpid()))
-            self.running[cell_id] = job, gpu
+            job = executor.submit(Supervisor(self.folder, cell_id, self.timeout_s, gpus, os.getpid()))
+            self.running[cell_id] = job, gpus
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 

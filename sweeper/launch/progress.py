@@ -58,9 +58,10 @@ class Progress:
                 if task is not None:
                     self.live.remove_task(task)
                 if result := place.read_result():
+                    words = f"{result.status}, {outcome(result, self.manifest.studies[0].prepared.model.unit)}"
                     say(
                         self.console,
-                        f"[{self.done}/{total}] {label}: {result.status}, {outcome(result)}".removesuffix(", "),
+                        f"[{self.done}/{total}] {label}: {words}".removesuffix(", "),
                         STATUS_STYLES.get(result.status),
                     )
             elif doing := phase(place):
@@ -78,7 +79,7 @@ def phase(place: CellFolder) -> str:
     return ""
 
 
-def outcome(result: Result) -> str:
-    speed = f"{result.speed.tokens_per_s:,.0f} tokens/s" if result.speed else None
+def outcome(result: Result, unit: str) -> str:
+    speed = f"{result.speed.tokens_per_s:,.0f} {unit}/s" if result.speed else None
     took = f"took {result.total_s:.0f} s" if result.total_s else None
     return ", ".join(filter(None, [speed, result.reason, took]))

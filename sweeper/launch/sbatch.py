@@ -45,15 +45,21 @@ def cluster(settings: Settings) -> Cluster | None:
     return Cluster(kind, files.digest(nodes, launcher.setup))
 
 
-def for_cells(settings: Settings) -> dict[str, Any]:
+def for_cells(settings: Settings, processes: int) -> dict[str, Any]:
+    """GPUs, CPUs and memory are given for one process."""
     launcher = settings.launcher
     asked = launcher.gres or launcher.gpus_per_node is not None or any("gpus" in key for key in launcher.sbatch)
+    gres = launcher.gres if asked or settings.device is DeviceKind.cpu else "gpu:1"
+    if gres and processes > 1:
+        gres = re.sub(
+            r"\b(gpu(?::(?!\d+(?:,|$))[^:,]+)?)(?::(\d+))?", lambda m: f"{m[1]}:{max(processes, int(m[2] or 1))}", gres
+        )
     return _common(launcher, launcher.sbatch) | {
         "constraint": launcher.constraint,
-        "gres": launcher.gres if asked or settings.device is DeviceKind.cpu else "gpu:1",
-        "gpus_per_node": launcher.gpus_per_node or None,
-        "cpus_per_task": launcher.cpus,
-        "mem": launcher.mem_gb and f"{math.ceil(launcher.mem_gb * 1024)}M",
+        "gres": gres,
+        "gpus_per_node": max(processes, launcher.gpus_per_node) if launcher.gpus_per_node else None,
+        "cpus_per_task": launcher.cpus * processes,
+        "mem": launcher.mem_gb and f"{math.ceil(launcher.mem_gb * 1024 * processes)}M",
         "time": launcher.time_min or math.ceil(launcher.timeout_s / 60) + GRACE_MIN,
         "array_parallelism": launcher.parallelism,
     }

@@ -49,12 +49,16 @@ class SlurmLauncher:
         return {job: state for job, state in squeue.states(self.name).items() if state not in squeue.FINAL}
 
     def submit(self, cell_ids: list[str]) -> None:
-        timeout_s = self.settings.launcher.timeout_s
-        for start in range(0, len(cell_ids), LARGEST_ARRAY):
-            chunk = cell_ids[start : start + LARGEST_ARRAY]
-            tasks = [Supervisor(self.folder, cell_id, timeout_s) for cell_id in chunk]
-            self.record.cells.update(zip(chunk, self._sbatch(tasks, sbatch.for_cells(self.settings)), strict=True))
-            self.save()
+        by_size: dict[int, list[str]] = {}  # an array's tasks all get the same resources
+        for cell_id in cell_ids:
+            by_size.setdefault(self.folder.cell(cell_id).processes(), []).append(cell_id)
+        for size, alike in by_size.items():
+            for start in range(0, len(alike), LARGEST_ARRAY):
+                chunk = alike[start : start + LARGEST_ARRAY]
+                tasks = [Supervisor(self.folder, cell_id, self.settings.launcher.timeout_s) for cell_id in chunk]
+                job_ids = self._sbatch(tasks, sbatch.for_cells(self.settings, size))
+                self.record.cells.update(zip(chunk, job_ids, strict=True))
+                self.save()
 
     def follow_with(self, task: Callable[[], None]) -> None:
         self.record.follow_up = self._sbatch([task], sbatch.for_follow_up(self.settings.launcher))[0]

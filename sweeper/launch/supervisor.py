@@ -6,14 +6,15 @@ submitit alone loses exit codes, leaves grandchildren alive and waits for ever a
 import signal
 import subprocess
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from types import FrameType
 
 import psutil
 
-from sweeper.launch import gpus, locks, logs, processes
-from sweeper.launch.gpus import Gpu
+from sweeper.launch import locks, logs, processes
+from sweeper.launch.gpus import Gpu, processes_on
 from sweeper.records import files
 from sweeper.records.folder import CellFolder, Folder
 from sweeper.records.results import EXIT_DISK_FULL, Result
@@ -29,7 +30,7 @@ class Supervisor:
     folder: Folder
     cell_id: str
     timeout_s: float
-    gpu: Gpu | None = None  # a scheduler sets the GPU itself
+    gpus: Sequence[Gpu] = ()  # a scheduler sets them itself
     driver_pid: int | None = None  # a local job ends with its driver
 
     def __call__(self) -> None:
@@ -43,20 +44,20 @@ class Supervisor:
         processes.adopt_orphans()
 
         with ExitStack() as stack:
-            if self.gpu:
-                lock = stack.enter_context(locks.opened(locks.gpu_lock(self.gpu.uuid), mode=0o666))
+            for gpu in sorted(self.gpus, key=lambda gpu: gpu.uuid):  # in one order, or two sweeps could deadlock
+                lock = stack.enter_context(locks.opened(locks.gpu_lock(gpu.uuid), mode=0o666))
                 while not locks.take(lock) and not self._stopped():
                     self.place.phase.write_text("waiting for another sweep to leave the GPU")
                     time.sleep(POLL_S)
             finish(self.place, self._stopped() or self._run_alone())
 
     def _run_alone(self) -> Result:
-        strangers = gpus.processes_on(self.gpu) if self.gpu else []
+        strangers = self._on_our_gpus()
         start = time.monotonic()
         result = self._run(start + self.timeout_s)
         result.total_s = time.monotonic() - start
-        if self.gpu and result.speed:
-            strangers += [pid for pid in gpus.processes_on(self.gpu) if pid != self.worker_pid]
+        if result.speed:
+            strangers += [pid for pid in self._on_our_gpus() if pid != self.worker_pid]
         if strangers and result.speed:
             result.warnings.append(
                 f"another process (pid {strangers[0]}) was on its GPU, so it may be faster than it looks. "
@@ -64,9 +65,12 @@ class Supervisor:
             )
         return result
 
+    def _on_our_gpus(self) -> list[str]:
+        return [pid for gpu in self.gpus for pid in processes_on(gpu)]
+
     def _run(self, deadline: float) -> Result:
         self.place.phase.write_text("starting")
-        env = {"CUDA_VISIBLE_DEVICES": self.gpu.visible_as} if self.gpu else {}
+        env = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.visible_as for gpu in self.gpus)} if self.gpus else {}
         with self.place.log.open("ab") as log:
             arguments = self.folder.path, self.cell_id
             worker = processes.start("sweeper.measure.worker", *arguments, env=env, stdout=log, stderr=log)

@@ -1,19 +1,24 @@
 """From a job to a model that is ready for its first step."""
 
-from functools import partial
+from typing import Any
 
 import torch
 
 from sweeper.errors import Unsupported
 from sweeper.measure import economy, memory
+from sweeper.measure.estimating import Estimating
+from sweeper.measure.parallel import ParallelTraining
 from sweeper.measure.sketch import checksum
 from sweeper.measure.training import Training
-from sweeper.records.config import AdapterKind, Dtype
+from sweeper.records.config import Dtype, Strategy
 from sweeper.records.manifest import Job
+from sweeper.setups import determinism
 from sweeper.setups.language import CausalLM
 from sweeper.setups.recipe import Recipe
-from sweeper.workloads.adapter import add_adapter, seed_trainable
-from sweeper.workloads.model import load_model
+from sweeper.setups.user_code import resolve
+from sweeper.workloads.adapter import seed_trainable
+from sweeper.workloads.own import make_task
+from sweeper.workloads.task import Task
 
 
 def build(job: Job) -> tuple[Training, str]:
@@ -27,15 +32,30 @@ def build(job: Job) -> tuple[Training, str]:
     if machine.capped and machine.memory_gb:
         memory.cap(machine.memory_gb)
 
-    model = load_model(workload, job.prepared.model.folder, device)
+    task, model = _task_and_model(job, device)
     weights = checksum(dict(model.named_parameters()), device)
-    model.requires_grad_(workload.adapter.kind is AdapterKind.full)
     narrow = False
     if setup.precision.exact and not job.cell.timing and device.type == "cuda":
         narrow = economy.place_frozen(model, device, machine.memory_gb or torch.cuda.mem_get_info()[1] / 1e9)
     torch.manual_seed(workload.seed)
-    recipe = Recipe(CausalLM(partial(add_adapter, adapter=workload.adapter)), model, setup, device, narrow)
+    recipe = Recipe(task, model, setup, device, narrow)
+    recipe.proofs += determinism.apply(setup.deterministic)
     if narrow:
         recipe.proofs.append("memory: frozen weights were kept as stored, and widened on use")
-    seed_trainable(model, workload.seed)
-    return Training(recipe, workload.optimizer), weights
+    seed_trainable(model, workload.seed, workload.opened_std)
+
+    if setup.parallel.strategy is not Strategy.none:
+        may_skip_weights = bool(workload.own_task) or job.prepared.model.experts
+        return ParallelTraining(recipe, workload.optimizer, may_skip_weights), weights
+    return (Training if task.has_autograd else Estimating)(recipe, workload.optimizer), weights
+
+
+def _task_and_model(job: Job, device: torch.device) -> tuple[Task, Any]:
+    workload = job.prepared.workload
+    if workload.own_task:
+        task = make_task(resolve(workload.own_task), workload, job.cell.choice.setup.knobs)
+    else:
+        task = CausalLM(workload, job.prepared.model.folder)
+    task.device = device
+    torch.manual_seed(workload.seed)
+    return task, task.build().train()

@@ -7,6 +7,7 @@ from typing import Any
 
 import psutil
 import safetensors.numpy
+import torch
 
 from sweeper.errors import Unsupported
 from sweeper.measure import check, machine, memory, updates
@@ -25,6 +26,7 @@ from sweeper.records.manifest import Job
 from sweeper.records.results import Fingerprints, Result
 from sweeper.records.sketches import Sketches
 from sweeper.setups.language import CausalLM
+from sweeper.workloads.own import digested
 
 
 def measure(job: Job, folder: Folder) -> Result:
@@ -43,8 +45,10 @@ def measure(job: Job, folder: Folder) -> Result:
         if isinstance(recipe.task, CausalLM):
             # A patch meets masks in other trainers, though none here, so one of the two steps shows it one.
             recipe.task.with_mask = name == "first" and bool(recipe.setup.kernels.patch)
+        torch.manual_seed(workload.seed)
         work = partial(check.checked_step, training, examples, routing, name)
-        sketches = work() if cell.timing else economy.attempt(work)
+        # One process that retried would fall out of step with the others.
+        sketches = work() if cell.timing or recipe.setup.parallel.processes > 1 else economy.attempt(work)
         if isinstance(recipe.task, CausalLM):
             recipe.task.with_mask = False
         return sketches, checksum(training.gradients(), recipe.device)
@@ -65,11 +69,13 @@ def measure(job: Job, folder: Folder) -> Result:
     updates.perturb(training, start, workload.seed)
     later, later_sum = checked("later", steps.later)
 
-    files.write_bytes(place.sketches, first.to_bytes())
-    files.write_bytes(place.later_sketches, later.to_bytes())
+    if training.leads:
+        files.write_bytes(place.sketches, first.to_bytes())
+        files.write_bytes(place.later_sketches, later.to_bytes())
     if routing and routing.recording:
         files.write_bytes(place.routing, safetensors.numpy.save(routing.choices))
-    examples = fingerprint(steps.check + steps.later)
+    seen = steps.check + steps.later
+    examples = fingerprint(digested(recipe.task, seen) if workload.own_task else seen)
     result.fingerprints = Fingerprints(weights, examples, files.digest(first_sum, updated_sum, later_sum))
     result.stand_ins, result.uncovered = recipe.stand_ins.errors, list(economy.uncovered.values())
     result.proofs += economy.taken
@@ -85,7 +91,7 @@ def _time(job: Job, training: Training, steps: Steps, result: Result, announce: 
     memory.reset_peak(recipe.device)  # the optimizer's state exists by now
     memory.run_worst_batches(training, steps.lengths, job.prepared.workload.step_tokens)
     result.speed = speed = stopwatch.measure(steps.timed, job.cell.timing, announce, job.cell.give_up_s)
-    result.memory = memory.peak(recipe.device)
+    result.memory = max(training.gather(memory.peak(recipe.device)), key=lambda peak: peak.allocated_gb)
     if isinstance(recipe.task, CausalLM):
         timed = [example for step in steps.timed[: len(speed.step_tokens)] for example in step]
         speed.flops_per_token = step_flops(recipe.model, timed) / sum(speed.step_tokens)
@@ -101,7 +107,9 @@ def _proofs(training: Training) -> list[str]:
     """Call after a backward pass."""
     recipe = training.recipe
     proofs = list(recipe.proofs)
-    if training.gradients():  # otherwise there was no such pass to watch, and the check has the better complaint
+    if (
+        training.weights and training.gradients()
+    ):  # otherwise there was no such pass to watch, and the check has the better complaint
         proofs.append(recipe.checkpointer.prove())
     if recipe.compiler:
         proofs.append(recipe.compiler.prove())

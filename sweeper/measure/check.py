@@ -1,6 +1,6 @@
 """Computing a step on which a cell is compared with the reference."""
 
-from collections import defaultdict
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate
@@ -11,8 +11,8 @@ import torch
 
 from sweeper.measure.routing import Routing
 from sweeper.measure.sketch import sketch
-from sweeper.measure.training import Training
-from sweeper.records.sketches import Sketches
+from sweeper.measure.training import Training, terms_of
+from sweeper.records.sketches import BUCKETS, Sketches, Vector
 from sweeper.setups.language import CausalLM
 from sweeper.workloads import noise
 
@@ -29,17 +29,19 @@ def checked_step(training: Training, examples: list[Any], routing: Routing | Non
             watched = _Watched(training, examples, routing, name)
 
     gradients = training.gradients()
-    by_layer = zip(*(watched.outputs[example] for example in examples), strict=True)
-    outputs = [sketch("output", torch.cat(parts)) for parts in by_layer]
+    sizes = {name: tensor.numel() for name, tensor in {**training.weights, **gradients}.items()}
+    losses, terms, outputs = zip(*training.gather((watched.loss, watched.terms, watched.outputs)), strict=True)
+    in_order = range(len(examples))
+    by_layer = zip(*(ChainMap(*outputs).get(index, ()) for index in in_order), strict=True)
     return Sketches(
-        loss=watched.loss,
-        token_losses=torch.cat([watched.terms[example] for example in examples]).numpy(),
+        loss=sum(losses),
+        token_losses=np.concatenate([ChainMap(*terms)[index] for index in in_order]),
         gradients={
-            name: sketch(name, gradients[name] if name in gradients else torch.zeros_like(weight))
-            for name, weight in training.weights.items()
+            name: sketch(name, gradients[name]) if name in gradients else np.zeros(min(size, BUCKETS))
+            for name, size in sizes.items()
         },
-        sizes={name: weight.numel() for name, weight in training.weights.items()},
-        outputs=np.array(outputs, dtype=np.float32),
+        sizes=sizes,
+        outputs=np.array([sketch("output", torch.from_numpy(np.concatenate(parts))) for parts in by_layer], np.float32),
     )
 
 
@@ -49,8 +51,9 @@ class _Watched:
     def __init__(self, training: Training, examples: list[Any], routing: Routing | None, name: str) -> None:
         self.recipe = recipe = training.recipe
         self.loss = 0.0
-        self.terms: dict[Any, torch.Tensor] = {}
-        self.outputs: dict[Any, list[torch.Tensor]] = defaultdict(list)  # by layer: one number a token
+        self.terms: dict[int, Vector] = {}  # by the example's place in the step
+        self.outputs: dict[int, Vector] = {}  # a row for each layer, with one number a token
+        self._places = {example: index for index, example in enumerate(examples)}
         self._seen: list[torch.Tensor] = []
         starts = dict(zip(examples, accumulate(map(len, examples), initial=0), strict=False))
 
@@ -66,7 +69,7 @@ class _Watched:
             if routing:
                 stack.callback(setattr, routing, "batch", None)
             recipe.stand_ins.watching = True
-            for batch, loss in training.each_backward(recipe.split(examples), detailed=True, before=before):
+            for batch, loss in training.each_backward(training.split(examples), terms_of(examples), True, before):
                 self.loss += loss.share.item()
                 self._file(batch, loss.terms)
                 recipe.stand_ins.compare()
@@ -77,11 +80,12 @@ class _Watched:
         self._seen.append((hidden * direction).sum(-1).flatten())
 
     def _file(self, batch: list[Any], terms: torch.Tensor | None) -> None:
+        places = [self._places[example] for example in batch]
         parts = [torch.zeros(0)] * len(batch) if terms is None else terms.float().cpu().split([e.labels for e in batch])
-        self.terms.update(zip(batch, parts, strict=True))
+        self.terms.update(zip(places, (part.numpy() for part in parts), strict=True))
         if isinstance(task := self.recipe.task, CausalLM) and self._seen:
             layers = torch.stack(self._seen).cpu()[:, task.real_rows(batch)].split(list(map(len, batch)), dim=1)
-            self.outputs.update(zip(batch, map(list, layers), strict=True))
+            self.outputs.update(zip(places, (part.numpy() for part in layers), strict=True))
         self._seen.clear()
 
 

@@ -3,14 +3,17 @@
 Usage: python -m sweeper.measure.prepare ORDER REPLY FOLDER
 """
 
+import inspect
 import sys
-from dataclasses import replace
-from functools import cache
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from sweeper.data import dataset
 from sweeper.data.steps import make_steps
-from sweeper.errors import BadInput
+from sweeper.errors import BadInput, summary
 from sweeper.measure import machine as machines
 from sweeper.measure.process import leave, quick_imports
 from sweeper.records import files
@@ -18,7 +21,7 @@ from sweeper.records.config import DeviceKind, Workload
 from sweeper.records.examples import fingerprint
 from sweeper.records.folder import Folder
 from sweeper.records.machine import Machine
-from sweeper.records.manifest import Order, Prepared
+from sweeper.records.manifest import ModelFacts, Order, Prepared, Request
 from sweeper.setups import user_code
 from sweeper.workloads.fetch import fetch
 
@@ -28,66 +31,109 @@ TIMED_STEPS = {DeviceKind.cuda: 4, DeviceKind.cpu: 2}
 
 def prepare_all(order: Order, folder: Folder) -> list[Prepared]:
     # All that needs no torch comes first, so that most bad input is refused at once.
-    workloads = [request.workload for request in order.requests]
-    sources = [dataset.read(workload.data, workload.seed) for workload in workloads]
-    models = [fetch(workload.model, order.presets, weights=not order.dry_run) for workload in workloads]
-    choices = [
-        choice for request in order.requests for choice in (request.baseline, *request.candidates, *request.controls)
-    ]
+    inputs = [_find(request.workload, order) for request in order.requests]
+    choices = [c for request in order.requests for c in (request.baseline, *request.candidates, *request.controls)]
     patches = sorted({choice.setup.kernels.patch for choice in choices if choice.setup.kernels.patch})
     # A job's set-up lines may be what puts the user's code within reach.
     for patch in [] if order.settings.launcher.setup else patches:
         user_code.require_package(patch)
 
+    prepared = []
     with quick_imports():
-        if order.cluster:
-            machine = machines.describe_software(order.cluster.kind, order.cwd)
-        else:
-            machine = machines.describe(order.settings.device, order.cwd)
-        if cap_gb := order.settings.memory_cap_gb:
-            if machine.kind is DeviceKind.cpu:
-                raise BadInput("memory_cap_gb caps a GPU's memory, and this sweep runs on a CPU.")
-            machine.memory_gb, machine.capped = cap_gb, True
-        prepared = [
-            _prepare(workload, source, model, machine, order, folder)
-            for workload, source, model in zip(workloads, sources, models, strict=True)
-        ]
+        machine = _machine(order)
+        for request, found in zip(order.requests, inputs, strict=True):
+            workload = request.workload
+            if request.on_cpu and machine.kind is DeviceKind.cpu:
+                workload, found = request.on_cpu, _find(request.on_cpu, order)
+            material = _language_model(workload, *found) if found else _own_task(workload, request)
+            prepared.append(_prepare(workload, material, machine, order, folder))
     for patch in [] if order.cluster else patches:
         user_code.resolve(patch)
     return prepared
 
 
-def _prepare(
-    workload: Workload, source: dataset.Source, model: Path | None, machine: Machine, order: Order, folder: Folder
-) -> Prepared:
+@dataclass
+class _Material:
+    facts: ModelFacts
+    data: dataset.Dataset
+    finish: Callable[[list[Any]], list[Any]] = list  # is given the examples that steps use
+
+
+def _find(workload: Workload, order: Order) -> tuple[dataset.Source, Path | None] | None:
+    if workload.own_task:
+        user_code.require_package(workload.own_task)
+        return None
+    if stray := workload.task.keys() - {"_target_"}:
+        raise BadInput(f"task.{min(stray)} is a keyword of a task of your own, and task._target_ names none.")
+    return dataset.read(workload.data, workload.seed), fetch(workload.model, order.presets, weights=not order.dry_run)
+
+
+def _machine(order: Order) -> Machine:
+    if order.cluster:
+        machine = machines.describe_software(order.cluster.kind, order.cwd)
+    else:
+        machine = machines.describe(order.settings.device, order.cwd)
+    if cap_gb := order.settings.memory_cap_gb:
+        if machine.kind is DeviceKind.cpu:
+            raise BadInput("memory_cap_gb caps a GPU's memory, and this sweep runs on a CPU.")
+        machine.memory_gb, machine.capped = cap_gb, True
+    return machine
+
+
+def _language_model(workload: Workload, source: dataset.Source, model: Path | None) -> _Material:
     from sweeper.workloads.inspect import inspect_model, load_tokenizer
 
     facts = inspect_model(workload, model)
     tokenizer = load_tokenizer(workload, model) if source.needs_tokenizer else None
     data = dataset.encode(source, workload, tokenizer, facts.vocabulary, facts.context)
-
-    given = workload.step_tokens
-    step_tokens = max(1, given // workload.shrink) if given else STEP_TOKENS[machine.kind]
-    timed_steps = order.settings.timing.steps or TIMED_STEPS[machine.kind]
-    steps = make_steps(data.shuffled, data.longest, step_tokens, timed_steps)
-    notes = data.notes
     if model is None:
-        notes.append("The weights are random, which can hide faults that a pretrained model would show.")
+        data.notes.append("The weights are random, which can hide faults that a pretrained model would show.")
+    return _Material(facts, data)
+
+
+def _own_task(workload: Workload, request: Request) -> _Material:
+    from sweeper.workloads import own
+
+    assert workload.own_task
+    kind = user_code.resolve(workload.own_task)
+    try:
+        task = own.make_task(kind, workload, request.baseline.setup.knobs)
+        items: list[Any] = own.items_of(task, workload.seed)
+        for choice in request.candidates:
+            inspect.signature(kind).bind_partial(**choice.setup.knobs)
+    except BadInput:
+        raise
+    except Exception as error:  # the user's code can raise anything
+        raise BadInput(f"'{workload.own_task}' failed: {summary(error)}") from error
+    stamp = files.file_digest(Path(inspect.getfile(kind))) or ""
+    facts = ModelFacts(stamp, autograd=task.has_autograd, unit=task.unit)
+    preview = [f"{len(items):,} examples of {min(map(len, items)):,} to {max(map(len, items)):,} {task.unit}."]
+    return _Material(facts, dataset.Dataset(items, [], [], preview), partial(own.digested, task))
+
+
+def _prepare(workload: Workload, material: _Material, machine: Machine, order: Order, folder: Folder) -> Prepared:
+    _try_optimizer(workload)
+    data, given = material.data, workload.step_tokens
+    step_tokens = max(1, given // workload.shrink) if given else STEP_TOKENS[machine.kind]
+    steps = make_steps(
+        data.shuffled, data.longest, step_tokens, order.settings.timing.steps or TIMED_STEPS[machine.kind]
+    )
 
     workload = replace(workload, step_tokens=step_tokens)
-    examples = files.digest([fingerprint(step) for step in (steps.check, steps.later, steps.lengths, *steps.timed)])
-    place = (
-        machine.kind,
-        machine.device,
-        machine.driver,
-        machine.versions,
-        order.cluster,
-        order.settings.memory_cap_gb,
-        _own_code(),
-    )
-    identity = files.digest(workload, facts, examples, place)[:10]
+    used = steps.check, steps.later, steps.lengths, *steps.timed
+    examples = files.digest([fingerprint(material.finish(step)) for step in used])
+    place = machine.kind, machine.device, machine.driver, machine.versions, order.cluster, order.settings.memory_cap_gb
+    identity = files.digest(workload, material.facts, examples, place, _own_code())[:10]
     folder.write_steps(identity, steps)
-    return Prepared(identity, workload, facts, machine, examples, notes)
+    return Prepared(identity, workload, material.facts, machine, examples, data.notes, data.preview)
+
+
+def _try_optimizer(workload: Workload) -> None:
+    import torch
+
+    from sweeper.measure.optimizers import make_optimizers
+
+    make_optimizers({"matrix": torch.zeros(2, 2, requires_grad=True)}, workload.optimizer)
 
 
 @cache

@@ -8,6 +8,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
+from sweeper.records.config import Setup
+from sweeper.setups import determinism, kernels
+
+
+def before_torch(setup: Setup) -> None:
+    """The part of a setup that is too late once torch and transformers are loaded."""
+    kernels.hide_unchosen(setup.kernels)
+    if setup.deterministic:
+        determinism.before_torch()
+
 
 @contextmanager
 def quick_imports() -> Iterator[None]:

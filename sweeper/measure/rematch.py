@@ -10,12 +10,11 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from sweeper import statistics
-from sweeper.measure.process import leave, quick_imports
+from sweeper.measure.process import before_torch, leave, quick_imports
 from sweeper.records import files
 from sweeper.records.folder import Folder
 from sweeper.records.manifest import Job
 from sweeper.records.results import Result
-from sweeper.setups.kernels import hide_unchosen
 
 if TYPE_CHECKING:
     from sweeper.measure.training import Training
@@ -57,7 +56,7 @@ def rematch(job: Job, folder: Folder) -> Result:
 
 def _contend(folder: Folder, cell_id: str, park: bool, line: Connection) -> None:
     job = files.read(folder.cell(cell_id).config, Job)
-    hide_unchosen(job.cell.choice.setup.kernels)
+    before_torch(job.cell.choice.setup)
     with quick_imports():
         import torch
 

@@ -33,7 +33,8 @@ class Stopwatch:
         self.warm_up, graphs = len(self.vitals), recipe.compiler.graphs if recipe.compiler else 0
 
         step_tokens = [sum(map(len, step)) for step in steps]
-        padding = 1 - sum(step_tokens) / sum(recipe.tokens(batch) for step in steps for batch in recipe.split(step))
+        computed = sum(recipe.tokens(batch) for step in steps for batch in self.training.split(step))
+        padding = 1 - sum(step_tokens) / sum(self.training.gather(computed))
         speed = Speed(step_tokens, first_pass, [], padding, stopped_early=hopeless)
         while len(speed.passes_s) < timing.passes or (speed.timed_s < timing.seconds and not hopeless):
             announce(f"timing pass {len(speed.passes_s) + 1}")
@@ -49,7 +50,8 @@ class Stopwatch:
             start = self._clock()
             self.vitals.append(self.training.step(step))
             seconds.append(self._clock() - start)
-        return seconds
+        # Several processes wait for the slowest, and must all come to the same decisions.
+        return [max(each) for each in zip(*self.training.gather(seconds), strict=True)]
 
     def fault(self) -> str | None:
         scaled = self.training.scaler.is_enabled()

@@ -23,16 +23,18 @@ def checked_update(training: Training, start: dict[str, torch.Tensor]) -> Update
 
     Against the reference's update nothing would show: Adam magnifies the gradient's rounding to a full step.
     """
-    gradients, device = training.gradients(), training.recipe.device
-    norm = torch.nn.utils.get_total_norm([gradient.float().norm() for gradient in gradients.values()]).item()
-    clip = min(1.0, training.settings.clip / (norm + 1e-6))
-    expected = {}
-    for name, gradient in gradients.items():  # one at a time, so that it takes no room
-        plain = start[name].to(device, copy=True).requires_grad_()
-        plain.grad = gradient.float() * clip
-        for optimizer in make_optimizers({name: plain}, training.settings, fused=False):
+    norm, device = training.clip().item(), training.recipe.device
+    gradients = training.gradients() if training.weights else {}
+    # Ours treat each tensor apart, and one at a time takes no room. Of a user's, nothing is known.
+    groups = [list(gradients)] if training.settings._target_ else [[name] for name in gradients]
+    expected: dict[str, torch.Tensor] = {}
+    for names in groups:
+        plains = {name: start[name].to(device, copy=True).requires_grad_() for name in names}
+        for name, plain in plains.items():
+            plain.grad = gradients[name].to(torch.float32, copy=True)
+        for optimizer in make_optimizers(plains, training.settings):
             optimizer.step()
-        expected[name] = plain.detach().cpu()
+        expected |= {name: plain.detach().cpu() for name, plain in plains.items()}
     training.update()
     if not expected or not math.isfinite(norm):
         return None  # the gradient's own check has the better complaint

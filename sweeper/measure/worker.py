@@ -7,39 +7,55 @@ import faulthandler
 import os
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 
 from sweeper.errors import Unsupported, is_disk_full, is_out_of_memory, summary
-from sweeper.measure.process import leave, quick_imports, share_caches
+from sweeper.measure.process import before_torch, leave, quick_imports, share_caches
+from sweeper.measure.ranks import Rank, run_ranks
 from sweeper.measure.rematch import rematch
 from sweeper.records import files
+from sweeper.records.config import DeviceKind, Strategy
 from sweeper.records.folder import Folder
 from sweeper.records.manifest import Job
-from sweeper.records.results import EXIT_DISK_FULL, Result
-from sweeper.setups import user_code
-from sweeper.setups.kernels import hide_unchosen
+from sweeper.records.results import EXIT_DISK_FULL, Result, Status
+from sweeper.setups import determinism, user_code
 from sweeper.setups.support import require_support
 
 
-def run(job: Job, folder: Folder) -> Result:
-    setup = job.cell.choice.setup
+def run(job: Job, folder: Folder, rank: Rank | None = None) -> Result:
+    setup, workload = job.cell.choice.setup, job.prepared.workload
     try:
-        if job.cell.contenders:
-            return rematch(job, folder)
-        require_support(setup, job.prepared.model, job.prepared.machine.kind, is_twin="twin" in job.cell.roles)
-        hide_unchosen(setup.kernels)
-        with quick_imports():
-            from sweeper.measure.cell import measure
-        result = measure(job, folder)
+        result = _run(job, folder, rank)
     except Unsupported as error:
         result = Result("unsupported", str(error))
     except Exception as error:
         if is_disk_full(error):
             raise  # no fault of the cell's
         traceback.print_exc()
-        result = Result("oom" if is_out_of_memory(error) else "crashed", summary(error))
-    result.sources = user_code.sources([setup.kernels.patch] if setup.kernels.patch else [])
+        status: Status = (
+            "oom" if is_out_of_memory(error) else "unsupported" if determinism.refused(error) else "crashed"
+        )
+        result = Result(status, summary(error))
+    named = setup.kernels.patch, workload.own_task, workload.optimizer._target_
+    result.sources |= user_code.sources(list(filter(None, named)))
     return result
+
+
+def _run(job: Job, folder: Folder, rank: Rank | None) -> Result:
+    if job.cell.contenders:
+        return rematch(job, folder)
+    setup = job.cell.choice.setup
+    require_support(setup, job.prepared, is_twin="twin" in job.cell.roles)
+    if setup.parallel.strategy is not Strategy.none and not rank:
+        return run_ranks(setup.parallel.processes, partial(run, job, folder))
+    before_torch(setup)
+    with quick_imports():
+        from sweeper.measure.cell import measure
+        from sweeper.measure.parallel import join
+    if rank:
+        join(*rank, on_gpu=job.prepared.machine.kind is DeviceKind.cuda)
+    return measure(job, folder)
 
 
 def main(path: str, cell_id: str) -> None:

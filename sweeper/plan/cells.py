@@ -7,7 +7,7 @@ from sweeper.judge.evidence import Evidence, twin_of
 from sweeper.plan.defaults import resolve
 from sweeper.records import files
 from sweeper.records.config import Budget, DeviceKind, Dtype, Precision, Settings, Setup, Timing
-from sweeper.records.manifest import Cell, Choice, Prepared, Request, Role, Study
+from sweeper.records.manifest import REPEAT, Cell, Choice, Prepared, Request, Role, Study
 
 
 def plan_study(request: Request, prepared: Prepared, settings: Settings) -> Study:
@@ -22,7 +22,8 @@ def plan_study(request: Request, prepared: Prepared, settings: Settings) -> Stud
         cell.choice.name = cell.choice.name or choice.name
         named[choice.point, choice.name] = cell.id
 
-    study = Study(request, prepared, [_plain("reference", Dtype.fp32, prepared), *timed.values()])
+    study = Study(request, prepared, [_plain("reference", Dtype.fp32, request, prepared), *timed.values()])
+    study.cells += [make_repeat(cell) for cell in timed.values() if cell.choice.setup.deterministic]
     for choice in request.controls:
         control = make_cell("control", resolve(choice, prepared), prepared, timing=None)
         study.cells += [control] if all(cell.id != control.id for cell in study.cells) else []
@@ -42,13 +43,18 @@ def carry_over(cells: list[Cell], study: Study) -> None:
 def _add_yardstick(study: Study) -> None:
     rounded = any(cell.choice.setup != twin_of(cell.choice.setup) for cell in study.cells)
     if rounded and not study.find("yardstick"):
-        study.cells.insert(1, _plain("yardstick", Dtype.bf16, study.prepared))
+        study.cells.insert(1, _plain("yardstick", Dtype.bf16, study.request, study.prepared))
 
 
 def make_twin(cell: Cell, prepared: Prepared) -> Cell:
     tweaks = [tweak for tweak in cell.choice.tweaks if not re.match(r"\+*(precision\.|kernels\.fla=)", tweak)]
     choice = Choice(twin_of(cell.choice.setup), cell.choice.options | {"precision": "fp32"}, tweaks)
     return make_cell("twin", choice, prepared, timing=None)
+
+
+def make_repeat(cell: Cell) -> Cell:
+    """The same run in another process, to see whether it is bit-exact."""
+    return replace(cell, id=cell.id + REPEAT, roles=["repeat"])
 
 
 def make_rematch(contenders: list[Cell], evidence: Evidence, timing: Timing) -> Cell:
@@ -75,11 +81,11 @@ def make_cell(role: Role, choice: Choice, prepared: Prepared, timing: Timing | N
     return Cell(f"{stem}-{identity[:8]}", [role], choice, timing)
 
 
-def _plain(role: Role, dtype: Dtype, prepared: Prepared) -> Cell:
+def _plain(role: Role, dtype: Dtype, request: Request, prepared: Prepared) -> Cell:
     """One example at a time, and no optional kernel. Built from the schema, which no override reaches."""
-    setup = Setup(precision=Precision(dtype), budget=Budget(1))
+    setup = Setup(precision=Precision(dtype), budget=Budget(1), knobs=request.baseline.setup.knobs)
     setup.kernels.fla = False
     options = {"precision": dtype.value, "kernels": "none", "checkpointing": "full", "budget": "1"}
-    plain = {"attention": "auto", "batching": "padded", "compile": "none", "fusion": "none"}
+    plain = {"attention": "auto", "batching": "padded", "compile": "none", "fusion": "none", "parallel": "none"}
     choice = resolve(Choice(setup, options | plain), prepared)
     return make_cell(role, replace(choice, tweaks=[]), prepared, timing=None)

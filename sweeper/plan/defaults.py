@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 
-from sweeper.records.config import AdapterKind, Backend, DeviceKind, Dtype, Setup
+from sweeper.records.config import AdapterKind, Backend, CheckpointMode, DeviceKind, Dtype, Setup
 from sweeper.records.manifest import Choice, Prepared
 
 CPU_BUDGET = 512
@@ -28,6 +28,8 @@ def resolve(choice: Choice, prepared: Prepared) -> Choice:
     setup.budget.tokens = max(1, tokens // shrink)
     if setup.checkpointing.threshold:
         setup.checkpointing.threshold = max(1, setup.checkpointing.threshold // shrink)
+    if not model.autograd and setup.checkpointing.mode is CheckpointMode.full:  # there is no backward pass
+        setup.checkpointing.mode, choice.options["checkpointing"] = CheckpointMode.none, "none"
     if setup.kernels.fla is None:
         setup.kernels.fla = on_gpu and model.linear_attention and "fla-core" in prepared.machine.versions
         if setup.kernels.fla:

@@ -13,7 +13,7 @@ from hydra.errors import HydraException
 from sweeper.errors import BadInput, unknown
 from sweeper.plan.composer import quote
 from sweeper.plan.options import Options
-from sweeper.records.config import SETUP_GROUPS, WORKLOAD_KEYS
+from sweeper.records.config import SETUP_KEYS, WORKLOAD_KEYS
 
 LONGEST_AXIS = 100_000  # only so that an endless range is not counted to its end
 
@@ -37,7 +37,7 @@ class Word:
     @property
     def scope(self) -> Literal["setup", "workload", "sweep"]:
         root = self.key.partition(".")[0]
-        return "setup" if root in SETUP_GROUPS else "workload" if root in WORKLOAD_KEYS else "sweep"
+        return "setup" if root in SETUP_KEYS else "workload" if root in WORKLOAD_KEYS else "sweep"
 
 
 def axes(arguments: list[str], options: Options) -> dict[str, list[Word]]:

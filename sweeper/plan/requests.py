@@ -44,9 +44,7 @@ def read(arguments: list[str], composer: Composer) -> Asked:
     # The baseline is composed apart: a setting meant for the candidates must not leak into it.
     if strangers := config.baseline.keys() - SETUP_GROUPS:
         raise unknown("key", f"baseline.{min(strangers)}", [f"baseline.{group}" for group in SETUP_GROUPS])
-    baseline = choose(
-        [f"{group}={option}" for group, option in config.baseline.items() if option], composer, "the baseline"
-    )
+    baseline = _baseline(config, found, composer)
     space = _search_space(config.search, composer)
     requests: dict[str, Request] = {}
     points: dict[str, list[Word]] = {}
@@ -56,6 +54,7 @@ def read(arguments: list[str], composer: Composer) -> Asked:
             composed = composer.compose(for_hydra(words))
             workload = part(composed.config, Workload)
             request = Request(workload, _workload_words(composed, words), baseline, [], space)
+            request.on_cpu = _for_cpu(config, words, composer)
             choice = _choice(composed, words)
             choice.name, choice.when, choice.point = name, named[name].when, index
             requests.setdefault(files.digest(workload), request).candidates.append(choice)
@@ -70,6 +69,26 @@ def read(arguments: list[str], composer: Composer) -> Asked:
     return Asked([*requests.values(), *apart], part(config, Settings), *composer.sweep_dir(first))
 
 
+def _baseline(config: Config, found: dict[str, list[Word]], composer: Composer) -> Choice:
+    overrides = [f"{group}={option}" for group, option in config.baseline.items() if option]
+    if config.baseline.get("parallel"):  # only cells with as many GPUs can be ranked against it
+        overrides += map(str, found.get("parallel.processes", [])[:1])
+    baseline = choose(overrides, composer, "the baseline")
+    if config.knobs:  # an experiment's own values are the plain ones
+        baseline.setup.knobs = composer.compose(for_hydra(found.get("experiment", [])[:1])).config.knobs
+    return baseline
+
+
+def _for_cpu(config: Config, words: list[Word], composer: Composer) -> Workload | None:
+    """What the user typed still holds."""
+    if not (smaller := _single(config.on_cpu, composer, "on_cpu", scopes=("workload",))):
+        return None
+    typed = {word.key for word in words}
+    if "model" in typed:
+        smaller = [word for word in smaller if not word.key.startswith("model.")]
+    return part(composer.compose(for_hydra([*words, *(w for w in smaller if w.key not in typed)])).config, Workload)
+
+
 def _add_control(main: Request, point: list[Word], name: str, control: NamedSetup, composer: Composer) -> list[Request]:
     """A control that changes the workload needs a reference of its own, and so comes back as another request."""
     own = _single(control.use, composer, f"the control {name}", scopes=("setup", "workload"))
@@ -79,8 +98,9 @@ def _add_control(main: Request, point: list[Word], name: str, control: NamedSetu
     if workload == main.workload:
         main.controls.append(choice)
         return []
-    overrides = _workload_words(composed, words)
-    return [Request(workload, overrides, main.baseline, [], controls=[choice], control_of=" ".join(main.overrides))]
+    request = Request(workload, _workload_words(composed, words), main.baseline, [], controls=[choice])
+    request.control_of, request.on_cpu = " ".join(main.overrides), _for_cpu(composed.config, words, composer)
+    return [request]
 
 
 def choose(overrides: list[str], composer: Composer, owner: str) -> Choice:
@@ -138,10 +158,16 @@ def _choice(composed: Composed, words: list[Word]) -> Choice:
     options = {group: typed.get(group, composed.options[group]) for group in SETUP_GROUPS}
     if options["kernels"] == "custom" and not composed.config.kernels.patch:
         raise BadInput("kernels.patch must be set: add kernels.patch=package.module.function to the command.")
+    if options["parallel"] == "none":  # so that parallel=none,ddp can be swept with a count
+        composed.config.parallel.processes = 1
+        words = [word for word in words if word.key != "parallel.processes"]
+    words = [word for word in words if str(word).lower() != "deterministic=false"]  # the same cell as without it
     tweaks = [str(word) for word in words if word.scope == "setup" and word.key not in SETUP_GROUPS]
     return Choice(part(composed.config, Setup), options, tweaks)
 
 
 def _workload_words(composed: Composed, words: list[Word]) -> list[str]:
     usual = {group: f"{group}={composed.options[group]}" for group in ("model", "data", "adapter")}
+    if composed.config.own_task:
+        usual = {"task._target_": f"task._target_={composed.config.own_task}"}
     return list((usual | {word.key: str(word) for word in words if word.scope == "workload"}).values())

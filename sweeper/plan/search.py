@@ -67,7 +67,11 @@ class _Climb:
         before = self.leader
         for choice, cell in self._try(choices):
             best, peaks = (self.choice, self.leader), [self.rows[c.id].peak_memory_gb or 0 for c in (cell, before)]
-            if self.leader is before and CLOSE * self._speed(cell) > self._speed(before) and CLOSE * peaks[0] < peaks[1]:
+            if (
+                self.leader is before
+                and CLOSE * self._speed(cell) > self._speed(before)
+                and CLOSE * peaks[0] < peaks[1]
+            ):
                 self.choice, self.leader = choice, cell
                 self._spend_memory()
                 if self._speed(self.leader) <= self._speed(before):
@@ -120,7 +124,7 @@ class _Climb:
 
     def _can_run(self, cell: Cell) -> bool:
         try:  # what is installed where the cell runs, only the cell can tell
-            require_support(cell.choice.setup, self.prepared.model, self.prepared.machine.kind, False, bool)
+            require_support(cell.choice.setup, self.prepared, is_twin=False, installed=bool)
         except Unsupported:
             return False
         return True

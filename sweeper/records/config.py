@@ -1,6 +1,6 @@
 """The schema that Hydra composes: a workload, a setup, and the settings of the sweep around them."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, is_dataclass
 from enum import StrEnum, auto
 from typing import Annotated, Any
 
@@ -45,8 +45,16 @@ class Adapter:
     targets: list[str] = field(default_factory=list)  # empty: every linear layer but the head
 
 
+class OptimizerKind(StrEnum):
+    adamw = auto()
+    muon = auto()  # for the layers' matrices, with AdamW for the other tensors
+
+
 @dataclass
 class Optimizer:
+    kind: OptimizerKind = OptimizerKind.adamw
+    _target_: str | None = None  # a class to use in place of `kind`
+    args: dict[str, Any] = field(default_factory=dict)  # further keywords for it
     lr: Positive = 1e-5
     weight_decay: NonNegative = 0.0
     clip: Positive = 1.0
@@ -60,9 +68,16 @@ class Workload:
     data: Data = field(default_factory=Data)
     adapter: Adapter = field(default_factory=Adapter)
     optimizer: Optimizer = field(default_factory=Optimizer)
+    # A user's own Task and its keywords, in place of model, data and adapter.
+    task: dict[str, Any] = field(default_factory=lambda: {"_target_": None})
+    opened_std: Positive = 0.002  # trainable tensors that start at zero get noise of this size
     step_tokens: Count | None = None  # null: 32,768 on a GPU, 1,024 on a CPU
     seed: Whole = 0
     shrink: Count = 1  # for smoke tests: divides the token counts given, and cuts seeded shapes to 4 layers
+
+    @property
+    def own_task(self) -> str | None:
+        return self.task.get("_target_")
 
 
 class Dtype(StrEnum):
@@ -165,6 +180,18 @@ class Fusion:
     lora: LoraPath = LoraPath.peft
 
 
+class Strategy(StrEnum):
+    none = auto()
+    ddp = auto()
+    zero = auto()  # DDP, with the optimizer's state shared out
+
+
+@dataclass
+class Parallel:
+    strategy: Strategy = Strategy.none
+    processes: Count = 1  # one GPU each
+
+
 @dataclass
 class Setup:
     """How it is trained. A setup must not change the maths."""
@@ -177,6 +204,9 @@ class Setup:
     batching: Batching = field(default_factory=Batching)
     compile: Compile = field(default_factory=Compile)
     fusion: Fusion = field(default_factory=Fusion)
+    parallel: Parallel = field(default_factory=Parallel)
+    deterministic: bool = False
+    knobs: dict[str, Any] = field(default_factory=dict)  # keywords of a user's Task that must not change its maths
 
     @property
     def packed(self) -> bool:
@@ -201,7 +231,8 @@ class Setup:
 
 
 WORKLOAD_KEYS = tuple(f.name for f in fields(Workload))
-SETUP_GROUPS = tuple(f.name for f in fields(Setup))
+SETUP_KEYS = tuple(f.name for f in fields(Setup))
+SETUP_GROUPS = tuple(f.name for f in fields(Setup) if is_dataclass(f.type))  # those with options
 
 
 class LogicScope(StrEnum):
@@ -317,3 +348,4 @@ class Config(Settings, Setup, Workload):
     setups: dict[str, NamedSetup] = field(default_factory=dict)
     controls: dict[str, NamedSetup] = field(default_factory=dict)  # cells that must be rejected
     search: Search = field(default_factory=Search)
+    on_cpu: list[str] = field(default_factory=list)  # overrides of the workload that scale it down for a CPU

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from itertools import pairwise
+from typing import Any, Self
 
 import numpy as np
 import safetensors.numpy
@@ -23,35 +25,53 @@ class Example:
         return int(self.labelled.sum())
 
 
+@dataclass(eq=False)
+class Item:
+    """Stands for an example of a user's own task, which can be any object."""
+
+    index: int
+    tokens: int
+    labels: int  # the terms that it adds to the loss
+    digest: int = 0  # of its content
+
+    def __len__(self) -> int:
+        return self.tokens
+
+
 @dataclass
 class Steps:
-    check: list[Example]  # one whole step, with the longest example in it
-    later: list[Example]  # a small one, checked after the weights have changed
-    timed: list[list[Example]]
-    lengths: list[Example]  # a spread of the data set's lengths, from which to build its worst micro-batch
+    """Of examples, or of items."""
+
+    check: list[Any]  # one whole step, with the longest example in it
+    later: list[Any]  # a small one, checked after the weights have changed
+    timed: list[list[Any]]
+    lengths: list[Any]  # a spread of the data set's lengths, from which to build its worst micro-batch
 
     def to_bytes(self) -> bytes:
         groups = [self.check, self.later, self.lengths, *self.timed]
         examples = [example for group in groups for example in group]
-        return safetensors.numpy.save(
-            {
-                "ids": np.concatenate([example.ids for example in examples]),
-                "labelled": np.concatenate([example.labelled for example in examples]),
-                "example_ends": np.cumsum([len(example) for example in examples]),
-                "group_ends": np.cumsum([len(group) for group in groups]),
-            }
-        )
+        arrays = {"group_ends": np.cumsum([len(group) for group in groups])}
+        if isinstance(examples[0], Item):
+            arrays["items"] = np.array(list(map(astuple, examples)), dtype=np.int64)
+        else:
+            arrays["ids"] = np.concatenate([example.ids for example in examples])
+            arrays["labelled"] = np.concatenate([example.labelled for example in examples])
+            arrays["example_ends"] = np.cumsum([len(example) for example in examples])
+        return safetensors.numpy.save(arrays)
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
         arrays = safetensors.numpy.load(content)
-        cuts = arrays["example_ends"][:-1]
-        examples = list(map(Example, np.split(arrays["ids"], cuts), np.split(arrays["labelled"], cuts)))
-        ends = arrays["group_ends"].tolist()
-        check, later, lengths, *timed = (examples[start:end] for start, end in zip([0, *ends], ends, strict=False))
+        examples: list[Any]
+        if "items" in arrays:
+            examples = [Item(*values) for values in arrays["items"].tolist()]
+        else:
+            cuts = arrays["example_ends"][:-1]
+            examples = list(map(Example, np.split(arrays["ids"], cuts), np.split(arrays["labelled"], cuts)))
+        check, later, lengths, *timed = (examples[a:b] for a, b in pairwise([0, *arrays["group_ends"].tolist()]))
         return cls(check, later, timed, lengths)
 
 
-def fingerprint(examples: list[Example]) -> str:
-    content = json.dumps([(example.ids.tolist(), example.labelled.tolist()) for example in examples])
-    return hashlib.sha256(content.encode()).hexdigest()[:16]
+def fingerprint(examples: Sequence[Example | Item]) -> str:
+    content = [astuple(e) if isinstance(e, Item) else (e.ids.tolist(), e.labelled.tolist()) for e in examples]
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]

@@ -8,7 +8,7 @@ from pathlib import Path
 from sweeper.errors import BadInput
 from sweeper.records import files
 from sweeper.records.examples import Steps
-from sweeper.records.manifest import FORMAT, Manifest
+from sweeper.records.manifest import FORMAT, Job, Manifest
 from sweeper.records.results import Result
 
 
@@ -59,6 +59,9 @@ class CellFolder:
     @property
     def distances(self) -> Path:
         return self.path / "distances.json"
+
+    def processes(self) -> int:
+        return files.read(self.config, Job).cell.choice.setup.parallel.processes
 
     def read_result(self) -> Result | None:
         return files.read_if_there(self.result, Result)

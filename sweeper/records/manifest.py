@@ -7,8 +7,9 @@ from sweeper.records.config import Condition, DeviceKind, Settings, Setup, Timin
 from sweeper.records.machine import Machine
 
 FORMAT = 1
+REPEAT = "-again"  # ends the id of a deterministic cell's second run
 
-Role = Literal["reference", "yardstick", "baseline", "candidate", "twin", "control", "rematch"]
+Role = Literal["reference", "yardstick", "baseline", "candidate", "twin", "control", "rematch", "repeat"]
 
 
 @dataclass
@@ -53,20 +54,25 @@ class Request:
     search: SearchSpace | None = None
     controls: list[Choice] = field(default_factory=list)
     control_of: str | None = None  # it has only controls, which are listed with the workload of this name
+    on_cpu: Workload | None = None  # what to train in its place on a CPU
 
 
 @dataclass
 class ModelFacts:
-    folder: str | None  # where the weights are; none when they are seeded
-    stamp: str  # changes when the weights or the config do
-    parameters: int
-    layers: int
-    hidden: int
-    vocabulary: int
-    context: int | None
-    takes_sdpa: bool
-    linear_attention: bool
-    experts: bool
+    """Of a user's own task, only the stamp and the last two are known."""
+
+    stamp: str  # changes when the weights, the config or the task's code do
+    folder: str | None = None  # where the weights are; none when they are seeded
+    parameters: int = 0
+    layers: int = 0
+    hidden: int = 0
+    vocabulary: int = 0
+    context: int | None = None
+    takes_sdpa: bool = True
+    linear_attention: bool = False
+    experts: bool = False
+    autograd: bool = True
+    unit: str = "tokens"
 
 
 @dataclass
@@ -79,6 +85,7 @@ class Prepared:
     machine: Machine
     examples: str  # their fingerprint
     notes: list[str]
+    preview: list[str] = field(default_factory=list)  # of the data, for a dry run
 
 
 @dataclass

@@ -60,6 +60,8 @@ class CellReport:
     diagnosis: Diagnosis | None = None
     would_pass: list[str] = field(default_factory=list)  # the thresholds at which a different cell would pass
     tokens_per_s: float | None = None
+    processes: int = 1  # one GPU each; the speed is their total, and the memory the largest one's
+    tokens_per_s_per_gpu: float | None = None
     first_pass_tokens_per_s: float | None = None
     padding: float | None = None
     share_of_peak: float | None = None  # of the device's 16-bit arithmetic
@@ -72,6 +74,8 @@ class CellReport:
     seconds: Seconds = field(default_factory=Seconds)
     device: str | None = None
     fingerprints: Fingerprints | None = None
+    bit_exact: bool | None = None  # whether a deterministic cell's two runs were
+    determinism_cost: float | None = None  # the share of speed lost, against the same setup without
     proofs: list[str] = field(default_factory=list)
     uncovered: list[str] = field(default_factory=list)
     log: str | None = None  # relative to the output folder
@@ -105,6 +109,7 @@ class WorkloadReport:
     cells: list[CellReport]  # ranked
     awaiting_rematch: list[str] = field(default_factory=list)
     blind: bool = False  # a control passed
+    unit: str = "tokens"
     way: list[Stride] = field(default_factory=list)
     pays_off_after_tokens: float | None = None  # for a winner that is slower to start than the baseline
 

@@ -37,12 +37,12 @@ def speed_against_memory(workload: WorkloadReport) -> Figure:
             "text": [_text(row.name or "") for row in rows],
             "textposition": "top center",
             "hovertext": [_text(row.label) for row in rows],
-            "hovertemplate": "%{hovertext}<br>%{y:,.0f} tokens/s, %{x:.3g} GB<extra></extra>",
+            "hovertemplate": "%{hovertext}<br>%{y:,.0f} a second, %{x:.3g} GB<extra></extra>",
             "cliponaxis": False,
         }
         for kind, rows in groups.items()
     ]
-    layout = _layout("peak memory (GB)", "tokens/s")
+    layout = _layout("peak memory (GB)", _text(f"{workload.unit}/s"))
     layout["yaxis"] |= {"rangemode": "tozero", "tickformat": ",.0f"}
     if (limit := workload.memory_limit_gb) and timed:
         peaks = [row.peak_memory_gb or 0 for row in timed]

@@ -8,12 +8,12 @@ from rich.console import Console
 from rich.table import Table
 
 from sweeper.judge.labels import labels
+from sweeper.records.config import Check
 from sweeper.records.manifest import Study
 from sweeper.records.report import Report, WorkloadReport
 from sweeper.records.results import UNFINISHED
 from sweeper.report import wording
 from sweeper.report.console import STATUS_STYLES, console, say, show_table, text
-from sweeper.report.wording import figure
 
 ROOM_FOR_REASONS = 140  # columns; in fewer, reasons go under the setups
 LOG_LINES = 4
@@ -23,7 +23,7 @@ def new_table(*headings: str, figures: tuple[str, ...] = ()) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
         numeric = heading in figures
-        table.add_column(heading, justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
+        table.add_column(text(heading), justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
     return table
 
 
@@ -33,7 +33,7 @@ def show(report: Report, folder: Path, overrides: list[str]) -> None:
     for workload in report.workloads:
         say(out, "")
         say(out, wording.setting(workload), "bold")
-        show_table(out, _table(workload, wide=out.width >= ROOM_FOR_REASONS))
+        show_table(out, _table(workload, report.check, wide=out.width >= ROOM_FOR_REASONS))
         say(out, "")
         _show_failures(out, workload, folder)
         _show_way(out, workload)
@@ -60,15 +60,16 @@ def show_plan(studies: list[Study]) -> None:
             roles = ", ".join(cell.roles) + (f", if {cell.choice.when.equivalent} allows" if cell.choice.when else "")
             table.add_row(text(names[cell.id]), text(roles), text(" ".join(cell.choice.overrides)))
         show_table(out, table)
+        for line in study.prepared.preview:
+            say(out, line)
         for note in study.prepared.notes:
             say(out, f"Note: {note}", "dim")
     say(out, f"{sum(len(study.cells) for study in studies)} cells, and fp32 twins as the results call for them.")
 
 
-def _table(workload: WorkloadReport, wide: bool) -> Table:
-    known_peak = any(row.share_of_peak for row in workload.cells)
-    figures = ("tokens/s", "speed-up", *["of peak"] * known_peak, "peak GB", "grad error")
-    table = new_table("setup", *figures, "verdict", *(["reason"] if wide else []), figures=figures)
+def _table(workload: WorkloadReport, check: Check, wide: bool) -> Table:
+    figures = wording.figures(workload, check)
+    table = new_table("setup", *figures, "verdict", *(["reason"] if wide else []), figures=tuple(figures))
     table.columns[1 + len(figures)].no_wrap = True
     for row in workload.cells:
         standing, remark = wording.standing(row), wording.remark(row, workload)
@@ -77,11 +78,7 @@ def _table(workload: WorkloadReport, wide: bool) -> Table:
             title.append_text(text(f"\n  {remark}", "dim"))
         table.add_row(
             title,
-            figure(row.tokens_per_s, ",.0f"),
-            figure(row.speedup, ".2f", "x"),
-            *[figure(row.share_of_peak, ".0%")] * known_peak,
-            wording.gigabytes(row.peak_memory_gb),
-            figure(row.errors.grad if row.errors else None, ".2g"),
+            *(describe(row) for describe in figures.values()),
             text(standing, STATUS_STYLES.get(standing)),
             *([text(remark)] if wide else []),
             style="bold" if row.id == workload.winner else None if row.competes else "dim",

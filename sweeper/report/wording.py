@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from sweeper.records.comparison import CellChange, Comparison, WorkloadChange
+from sweeper.records.config import Check
 from sweeper.records.report import CellReport, WorkloadReport
 
 CHANGE_COLUMNS = ("setup", "tokens/s", "change (95% interval)", "peak GB", "grad distance", "verdict", "regression")
@@ -29,7 +30,7 @@ def conclusion(workload: WorkloadReport) -> str:
     if not workload.winner:
         return "No winner: no cell is equivalent, checked in fp32 and within the memory limit."
     row = workload.cell(workload.winner)
-    figures = f"{row.tokens_per_s:,.0f} tokens/s in {row.peak_memory_gb:.3g} GB"
+    figures = f"{row.tokens_per_s:,.0f} {workload.unit}/s in {row.peak_memory_gb:.3g} GB"
     if row.id == workload.baseline:
         return f"Winner: the baseline stays ({row.label}), at {figures}."
     if not row.speedup_interval:
@@ -48,10 +49,13 @@ def findings(workload: WorkloadReport) -> Iterator[str]:
             and (row.tokens_per_s or 0) > ((winner and winner.tokens_per_s) or 0)
         ):
             passes = f"it would pass at {' '.join(row.would_pass)}" if row.would_pass else "no tolerance would pass it"
-            yield f"Faster but different: {row.label}, at {row.tokens_per_s:,.0f} tokens/s; {passes}."
+            yield f"Faster but different: {row.label}, at {row.tokens_per_s:,.0f} {workload.unit}/s; {passes}."
+        if row.bit_exact is not None:
+            cost = "" if row.determinism_cost is None else f", at {-row.determinism_cost:+.0%} in speed"
+            yield f"{'Bit-exact' if row.bit_exact else 'NOT bit-exact'} in two processes{cost}: {row.label}."
     if winner and (tokens := workload.pays_off_after_tokens):
         minutes = tokens / (winner.tokens_per_s or 1) / 60
-        yield f"The winner is slower to start, and passes the baseline after {tokens:,.0f} tokens ({minutes:.1f} min)."
+        yield f"The winner starts slower, and pays off after {tokens:,.0f} {workload.unit} ({minutes:.1f} min)."
     if winner and winner.uncovered:
         yield f"Of the winner's logic check: {'; '.join(winner.uncovered)}."
 
@@ -67,6 +71,23 @@ def figure(value: float | None, pattern: str, unit: str = "") -> str:
 
 def gigabytes(value: float | None) -> str:
     return figure(value, ".1f" if (value or 0) >= 10 else ".2f")
+
+
+def figures(workload: WorkloadReport, check: Check) -> dict[str, Callable[[CellReport], str]]:
+    """The table's columns of numbers, less those that would say nothing of this workload."""
+    columns: dict[str, Callable[[CellReport], str]] = {
+        f"{workload.unit}/s": lambda row: figure(row.tokens_per_s, ",.0f")
+    }
+    if any(row.processes > 1 for row in workload.cells):
+        columns["per device"] = lambda row: figure(row.tokens_per_s_per_gpu, ",.0f")
+    columns["speed-up"] = lambda row: figure(row.speedup, ".2f", "x")
+    if any(row.share_of_peak for row in workload.cells):
+        columns["of peak"] = lambda row: figure(row.share_of_peak, ".0%")
+    columns["peak GB"] = lambda row: gigabytes(row.peak_memory_gb)
+    columns["grad error"] = lambda row: figure(row.errors.grad if row.errors else None, ".2g")
+    if check.min_cosine is not None:
+        columns["cosine"] = lambda row: figure(row.errors.cosine if row.errors else None, ".5f")
+    return columns
 
 
 def change(cell: CellChange) -> list[str]:

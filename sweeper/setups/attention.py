@@ -1,6 +1,8 @@
 """attention: which implementation computes it."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -46,6 +48,16 @@ class Attention:
         if self.by_bounds and getattr(model.config.get_text_config(), "attention_chunk_size", None):
             raise Unsupported("chunked attention needs a mask; try attention=flex")
 
+    @contextmanager
+    def traceable(self, model: Any) -> Iterator[None]:
+        """Flex compiles itself, which fails under a trace, so eager stands in there."""
+        if self.backend is not Backend.flex:
+            yield
+            return
+        model.set_attn_implementation("eager")
+        yield
+        model.set_attn_implementation("flex_attention")
+
     def prove(self, trace: Trace, patched: bool) -> str:
         """`trace` is of one forward pass. A user's patch may bring attention of its own."""
         sdpa = trace.calls["scaled_dot_product_attention"]
@@ -53,6 +65,8 @@ class Attention:
             if not (self.calls or patched):
                 raise Unsupported("the model does not pass keywords down to its attention; try attention=eager")
             return f"attention: {self.calls.total()} calls of {', '.join(self.calls)} in a forward pass"
+        if self.backend is Backend.flex:
+            return "attention: the model took transformers' flex_attention"
         if not patched and bool(sdpa) != (self.backend is Backend.sdpa):
             raise Unsupported(f"attention is set to {self.backend}, but the model called sdpa {sdpa} times")
         return f"attention: {self.backend}, with {sdpa} calls of sdpa in a forward pass"

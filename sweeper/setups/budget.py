@@ -6,16 +6,18 @@ from typing import TypeVar
 
 T = TypeVar("T", bound=Sized)
 
-# What one more micro-batch is taken to cost, in tokens: below this size a GPU waits for Python.
-MAX_OVERHEAD = 1024
+MAX_OVERHEAD = 512  # what one more micro-batch is taken to cost, in tokens
 
 
 def padded_tokens(batch: list[T]) -> int:
     return len(batch) * max(map(len, batch))
 
 
-def split_padded(examples: list[T], budget: int) -> list[list[T]]:
-    """Group by length, for the least padding plus overhead. An example over the budget goes alone."""
+def split_padded(examples: list[T], budget: int, busy: int = 0) -> list[list[T]]:
+    """Group by length, for the least padding plus overhead. An example over the budget goes alone.
+
+    A micro-batch of fewer than `busy` tokens takes as long as one of that many, since the GPU waits for Python.
+    """
     overhead = min(MAX_OVERHEAD, budget // 8)
     ordered = sorted(examples, key=len, reverse=True)
     # best[i] is the cost of ordered[i:], and the number of rows in its first micro-batch.
@@ -23,7 +25,7 @@ def split_padded(examples: list[T], budget: int) -> list[list[T]]:
     for i in reversed(range(len(ordered))):
         width = len(ordered[i])
         most = min(len(ordered) - i, max(1, budget // width))
-        best[i] = min((rows * width + overhead + best[i + rows][0], rows) for rows in range(1, most + 1))
+        best[i] = min((max(busy, rows * width) + overhead + best[i + rows][0], rows) for rows in range(1, most + 1))
     batches, start = [], 0
     while rows := best[start][1]:
         batches.append(ordered[start : start + rows])

@@ -1,6 +1,5 @@
 """The built-in workload: a transformers causal language model, with the options that only such a model takes."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,24 +8,32 @@ import torch
 from numpy.typing import NDArray
 
 from sweeper.errors import Unsupported
-from sweeper.records.config import Fusion, LoraPath
+from sweeper.records.config import AdapterKind, Fusion, LoraPath, Workload
 from sweeper.records.examples import Example
 from sweeper.setups import batching, fp8, kernels, lora, loss, patch, recurrent
 from sweeper.setups.attention import ATTEND, Attention
 from sweeper.setups.head import Head
 from sweeper.setups.layers import decoder_layers
 from sweeper.setups.recipe import Recipe
-from sweeper.setups.trace import PROBE_TOKENS, Trace
-from sweeper.setups.widening import as_stored
+from sweeper.setups.trace import PROBE_TOKENS
+from sweeper.workloads.adapter import add_adapter
+from sweeper.workloads.model import load_model
 from sweeper.workloads.task import Loss, Task
 
 
 class CausalLM(Task):
-    def __init__(self, add_adapter: Callable[[Any], None] | None = None) -> None:
-        """`add_adapter` runs midway: kernels and patches expect the bare model."""
-        self.add_adapter = add_adapter
+    """Its examples are tokenised once for all cells, before any starts, so it has no `examples` of its own."""
+
+    def __init__(self, workload: Workload | None = None, folder: str | None = None) -> None:
+        """Without a workload, it serves a model that comes with its adapter."""
+        self.workload, self.folder = workload, folder
         self.own_loss = False
         self.with_mask = False  # give padded batches the attention mask that other trainers would
+
+    def build(self) -> Any:
+        assert self.workload
+        model = load_model(self.workload, self.folder, self.device)
+        return model.requires_grad_(self.workload.adapter.kind is AdapterKind.full)
 
     def layers(self, model: Any) -> list[torch.nn.Module]:
         return decoder_layers(model)
@@ -46,8 +53,8 @@ class CausalLM(Task):
             self.head = Head(model, self.device)
         if setup.kernels.patch:
             self._patch(recipe, setup.kernels.patch)
-        if self.add_adapter:
-            self.add_adapter(model)
+        if self.workload:  # only now: kernels and patches expect the bare model
+            add_adapter(model, self.workload.adapter)
         if setup.fusion.lora is not LoraPath.peft:
             proofs += lora.apply(model, setup, alone=replace(setup.fusion, lora=LoraPath.peft) == Fusion())
         if setup.fuses_loss:
@@ -56,18 +63,18 @@ class CausalLM(Task):
 
     def probe(self, recipe: Recipe) -> None:
         example = Example(np.arange(PROBE_TOKENS), np.arange(PROBE_TOKENS) > 0)
-        with Trace() as trace:
-            recipe.model(**self.lay_out([example]).inputs, use_cache=False)
-        recipe.prove_precision(trace)
-        recipe.proofs.append(self.attention.prove(trace, bool(self.setup.kernels.patch)))
+        inputs = self.lay_out([example]).inputs
+        with self.attention.traceable(recipe.model), recipe.trace:
+            recipe.model(**inputs, use_cache=False)
+        recipe.proofs.append(self.attention.prove(recipe.trace, bool(self.setup.kernels.patch)))
 
-    def share(self, model: Any, examples: list[Example], step_terms: int, detailed: bool) -> Loss:
-        batch = self.lay_out(examples)
+    def share(self, model: Any, batch: list[Example], step_terms: int, detailed: bool) -> Loss:
+        tensors = self.lay_out(batch)
         if self.own_loss:
-            return loss.models_own(self.head, batch, step_terms, detailed)
+            return loss.models_own(self.head, tensors, step_terms, detailed)
         if self.setup.fuses_loss:
-            return loss.fused(self.head, batch, step_terms, self.cross_entropy)
-        return loss.chunked(self.head, batch, step_terms)
+            return loss.fused(self.head, tensors, step_terms, self.cross_entropy)
+        return loss.chunked(self.head, tensors, step_terms)
 
     def lay_out(self, examples: list[Example]) -> batching.Batch:
         lengths = [len(example) for example in examples]
@@ -92,8 +99,7 @@ class CausalLM(Task):
 
     def _patch(self, recipe: Recipe, name: str) -> None:
         before = patch.loss_entry_points(recipe.model)
-        with as_stored(recipe.model):
-            recipe.proofs.append(patch.apply(recipe.model, name))
+        recipe.apply_patch()
         # The chunked loss would go around a patch to the model's own, and leave it unchecked.
         self.own_loss = patch.loss_entry_points(recipe.model) != before
         if not self.own_loss:

@@ -36,7 +36,15 @@ def _state(model: Any) -> Iterator[tuple[tuple[object, ...], object]]:
     modules = list(model.modules())
     classes = {base for module in modules for base in type(module).__mro__[:-1]}
     sources = {sys.modules[kind.__module__] for kind in classes if kind.__module__ in sys.modules}
-    owners = [*modules, model.config, *classes, *sources, torch, torch.nn.functional, AttentionInterface]
+    owners = [
+        *modules,
+        getattr(model, "config", model),
+        *classes,
+        *sources,
+        torch,
+        torch.nn.functional,
+        AttentionInterface,
+    ]
     for owner in owners:
         yield (id(owner), "class"), type(owner)
         for name, value in vars(owner).items():

@@ -50,14 +50,14 @@ def loss_scaler(precision: Precision, device: torch.device) -> torch.amp.GradSca
 
 def prove(precision: Precision, trace: Trace, device: torch.device) -> str:
     dtype = compute_dtype(precision)
-    if not trace.linear_dtypes[dtype]:
-        raise Unsupported(f"no linear layer computed in {precision.dtype}")
+    if not trace.linear_dtypes[dtype] and not precision.exact:
+        raise Unsupported(f"no matrix product was computed in {precision.dtype}")
     if precision.tf32 and not _rounds_to_tf32(device):
         raise Unsupported("this GPU does not compute in TF32")
     if precision.exact and _rounds_to_tf32(device):
         raise Unsupported("fp32 products are rounded to TF32 here; is NVIDIA_TF32_OVERRIDE set?")
     name = "TF32" if precision.tf32 else precision.dtype
-    return f"precision: {trace.linear_dtypes[dtype]} of {trace.linear_dtypes.total()} linear calls ran in {name}"
+    return f"precision: {trace.linear_dtypes[dtype]} of {trace.linear_dtypes.total()} matrix products ran in {name}"
 
 
 def _rounds_to_tf32(device: torch.device) -> bool:

@@ -6,13 +6,17 @@ from typing import Any
 import torch
 
 from sweeper.records.config import CheckpointMode, Setup
-from sweeper.setups import budget, precision
+from sweeper.setups import budget, patch, precision
 from sweeper.setups.checkpointing import Checkpointer
 from sweeper.setups.compiling import Compiler
 from sweeper.setups.stand_ins import StandIns
 from sweeper.setups.trace import Trace
-from sweeper.setups.widening import widen_on_use
+from sweeper.setups.widening import as_stored, widen_on_use
 from sweeper.workloads.task import Loss, Task
+
+# Tokens times a layer's weights, below which a GPU finishes the layer before Python has queued the next.
+# Fitted on an H100: about 4,600 tokens for the 100 million of a Qwen3-4B layer.
+BUSY_WORK = 4.7e11
 
 
 class Recipe:
@@ -32,13 +36,19 @@ class Recipe:
         precision.cast(model, setup.precision, device, frozen_too=False)
         if narrow:
             widen_on_use(model, device)  # again, for modules that a patch brought
-        with self.autocast():
+        self.trace = Trace()
+        with self.autocast(), torch.no_grad():
             task.probe(self)
+        self.proofs.append(precision.prove(setup.precision, self.trace, device))
+        per_layer = sum(weight.numel() for weight in task.layers(model)[0].parameters())
+        self.busy_tokens = int(BUSY_WORK / max(1, per_layer)) if device.type == "cuda" else 0
         self.compiler = Compiler(task.layers(model), setup.compile) if setup.compiled else None
         self.checkpointer = Checkpointer(task.layers(model), setup)
 
     def split(self, step: list[Any]) -> list[list[Any]]:
-        return (budget.split_packed if self.setup.packed else budget.split_padded)(step, self.budget)
+        if self.setup.packed:
+            return budget.split_packed(step, self.budget)
+        return budget.split_padded(step, self.budget, self.busy_tokens)
 
     def tokens(self, batch: list[Any]) -> int:
         """Those that are computed, padding included."""
@@ -62,5 +72,7 @@ class Recipe:
     def autocast(self) -> torch.autocast:
         return precision.autocast(self.setup.precision, self.device)
 
-    def prove_precision(self, trace: Trace) -> None:
-        self.proofs.append(precision.prove(self.setup.precision, trace, self.device))
+    def apply_patch(self) -> None:
+        if self.setup.kernels.patch:
+            with as_stored(self.model):
+                self.proofs.append(patch.apply(self.model, self.setup.kernels.patch))

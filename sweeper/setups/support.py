@@ -4,25 +4,29 @@ from collections.abc import Callable
 from importlib.util import find_spec
 
 from sweeper.errors import Unsupported
-from sweeper.records.config import Backend, CheckpointMode, DeviceKind, Dtype, LigerKernel, Setup
-from sweeper.records.manifest import ModelFacts
+from sweeper.records.config import Backend, CheckpointMode, DeviceKind, Dtype, LigerKernel, LoraPath, Setup, Strategy
+from sweeper.records.manifest import Prepared
 
 ATTENTION_PACKAGES: dict[Backend | None, str] = {Backend.flash2: "flash_attn", Backend.flash3: "flash_attn_interface"}
 ONLY_16_BITS = (Backend.flash, Backend.cudnn, *ATTENTION_PACKAGES)
 
 
 def require_support(
-    setup: Setup, model: ModelFacts, device: DeviceKind, is_twin: bool, installed: Callable[[str], object] = find_spec
+    setup: Setup, prepared: Prepared, is_twin: bool, installed: Callable[[str], object] = find_spec
 ) -> None:
     """A twin computes with a stand-in where a kernel has no fp32 form; any other cell would be passing that off."""
 
     def require_gpu(what: str, package: str | None = None) -> None:
-        if device is not DeviceKind.cuda:
+        if prepared.machine.kind is not DeviceKind.cuda:
             raise Unsupported(f"{what} needs a GPU")
         if package and not installed(package):
             raise Unsupported(f"{what} needs the package {package}, which is not installed")
 
-    precision, kernels, backend = setup.precision, setup.kernels, setup.attention.backend
+    precision, kernels, backend, model = setup.precision, setup.kernels, setup.attention.backend, prepared.model
+    if prepared.workload.own_task:
+        _require_generic(setup, model.autograd)
+    elif setup.knobs:
+        raise Unsupported("knobs are keywords of a task of your own, and task._target_ names none")
     if kernels.liger:
         require_gpu("Liger", "liger_kernel")
     if kernels.fla:
@@ -46,3 +50,22 @@ def require_support(
             raise Unsupported("selective checkpointing cannot see the operations of a compiled layer")
         if LigerKernel.rope in kernels.liger or backend is Backend.cudnn:
             raise Unsupported("Liger's RoPE and cuDNN attention overwrite what selective checkpointing would keep")
+
+
+def _require_generic(setup: Setup, autograd: bool) -> None:
+    for_language_models = {
+        "Liger": setup.kernels.liger,
+        "fp8": setup.precision.fp8,
+        "packing": setup.packed,
+        "the choice of attention": setup.attention.backend is not Backend.sdpa,
+        "fusing the loss or LoRA": setup.fusion.loss or setup.fusion.lora is not LoraPath.peft,
+    }
+    for_autograd = {
+        "checkpointing": setup.checkpointing.mode is not CheckpointMode.none,
+        "the fused optimizer": setup.fusion.optimizer,
+        "a parallel strategy": setup.parallel.strategy is not Strategy.none,
+    }
+    if what := next((what for what, asked in for_language_models.items() if asked), None):
+        raise Unsupported(f"{what} is for the built-in language model; a task of your own can offer it as a knob")
+    if not autograd and (what := next((what for what, asked in for_autograd.items() if asked), None)):
+        raise Unsupported(f"{what} needs a backward pass, and this task has none")

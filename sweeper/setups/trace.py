@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 PROBE_TOKENS = 16
+PRODUCTS = ("linear", "addmm", "mm", "bmm", "matmul", "__matmul__", "einsum", "conv1d", "conv2d", "conv3d")
 
 
 def probe_ids(device: torch.device) -> torch.Tensor:
@@ -24,6 +25,6 @@ class Trace(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         self.calls[name] += 1
-        if name in ("linear", "addmm"):
+        if name in PRODUCTS:
             self.linear_dtypes[result.dtype] += 1
         return result

@@ -34,7 +34,7 @@ def require_package(name: str) -> None:
 def sources(named: list[str]) -> dict[str, str]:
     """Digests of the imported files that no library version vouches for, and of the packages `named`."""
     libraries = [sysconfig.get_path(key) for key in ("stdlib", "platstdlib")] + [str(Path(__file__).parents[1])]
-    packages = set(map(_package, named))
+    packages = set(map(_package, named)) - {"sweeper"}
     found = {}
     for name, module in list(sys.modules.items()):
         path = getattr(module, "__dict__", {}).get("__file__")

@@ -11,7 +11,6 @@ from sweeper.records.config import Adapter, AdapterKind
 from sweeper.workloads import noise
 
 LORA_A_STD = 0.02
-OPENED_STD = 0.002
 
 
 def add_adapter(model: Any, adapter: Adapter) -> None:
@@ -41,10 +40,10 @@ def trainable(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
 
 
 @torch.no_grad()
-def seed_trainable(model: torch.nn.Module, seed: int) -> None:
+def seed_trainable(model: torch.nn.Module, seed: int, opened_std: float) -> None:
     """Give new tensors the same values in every cell, and leave none at zero, which would hide what is behind."""
     for name, weight in trainable(model).items():
         drawn_by_peft = ".lora_A." in name or ".lora_embedding_B." in name
         if drawn_by_peft or not weight.any():
-            std = LORA_A_STD if drawn_by_peft else OPENED_STD
+            std = LORA_A_STD if drawn_by_peft else opened_std
             weight.copy_(noise.normal(f"{seed}/{name}", weight.shape, std, weight.device))

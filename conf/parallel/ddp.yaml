@@ -1,0 +1,2 @@
+strategy: ddp
+processes: 2

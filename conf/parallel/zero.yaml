@@ -1,0 +1,2 @@
+strategy: zero
+processes: 2

@@ -1,0 +1,1 @@
+"""Worked examples of `sweeper.Task`. Each has an experiment of its name."""
