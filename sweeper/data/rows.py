@@ -1,12 +1,18 @@
 """Recognising what a row of a data file holds."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-from sweeper.data.sources import Place
+import numpy as np
 
-FORMS = "`text`; `prompt` and `completion`; or `messages`"
-ROLES = ("system", "developer", "user", "assistant", "tool")
+from sweeper.data.forms import Form, Forms, is_blank
+from sweeper.data.messages import Message, canonical, read_messages
+from sweeper.data.sources import Place
+from sweeper.data.values import as_integers, as_objects, as_text, kind
+from sweeper.records.examples import Example
+
+IGNORED = -100  # the label that transformers leaves out of the loss
 
 
 @dataclass
@@ -24,50 +30,113 @@ class Completion:
 @dataclass
 class Chat:
     place: Place
-    messages: list[dict[str, Any]]
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    roles_inferred: bool
 
     def __len__(self) -> int:
-        return sum(len(message["content"]) for message in self.messages)
+        said = sum(len(message["content"]) + len(str(message.get("tool_calls", ""))) for message in self.messages)
+        return said + sum(len(str(tool)) for tool in self.tools)
 
 
-Row = Completion | Chat
+@dataclass
+class Tokens:
+    place: Place
+    example: Example
+
+    def __len__(self) -> int:
+        return len(self.example)
 
 
-def recognise(place: Place, value: Any) -> Row:
-    if not isinstance(value, dict):
-        raise place.error(f"expected an object with {FORMS}, but found {_kind(value)}.")
-    present = {key for key, item in value.items() if item is not None}
-    if "messages" in present:
-        return Chat(place, _messages(place, value["messages"]))
-    if {"prompt", "completion"} <= present:
-        return Completion(place, _text(place, value, "prompt"), _text(place, value, "completion"))
-    if "text" in present:
-        return Completion(place, "", _text(place, value, "text"))
-    found = ", ".join(f"`{key}`" if key in present else f"`{key}` (null)" for key in value) or "no keys"
-    raise place.error(f"expected {FORMS}, but found {found}.")
+Row = Completion | Chat | Tokens
 
 
-def _messages(place: Place, messages: Any) -> list[dict[str, Any]]:
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise place.error("`messages` must be a list of objects with `role` and `content`.")
-    for message in messages:
-        if message.get("role") not in ROLES:
-            raise place.error(f"unknown role {message.get('role')!r}. Valid roles: {', '.join(ROLES)}.")
-        _text(place, message, "content")
-    return messages
+@dataclass
+class Tally:
+    """What was met in the whole of the data, of which only a sample is kept."""
+
+    forms: dict[str, None] = field(default_factory=dict)  # in the order met
+    unanswered: int = 0
+    first_unanswered: Place | None = None
+    roles_inferred: int = 0
 
 
-def _text(place: Place, value: dict[str, Any], key: str) -> str:
-    text = value.get(key)
-    if not isinstance(text, str):
-        raise place.error(f"`{key}` must be a string, but is {_kind(text)}.")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise place.error(f"`{key}` holds half of a surrogate pair, which is not a character.") from None
-    return text
+def recognise(records: Iterable[tuple[Place, Any]], forms: Forms, tally: Tally) -> Iterator[Row]:
+    """Rows that teach nothing are left out here, so that they do not change which of the others are sampled."""
+    for place, record in records:
+        if not isinstance(record, dict | None):
+            raise place.error(f"expected an object, such as one with `text` or `messages`, but found {kind(record)}.")
+        if not record or all(map(is_blank, record.values())):
+            continue
+        form, values = forms.choose(place, record)
+        row = _row(place, form, values)
+        if _has_answer(row):
+            tally.forms[f"{form.name} ({', '.join(form.required.values())})"] = None
+            tally.roles_inferred += isinstance(row, Chat) and row.roles_inferred
+            yield row
+        else:
+            tally.unanswered += 1
+            tally.first_unanswered = tally.first_unanswered or place
 
 
-def _kind(value: Any) -> str:
-    kinds = {type(None): "null", bool: "a boolean", str: "a string", list: "a list", dict: "an object"}
-    return kinds.get(type(value), "a number")
+def is_answer(message: Message) -> bool:
+    said = not is_blank(message["content"]) or "tool_calls" in message
+    return message["role"] == "assistant" and said and message.get("weight") != 0
+
+
+def _has_answer(row: Row) -> bool:
+    if isinstance(row, Chat):
+        return any(map(is_answer, row.messages))
+    return row.example.labels > 0 if isinstance(row, Tokens) else not is_blank(row.completion)
+
+
+def _row(place: Place, form: Form, values: dict[str, Any]) -> Row:
+    def text(use: str) -> str:
+        return as_text(place, form.columns[use], values[use])
+
+    if "input_ids" in values:
+        return _tokens(place, form, values)
+    if "messages" in values:
+        messages, inferred = read_messages(place, form.columns["messages"], values["messages"])
+        if messages and messages[0]["role"] != "system" and not is_blank(values["system"]):
+            messages.insert(0, {"role": "system", "content": text("system")})
+        tools = [canonical(place, tool) for tool in as_objects(place, form.columns["tools"], values["tools"])]
+        return Chat(place, messages, tools, inferred)
+    if "instruction" in values:
+        given = "" if is_blank(values["input"]) else f"### Input:\n{text('input')}\n\n"
+        return Completion(place, f"### Instruction:\n{text('instruction')}\n\n{given}### Response:\n", text("output"))
+    if "text" in values:
+        return Completion(place, "", text("text"))
+    if _holds_messages(values["prompt"]):
+        asked, asked_inferred = read_messages(place, form.columns["prompt"], values["prompt"])
+        turns = values["completion"]
+        turns = turns if _holds_messages(turns) else [{"role": "assistant", "content": text("completion")}]
+        turns = [{**message, "weight": 0} for message in asked] + as_objects(place, form.columns["completion"], turns)
+        messages, inferred = read_messages(place, form.columns["completion"], turns)
+        return Chat(place, messages, [], asked_inferred or inferred)
+    return Completion(place, text("prompt"), text("completion"))
+
+
+def _holds_messages(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.startswith(('[{"role":', '[{"content":')) and value.endswith("}]")
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _tokens(place: Place, form: Form, values: dict[str, Any]) -> Tokens:
+    ids, labels, mask = (
+        as_integers(place, form.columns[use], values[use]) for use in ("input_ids", "labels", "attention_mask")
+    )
+    for use, column in (("labels", labels), ("attention_mask", mask)):
+        if len(column) not in (0, len(ids)):
+            raise place.error(f"`{form.columns[use]}` has {len(column):,} items for {len(ids):,} ids.")
+    labels = labels if len(labels) else ids
+    if len(mask):
+        ids, labels = ids[mask != 0], labels[mask != 0]
+    if ids.min(initial=0) < 0:
+        raise place.error(f"`{form.columns['input_ids']}` holds {ids.min()}, and no id is negative.")
+    labelled = labels != IGNORED
+    if np.any(labelled & (labels != ids)):
+        raise place.error(f"each label must be {IGNORED} or the id at its own position. Do not shift the labels.")
+    labelled[:1] = False
+    return Tokens(place, Example(ids, labelled))

@@ -11,6 +11,7 @@ T = TypeVar("T", bound=Sized)
 MAX_ROWS = 20_000
 MAX_CHARACTERS = 8_000_000  # some sixty steps of 32,768 tokens
 LONGEST = 64  # characters only approximate tokens, so keep more than one
+MAX_LONG_CHARACTERS = 32_000_000  # or rows near the limit on a line would fill the memory
 
 
 @dataclass
@@ -24,14 +25,16 @@ def sample(rows: Iterable[T], seed: int) -> Sample[T]:
     draw = random.Random(seed).random
     kept: list[tuple[float, int, T]] = []
     longest: list[tuple[int, int, T]] = []
-    total, characters, bar = 0, 0, 0.0
+    total, characters, long_characters, bar = 0, 0, 0, 0.0
     for total, row in enumerate(rows, start=1):
-        keep_long = heapq.heappush if len(longest) < LONGEST else heapq.heappushpop
-        keep_long(longest, (len(row), total, row))
+        heapq.heappush(longest, (size := len(row), total, row))
+        long_characters += size
+        while len(longest) > LONGEST or (long_characters > MAX_LONG_CHARACTERS and len(longest) > 1):
+            long_characters -= heapq.heappop(longest)[0]
         # The bar only rises, or short rows would slip into the room that long ones leave.
         if (ticket := draw()) >= bar:
             heapq.heappush(kept, (ticket, total, row))
-            characters += len(row)
+            characters += size
             while len(kept) > MAX_ROWS or (characters > MAX_CHARACTERS and len(kept) > 1):
                 bar, _, dropped = heapq.heappop(kept)
                 characters -= len(dropped)

@@ -1,60 +1,66 @@
-"""Finding a data file, and reading it line by line."""
+"""Finding the files that a data setting names, and naming a place in one."""
 
-import json
-from collections.abc import Iterator
+import glob
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from sweeper.errors import BadInput
+from sweeper.errors import BadInput, unknown
 
 BUNDLED = "bundled:"
-MAX_LINE_BYTES = 32_000_000  # several million tokens: past any model's context
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TABLE_SUFFIXES = (".csv", ".tsv")
+SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".bin", ".txt", ".md")
+COMPANIONS = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict")
 
 
 @dataclass(frozen=True)
 class Place:
-    path: Path
-    line: int
+    origin: Path | str
+    number: int
+    unit: str = "line"
+
+    def __str__(self) -> str:
+        return f"{self.origin}, {self.unit} {self.number}"
 
     def error(self, problem: str) -> BadInput:
-        return BadInput(f"{self.path}, line {self.line}: {problem}")
+        return BadInput(f"{self}: {problem}")
 
 
-def locate(name: str) -> Path:
+def suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def locate(name: str) -> list[Path]:
+    """Shards are sorted, since the order of a listing differs between machines."""
     if name.startswith(BUNDLED):
-        path = Path(__file__).parent / "bundled" / name.removeprefix(BUNDLED)
-    else:
-        path = Path(name).expanduser()
-    if not path.is_file():
-        raise BadInput(f"The data file {path} {'is a folder' if path.is_dir() else 'does not exist'}.")
-    return path
-
-
-def read_lines(path: Path) -> Iterator[tuple[Place, str]]:
-    """The lines that are not blank."""
+        bundled = {path.name: path for path in sorted((Path(__file__).parent / "bundled").iterdir())}
+        if (wanted := name.removeprefix(BUNDLED)) not in bundled:
+            raise unknown("bundled file", wanted, bundled)
+        return [bundled[wanted]]
+    path = Path(name).expanduser()
     try:
-        with path.open("rb") as file:
-            for number, raw in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), start=1):
-                place = Place(path, number)
-                if len(raw) > MAX_LINE_BYTES:
-                    raise place.error(f"longer than the limit of {MAX_LINE_BYTES:,} bytes.")
-                try:
-                    line = raw.decode("utf-8-sig").strip()
-                except UnicodeDecodeError as error:
-                    raise place.error(f"byte {error.start + 1} is not UTF-8. Save the file as UTF-8.") from None
-                if line:
-                    yield place, line
+        return _files(path)
     except OSError as error:
         raise BadInput(f"The data file {path} cannot be read: {error.strerror}.") from error
 
 
-def read_jsonl(path: Path) -> Iterator[tuple[Place, Any]]:
-    for place, line in read_lines(path):
-        try:
-            yield place, json.loads(line)
-        except json.JSONDecodeError as error:
-            problem = f"not valid JSON at column {error.colno} ({error.msg.removesuffix(' at')})"
-            raise place.error(f"{problem}. Each line must hold one whole JSON object.") from None
-        except RecursionError:
-            raise place.error("nested too deeply to be an example.") from None
+def _files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        if shards := sorted(file for file in path.rglob("*") if _is_shard(file.relative_to(path)) and file.is_file()):
+            return shards
+        raise BadInput(f"The folder {path} holds no data files. Valid endings, also with .gz: {', '.join(SUFFIXES)}.")
+    if path.exists():
+        raise BadInput(f"The data file {path} is a pipe or a device, which cannot be read twice. Save it as a file.")
+    if glob.escape(str(path)) == str(path):
+        raise BadInput(f"The data file {path} does not exist.")
+    matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207 (Path.glob refuses absolute patterns)
+    if shards := sorted(match for match in matches if match.is_file()):
+        return shards
+    raise BadInput(f"The data file {path} does not exist, and as a pattern it matches no file.")
+
+
+def _is_shard(path: Path) -> bool:
+    hidden = any(part.startswith((".", "__")) for part in path.parts)
+    return suffix(path) in SUFFIXES and not hidden and path.name.lower().partition(".")[0] not in COMPANIONS

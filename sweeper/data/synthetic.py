@@ -1,11 +1,13 @@
 """Examples of given lengths, filled with made-up ids."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from sweeper.data.sources import read_lines
+from sweeper.data.decoding import read_lines
+from sweeper.data.sources import Place
 from sweeper.records.examples import Example
 
 HEADER = "tokens,labelled_last"
@@ -22,8 +24,9 @@ class Length:
 
 def read_lengths(path: Path) -> list[Length]:
     lengths = []
-    for index, (place, line) in enumerate(read_lines(path)):
-        fields = line.replace(" ", "").split(",")
+    lines = ((Place(path, number), line) for number, line in enumerate(read_lines(path), start=1) if line.strip())
+    for index, (place, line) in enumerate(lines):
+        fields = re.split("[,;\t]", line.strip().replace(" ", "").lower())
         if index == 0:
             if ",".join(fields) != HEADER:
                 raise place.error(f"expected the header `{HEADER}`.")
