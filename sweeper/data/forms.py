@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from sweeper.data.sources import Place
@@ -17,9 +17,14 @@ class Form:
     required: dict[str, str]  # what a column is for -> its name
     optional: dict[str, str]
 
-    @property
+    @cached_property
     def columns(self) -> dict[str, str]:
         return self.required | self.optional
+
+    @cached_property
+    def title(self) -> str:
+        names = "/".join(self.required.values())
+        return self.name if names == self.name else f"{self.name} ({names})"
 
 
 CHAT_EXTRAS = {"system": "system", "tools": "tools"}
@@ -62,6 +67,8 @@ class Forms:
             choices = "; ".join(dict.fromkeys(" and ".join(form.required) for form in FORMS))
             raise BadInput(f"data.columns names {' and '.join(columns)}, which no form has together. Forms: {choices}.")
         self.names = {name for form in self._forms for name in form.columns.values()}
+        self._last_names: tuple[str, ...] = ()
+        self._last_fitting: list[Form] = []
 
     def fitting(self, names: Iterable[str]) -> list[Form]:
         found = set(map(plain, names))
@@ -69,9 +76,12 @@ class Forms:
 
     def choose(self, place: Place, record: dict[str, Any]) -> tuple[Form, dict[str, Any]]:
         """The record's form, and its values by what they are for."""
-        self.require_distinct(place, record)
-        if not (fitting := self.fitting(record)):
-            raise self.mismatch(place, record)
+        # Most rows have the columns of the one before.
+        if (names := tuple(record)) != self._last_names:
+            self.require_distinct(place, names)
+            self._last_names, self._last_fitting = names, self.fitting(names)
+        if not (fitting := self._last_fitting):
+            raise self.mismatch(place, names)
         values = {plain(name): value for name, value in record.items()}
         # A table gives every row the columns of all the forms in it.
         used = (form for form in fitting if not all(is_blank(values[name]) for name in form.required.values()))

@@ -1,5 +1,6 @@
 """Plain text, in pieces that can be sampled."""
 
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,4 +43,4 @@ def _pieces(path: Path) -> Iterator[str]:
                 place = Place(path, line + text.count("\n", 0, text.index("\0")))
                 raise place.error("holds a zero byte, so it is not plain text. A file of token ids must end in .bin.")
             if not text.isspace():
-                yield text
+                yield unicodedata.normalize("NFC", text)

@@ -71,7 +71,7 @@ def recognise(records: Iterable[tuple[Place, Any]], forms: Forms, tally: Tally) 
         form, values = forms.choose(place, record)
         row = _row(place, form, values)
         if _has_answer(row):
-            tally.forms[f"{form.name} ({', '.join(form.required.values())})"] = None
+            tally.forms[form.title] = None
             tally.roles_inferred += isinstance(row, Chat) and row.roles_inferred
             yield row
         else:

@@ -23,7 +23,8 @@ class Place:
         return f"{self.origin}, {self.unit} {self.number}"
 
     def error(self, problem: str) -> BadInput:
-        return BadInput(f"{self}: {problem}")
+        # The problem can quote half of a surrogate pair, which could not be printed.
+        return BadInput(f"{self}: {problem}".encode(errors="backslashreplace").decode())
 
 
 def suffix(path: Path) -> str:

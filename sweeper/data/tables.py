@@ -47,7 +47,9 @@ def find_header(path: Path, forms: Forms) -> Header | None:
 def read_table(path: Path, forms: Forms) -> Iterator[tuple[Place, Any]]:
     if not (header := find_header(path, forms)):
         if filled := [header for header in _candidates(path) if header.width]:
-            likeliest = min(filled, key=lambda header: (header.width < 2, header.line, -header.width))
+            # A title has one cell, and a blank line below it.
+            lines = {header.line for header in filled}
+            likeliest = min(filled, key=lambda h: (h.width < 2 and h.line + 1 not in lines, h.line, -h.width))
             raise forms.mismatch(Place(path, likeliest.line), filter(None, likeliest.names))
         return
     names = header.names
@@ -77,8 +79,9 @@ def _candidates(path: Path) -> list[Header]:
 def _rows(path: Path, header: Header) -> Iterator[tuple[Place, list[str]]]:
     lines: Iterator[str] = islice(decoding.read_lines(path), header.line, None)
     # Spaces around cells are part of the data, unless the header has them too.
-    spaced = f"{header.separator} " in header.text.rstrip()
-    if header.text.endswith(" ") and f" {header.separator}" not in header.text:
+    first, *others = header.text.split(header.separator)
+    spaced = bool(others) and all(name.startswith(" ") for name in others)
+    if others and others[-1].endswith(" ") and not first.endswith(" "):
         lines = (line.removesuffix("\n").removesuffix(" ") + "\n" for line in lines)
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=spaced, strict=True)
     place = Place(path, header.line + 1)

@@ -1,5 +1,6 @@
 """A cell's value as the type that its column calls for."""
 
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,9 @@ def as_text(place: Place, name: str, value: Any) -> str:
     except UnicodeEncodeError:
         raise place.error(f"`{name}` holds half of a surrogate pair, which is not a character.") from None
     # Saving a table changes the line ends inside its cells too, so no container keeps them apart.
-    return value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value
+    if "\r" in value:
+        value = value.replace("\r\n", "\n").replace("\r", "\n")
+    return unicodedata.normalize("NFC", value)
 
 
 def as_objects(place: Place, name: str, value: Any) -> list[dict[str, Any]]:

@@ -1,0 +1,137 @@
+"""The same rows give the same examples however they are saved, and no bytes make a reader crash."""
+
+import csv
+import gzip
+import io
+import json
+import tempfile
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from unittest.mock import patch
+
+import pyarrow
+import pyarrow.parquet
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sweeper.data import dataset, json_values
+from sweeper.data.byte_tokenizer import byte_tokenizer
+from sweeper.errors import BadInput
+from sweeper.records.config import Data, Workload
+from sweeper.records.examples import fingerprint
+
+tokenizer = cache(byte_tokenizer)
+
+AWKWARD = ["NA", "null", "007", "text", 'a "b"', "a,b;c\td", " a ", "a\r\nb", "a\u2028b", "[1]", "日本語", "😀"]
+texts = st.sampled_from(AWKWARD) | st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"))
+answers = texts.filter(str.strip)
+ids = st.lists(st.integers(0, 255), min_size=2, max_size=9)
+
+
+def chat(role, content, user, assistant):
+    turn = st.tuples(texts, answers).map(lambda t: [{role: user, content: t[0]}, {role: assistant, content: t[1]}])
+    return st.lists(turn, min_size=1, max_size=2).map(lambda turns: [message for turn in turns for message in turn])
+
+
+FORMS = [
+    {"text": answers},
+    {"prompt": texts | st.none(), "completion": answers},
+    {"question": texts, "answer": answers},
+    {"instruction": texts, "input": texts | st.none(), "output": answers},
+    {"messages": chat("role", "content", "user", "assistant")},
+    {"conversations": chat("from", "value", "human", "gpt")},
+    {"input_ids": ids},
+]
+tables = st.one_of(st.lists(st.fixed_dictionaries(form), min_size=1, max_size=5) for form in FORMS)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | texts,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["role", "content", "text"]), inner),
+    max_leaves=8,
+)
+
+
+@contextmanager
+def saved(name, content):
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder) / name).write_bytes(content)
+        yield path
+
+
+def examples(name, content):
+    with saved(name, content) as path:
+        workload = Workload(data=Data(str(path)))
+        return fingerprint(dataset.encode(dataset.read(workload.data, 0), workload, tokenizer(), 260, None).shuffled)
+
+
+def as_jsonl(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def as_table(rows, separator, title):
+    file = io.StringIO(newline="")
+    writer = csv.writer(file, delimiter=separator)
+    writer.writerows([["Training data"], []] if title else [])
+    writer.writerow(rows[0])
+    cells = [[row[name] for name in rows[0]] for row in rows]
+    writer.writerows([json.dumps(cell) if isinstance(cell, list) else cell for cell in row] for row in cells)
+    return file.getvalue()
+
+
+@st.composite
+def files(draw, rows):
+    rename = draw(st.sampled_from([str, str.upper, str.title, "{} ".format]))
+    rows = [{rename(name): value for name, value in row.items()} for row in rows]
+    for _ in range(draw(st.integers(0, 2))):
+        rows.insert(draw(st.integers(0, len(rows))), dict.fromkeys(rows[0]))
+    ending = draw(st.sampled_from(["jsonl", "json", "csv", "tsv", "parquet"]))
+    if ending == "parquet":
+        file = io.BytesIO()
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file, row_group_size=2)
+        content = file.getvalue()
+    else:
+        if ending in ("csv", "tsv"):
+            text = as_table(rows, "\t" if ending == "tsv" else draw(st.sampled_from(",;")), draw(st.booleans()))
+        else:
+            text = as_jsonl(rows) if ending == "jsonl" else json.dumps(rows, indent=1, ensure_ascii=False)
+            text = text.replace("\n", draw(st.sampled_from(["\n", "\r\n", "\r", "\n\n"])))
+        content = text.encode(draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])))
+    return (f"a.{ending}.gz", gzip.compress(content, mtime=0)) if draw(st.booleans()) else (f"a.{ending}", content)
+
+
+@settings(max_examples=300)
+@given(tables, st.data())
+def test_the_same_rows_give_the_same_examples(rows, data):
+    assert examples(*data.draw(files(rows))) == examples("a.jsonl", as_jsonl(rows).encode())
+
+
+@given(st.lists(st.dictionaries(texts, values, max_size=3), max_size=4), st.integers(1, 20), st.booleans())
+def test_streamed_json_does_not_depend_on_where_chunks_end(rows, chunk, array):
+    text = json.dumps(rows, indent=1) if array else as_jsonl(rows)
+    with saved("a.json", text.encode()) as path, patch.object(json_values, "CHUNK_CHARACTERS", chunk):
+        found = list(json_values.read_json(path))
+    assert [value for _, value in found] == rows
+    assert all(text.splitlines()[place.number - 1].lstrip().startswith("{") for place, _ in found)
+
+
+@settings(max_examples=300)
+@given(tables, st.data())
+def test_a_damaged_file_is_read_or_refused(rows, data):
+    name, content = data.draw(files(rows))
+    start = data.draw(st.integers(0, len(content)))
+    rest = data.draw(st.sampled_from([b"", content[start + 1 :]]))
+    with suppress(BadInput):
+        examples(name, content[:start] + data.draw(st.binary(max_size=3)) + rest)
+
+
+@settings(max_examples=200)
+@given(st.sampled_from(FORMS).flatmap(lambda form: st.fixed_dictionaries(dict.fromkeys(form, values))))
+def test_any_value_in_any_column_is_read_or_refused(row):
+    with suppress(BadInput):
+        examples("a.jsonl", as_jsonl([row]).encode())
+
+
+@given(st.sampled_from(["a.txt", "a.bin", "a.csv", "a"]), st.binary(max_size=200))
+def test_any_bytes_are_read_or_refused(name, content):
+    with suppress(BadInput):
+        examples(name, content)
