@@ -15,6 +15,7 @@ defaults:
   - compile: none
   - fusion: none
   - parallel: none
+  - trainer: loop
   - launcher: local
 
 hydra:

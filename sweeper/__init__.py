@@ -4,12 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sweeper.home.api import apply as apply
+    from sweeper.home.api import load_winner as load_winner
+    from sweeper.home.mixin import WinnerMixin as WinnerMixin
+    from sweeper.home.mixin import with_winner as with_winner
     from sweeper.workloads.task import Task as Task
 
 __version__ = "0.1.0"
 
 # Imported on first use: they need torch, and the command line must not.
-_HOMES = {"Task": "workloads.task"}
+_HOMES = {
+    "Task": "workloads.task",
+    "apply": "home.api",
+    "load_winner": "home.api",
+    "WinnerMixin": "home.mixin",
+    "with_winner": "home.mixin",
+}
 
 
 def __getattr__(name: str) -> Any:

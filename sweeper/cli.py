@@ -127,7 +127,19 @@ def _compare(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     return compare([options.first, *options.others], options.json, options.html, options.threshold)
 
 
-COMMANDS = {"report": _report, "resume": _resume, "status": _status, "cancel": _cancel, "compare": _compare}
+def _export(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
+    """Write the winner in another trainer's words."""
+    parser.add_argument("dir")
+    parser.add_argument("--to", required=True, choices=["trainer", "trl", "axolotl", "llamafactory", "flags"])
+    parser.add_argument("--workload", metavar="ID", help="where the folder has several")
+    parser.add_argument("--flags", metavar="FILE", help="for --to flags: a mapping in place of the sweep's own")
+    options = parser.parse_args(arguments)
+    from sweeper.commands.export import export
+
+    return export(options.dir, options.to, options.workload, options.flags)
+
+
+COMMANDS = {run.__name__[1:]: run for run in (_report, _resume, _status, _cancel, _compare, _export)}
 
 
 def _fail(message: str, status: int) -> int:

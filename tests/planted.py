@@ -190,13 +190,13 @@ def one_channel_of_a_gradient_lost(model):
 
 
 @planted(True)
-def only_past_200_positions(model):
-    on_backward(last_layer(model).self_attn, lambda gradient: zeroed(gradient, (slice(None), slice(200, None, 8))))
+def only_past_64_positions(model):
+    on_backward(last_layer(model).self_attn, lambda gradient: zeroed(gradient, (slice(None), slice(64, None, 8))))
 
 
 @planted(True)
 def only_in_full_micro_batches(model):
-    full = lambda output: len(output) > 1 and output.shape[:2].numel() > BUDGET // 2  # noqa: E731
+    full = lambda output: len(output) > 1 and output.shape[:2].numel() > 0.6 * BUDGET  # noqa: E731
     on_backward(last_layer(model).self_attn, lambda gradient: gradient * 0.95, full)
 
 

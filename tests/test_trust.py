@@ -26,7 +26,8 @@ def test_planted_faults_are_rejected_and_honest_rewrites_are_not(lab, name):
     outcomes = list(run_cases(lab, SHAPES[name]["model_type"], f"model={name}"))
     assert not [outcome for outcome in outcomes if outcome.ours and not outcome.faulty]
     assert not [outcome for outcome in outcomes if outcome.faulty and not outcome.ours and outcome.fp32_change >= 1e-3]
-    assert sum(bool(outcome.ours) for outcome in outcomes) >= 18
+    missed = {outcome.name for outcome in outcomes if outcome.faulty and not outcome.ours}
+    assert missed <= {"only_in_bf16_2_percent", "rope_frequencies_in_tf32"}  # which leave fp32 all but unchanged
 
 
 def test_key_biases_whose_true_gradient_is_zero_pass(lab):

@@ -1,7 +1,7 @@
 # @package _global_
 # GPT-2 trained in full from token shards: which setups repeat themselves bit for bit, and at what cost?
 defaults:
-  - override /model: gpt2
+  - override /model: gpt2-124m
   - override /data: shards
   - override /adapter: full
 setups:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sweeper.commands.report import conclude
 from sweeper.errors import BadInput
+from sweeper.export import flags
 from sweeper.launch import detached, gpus, locks, logs, sbatch, stages
 from sweeper.launch.driver import Launcher, drive
 from sweeper.launch.local import LocalLauncher
@@ -52,6 +53,7 @@ def resume(path: str, overrides: list[str], retry_failed: bool) -> int:
 
 def _plan(order: Order, command: list[str]) -> tuple[Manifest, dict[str, Steps]]:
     sbatch.validate(order.settings)
+    flags.validate(order.settings.flags)
     logs.refuse_secrets(files.to_json([order, command]))
     prepared = prepare(replace(order, cluster=sbatch.cluster(order.settings)))
     studies: dict[str, Study] = {}

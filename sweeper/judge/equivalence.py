@@ -35,7 +35,7 @@ def unusable(distances: Distances) -> str | None:
 
 def logic(twin: Distances, check: Check) -> Iterator[Complaint]:
     """In fp32, where nothing but a fault moves a tensor."""
-    tolerance, by_tensor = check.logic_tolerance, errors.by_tensor(twin, check.logic_floor)
+    tolerance, by_tensor = check.logic_tolerance, errors.by_tensor(twin, check, exact=True)
     noticeable = FORWARD_SHARE * tolerance
     departs = [error > noticeable for error in (*twin.outputs, twin.token_loss)]
     found = _diagnose("logic", twin, by_tensor / tolerance, departs)
@@ -54,9 +54,9 @@ def rounding(cell: Distances, yardstick: Distances, check: Check, leeway: float 
     """In the cell's own precision, against the rounding that plain bf16 has."""
     factor, tensor_factor, usual = leeway * check.factor, leeway * check.tensor_factor, errors.whole(yardstick)
     # Luck can favour one of the yardstick's tensors, so none counts as better than its whole gradient.
-    by_name = dict(zip(yardstick.names, errors.by_tensor(yardstick, check.tensor_floor), strict=True))
+    by_name = dict(zip(yardstick.names, errors.by_tensor(yardstick, check, exact=False), strict=True))
     usual_by_tensor = np.array([max(usual, by_name.get(name, 0), 1e-12) for name in cell.names])
-    by_tensor, limits = errors.by_tensor(cell, check.tensor_floor), tensor_factor * usual_by_tensor + check.grad_slack
+    by_tensor, limits = errors.by_tensor(cell, check, exact=False), tensor_factor * usual_by_tensor + check.grad_slack
     pairs = zip((*cell.outputs, cell.token_loss), (*yardstick.outputs, yardstick.token_loss), strict=False)
     departs = [own > factor * plain + check.token_loss_slack for own, plain in pairs]
     found = _diagnose("rounding", cell, by_tensor / (factor * usual_by_tensor + check.grad_slack), departs)

@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+from sweeper.records.config import Check
 from sweeper.records.report import Errors
 from sweeper.records.results import Distances
 
@@ -20,19 +21,23 @@ def cosine(distances: Distances) -> float:
     return (truth**2 + own**2 - gap**2) / (2 * truth * own) if truth * own else 0.0
 
 
-def by_tensor(distances: Distances, floor: float) -> NDArray[np.float64]:
+def by_tensor(distances: Distances, check: Check, exact: bool) -> NDArray[np.float64]:
     """Relative errors. A tensor whose true gradient is zero, such as a key bias, holds only rounding noise,
-    so each is measured against at least a small share of a typical gradient of its size.
+    so it is measured against at least a small share of a typical gradient of its size.
     """
     norms, sizes = np.array(distances.norms), np.array(distances.sizes)
-    scale = np.maximum(norms, floor * np.linalg.norm(norms) * np.sqrt(sizes / sizes.sum()))
+    floors = (check.logic_floor if exact else check.tensor_floor) * np.linalg.norm(norms) * np.sqrt(sizes / sizes.sum())
+    scale = np.maximum(norms, floors)
+    if exact:  # a bias can cancel to any degree, but another gradient well above the noise is small and yet exact
+        is_bias = np.array([name.endswith("bias") for name in distances.names])
+        scale = np.where(is_bias | (norms < floors / 100), scale, norms)
     return np.array(distances.gaps) / np.where(scale > 0, scale, 1)
 
 
-def summarise(distances: Distances, floor: float) -> Errors | None:
+def summarise(distances: Distances, check: Check, exact: bool) -> Errors | None:
     if distances.non_finite:
         return None
-    errors = by_tensor(distances, floor)
+    errors = by_tensor(distances, check, exact)
     worst = int(errors.argmax())
     return Errors(
         loss=distances.loss,

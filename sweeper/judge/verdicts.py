@@ -42,7 +42,7 @@ def _check(row: CellReport, cell: Cell, evidence: Evidence, check: Check) -> Non
         row.reason = f"unchecked: {obstacle}"
         return
     exact = cell.choice.setup == twin_of(cell.choice.setup)
-    row.errors = errors.summarise(distances(cell), check.logic_floor if exact else check.tensor_floor)
+    row.errors = errors.summarise(distances(cell), check, exact)
     if "yardstick" in cell.roles:
         return
 

@@ -10,7 +10,7 @@ from sweeper.measure.estimating import Estimating
 from sweeper.measure.parallel import ParallelTraining
 from sweeper.measure.sketch import checksum
 from sweeper.measure.training import Training
-from sweeper.records.config import Dtype, Strategy
+from sweeper.records.config import Dtype, Strategy, TrainerKind
 from sweeper.records.manifest import Job
 from sweeper.setups import determinism
 from sweeper.setups.language import CausalLM
@@ -38,12 +38,17 @@ def build(job: Job) -> tuple[Training, str]:
     if setup.precision.exact and not job.cell.timing and device.type == "cuda":
         narrow = economy.place_frozen(model, device, machine.memory_gb or torch.cuda.mem_get_info()[1] / 1e9)
     torch.manual_seed(workload.seed)
-    recipe = Recipe(task, model, setup, device, narrow)
+    stock = setup.trainer.kind is not TrainerKind.loop
+    if stock:
+        from sweeper.measure.stock import StockTraining, our_part  # Trainer takes seconds to import
+    recipe = Recipe(task, model, our_part(setup) if stock else setup, device, narrow)
     recipe.proofs += determinism.apply(setup.deterministic)
     if narrow:
         recipe.proofs.append("memory: frozen weights were kept as stored, and widened on use")
     seed_trainable(model, workload.seed, workload.opened_std)
 
+    if stock:
+        return StockTraining(recipe, workload.optimizer, setup), weights
     if setup.parallel.strategy is not Strategy.none:
         may_skip_weights = bool(workload.own_task) or job.prepared.model.experts
         return ParallelTraining(recipe, workload.optimizer, may_skip_weights), weights

@@ -20,6 +20,7 @@ from sweeper.measure.sketch import checksum
 from sweeper.measure.timing import Stopwatch
 from sweeper.measure.training import Training
 from sweeper.records import files
+from sweeper.records.config import TrainerKind
 from sweeper.records.examples import Steps, fingerprint
 from sweeper.records.folder import Folder
 from sweeper.records.manifest import Job
@@ -41,12 +42,12 @@ def measure(job: Job, folder: Folder) -> Result:
     routing = _routing(job, folder, training)
     economy = Economy(training, workload.step_tokens or 0)
 
-    def checked(name: str, examples: list[Any]) -> tuple[Sketches, str]:
+    def checked(name: str, examples: list[Any], fill_tokens: int = 0) -> tuple[Sketches, str]:
         if isinstance(recipe.task, CausalLM):
             # A patch meets masks in other trainers, though none here, so one of the two steps shows it one.
             recipe.task.with_mask = name == "first" and bool(recipe.setup.kernels.patch)
         torch.manual_seed(workload.seed)
-        work = partial(check.checked_step, training, examples, routing, name)
+        work = partial(check.checked_step, training, examples, routing, name, fill_tokens)
         # One process that retried would fall out of step with the others.
         sketches = work() if cell.timing or recipe.setup.parallel.processes > 1 else economy.attempt(work)
         if isinstance(recipe.task, CausalLM):
@@ -67,7 +68,7 @@ def measure(job: Job, folder: Folder) -> Result:
 
     announce("checking again")
     updates.perturb(training, start, workload.seed)
-    later, later_sum = checked("later", steps.later)
+    later, later_sum = checked("later", steps.later, fill_tokens=workload.step_tokens or 0)
 
     if training.leads:
         files.write_bytes(place.sketches, first.to_bytes())
@@ -107,9 +108,8 @@ def _proofs(training: Training) -> list[str]:
     """Call after a backward pass."""
     recipe = training.recipe
     proofs = list(recipe.proofs)
-    if (
-        training.weights and training.gradients()
-    ):  # otherwise there was no such pass to watch, and the check has the better complaint
+    # Without a gradient there was no such pass to watch, and the check has the better complaint.
+    if training.weights and training.gradients() and recipe.setup.trainer.kind is TrainerKind.loop:
         proofs.append(recipe.checkpointer.prove())
     if recipe.compiler:
         proofs.append(recipe.compiler.prove())

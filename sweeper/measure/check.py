@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 
 from sweeper.measure.routing import Routing
 from sweeper.measure.sketch import sketch
-from sweeper.measure.training import Training, terms_of
+from sweeper.measure.training import MicroBatch, Training, terms_of
 from sweeper.records.sketches import BUCKETS, Sketches, Vector
 from sweeper.setups.language import CausalLM
 from sweeper.workloads import noise
@@ -20,13 +21,23 @@ RANDOMNESS = ("dropout", "pdrop", "layerdrop", "jitter")
 SMALLEST_LOSS_SCALE = 1.0
 
 
-def checked_step(training: Training, examples: list[Any], routing: Routing | None = None, name: str = "") -> Sketches:
-    """The step goes through the setup's own batching and loss scaling. Its gradient is left in the weights."""
+def checked_step(
+    training: Training, examples: list[Any], routing: Routing | None = None, name: str = "", fill_tokens: int = 0
+) -> Sketches:
+    """The step goes through the setup's own batching and loss scaling. Its gradient is left in the weights.
+
+    With `fill_tokens`, its examples are repeated until they fill a micro-batch to the brim, as one of a long run
+    will. The mean of the copies is the mean of the examples, so the reference needs none.
+    """
+    step = examples * training.recipe.copies_to_fill(examples, fill_tokens) if fill_tokens else examples
+    watch = partial(
+        _Watched, training, examples, training.split(step, bool(fill_tokens)), terms_of(step), routing, name
+    )
     with without_dropout(training.recipe.model):
-        watched = _Watched(training, examples, routing, name)
+        watched = watch()
         while _overflowed(training):
             training.discard()  # which halves the scale, as in any fp16 run
-            watched = _Watched(training, examples, routing, name)
+            watched = watch()
 
     gradients = training.gradients()
     sizes = {name: tensor.numel() for name, tensor in {**training.weights, **gradients}.items()}
@@ -48,7 +59,15 @@ def checked_step(training: Training, examples: list[Any], routing: Routing | Non
 class _Watched:
     """One pass over a step, with what it shows of each example, however the examples were batched."""
 
-    def __init__(self, training: Training, examples: list[Any], routing: Routing | None, name: str) -> None:
+    def __init__(
+        self,
+        training: Training,
+        examples: list[Any],
+        batches: list[MicroBatch],
+        terms: int,
+        routing: Routing | None,
+        name: str,
+    ) -> None:
         self.recipe = recipe = training.recipe
         self.loss = 0.0
         self.terms: dict[int, Vector] = {}  # by the example's place in the step
@@ -63,18 +82,22 @@ class _Watched:
                 routing.expect(name, sum(map(len, examples)), places, recipe.task.real_rows(batch))
 
         with ExitStack() as stack:
-            for layer in recipe.task.layers(recipe.model) if isinstance(recipe.task, CausalLM) else ():
+            layers = recipe.task.layers(recipe.model) if isinstance(recipe.task, CausalLM) else []
+            self._depth = len(layers)
+            for layer in layers:
                 stack.enter_context(layer.register_forward_hook(self._see))
             stack.callback(setattr, recipe.stand_ins, "watching", False)
             if routing:
                 stack.callback(setattr, routing, "batch", None)
             recipe.stand_ins.watching = True
-            for batch, loss in training.each_backward(training.split(examples), terms_of(examples), True, before):
+            for batch, loss in training.each_backward(batches, terms, True, before):
                 self.loss += loss.share.item()
                 self._file(batch, loss.terms)
                 recipe.stand_ins.compare()
 
     def _see(self, layer: Any, args: Any, output: Any) -> None:
+        if len(self._seen) == self._depth:  # transformers' checkpointing calls hooks again
+            return
         hidden = (output[0] if isinstance(output, tuple) else output).detach()
         direction = noise.normal("outputs", hidden.shape[-1:], 1.0, hidden.device).float()
         self._seen.append((hidden * direction).sum(-1).flatten())

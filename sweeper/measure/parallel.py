@@ -37,9 +37,9 @@ class ParallelTraining(Training):
         dist.all_reduce(vitals.loss)
         return vitals
 
-    def split(self, examples: list[Any]) -> list[MicroBatch]:
+    def split(self, examples: list[Any], brimful: bool = False) -> list[MicroBatch]:
         mine = deal(examples, self.size)[self.rank]
-        return self.recipe.split(mine) if mine else [Idle([min(examples, key=len)])]
+        return self.recipe.split(mine, brimful) if mine else [Idle([min(examples, key=len)])]
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from sweeper.data import dataset
@@ -21,7 +22,7 @@ from sweeper.records.config import DeviceKind, Workload
 from sweeper.records.examples import fingerprint
 from sweeper.records.folder import Folder
 from sweeper.records.machine import Machine
-from sweeper.records.manifest import ModelFacts, Order, Prepared, Request
+from sweeper.records.manifest import Lengths, ModelFacts, Order, Prepared, Request
 from sweeper.setups import user_code
 from sweeper.workloads.fetch import fetch
 
@@ -124,8 +125,9 @@ def _prepare(workload: Workload, material: _Material, machine: Machine, order: O
     examples = files.digest([fingerprint(material.finish(step)) for step in used])
     place = machine.kind, machine.device, machine.driver, machine.versions, order.cluster, order.settings.memory_cap_gb
     identity = files.digest(workload, material.facts, examples, place, _own_code())[:10]
+    lengths = Lengths(fmean(map(len, data.shuffled)), len(steps.lengths[-1]))
     folder.write_steps(identity, steps)
-    return Prepared(identity, workload, material.facts, machine, examples, data.notes, data.preview)
+    return Prepared(identity, workload, material.facts, machine, examples, lengths, data.notes, data.preview)
 
 
 def _try_optimizer(workload: Workload) -> None:

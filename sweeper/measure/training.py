@@ -43,9 +43,9 @@ class Training:
         self.update()
         return Vitals(torch.stack(shares).sum(), norm)
 
-    def split(self, examples: list[Any]) -> list[MicroBatch]:
+    def split(self, examples: list[Any], brimful: bool = False) -> list[MicroBatch]:
         """This process's micro-batches of a step."""
-        return self.recipe.split(examples)
+        return self.recipe.split(examples, brimful)
 
     def backward(self, batches: list[MicroBatch]) -> list[tuple[MicroBatch, Loss]]:
         return list(self.each_backward(batches, sum(map(terms_of, batches))))

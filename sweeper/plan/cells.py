@@ -87,5 +87,6 @@ def _plain(role: Role, dtype: Dtype, request: Request, prepared: Prepared) -> Ce
     setup.kernels.fla = False
     options = {"precision": dtype.value, "kernels": "none", "checkpointing": "full", "budget": "1"}
     plain = {"attention": "auto", "batching": "padded", "compile": "none", "fusion": "none", "parallel": "none"}
+    plain["trainer"] = "loop"
     choice = resolve(Choice(setup, options | plain), prepared)
     return make_cell(role, replace(choice, tweaks=[]), prepared, timing=None)

@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 
-from sweeper.records.config import AdapterKind, Backend, CheckpointMode, DeviceKind, Dtype, Setup
+from sweeper.records.config import AdapterKind, Backend, CheckpointMode, DeviceKind, Dtype, Layout, Setup, TrainerKind
 from sweeper.records.manifest import Choice, Prepared
 
 CPU_BUDGET = 512
@@ -28,6 +28,8 @@ def resolve(choice: Choice, prepared: Prepared) -> Choice:
     setup.budget.tokens = max(1, tokens // shrink)
     if setup.checkpointing.threshold:
         setup.checkpointing.threshold = max(1, setup.checkpointing.threshold // shrink)
+    if setup.trainer.kind is not TrainerKind.loop and setup.batching.layout is Layout.padded:  # it has no budget
+        setup.batching.layout, choice.options["batching"] = Layout.fixed, "fixed"
     if not model.autograd and setup.checkpointing.mode is CheckpointMode.full:  # there is no backward pass
         setup.checkpointing.mode, choice.options["checkpointing"] = CheckpointMode.none, "none"
     if setup.kernels.fla is None:

@@ -96,7 +96,7 @@ def _option(group: str, value: str, prefix: str, options: Options) -> Word:
         return Word(group, bare, prefix)
     if group == "model" and bare:
         return Word(group, value, expansion=("model=pretrained", f"model.path={value}"))
-    if group == "data" and (re.search(r"[./]", bare) or (bare and Path(bare).exists())):
+    if group == "data" and (re.search(r"[./:*]", bare) or (bare and Path(bare).exists())):
         return Word(group, value, expansion=("data=file", f"data.path={value}"))
     if group == "budget" and (number := re.fullmatch(r"(\d+)([kK]?)", bare)):
         tokens = int(number[1]) * (1024 if number[2] else 1)

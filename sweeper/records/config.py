@@ -149,11 +149,13 @@ class Attention:
 class Layout(StrEnum):
     padded = auto()
     packed = auto()
+    fixed = auto()  # so many examples a batch, with a mask: what other trainers' arguments can say
 
 
 @dataclass
 class Batching:
     layout: Layout = Layout.padded
+    size: Count = 8  # for `fixed`
 
 
 class CompileMode(StrEnum):
@@ -192,6 +194,17 @@ class Parallel:
     processes: Count = 1  # one GPU each
 
 
+class TrainerKind(StrEnum):
+    loop = auto()  # sweeper's own
+    stock = auto()  # transformers' Trainer
+    sft = auto()  # TRL's SFTTrainer
+
+
+@dataclass
+class Trainer:
+    kind: TrainerKind = TrainerKind.loop
+
+
 @dataclass
 class Setup:
     """How it is trained. A setup must not change the maths."""
@@ -205,6 +218,7 @@ class Setup:
     compile: Compile = field(default_factory=Compile)
     fusion: Fusion = field(default_factory=Fusion)
     parallel: Parallel = field(default_factory=Parallel)
+    trainer: Trainer = field(default_factory=Trainer)
     deterministic: bool = False
     knobs: dict[str, Any] = field(default_factory=dict)  # keywords of a user's Task that must not change its maths
 
@@ -309,6 +323,15 @@ class DeviceKind(StrEnum):
 
 
 @dataclass
+class Flag:
+    """One flag of a user's own training script."""
+
+    key: str | None = None  # of the setup, for its value; without one, or for a switch or a list, it stands alone
+    when: str | None = None  # an option that the winner must have, such as checkpointing=above
+    default: Any = None  # the script's own, at which the flag is left out
+
+
+@dataclass
 class Settings:
     """What holds for a whole sweep, and so cannot be swept."""
 
@@ -318,6 +341,7 @@ class Settings:
     timing: Timing = field(default_factory=Timing)
     launcher: Launcher = field(default_factory=Launcher)
     memory_cap_gb: Positive | None = None  # makes a GPU act as a smaller one
+    flags: dict[str, Flag] = field(default_factory=dict)
     max_cells: Count = 256
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import yaml
@@ -60,3 +60,11 @@ def digest(*records: object) -> str:
 
 def file_digest(path: Path) -> str | None:
     return hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path.is_file() else None
+
+
+def flatten(record: object, prefix: str = "") -> dict[str, Any]:
+    """Its values, by dotted key."""
+    flat: dict[str, Any] = {}
+    for key, value in msgspec.to_builtins(record).items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat

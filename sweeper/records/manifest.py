@@ -76,6 +76,14 @@ class ModelFacts:
 
 
 @dataclass
+class Lengths:
+    """Of the examples."""
+
+    mean: float
+    longest: int
+
+
+@dataclass
 class Prepared:
     """A workload whose model is fetched, whose data is tokenised, and whose defaults are filled in."""
 
@@ -84,6 +92,7 @@ class Prepared:
     model: ModelFacts
     machine: Machine
     examples: str  # their fingerprint
+    lengths: Lengths
     notes: list[str]
     preview: list[str] = field(default_factory=list)  # of the data, for a dry run
 

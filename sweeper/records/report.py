@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sweeper.records.config import Check, Select, Setup, Workload
+from sweeper.records.config import Check, DeviceKind, Select, Setup, Workload
 from sweeper.records.machine import Machine
-from sweeper.records.manifest import FORMAT, Role
+from sweeper.records.manifest import FORMAT, Lengths, Role
 from sweeper.records.results import Fingerprints, Status
 
 Verdict = Literal["equivalent", "different", "unchecked"]
@@ -110,6 +110,7 @@ class WorkloadReport:
     awaiting_rematch: list[str] = field(default_factory=list)
     blind: bool = False  # a control passed
     unit: str = "tokens"
+    flags: str | None = None  # the winner, for the user's own script
     way: list[Stride] = field(default_factory=list)
     pays_off_after_tokens: float | None = None  # for a winner that is slower to start than the baseline
 
@@ -137,5 +138,7 @@ class Winner:
     speedup: float | None
     peak_memory_gb: float | None
     device: str | None
+    device_kind: DeviceKind
+    lengths: Lengths
     setup: Setup
     workload: Workload

@@ -1,10 +1,7 @@
 """Matching two sweeps' cells by setup, and finding what changed."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
-
-import msgspec
 
 from sweeper import statistics
 from sweeper.errors import BadInput
@@ -44,7 +41,7 @@ class Side:
         weights = next((row.fingerprints.weights for row in self.report.cells if row.fingerprints), None)
         hardware = {"device": machine.device, "driver": machine.driver}
         inputs = {"commit": machine.commit, "weights": weights, "data": prepared.examples}
-        return hardware | machine.versions | inputs | dict(_flatten(msgspec.to_builtins(prepared.workload)))
+        return hardware | machine.versions | inputs | files.flatten(prepared.workload)
 
 
 def compare_sweeps(before: list[Side], after: list[Side], threshold: float | None) -> SweepChange:
@@ -120,8 +117,3 @@ def _regression(cell: CellChange, old_winner: str | None, threshold: float) -> s
     if cell.memory_ratio and cell.memory_ratio > 1 + threshold:
         return f"{cell.memory_ratio - 1:.0%} more memory"
     return None
-
-
-def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        yield from _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from sweeper.export import flags
 from sweeper.judge.study import judge
 from sweeper.records import files
 from sweeper.records.folder import Folder
@@ -20,6 +21,11 @@ def build(folder: Folder, manifest: Manifest) -> Report:
         for main in gathered
         if not main.study.request.control_of
     ]
+    cells = {cell.id: cell for cell in manifest.cells}
+    for workload in workloads:
+        if workload.winner and settings.flags:
+            choice = cells[workload.winner].choice
+            workload.flags = flags.for_script(settings.flags, choice.setup, choice.overrides)
     return Report(command=manifest.command, check=settings.check, select=settings.select, workloads=workloads)
 
 
@@ -49,6 +55,8 @@ def _winner(study: Study, workload: WorkloadReport) -> Winner:
         speedup=row.speedup,
         peak_memory_gb=row.peak_memory_gb,
         device=row.device,
+        device_kind=study.prepared.machine.kind,
+        lengths=study.prepared.lengths,
         setup=cell.choice.setup,
         workload=study.prepared.workload,
     )

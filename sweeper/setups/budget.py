@@ -1,7 +1,7 @@
 """budget: splitting a step into micro-batches of a limited number of tokens."""
 
 import math
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from typing import TypeVar
 
 T = TypeVar("T", bound=Sized)
@@ -42,6 +42,22 @@ def split_packed(examples: list[T], budget: int) -> list[list[T]]:
         if all(sum(map(len, batch)) <= budget for batch in dealt):
             return batches + dealt
     raise AssertionError("one example a micro-batch always fits")
+
+
+def split_brimful(examples: list[T], budget: int, tokens: Callable[[list[T]], int]) -> list[list[T]]:
+    """The longest first, and each micro-batch as full as the budget allows, whatever that wastes."""
+    batches: list[list[T]] = []
+    for example in sorted(examples, key=len, reverse=True):
+        if batches and tokens([*batches[-1], example]) <= budget:
+            batches[-1].append(example)
+        else:
+            batches.append([example])
+    return batches
+
+
+def split_fixed(examples: list[T], size: int) -> list[list[T]]:
+    ordered = sorted(examples, key=len, reverse=True)
+    return [ordered[start : start + size] for start in range(0, len(ordered), size)]
 
 
 def deal(examples: list[T], hands: int) -> list[list[T]]:

@@ -15,7 +15,7 @@ MOST_VARIANTS = 64
 
 
 class Compiler:
-    def __init__(self, layers: list[torch.nn.Module], settings: Compile) -> None:
+    def __init__(self, layers: list[torch.nn.Module], settings: Compile, trains: bool) -> None:
         config: Any = torch._dynamo.config
         # Past its limit, dynamo would go on in eager mode with only a line in the log.
         config.recompile_limit, config.fail_on_recompile_limit_hit = MOST_VARIANTS, True
@@ -23,9 +23,8 @@ class Compiler:
         self.layers = len(layers)
         self._before = self._counts()
         for layer in layers:
-            layer.forward = partial(
-                _with_gradient, torch.compile(layer.forward, dynamic=True, mode=MODES[settings.mode])
-            )
+            compiled = torch.compile(layer.forward, dynamic=True, mode=MODES[settings.mode])
+            layer.forward = partial(_in_training, compiled, layer.forward) if trains else compiled
 
     @property
     def graphs(self) -> int:
@@ -47,9 +46,11 @@ class Compiler:
         return counters["stats"]["unique_graphs"], counters["frames"]["total"] - counters["frames"]["ok"]
 
 
-def _with_gradient(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Above frozen embeddings, the first layer's input needs no gradient, and that layer would be compiled apart."""
+def _in_training(compiled: Callable[..., Any], plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():  # generating with a cache would compile every layer apart
+        return plain(*args, **kwargs)
+    # So would a first layer whose input, from frozen embeddings, needs no gradient.
     first = args[0] if args else None
-    if torch.is_grad_enabled() and isinstance(first, torch.Tensor) and first.is_floating_point():
-        args = (first if first.requires_grad else first.detach().requires_grad_(), *args[1:])
-    return forward(*args, **kwargs)
+    if isinstance(first, torch.Tensor) and first.is_floating_point() and not first.requires_grad:
+        args = (first.detach().requires_grad_(), *args[1:])
+    return compiled(*args, **kwargs)

@@ -4,10 +4,9 @@ import sys
 from typing import Any
 
 from sweeper.errors import Unsupported
+from sweeper.records.arguments import liger_switches
 from sweeper.records.config import Kernels, LigerKernel
 
-# Liger patches most of these by default, so each has to be switched off by name.
-LIGER_SWITCHES = ("rope", "cross_entropy", "fused_linear_cross_entropy", "rms_norm", "layer_norm", "swiglu", "geglu")
 LIGER_CLASS_WORDS = {
     LigerKernel.rms_norm: ("RMSNorm",),
     LigerKernel.swiglu: ("GLU", "MLP", "Experts"),
@@ -25,14 +24,16 @@ def apply_liger(model: Any, wanted: list[LigerKernel]) -> str:
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
     wanted = [kernel for kernel in wanted if kernel is not LigerKernel.cross_entropy]  # that one is the loss's
-    switches = {switch: switch in wanted for switch in LIGER_SWITCHES}
-    switches["geglu"] = switches["swiglu"]  # the same kernel, for models whose gate is GELU
     try:
-        _apply_liger_kernel_to_instance(model, **switches)
+        _apply_liger_kernel_to_instance(model, **liger_switches(wanted))
     except NotImplementedError as error:
         raise Unsupported(f"Liger refuses this model: {error}") from error
+    return prove_liger(model, wanted)
 
-    # For a model that it does not know, Liger only writes to the log.
+
+def prove_liger(model: Any, wanted: list[LigerKernel]) -> str:
+    """For a model that it does not know, Liger only writes to the log."""
+    wanted = [kernel for kernel in wanted if kernel in LIGER_CLASS_WORDS]
     forwards = [module.forward for module in model.modules()]
     forwards.append(getattr(sys.modules[type(model).__module__], "apply_rotary_pos_emb", None))
     swapped = [forward.__qualname__ for forward in forwards if _comes_from(forward, "liger_kernel")]

@@ -1,6 +1,8 @@
 """The built-in workload: a transformers causal language model, with the options that only such a model takes."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from sweeper.errors import Unsupported
-from sweeper.records.config import AdapterKind, Fusion, LoraPath, Workload
+from sweeper.records.config import AdapterKind, Fusion, Layout, LoraPath, Workload
 from sweeper.records.examples import Example
 from sweeper.setups import batching, fp8, kernels, lora, loss, patch, recurrent
 from sweeper.setups.attention import ATTEND, Attention
@@ -16,7 +18,7 @@ from sweeper.setups.head import Head
 from sweeper.setups.layers import decoder_layers
 from sweeper.setups.recipe import Recipe
 from sweeper.setups.trace import PROBE_TOKENS
-from sweeper.workloads.adapter import add_adapter
+from sweeper.workloads import adapter
 from sweeper.workloads.model import load_model
 from sweeper.workloads.task import Loss, Task
 
@@ -24,9 +26,15 @@ from sweeper.workloads.task import Loss, Task
 class CausalLM(Task):
     """Its examples are tokenised once for all cells, before any starts, so it has no `examples` of its own."""
 
-    def __init__(self, workload: Workload | None = None, folder: str | None = None) -> None:
-        """Without a workload, it serves a model that comes with its adapter."""
+    def __init__(
+        self,
+        workload: Workload | None = None,
+        folder: str | None = None,
+        add_adapter: Callable[[Any], Any] | None = None,
+    ) -> None:
+        """Without a workload, it serves a model that a user has loaded."""
         self.workload, self.folder = workload, folder
+        self.add_adapter = partial(adapter.add_adapter, adapter=workload.adapter) if workload else add_adapter
         self.own_loss = False
         self.with_mask = False  # give padded batches the attention mask that other trainers would
 
@@ -53,8 +61,8 @@ class CausalLM(Task):
             self.head = Head(model, self.device)
         if setup.kernels.patch:
             self._patch(recipe, setup.kernels.patch)
-        if self.workload:  # only now: kernels and patches expect the bare model
-            add_adapter(model, self.workload.adapter)
+        if self.add_adapter:  # only now: patches expect the bare model
+            self.add_adapter(model)
         if setup.fusion.lora is not LoraPath.peft:
             proofs += lora.apply(model, setup, alone=replace(setup.fusion, lora=LoraPath.peft) == Fusion())
         if setup.fuses_loss:
@@ -71,7 +79,9 @@ class CausalLM(Task):
     def share(self, model: Any, batch: list[Example], step_terms: int, detailed: bool) -> Loss:
         tensors = self.lay_out(batch)
         if self.own_loss:
-            return loss.models_own(self.head, tensors, step_terms, detailed)
+            # It is called the way that transformers' Trainer calls it.
+            options = {"num_items_in_batch": step_terms, "use_cache": False}
+            return loss.of_others(lambda inputs: model(**inputs, **options).loss, self.head, tensors, detailed)
         if self.setup.fuses_loss:
             return loss.fused(self.head, tensors, step_terms, self.cross_entropy)
         return loss.chunked(self.head, tensors, step_terms)
@@ -81,7 +91,8 @@ class CausalLM(Task):
         if self.setup.packed:
             batch = batching.pack(examples, self.device)
         else:
-            batch, lengths = batching.pad(examples, self.device, self.with_mask), [max(lengths)] * len(lengths)
+            masked = self.with_mask or self.setup.batching.layout is Layout.fixed
+            batch, lengths = batching.pad(examples, self.device, masked), [max(lengths)] * len(lengths)
         if self.setup.packed or self.attention.by_bounds:
             batch.inputs[batching.BOUNDS] = batching.Bounds(lengths, self.device)
         if self.attention.by_bounds:

@@ -1,6 +1,7 @@
 """The cross entropy of a micro-batch, without ever holding all of its logits."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -55,17 +56,19 @@ def cross_entropy_for(setup: Setup) -> tuple[CrossEntropy, str]:
     return _cross_entropy, "torch's"
 
 
-def models_own(head: Head, batch: Batch, step_labels: int, by_token: bool) -> Loss:
-    """For a model whose loss a patch has replaced. It is called the way that transformers' Trainer calls it."""
+def of_others(
+    compute: Callable[[dict[str, Any]], Tensor], head: Head, batch: Batch, by_token: bool, autocast: Any = None
+) -> Loss:
+    """For a loss that a patch or a trainer computes from labels. Its terms are taken from the hidden states."""
     ids = batch.inputs["input_ids"]
     labels = torch.full_like(ids, IGNORED)
     labels.view(-1)[batch.positions + 1] = batch.targets
     seen: list[Any] = []
-    with head.model.get_decoder().register_forward_hook(lambda _, args, output: seen.append(output[0])):
-        share = head.model(**batch.inputs, labels=labels, num_items_in_batch=step_labels, use_cache=False).loss
+    with head.model.get_decoder().register_forward_hook(lambda _, args, output: seen.append(output[0].detach())):
+        share = compute(batch.inputs | {"labels": labels})
     if not by_token:
         return Loss(share.float(), None)
-    with torch.no_grad():
+    with torch.no_grad(), autocast or nullcontext():
         return Loss(share.float(), _by_token(head, seen[0].flatten(0, -2)[batch.positions], batch.targets))
 
 

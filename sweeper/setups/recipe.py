@@ -1,11 +1,12 @@
 """A whole setup on one model. The order in which options are applied is written here and in the task's `apply`."""
 
+import math
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from sweeper.records.config import CheckpointMode, Setup
+from sweeper.records.config import CheckpointMode, Layout, Setup
 from sweeper.setups import budget, patch, precision
 from sweeper.setups.checkpointing import Checkpointer
 from sweeper.setups.compiling import Compiler
@@ -42,13 +43,25 @@ class Recipe:
         self.proofs.append(precision.prove(setup.precision, self.trace, device))
         per_layer = sum(weight.numel() for weight in task.layers(model)[0].parameters())
         self.busy_tokens = int(BUSY_WORK / max(1, per_layer)) if device.type == "cuda" else 0
-        self.compiler = Compiler(task.layers(model), setup.compile) if setup.compiled else None
+        self.compiler = Compiler(task.layers(model), setup.compile, task.has_autograd) if setup.compiled else None
         self.checkpointer = Checkpointer(task.layers(model), setup)
 
-    def split(self, step: list[Any]) -> list[list[Any]]:
+    def split(self, step: list[Any], brimful: bool = False) -> list[list[Any]]:
+        if self.setup.batching.layout is Layout.fixed:
+            return budget.split_fixed(step, self.setup.batching.size)
+        if brimful:
+            return budget.split_brimful(step, self.budget, self.tokens)
         if self.setup.packed:
             return budget.split_packed(step, self.budget)
         return budget.split_padded(step, self.budget, self.busy_tokens)
+
+    def copies_to_fill(self, step: list[Any], step_tokens: int) -> int:
+        """How many times these examples must be taken for each process to meet its largest micro-batch."""
+        if self.setup.batching.layout is Layout.fixed:
+            share = self.setup.batching.size / len(step)
+        else:
+            share = min(self.budget, step_tokens) / self.tokens(step)
+        return math.ceil(share * self.setup.parallel.processes)
 
     def tokens(self, batch: list[Any]) -> int:
         """Those that are computed, padding included."""
@@ -56,6 +69,8 @@ class Recipe:
 
     def worst_batches(self, lengths: list[Any], step_tokens: int) -> list[list[Any]]:
         """The heaviest under the budget, and the heaviest that still escape checkpointing."""
+        if self.setup.batching.layout is Layout.fixed:  # whatever joins the longest example is padded to it
+            return [[lengths[-1], *[lengths[len(lengths) // 2]] * (self.setup.batching.size - 1)]]
         heaviest = budget.heaviest_packed if self.setup.packed else budget.heaviest_padded
         room, threshold = min(self.budget, step_tokens), self.checkpointer.threshold
         batches = heaviest(lengths, room)

@@ -4,7 +4,17 @@ from collections.abc import Callable
 from importlib.util import find_spec
 
 from sweeper.errors import Unsupported
-from sweeper.records.config import Backend, CheckpointMode, DeviceKind, Dtype, LigerKernel, LoraPath, Setup, Strategy
+from sweeper.records.config import (
+    Backend,
+    CheckpointMode,
+    DeviceKind,
+    Dtype,
+    LigerKernel,
+    LoraPath,
+    Setup,
+    Strategy,
+    TrainerKind,
+)
 from sweeper.records.manifest import Prepared
 
 ATTENTION_PACKAGES: dict[Backend | None, str] = {Backend.flash2: "flash_attn", Backend.flash3: "flash_attn_interface"}
@@ -27,6 +37,11 @@ def require_support(
         _require_generic(setup, model.autograd)
     elif setup.knobs:
         raise Unsupported("knobs are keywords of a task of your own, and task._target_ names none")
+    if setup.trainer.kind is not TrainerKind.loop:
+        if beyond := beyond_arguments(setup) + ["packing"] * setup.packed:
+            raise Unsupported(f"a stock trainer's cell has no {', '.join(beyond)}")
+        if setup.trainer.kind is TrainerKind.sft and not installed("trl"):
+            raise Unsupported("SFTTrainer needs the package trl: install sweeper[trl]")
     if kernels.liger:
         require_gpu("Liger", "liger_kernel")
     if kernels.fla:
@@ -52,11 +67,25 @@ def require_support(
             raise Unsupported("Liger's RoPE and cuDNN attention overwrite what selective checkpointing would keep")
 
 
+def beyond_arguments(setup: Setup) -> list[str]:
+    """What a setup asks for that TrainingArguments cannot say as it is meant."""
+    asked = {
+        "partial checkpointing": setup.checkpointing.mode not in (CheckpointMode.full, CheckpointMode.none),
+        "attention of torch's by name": setup.attention.backend in ONLY_16_BITS,
+        "compiled layers": setup.compiled,
+        "fused loss or LoRA": setup.fusion.loss or setup.fusion.lora is not LoraPath.peft,
+        "fp8": setup.precision.fp8,
+        "several processes": setup.parallel.strategy is not Strategy.none,
+    }
+    return [what for what, wanted in asked.items() if wanted]
+
+
 def _require_generic(setup: Setup, autograd: bool) -> None:
     for_language_models = {
         "Liger": setup.kernels.liger,
         "fp8": setup.precision.fp8,
         "packing": setup.packed,
+        "a trainer": setup.trainer.kind is not TrainerKind.loop,
         "the choice of attention": setup.attention.backend is not Backend.sdpa,
         "fusing the loss or LoRA": setup.fusion.loss or setup.fusion.lora is not LoraPath.peft,
     }

@@ -1,0 +1,2 @@
+# batching.size sets the examples a batch; the budget plays no part.
+layout: fixed

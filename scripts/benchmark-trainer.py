@@ -1,0 +1,81 @@
+"""Trainer with the mixin, and stock Trainer at its best, against the winner of an output folder.
+
+    .venv/bin/python scripts/benchmark-trainer.py DIR
+
+Each is an ordinary `Trainer.train()` over the examples that the sweep timed.
+"""
+
+import gc
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback, TrainingArguments
+
+import sweeper
+from sweeper.data.byte_tokenizer import byte_tokenizer
+from sweeper.records.arguments import precision_arguments
+from sweeper.records.folder import Folder
+from sweeper.setups import precision
+from sweeper.workloads.adapter import add_adapter, seed_trainable
+from sweeper.workloads.model import load_model
+
+# Examples a batch, and whether layers are checkpointed. Without that, only one example fits in 80 GB.
+STOCK = [(4, True), (8, True), (1, False), (2, True)]
+
+folder = Folder(Path(sys.argv[1]))
+winner, prepared = sweeper.load_winner(folder.path), folder.read_manifest().studies[0].prepared
+device, steps = torch.device(winner.device_kind), folder.read_steps(prepared.id).timed
+examples = [example for step in steps for example in step]
+rows = [{"input_ids": e.ids.tolist(), "labels": (e.ids * e.labelled - 100 * ~e.labelled).tolist()} for e in examples]
+tokenizer = byte_tokenizer()
+tokenizer.pad_token = tokenizer.eos_token
+
+
+class Clock(TrainerCallback):
+    def on_epoch_begin(self, *_, **__):
+        self.start = time.perf_counter()
+
+    def on_epoch_end(self, *_, **__):
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        self.tokens_per_s = sum(map(len, examples)) / (time.perf_counter() - self.start)
+
+
+def new_model():
+    gc.collect()
+    model = load_model(winner.workload, prepared.model.folder, device)
+    add_adapter(model, winner.workload.adapter)
+    precision.cast(model, winner.setup.precision, device, frozen_too=True)
+    seed_trainable(model, winner.workload.seed, winner.workload.opened_std)
+    return model
+
+
+def last_epoch(kind, model, size, epochs=1, **arguments):
+    """Steps are as large as the sweep's."""
+    arguments |= precision_arguments(winner.setup) | {"per_device_train_batch_size": size, "num_train_epochs": epochs}
+    arguments["gradient_accumulation_steps"] = -(-len(rows) // (size * len(steps)))
+    quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    with tempfile.TemporaryDirectory() as out:
+        args = TrainingArguments(out, learning_rate=1e-5, use_cpu=device.type == "cpu", **quiet, **arguments)
+        kind(model, args, DataCollatorForSeq2Seq(tokenizer), rows, callbacks=[clock := Clock()]).train()
+    return clock.tokens_per_s
+
+
+print(f"the winner, as reported: {winner.tokens_per_s:,.0f} tokens/s")
+mixed = last_epoch(sweeper.with_winner(Trainer, winner), new_model(), size=4, epochs=2)
+print(f"Trainer with the mixin: {mixed:,.0f} tokens/s, {mixed / winner.tokens_per_s:.0%} of that")
+
+model, best = new_model(), 0.0
+depth = model.config.num_hidden_layers
+for size, checkpointing in STOCK:
+    stock = {"use_liger_kernel": device.type == "cuda", "train_sampling_strategy": "group_by_length"}
+    model.gradient_checkpointing_disable()
+    # The same batches through one layer first: that plans attention for each shape, at a fraction of the cost.
+    for model.config.num_hidden_layers in (1, depth):
+        speed = last_epoch(Trainer, model, size, gradient_checkpointing=checkpointing, **stock)
+    best = max(best, speed)
+    print(f"stock Trainer, batches of {size}, checkpointing {'on' if checkpointing else 'off'}: {speed:,.0f} tokens/s")
+print(f"the mixin is {mixed / best:.2f}x stock Trainer at its best")

@@ -1,0 +1,88 @@
+"""Writing the winner in another trainer's words: settings on stdout, remarks on stderr."""
+
+from pathlib import Path
+
+import yaml
+
+from sweeper.errors import BadInput, unknown
+from sweeper.export import flags
+from sweeper.export.targets import TARGETS
+from sweeper.records import files
+from sweeper.records.config import Flag
+from sweeper.records.folder import Folder
+from sweeper.records.report import CellReport, Report, Winner, WorkloadReport
+from sweeper.report.console import console, say
+
+MIXIN = "For all of the winner in Trainer or SFTTrainer, use the mixin: sweeper.with_winner(Trainer, {path!r})"
+
+
+def export(path: str, target: str, workload_id: str | None, flags_file: str | None) -> int:
+    """It goes by the folder's last report, and so by any limits that `report` was given."""
+    folder, err = Folder(Path(path)), console(stderr=True)
+    settings = folder.read_manifest().settings
+    workload, home = _chosen(folder, workload_id)
+    if not (winner := files.read_if_there(home / "winner.yaml", Winner)):
+        say(err, f"{workload.name} has no winner to export.", "red")
+        return 1
+    for warning in workload.warnings:
+        say(err, f"Warning: {warning}", "yellow")
+    if target == "flags":
+        print(flags.for_script(_mapping(flags_file, settings.flags), winner.setup, winner.overrides))
+        return 0
+    if winner.workload.own_task:
+        raise BadInput(f"The winner trains {winner.workload.own_task}, which {target} cannot. Try --to flags.")
+
+    nearest, row = TARGETS[target](winner), workload.cell(winner.cell)
+    print(yaml.safe_dump(nearest.settings, sort_keys=False), end="")
+    for remark in nearest.remarks:
+        say(err, remark)
+    if nearest.gaps:
+        say(err, f"These are the nearest settings of {target}. Their speed and memory were not measured.", "yellow")
+        for group, gap in nearest.gaps.items():
+            say(err, f"  {group}={row.options[group]}: {gap}{_cost(group, row.options[group], workload)}")
+        say(err, MIXIN.format(path=str(home / "winner.yaml")))
+        say(err, "To measure what plain arguments give, sweep trainer=stock batching.size=...")
+    return 0
+
+
+def _chosen(folder: Folder, workload_id: str | None) -> tuple[WorkloadReport, Path]:
+    if not (report := files.read_if_there(folder.path / "report.json", Report)):
+        raise BadInput(f"{folder.path} has no report yet. Run: sweeper report {folder.path}")
+    by_id = {workload.id: workload for workload in report.workloads}
+    if workload_id and workload_id not in by_id:
+        raise unknown("workload", workload_id, by_id)
+    if len(by_id) == 1:
+        return report.workloads[0], folder.path
+    if not workload_id:
+        listed = "".join(f"\n  --workload {key}  ({workload.name})" for key, workload in by_id.items())
+        raise BadInput(f"{folder.path} has several workloads. Choose one:{listed}")
+    return by_id[workload_id], folder.workload(workload_id)
+
+
+def _mapping(name: str | None, of_the_sweep: dict[str, Flag]) -> dict[str, Flag]:
+    mapping = files.read_if_there(Path(name), dict[str, Flag]) if name else of_the_sweep
+    if not mapping:
+        raise BadInput(
+            f"{name} is missing or empty." if name else "The sweep's config maps no `flags`. Give --flags FILE.yaml."
+        )
+    flags.validate(mapping)
+    return mapping
+
+
+def _cost(group: str, option: str, workload: WorkloadReport) -> str:
+    """From two measured cells that differ in this group alone, if there are such."""
+    timed = [row for row in workload.cells if row.competes and row.tokens_per_s and row.verdict == "equivalent"]
+    # Packing brings its attention along, and having no budget means fixed batches.
+    groups = {"batching": ("batching", "attention"), "budget": ("batching",)}.get(group, (group,))
+
+    def rest(row: CellReport) -> set[str]:
+        return {word for word in row.overrides if word.partition("=")[0].partition(".")[0] not in groups}
+
+    def lacks(row: CellReport) -> bool:
+        return row.options["batching"] == "fixed" if group == "budget" else row.options[group] != option
+
+    for having in (row for row in timed if not lacks(row)):  # the fastest first
+        if other := next((row for row in timed if lacks(row) and rest(row) == rest(having)), None):
+            change = (other.tokens_per_s or 0) / (having.tokens_per_s or 1) - 1
+            return f" In the sweep, {groups[0]}={other.options[groups[0]]} in its place was {change:+.0%} in speed."
+    return ""

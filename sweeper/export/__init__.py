@@ -1,0 +1,1 @@
+"""The winner in other trainers' words."""
