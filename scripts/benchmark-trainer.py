@@ -23,7 +23,7 @@ from sweeper.workloads.adapter import add_adapter, seed_trainable
 from sweeper.workloads.model import load_model
 
 # Examples a batch, and whether layers are checkpointed. Without that, only one example fits in 80 GB.
-STOCK = [(4, True), (8, True), (1, False), (2, True)]
+STOCK = [(4, True), (8, True), (1, False)]
 
 folder = Folder(Path(sys.argv[1]))
 winner, prepared = sweeper.load_winner(folder.path), folder.read_manifest().studies[0].prepared

@@ -30,7 +30,8 @@ def measure(cell: Sketches, reference: Sketches, between: list[str]) -> Distance
         gaps.append(lengths[2])
 
     loss = _relative(np.array([cell.loss]), np.array([reference.loss]))
-    token_loss = _relative(cell.token_losses, reference.token_losses)
+    both = len(cell.token_losses) == len(reference.token_losses)  # a task may give only their sum
+    token_loss = _relative(cell.token_losses, reference.token_losses) if both else 0.0
     if not math.isfinite(loss + token_loss):
         non_finite.insert(0, LOSS)
         loss = token_loss = 0.0

@@ -65,6 +65,7 @@ def _check(row: CellReport, cell: Cell, evidence: Evidence, check: Check) -> Non
             complaints += equivalence.rounding(distances(cell), distances(yardstick), check)
     complaints += equivalence.conduct(evidence.result(cell), _trusted_baseline(evidence, check), check)
 
+    complaints.sort(key=lambda complaint: complaint.diagnosis.check not in ("logic", "update"))  # the surest first
     if complaints:
         row.verdict, row.reason, row.diagnosis = "different", _reason(complaints[0]), complaints[0].diagnosis
         row.would_pass = _would_pass(complaints)

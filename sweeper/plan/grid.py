@@ -16,6 +16,7 @@ from sweeper.plan.options import Options
 from sweeper.records.config import SETUP_KEYS, WORKLOAD_KEYS
 
 LONGEST_AXIS = 100_000  # only so that an endless range is not counted to its end
+AS_TYPED = {"True": "true", "False": "false", "None": "null"}  # Hydra gives a sweep's values back in Python's words
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def axes(arguments: list[str], options: Options) -> dict[str, list[Word]]:
             prefix = "+" if key == "experiment" else ""
             found[key] = [_option(key, value, prefix, options) for value in _values(override, options)]
         else:
-            found[key] = [Word(key, value, prefix) for value in _values(override, options)]
+            found[key] = [Word(key, AS_TYPED.get(value, value), prefix) for value in _values(override, options)]
         if not found[key]:
             raise BadInput(f"'{argument}' matches nothing.")
         if len(found[key]) > 1 and found[key][0].scope == "sweep":

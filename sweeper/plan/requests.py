@@ -161,7 +161,7 @@ def _choice(composed: Composed, words: list[Word]) -> Choice:
     if options["parallel"] == "none":  # so that parallel=none,ddp can be swept with a count
         composed.config.parallel.processes = 1
         words = [word for word in words if word.key != "parallel.processes"]
-    words = [word for word in words if str(word).lower() != "deterministic=false"]  # the same cell as without it
+    words = [word for word in words if str(word) != "deterministic=false"]  # the same cell as without it
     tweaks = [str(word) for word in words if word.scope == "setup" and word.key not in SETUP_GROUPS]
     return Choice(part(composed.config, Setup), options, tweaks)
 
