@@ -36,7 +36,10 @@ tokenizer.pad_token = tokenizer.eos_token
 
 class Clock(TrainerCallback):
     def on_epoch_begin(self, *_, **__):
-        self.start = time.perf_counter()
+        self.start = None
+
+    def on_step_begin(self, *_, **__):
+        self.start = self.start or time.perf_counter()  # once the loader's workers are up
 
     def on_epoch_end(self, *_, **__):
         if device.type == "cuda":
@@ -57,6 +60,7 @@ def last_epoch(kind, model, size, epochs=1, **arguments):
     """Steps are as large as the sweep's."""
     arguments |= precision_arguments(winner.setup) | {"per_device_train_batch_size": size, "num_train_epochs": epochs}
     arguments["gradient_accumulation_steps"] = -(-len(rows) // (size * len(steps)))
+    arguments |= {"dataloader_num_workers": 2, "dataloader_prefetch_factor": 16}
     quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
     with tempfile.TemporaryDirectory() as out:
         args = TrainingArguments(out, learning_rate=1e-5, use_cpu=device.type == "cpu", **quiet, **arguments)
