@@ -24,6 +24,7 @@ from sweeper.workloads.model import load_model
 
 # Examples a batch, and whether layers are checkpointed. Without that, only one example fits in 80 GB.
 STOCK = [(4, True), (8, True), (1, False)]
+LONGEST_EPOCH_S = 16
 
 folder = Folder(Path(sys.argv[1]))
 winner, prepared = sweeper.load_winner(folder.path), folder.read_manifest().studies[0].prepared
@@ -35,16 +36,26 @@ tokenizer.pad_token = tokenizer.eos_token
 
 
 class Clock(TrainerCallback):
+    """Tokens a second in the last epoch. A slow one is cut short after a step."""
+
+    def __init__(self, model):
+        self.tokens = 0
+        self.hook = model.register_forward_pre_hook(self.count, with_kwargs=True)
+
+    def count(self, model, args, inputs):
+        self.tokens += inputs["attention_mask"].sum() if "attention_mask" in inputs else inputs["input_ids"].numel()
+
     def on_epoch_begin(self, *_, **__):
-        self.start = None
+        self.start, self.tokens = None, 0
 
     def on_step_begin(self, *_, **__):
         self.start = self.start or time.perf_counter()  # once the loader's workers are up
 
+    def on_step_end(self, args, state, control, **__):
+        control.should_epoch_stop = time.perf_counter() - self.start > LONGEST_EPOCH_S
+
     def on_epoch_end(self, *_, **__):
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-        self.tokens_per_s = sum(map(len, examples)) / (time.perf_counter() - self.start)
+        self.tokens_per_s = int(self.tokens) / (time.perf_counter() - self.start)  # int() waits for the GPU
 
 
 def new_model():
@@ -64,7 +75,8 @@ def last_epoch(kind, model, size, epochs=1, **arguments):
     quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
     with tempfile.TemporaryDirectory() as out:
         args = TrainingArguments(out, learning_rate=1e-5, use_cpu=device.type == "cpu", **quiet, **arguments)
-        kind(model, args, DataCollatorForSeq2Seq(tokenizer), rows, callbacks=[clock := Clock()]).train()
+        kind(model, args, DataCollatorForSeq2Seq(tokenizer), rows, callbacks=[clock := Clock(model)]).train()
+    clock.hook.remove()
     return clock.tokens_per_s
 
 

@@ -15,6 +15,7 @@ from sweeper.records.manifest import FORMAT
 from sweeper.records.report import Winner
 from sweeper.setups import determinism, precision
 from sweeper.setups.language import CausalLM
+from sweeper.setups.layers import checkpoints_itself
 from sweeper.setups.loss import IGNORED
 from sweeper.setups.recipe import Recipe
 
@@ -85,7 +86,7 @@ def apply(model: Any, winner: WinnerOrPath, add_adapter: Callable[[Any], Any] | 
             f"{winner.setup.kernels.patch} was checked on a model without adapters. "
             "Call sweeper.apply(model, winner, add_adapter=...) on the bare model first."
         )
-    if inner.is_gradient_checkpointing:  # the winner says which layers
+    if checkpoints_itself(inner):  # the winner says which layers
         inner.gradient_checkpointing_disable()
     if winner.setup.deterministic:
         determinism.before_torch()

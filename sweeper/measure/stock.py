@@ -17,6 +17,7 @@ from sweeper.records.arguments import training_arguments
 from sweeper.records.config import Checkpointing, CheckpointMode, Optimizer, Setup, TrainerKind
 from sweeper.setups import kernels, loss
 from sweeper.setups.language import CausalLM
+from sweeper.setups.layers import checkpoints_itself
 from sweeper.setups.recipe import Recipe
 from sweeper.workloads.task import Loss
 
@@ -42,7 +43,7 @@ class StockTraining(Training):
             self.scaler = self.trainer.accelerator.scaler
         if setup.kernels.liger:
             recipe.proofs.append(kernels.prove_liger(recipe.model, setup.kernels.liger))
-        checkpointing = "with" if recipe.model.is_gradient_checkpointing else "without"
+        checkpointing = "with" if checkpoints_itself(recipe.model) else "without"
         recipe.proofs.append(
             f"trainer: {type(self.trainer).__name__} ran each micro-batch, {checkpointing} checkpointing"
         )

@@ -13,3 +13,12 @@ def decoder_layers(model: Any) -> list[nn.Module]:
         if isinstance(module, nn.ModuleList) and len(module) == depth:
             return list(module)
     raise Unsupported(f"the model has no list of its {depth} layers")
+
+
+def checkpoints_itself(model: Any) -> bool:
+    """Whether transformers' own checkpointing is on. Its name changed within 5.x."""
+    return (
+        model.is_activation_checkpointing
+        if hasattr(model, "is_activation_checkpointing")
+        else model.is_gradient_checkpointing
+    )
