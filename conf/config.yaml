@@ -1,4 +1,4 @@
-# Every key, with its type and default, is in sweeper/records/config.py.
+# Every key, with its type and default, is in sweeper/records/config/.
 defaults:
   - schema
   - _self_

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from sweeper.data import dataset
-from sweeper.records.config import Data, Workload
+from sweeper.records.config.workload import Data, Workload
 
 LIMIT_MB = 500
 PLANTED = "This is the planted row."

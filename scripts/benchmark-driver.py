@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from sweeper.records import files
-from sweeper.records.config import Budget
+from sweeper.records.config.setup import Budget
 from sweeper.records.folder import Folder
 from sweeper.records.sketches import BUCKETS, Sketches
 

@@ -14,7 +14,9 @@ from pathlib import Path
 from transformers import TrainingArguments
 
 from sweeper.export.targets import TARGETS
-from sweeper.records.config import Attention, Backend, Budget, DeviceKind, Kernels, LigerKernel, Setup, Workload
+from sweeper.records.config.settings import DeviceKind
+from sweeper.records.config.setup import Attention, Backend, Budget, Kernels, LigerKernel, Setup
+from sweeper.records.config.workload import Workload
 from sweeper.records.manifest import Lengths
 from sweeper.records.report import Winner
 

@@ -6,7 +6,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from sweeper.records.config import DeviceKind
+from sweeper.records.config.settings import DeviceKind
 from sweeper.records.results import Speed
 
 CONFIDENCE = 0.95

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from planted import BUDGET, CASES
 
 from sweeper.judge import errors
-from sweeper.records.config import Check
+from sweeper.records.config.settings import Check
 from sweeper.report.gather import gather
 
 PLAIN_FACTOR = 1.5

@@ -8,7 +8,7 @@ from sweeper.data import dataset, sampling
 from sweeper.data.byte_tokenizer import byte_tokenizer
 from sweeper.data.steps import make_steps
 from sweeper.errors import BadInput
-from sweeper.records.config import Data, Workload
+from sweeper.records.config.workload import Data, Workload
 
 CHAT = [
     {"role": "system", "content": "Be brief."},

@@ -13,7 +13,9 @@ from trl import SFTConfig
 
 from sweeper.cli import main
 from sweeper.export.targets import TARGETS
-from sweeper.records.config import Backend, DeviceKind, Workload
+from sweeper.records.config.settings import DeviceKind
+from sweeper.records.config.setup import Backend
+from sweeper.records.config.workload import Workload
 from sweeper.records.manifest import Lengths
 from sweeper.records.report import Winner
 

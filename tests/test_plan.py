@@ -7,7 +7,7 @@ from lab import row, rows
 from sweeper.cli import main
 from sweeper.errors import BadInput
 from sweeper.plan.options import Options
-from sweeper.records.config import Dtype
+from sweeper.records.config.setup import Dtype
 
 GLOBAL = "# @package _global_\n"
 EVERY_OPTION = [f"{group}={option}" for group in Options().groups for option in Options().presets(group)]
@@ -79,3 +79,12 @@ def test_a_named_setup_runs_only_when_its_condition_holds(lab):
     assert {cell.name for cell in rows(workload) if cell.status == "skipped"} == {"too_large", "unfounded"}
     assert row(workload, "budget=110").verdict == "equivalent"
     assert row(workload, "budget=130").reason == "runs only if faulty is equivalent, and it is different"
+
+
+def test_a_dry_run_shows_the_cells_and_an_example_and_writes_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows.csv").write_text("Question;Answer\n[red]Why?;Because.\n")
+    assert main(["data=rows.csv", "precision=bf16", "--dry-run"]) == 0
+    shown = capsys.readouterr().out
+    assert all(words in shown for words in ("yardstick", "4 cells", "[red]Why?⟦Because."))
+    assert [path.name for path in tmp_path.iterdir()] == ["rows.csv"]

@@ -14,7 +14,7 @@ from sweeper.data import dataset, decoding, hub, sampling, windows
 from sweeper.data.byte_tokenizer import byte_tokenizer
 from sweeper.data.json_values import MAX_DEPTH
 from sweeper.errors import BadInput
-from sweeper.records.config import Data, Workload
+from sweeper.records.config.workload import Data, Workload
 from sweeper.records.examples import fingerprint
 
 tokenizer = cache(byte_tokenizer)

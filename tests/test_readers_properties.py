@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from sweeper.data import dataset, json_values
 from sweeper.data.byte_tokenizer import byte_tokenizer
 from sweeper.errors import BadInput
-from sweeper.records.config import Data, Workload
+from sweeper.records.config.workload import Data, Workload
 from sweeper.records.examples import fingerprint
 
 tokenizer = cache(byte_tokenizer)

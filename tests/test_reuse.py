@@ -4,7 +4,7 @@ import pytest
 
 from sweeper.launch import sbatch
 from sweeper.measure import machine
-from sweeper.records.config import Launcher, LauncherKind, Settings
+from sweeper.records.config.settings import Launcher, LauncherKind, Settings
 
 
 def ids(lab, *overrides):

@@ -11,7 +11,8 @@ from sweeper.judge.evidence import Evidence
 from sweeper.judge.study import judge
 from sweeper.plan.cells import plan_study
 from sweeper.plan.stages import next_stage
-from sweeper.records.config import Backend, CheckpointMode, DeviceKind, Dtype, Select
+from sweeper.records.config.settings import DeviceKind, Select
+from sweeper.records.config.setup import Backend, CheckpointMode, Dtype
 from sweeper.records.machine import Machine
 from sweeper.records.results import Distances, Fingerprints, Memory, Result, Speed
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from sweeper import statistics
 from sweeper.judge import selection
-from sweeper.records.config import DeviceKind
+from sweeper.records.config.settings import DeviceKind
 from sweeper.records.report import CellReport
 from sweeper.records.results import Speed
 

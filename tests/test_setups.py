@@ -11,7 +11,7 @@ from lab import SHAPES, row, rows
 
 from sweeper.measure.check import checked_step
 from sweeper.measure.timing import Stopwatch
-from sweeper.records.config import Timing
+from sweeper.records.config.settings import Timing
 from sweeper.records.examples import Example
 from sweeper.setups import budget, head
 

@@ -8,7 +8,7 @@ from sweeper.errors import BadInput, unknown
 from sweeper.export import flags
 from sweeper.export.targets import TARGETS
 from sweeper.records import files
-from sweeper.records.config import Flag
+from sweeper.records.config.settings import Flag
 from sweeper.records.folder import Folder
 from sweeper.records.report import CellReport, Report, Winner, WorkloadReport
 from sweeper.report.console import console, say

@@ -19,7 +19,7 @@ from sweeper.plan.cells import carry_over, plan_study
 from sweeper.plan.composer import composing
 from sweeper.plan.rejudge import override
 from sweeper.records import files
-from sweeper.records.config import LauncherKind
+from sweeper.records.config.settings import LauncherKind
 from sweeper.records.examples import Steps
 from sweeper.records.folder import Folder
 from sweeper.records.manifest import Manifest, Order, Study

@@ -11,7 +11,7 @@ from sweeper.data.shards import Shard
 from sweeper.data.synthetic import Length, synthesise
 from sweeper.data.tokenising import template_notes, tokenise
 from sweeper.errors import BadInput
-from sweeper.records.config import Workload
+from sweeper.records.config.workload import Workload
 from sweeper.records.examples import Example
 
 __all__ = ["Dataset", "Source", "encode", "read"]

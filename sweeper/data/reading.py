@@ -14,7 +14,7 @@ from sweeper.data.shards import open_shard
 from sweeper.data.sources import Place, locate
 from sweeper.data.synthetic import read_lengths
 from sweeper.errors import BadInput
-from sweeper.records.config import Data
+from sweeper.records.config.workload import Data
 
 
 @dataclass

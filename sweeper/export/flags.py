@@ -6,7 +6,8 @@ from typing import Any
 
 from sweeper.errors import unknown
 from sweeper.records import files
-from sweeper.records.config import SETUP_KEYS, Flag, Setup
+from sweeper.records.config.settings import Flag
+from sweeper.records.config.setup import SETUP_KEYS, Setup
 
 
 def validate(mapping: dict[str, Flag]) -> None:

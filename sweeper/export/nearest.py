@@ -1,6 +1,6 @@
 """What all the other trainers lack, and the nearest that they can do."""
 
-from sweeper.records.config import CheckpointMode, Layout, LoraPath, Setup
+from sweeper.records.config.setup import CheckpointMode, Layout, LoraPath, Setup
 from sweeper.records.report import Winner
 
 

@@ -6,7 +6,9 @@ from typing import Any
 
 from sweeper.export import nearest
 from sweeper.records.arguments import liger_switches, precision_arguments, training_arguments
-from sweeper.records.config import AdapterKind, Backend, DeviceKind, Dtype, LigerKernel
+from sweeper.records.config.settings import DeviceKind
+from sweeper.records.config.setup import Backend, Dtype, LigerKernel
+from sweeper.records.config.workload import AdapterKind
 from sweeper.records.report import Winner
 
 Names = dict[Backend | None, str]

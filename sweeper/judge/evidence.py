@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from sweeper.records import files
-from sweeper.records.config import Dtype, Precision, Setup
+from sweeper.records.config.setup import Dtype, Precision, Setup
 from sweeper.records.manifest import Cell, Study
 from sweeper.records.results import Distances, Result
 

@@ -5,7 +5,7 @@ from statistics import geometric_mean
 
 from sweeper import statistics
 from sweeper.judge.evidence import Evidence
-from sweeper.records.config import DeviceKind
+from sweeper.records.config.settings import DeviceKind
 from sweeper.records.report import CellReport
 from sweeper.statistics import Ratio
 

@@ -10,7 +10,8 @@ from sweeper.judge.race import Race
 from sweeper.judge.repeats import compare_repeats
 from sweeper.judge.verdicts import assess
 from sweeper.judge.warnings import warnings
-from sweeper.records.config import Condition, Settings
+from sweeper.records.config.root import Condition
+from sweeper.records.config.settings import Settings
 from sweeper.records.report import CellReport, WorkloadReport
 
 DEFAULT_MEMORY_SHARE = 0.9

@@ -5,7 +5,7 @@ from sweeper.judge.distances import without
 from sweeper.judge.equivalence import Complaint
 from sweeper.judge.evidence import Evidence, twin_of
 from sweeper.judge.peaks import share_of_peak
-from sweeper.records.config import Check
+from sweeper.records.config.settings import Check
 from sweeper.records.manifest import Cell
 from sweeper.records.report import CellReport, Diagnosis, Seconds
 from sweeper.records.results import Distances, Speed

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from sweeper.judge.evidence import Evidence
-from sweeper.records.config import Check, Settings
+from sweeper.records.config.settings import Check, Settings
 from sweeper.records.report import WorkloadReport
 from sweeper.records.results import Speed
 

@@ -12,7 +12,7 @@ import submitit
 from sweeper.launch import logs, processes
 from sweeper.launch.gpus import Gpu
 from sweeper.launch.supervisor import CANCELLED, STOP_SIGNALS, Supervisor, finish
-from sweeper.records.config import Launcher
+from sweeper.records.config.settings import Launcher
 from sweeper.records.folder import Folder
 from sweeper.records.results import Result
 

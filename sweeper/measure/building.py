@@ -10,7 +10,7 @@ from sweeper.measure.estimating import Estimating
 from sweeper.measure.parallel import ParallelTraining
 from sweeper.measure.sketch import checksum
 from sweeper.measure.training import Training
-from sweeper.records.config import Dtype, Strategy, TrainerKind
+from sweeper.records.config.setup import Dtype, Strategy, TrainerKind
 from sweeper.records.manifest import Job
 from sweeper.setups import determinism
 from sweeper.setups.language import CausalLM

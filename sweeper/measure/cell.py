@@ -20,7 +20,7 @@ from sweeper.measure.sketch import checksum
 from sweeper.measure.timing import Stopwatch
 from sweeper.measure.training import Training
 from sweeper.records import files
-from sweeper.records.config import TrainerKind
+from sweeper.records.config.setup import TrainerKind
 from sweeper.records.examples import Steps, fingerprint
 from sweeper.records.folder import Folder
 from sweeper.records.manifest import Job
@@ -132,7 +132,5 @@ def _prove_apart(job: Job, training: Training, steps: Steps, result: Result) -> 
 def _routing(job: Job, folder: Folder, training: Training) -> Routing | None:
     if not job.prepared.model.experts:
         return None
-    path, recorded = folder.cell(job.reference).routing, None
-    if job.cell.id != job.reference:  # without a reference, there is nothing to be compared with either
-        recorded = safetensors.numpy.load_file(path) if path.exists() else {}
+    recorded = None if job.cell.id == job.reference else safetensors.numpy.load_file(folder.cell(job.reference).routing)
     return Routing(training.recipe.model, training.recipe.setup.precision, recorded)

@@ -8,7 +8,7 @@ import torch
 
 from sweeper.errors import is_out_of_memory
 from sweeper.measure.training import Training
-from sweeper.records.config import CheckpointMode
+from sweeper.records.config.setup import CheckpointMode
 from sweeper.setups import widening
 from sweeper.setups.language import CausalLM
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sweeper.measure.training import MicroBatch, Training
-from sweeper.records.config import Optimizer
+from sweeper.records.config.workload import Optimizer
 from sweeper.setups.recipe import Recipe
 from sweeper.workloads.task import Loss
 

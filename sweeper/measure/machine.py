@@ -11,7 +11,7 @@ import psutil
 
 from sweeper import __version__
 from sweeper.errors import BadInput
-from sweeper.records.config import DeviceKind
+from sweeper.records.config.settings import DeviceKind
 from sweeper.records.machine import Machine
 from sweeper.records.manifest import Job
 

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sweeper.errors import Unsupported
 from sweeper.measure.training import MicroBatch, Training, Vitals
-from sweeper.records.config import Optimizer
+from sweeper.records.config.workload import Optimizer
 from sweeper.setups.budget import deal
 from sweeper.setups.recipe import Recipe
 from sweeper.workloads.task import Loss

@@ -18,7 +18,8 @@ from sweeper.errors import BadInput, summary
 from sweeper.measure import machine as machines
 from sweeper.measure.process import leave, quick_imports
 from sweeper.records import files
-from sweeper.records.config import DeviceKind, Workload
+from sweeper.records.config.settings import DeviceKind
+from sweeper.records.config.workload import Workload
 from sweeper.records.examples import fingerprint
 from sweeper.records.folder import Folder
 from sweeper.records.machine import Machine

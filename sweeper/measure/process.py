@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
-from sweeper.records.config import Setup
+from sweeper.records.config.setup import Setup
 from sweeper.setups import determinism, kernels
 
 

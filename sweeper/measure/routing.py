@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
 
-from sweeper.records.config import Precision
+from sweeper.records.config.setup import Precision
 
 # A tie, as a share of the range of a token's scores. A router that is wrong by more is still seen.
 EXACT_TIE, ROUNDED_TIE = 1e-3, 0.25

@@ -14,7 +14,8 @@ from sweeper.data.byte_tokenizer import byte_tokenizer
 from sweeper.errors import Unsupported
 from sweeper.measure.training import MicroBatch, Training
 from sweeper.records.arguments import training_arguments
-from sweeper.records.config import Checkpointing, CheckpointMode, Optimizer, Setup, TrainerKind
+from sweeper.records.config.setup import Checkpointing, CheckpointMode, Setup, TrainerKind
+from sweeper.records.config.workload import Optimizer
 from sweeper.setups import kernels, loss
 from sweeper.setups.language import CausalLM
 from sweeper.setups.layers import checkpoints_itself

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sweeper.measure.training import Training, Vitals
-from sweeper.records.config import Timing
+from sweeper.records.config.settings import Timing
 from sweeper.records.results import Speed
 
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from sweeper.measure.optimizers import make_optimizers
-from sweeper.records.config import Optimizer, Strategy
+from sweeper.records.config.setup import Strategy
+from sweeper.records.config.workload import Optimizer
 from sweeper.setups import precision
 from sweeper.setups.recipe import Recipe
 from sweeper.workloads.adapter import trainable

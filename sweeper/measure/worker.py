@@ -15,7 +15,8 @@ from sweeper.measure.process import before_torch, leave, quick_imports, share_ca
 from sweeper.measure.ranks import Rank, run_ranks
 from sweeper.measure.rematch import rematch
 from sweeper.records import files
-from sweeper.records.config import DeviceKind, Strategy
+from sweeper.records.config.settings import DeviceKind
+from sweeper.records.config.setup import Strategy
 from sweeper.records.folder import Folder
 from sweeper.records.manifest import Job
 from sweeper.records.results import EXIT_DISK_FULL, Result, Status

@@ -6,7 +6,8 @@ from dataclasses import replace
 from sweeper.judge.evidence import Evidence, twin_of
 from sweeper.plan.defaults import resolve
 from sweeper.records import files
-from sweeper.records.config import Budget, DeviceKind, Dtype, Precision, Settings, Setup, Timing
+from sweeper.records.config.settings import DeviceKind, Settings, Timing
+from sweeper.records.config.setup import Budget, Dtype, Precision, Setup
 from sweeper.records.manifest import REPEAT, Cell, Choice, Prepared, Request, Role, Study
 
 

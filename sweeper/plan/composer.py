@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from sweeper.plan.explain import explained, refuse_strangers
 from sweeper.plan.options import CONF, Options
-from sweeper.records.config import Config
+from sweeper.records.config.root import Config
 
 
 @dataclass

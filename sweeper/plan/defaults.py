@@ -2,7 +2,9 @@
 
 from copy import deepcopy
 
-from sweeper.records.config import AdapterKind, Backend, CheckpointMode, DeviceKind, Dtype, Layout, Setup, TrainerKind
+from sweeper.records.config.settings import DeviceKind
+from sweeper.records.config.setup import Backend, CheckpointMode, Dtype, Layout, Setup, TrainerKind
+from sweeper.records.config.workload import AdapterKind
 from sweeper.records.manifest import Choice, Prepared
 
 CPU_BUDGET = 512

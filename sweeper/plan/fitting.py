@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from sweeper.records.config import Budget, Checkpointing, CheckpointMode, Dtype, Setup
+from sweeper.records.config.setup import Budget, Checkpointing, CheckpointMode, Dtype, Setup
 from sweeper.records.manifest import Cell, Prepared
 from sweeper.records.report import CellReport
 

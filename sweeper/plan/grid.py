@@ -13,7 +13,8 @@ from hydra.errors import HydraException
 from sweeper.errors import BadInput, unknown
 from sweeper.plan.composer import quote
 from sweeper.plan.options import Options
-from sweeper.records.config import SETUP_KEYS, WORKLOAD_KEYS
+from sweeper.records.config.setup import SETUP_KEYS
+from sweeper.records.config.workload import WORKLOAD_KEYS
 
 LONGEST_AXIS = 100_000  # only so that an endless range is not counted to its end
 AS_TYPED = {"True": "true", "False": "false", "None": "null"}  # Hydra gives a sweep's values back in Python's words

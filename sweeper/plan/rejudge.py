@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 
 from sweeper.errors import BadInput
 from sweeper.plan.explain import explained, refuse_strangers
-from sweeper.records.config import Settings
+from sweeper.records.config.settings import Settings
 
 
 def override(settings: Settings, overrides: list[str], allowed: Collection[str]) -> Settings:

@@ -14,7 +14,8 @@ from sweeper.plan import fitting
 from sweeper.plan.cells import make_cell
 from sweeper.plan.defaults import resolve
 from sweeper.records import files
-from sweeper.records.config import Checkpointing, CheckpointMode, Settings
+from sweeper.records.config.settings import Settings
+from sweeper.records.config.setup import Checkpointing, CheckpointMode
 from sweeper.records.manifest import Cell, Choice, Move, SearchSpace
 from sweeper.records.report import WorkloadReport
 from sweeper.setups.support import require_support
@@ -132,7 +133,7 @@ class _Climb:
     def _speed(self, cell: Cell) -> float:
         """Zero for a cell that could not win."""
         row = self.rows[cell.id]
-        return row.tokens_per_s or 0 if row.verdict == "equivalent" and not self._too_large(cell) else 0
+        return (row.tokens_per_s or 0) if row.verdict == "equivalent" and not self._too_large(cell) else 0
 
     def _too_large(self, cell: Cell) -> bool:
         return fitting.too_large(self.rows[cell.id], self.limit_gb)

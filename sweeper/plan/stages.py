@@ -4,7 +4,7 @@ from sweeper.judge.evidence import Evidence
 from sweeper.judge.study import assess_all, judge
 from sweeper.plan import search
 from sweeper.plan.cells import make_rematch, make_twin
-from sweeper.records.config import LogicScope, Settings
+from sweeper.records.config.settings import LogicScope, Settings
 from sweeper.records.manifest import Cell
 from sweeper.records.report import CellReport, WorkloadReport
 
@@ -13,8 +13,8 @@ def next_stage(evidence: Evidence, settings: Settings) -> list[Cell]:
     """Nothing once the workload is settled. Some of the cells may be new to the study."""
     study, rows = evidence.study, assess_all(evidence, settings)
     pending = [cell for cell in study.cells if rows[cell.id].status == "pending"]
-    if study.prepared.model.experts and study.cells[0] in pending:  # the others need the reference's routing
-        return study.cells[:1]
+    if study.prepared.model.experts and rows[study.cells[0].id].status != "ok":  # the others need its routing
+        return [cell for cell in pending if "reference" in cell.roles]
     if ready := [cell for cell in pending if not cell.after or rows[cell.after].logic == "passed"]:
         return ready
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sweeper.records.config import CheckpointMode, CompileMode, Dtype, LigerKernel, Setup
+from sweeper.records.config.setup import CheckpointMode, CompileMode, Dtype, LigerKernel, Setup
 
 
 def precision_arguments(setup: Setup) -> dict[str, bool]:

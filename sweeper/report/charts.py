@@ -53,7 +53,7 @@ def speed_against_memory(workload: WorkloadReport) -> Figure:
         layout["xaxis"]["range"] = [0, 1.08 * max(limit, *peaks)]
         if limit > FARTHEST_LIMIT * max(peaks):
             ends = [math.log10(min(peaks) / 1.5), math.log10(limit * 1.3)]
-            layout["xaxis"] |= {"type": "log", "range": ends, "dtick": "D2"}
+            layout["xaxis"] |= {"type": "log", "range": ends, "dtick": "D2", "minorloglabels": "complete"}
     return {"data": traces, "layout": layout}
 
 
@@ -74,12 +74,13 @@ def error_by_layer(workload: WorkloadReport) -> Figure:
     ]
     layout = _layout("layer", "relative gradient error")
     layout["xaxis"] |= {"type": "category", "tickangle": 0}
-    layout["yaxis"] |= {"type": "log", "exponentformat": "e"}
+    layout["yaxis"] |= {"type": "log", "tickformat": ".0e", "minorloglabels": "complete"}
     return {"data": traces, "layout": layout}
 
 
 def with_errors(workload: WorkloadReport) -> list[CellReport]:
-    return [row for row in workload.cells if row.errors]
+    """An error of zero has no place on a log scale."""
+    return [row for row in workload.cells if row.errors and row.errors.grad]
 
 
 def speed_changes(workload: WorkloadChange) -> Figure:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from sweeper.records.comparison import CellChange, Comparison, WorkloadChange
-from sweeper.records.config import Check
+from sweeper.records.config.settings import Check
 from sweeper.records.report import CellReport, WorkloadReport
 
 CHANGE_COLUMNS = ("setup", "tokens/s", "change (95% interval)", "peak GB", "grad distance", "verdict", "regression")

@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from sweeper.errors import Unsupported
-from sweeper.records.config import Backend, Dtype, Setup
+from sweeper.records.config.setup import Backend, Dtype, Setup
 from sweeper.setups import varlen
 from sweeper.setups.batching import BOUNDS, Bounds
 from sweeper.setups.precision import compute_dtype

@@ -9,7 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 from sweeper.errors import Unsupported
-from sweeper.records.config import CheckpointMode, Setup
+from sweeper.records.config.setup import CheckpointMode, Setup
 
 aten = torch.ops.aten
 COSTLY = [

@@ -8,7 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from sweeper.errors import Unsupported
-from sweeper.records.config import Compile, CompileMode
+from sweeper.records.config.setup import Compile, CompileMode
 
 MODES = {CompileMode.layers: "default", CompileMode.autotune: "max-autotune-no-cudagraphs"}
 MOST_VARIANTS = 64

@@ -5,7 +5,7 @@ from typing import Any
 
 from sweeper.errors import Unsupported
 from sweeper.records.arguments import liger_switches
-from sweeper.records.config import Kernels, LigerKernel
+from sweeper.records.config.setup import Kernels, LigerKernel
 
 LIGER_CLASS_WORDS = {
     LigerKernel.rms_norm: ("RMSNorm",),

@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from sweeper.errors import Unsupported
-from sweeper.records.config import AdapterKind, Fusion, Layout, LoraPath, Workload
+from sweeper.records.config.setup import Fusion, Layout, LoraPath
+from sweeper.records.config.workload import AdapterKind, Workload
 from sweeper.records.examples import Example
 from sweeper.setups import batching, fp8, kernels, lora, loss, patch, recurrent
 from sweeper.setups.attention import ATTEND, Attention

@@ -7,7 +7,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from sweeper.errors import Unsupported
-from sweeper.records.config import CheckpointMode, LoraPath, Setup
+from sweeper.records.config.setup import CheckpointMode, LoraPath, Setup
 
 
 def apply(model: nn.Module, setup: Setup, alone: bool) -> list[str]:

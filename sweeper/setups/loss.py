@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from sweeper.records.config import LigerKernel, Setup
+from sweeper.records.config.setup import LigerKernel, Setup
 from sweeper.setups.batching import Batch
 from sweeper.setups.head import Head
 from sweeper.workloads.task import Loss

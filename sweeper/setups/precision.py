@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sweeper.errors import Unsupported
-from sweeper.records.config import Dtype, Precision
+from sweeper.records.config.setup import Dtype, Precision
 from sweeper.setups.trace import Trace
 
 DTYPES = {Dtype.fp32: torch.float32, Dtype.bf16: torch.bfloat16, Dtype.fp16: torch.float16}

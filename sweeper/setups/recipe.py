@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from sweeper.records.config import CheckpointMode, Layout, Setup
+from sweeper.records.config.setup import CheckpointMode, Layout, Setup
 from sweeper.setups import budget, patch, precision
 from sweeper.setups.checkpointing import Checkpointer
 from sweeper.setups.compiling import Compiler

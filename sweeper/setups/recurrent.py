@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sweeper.errors import Unsupported
-from sweeper.records.config import Setup
+from sweeper.records.config.setup import Setup
 from sweeper.setups.batching import BOUNDS, Bounds
 from sweeper.setups.stand_ins import StandIns
 

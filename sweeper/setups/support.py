@@ -4,10 +4,10 @@ from collections.abc import Callable
 from importlib.util import find_spec
 
 from sweeper.errors import Unsupported
-from sweeper.records.config import (
+from sweeper.records.config.settings import DeviceKind
+from sweeper.records.config.setup import (
     Backend,
     CheckpointMode,
-    DeviceKind,
     Dtype,
     LigerKernel,
     LoraPath,

@@ -7,7 +7,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from transformers.pytorch_utils import Conv1D
 
 from sweeper.errors import BadInput, summary, unknown
-from sweeper.records.config import Adapter, AdapterKind
+from sweeper.records.config.workload import Adapter, AdapterKind
 from sweeper.workloads import noise
 
 LORA_A_STD = 0.02

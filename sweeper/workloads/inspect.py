@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from sweeper.data.byte_tokenizer import byte_tokenizer
 from sweeper.errors import BadInput, summary
 from sweeper.records import files
-from sweeper.records.config import Workload
+from sweeper.records.config.workload import Workload
 from sweeper.records.manifest import ModelFacts
 from sweeper.workloads.adapter import add_adapter
 from sweeper.workloads.model import load_config, skeleton

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from sweeper.errors import BadInput, unknown
-from sweeper.records.config import Model, Workload
+from sweeper.records.config.workload import Model, Workload
 from sweeper.workloads import noise
 
 SHRUNK_LAYERS = 4  # the fewest that show every kind of layer in a hybrid model

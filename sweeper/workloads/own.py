@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from sweeper.errors import BadInput, summary
-from sweeper.records.config import Workload
+from sweeper.records.config.workload import Workload
 from sweeper.records.examples import Item
 from sweeper.workloads.task import Task
 
