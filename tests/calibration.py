@@ -38,8 +38,6 @@ def run_cases(lab, model_type, *overrides, names=CASES):
         ratio = errors.whole(own) / errors.whole(plain)
         rejects = bool(own.non_finite) or ratio > PLAIN_FACTOR or own.loss > PLAIN_FACTOR * plain.loss
         twin = evidence.distances.get(row.twin)
-        change = twin and max(
-            errors.by_tensor(step, Check(logic_floor=1e-9), exact=True).max() for step in (twin, twin.later)
-        )
+        change = twin and max(errors.by_tensor(step, Check(), exact=True).max() for step in (twin, twin.later))
         check = row.diagnosis and row.diagnosis.check
         yield Outcome(row.name, cases[row.name].faulty, check, rejects, change, ratio, row.reason)

@@ -7,9 +7,12 @@ from calibration import run_cases
 from lab import SHAPES, row, rows
 
 from sweeper.cli import main
+from sweeper.judge.equivalence import conduct
 from sweeper.measure.check import checked_step
 from sweeper.measure.routing import Routing
 from sweeper.records import files
+from sweeper.records.config.settings import Check
+from sweeper.records.results import Result, Speed
 from sweeper.report import outputs, wording
 from sweeper.setups.widening import widen_on_use
 
@@ -33,6 +36,19 @@ def test_planted_faults_are_rejected_and_honest_rewrites_are_not(lab, name):
 def test_key_biases_whose_true_gradient_is_zero_pass(lab):
     workload = lab.sweep("model=gpt2", "adapter=full", "attention=eager", "precision=fp32,bf16", "batching=packed")
     assert {cell.verdict for cell in rows(workload)} == {"equivalent"}
+
+
+def test_a_gradient_that_nearly_cancels_passes_and_one_that_is_merely_small_is_still_checked(lab):
+    (honest,) = run_cases(lab, "qwen3_5_text", "model=qwen3.5", "seed=2", names=["plain"])
+    (faulty,) = run_cases(lab, "gemma2", "model=gemma", names=["one_tensor_off_by_a_thousandth"])
+    assert (honest.ours, faulty.ours) == (None, "logic")
+
+
+def test_a_precision_that_sees_its_first_updates_sooner_than_bf16_does_not_drift():
+    bf16, fp32 = (Speed([1], [1], [[1]], 0, losses) for losses in ([10.955, 10.806, 10.757], [10.745, 10.506, 10.306]))
+    assert not list(conduct(Result("ok", speed=fp32), bf16, False, Check()))
+    assert not list(conduct(Result("ok", speed=bf16), fp32, False, Check()))
+    assert list(conduct(Result("ok", speed=fp32), bf16, True, Check()))
 
 
 def test_pure_bf16_is_different_where_it_loses_its_updates_and_only_there(lab):

@@ -50,7 +50,7 @@ def without(distances: Distances, patterns: list[str]) -> Distances:
         return name == LOSS or not any(fnmatchcase(name, pattern) for pattern in patterns)
 
     kept = list(map(stays, distances.names))
-    keys = "names", "sizes", "norms", "own_norms", "gaps"
+    keys = "names", "sizes", "norms", "own_norms", "gaps", "noise"
     lists: dict[str, Any] = {key: list(compress(getattr(distances, key), kept)) for key in keys}
     later = distances.later and without(distances.later, patterns)
     return replace(distances, non_finite=list(filter(stays, distances.non_finite)), later=later, **lists)

@@ -90,7 +90,7 @@ def direction(cell: Distances, least: float) -> Iterator[Complaint]:
         yield from map(_in_later_step, direction(cell.later, least))
 
 
-def conduct(result: Result, baseline: Speed | None, check: Check) -> Iterator[Complaint]:
+def conduct(result: Result, baseline: Speed | None, same_dtype: bool, check: Check) -> Iterator[Complaint]:
     """What a cell showed of itself, beside its gradients."""
     for name, fault in result.faults.items():
         yield Complaint(fault, Diagnosis(name))
@@ -101,19 +101,22 @@ def conduct(result: Result, baseline: Speed | None, check: Check) -> Iterator[Co
     if (update := result.update) and update.error > check.update_tolerance:
         words = _over(f"the change in {update.tensor}", update.error, check.update_tolerance)
         yield Complaint(words, Diagnosis("update", [update.tensor]), ("update_tolerance", update.error))
-    if result.speed and baseline and (drift := _drift(result.speed, baseline)) > check.loss_drift:
+    if result.speed and baseline and (drift := _drift(result.speed, baseline, same_dtype)) > check.loss_drift:
         words = f"the loss drifts from the baseline's by {drift:.2g} (limit {check.loss_drift:.2g})"
         yield Complaint(words, Diagnosis("training"), ("loss_drift", drift))
 
 
-def _drift(cell: Speed, baseline: Speed) -> float:
+def _drift(cell: Speed, baseline: Speed, same_dtype: bool) -> float:
     """In the last pass that both made. The faster a run learns, the more two honest ones part, so that is allowed."""
     steps = len(baseline.step_tokens)
     if (end := min(len(cell.losses), len(baseline.losses)) // steps * steps) == 0:
         return 0
-    own, plain = (fmean(speed.losses[end - steps : end]) for speed in (cell, baseline))
-    first = fmean(baseline.losses[:steps])
-    return (abs(own - plain) - abs(plain - first) / 2) / (abs(first) or 1)
+    (own_first, own), (first, plain) = (
+        (fmean(s.losses[:steps]), fmean(s.losses[end - steps : end])) for s in (cell, baseline)
+    )
+    # Weights start on bf16's grid, where autocast rounds the first small updates away. Other precisions see them.
+    allowed = abs(first - plain) / 2 if same_dtype else 2 * max(abs(first - plain), own_first - own)
+    return (abs(own - plain) - allowed) / (abs(first) or 1)
 
 
 def _diagnose(check: str, distances: Distances, excess: NDArray[np.float64], departs: list[bool]) -> Diagnosis:

@@ -11,6 +11,8 @@ from sweeper.records.config.settings import Check
 from sweeper.records.report import Errors
 from sweeper.records.results import Distances
 
+NOISE_MARGIN = 1e5  # at the usual tolerance, an honest cell may be thirty times as noisy as the reference
+
 
 def whole(distances: Distances) -> float:
     return math.hypot(*distances.gaps) / (math.hypot(*distances.norms) or 1)
@@ -27,10 +29,10 @@ def by_tensor(distances: Distances, check: Check, exact: bool) -> NDArray[np.flo
     """
     norms, sizes = np.array(distances.norms), np.array(distances.sizes)
     floors = (check.logic_floor if exact else check.tensor_floor) * np.linalg.norm(norms) * np.sqrt(sizes / sizes.sum())
+    if exact and distances.noise:  # a gradient can also be small and yet exact, and then it needs no floor
+        needed = NOISE_MARGIN * np.array(distances.noise) * np.linalg.norm(norms)
+        floors = np.where(norms < floors / 100, floors, np.minimum(floors, needed))
     scale = np.maximum(norms, floors)
-    if exact:  # a bias can cancel to any degree, but another gradient well above the noise is small and yet exact
-        is_bias = np.array([name.endswith("bias") for name in distances.names])
-        scale = np.where(is_bias | (norms < floors / 100), scale, norms)
     return np.array(distances.gaps) / np.where(scale > 0, scale, 1)
 
 

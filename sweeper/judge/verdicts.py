@@ -1,5 +1,7 @@
 """One cell's row of the report: what was measured, and whether it computes the reference's step."""
 
+from collections.abc import Iterator
+
 from sweeper.judge import equivalence, errors
 from sweeper.judge.distances import without
 from sweeper.judge.equivalence import Complaint
@@ -8,7 +10,7 @@ from sweeper.judge.peaks import share_of_peak
 from sweeper.records.config.settings import Check
 from sweeper.records.manifest import Cell
 from sweeper.records.report import CellReport, Diagnosis, Seconds
-from sweeper.records.results import Distances, Speed
+from sweeper.records.results import Distances
 
 
 def assess(cell: Cell, label: str, evidence: Evidence, check: Check) -> CellReport:
@@ -63,7 +65,7 @@ def _check(row: CellReport, cell: Cell, evidence: Evidence, check: Check) -> Non
         assert yardstick, "planning adds one whenever a cell is not its own twin"
         if not (obstacle := _obstacle(yardstick, evidence, "the yardstick")):
             complaints += equivalence.rounding(distances(cell), distances(yardstick), check)
-    complaints += equivalence.conduct(evidence.result(cell), _trusted_baseline(evidence, check), check)
+    complaints += _conduct(cell, evidence, check)
 
     complaints.sort(key=lambda complaint: complaint.diagnosis.check not in ("logic", "update"))  # the surest first
     if complaints:
@@ -80,13 +82,14 @@ def _uncovered(cell: Cell, evidence: Evidence) -> list[str]:
     return swapped + ["fp8 products were checked for rounding only"] * cell.choice.setup.precision.fp8
 
 
-def _trusted_baseline(evidence: Evidence, check: Check) -> Speed | None:
-    """Its losses, unless it does not train as it should itself, or runs a user's code."""
-    baseline = evidence.study.find("baseline")
-    if not baseline or baseline.choice.setup.kernels.patch:
-        return None
-    result = evidence.result(baseline)
-    return None if any(equivalence.conduct(result, None, check)) else result.speed
+def _conduct(cell: Cell, evidence: Evidence, check: Check) -> Iterator[Complaint]:
+    """The baseline's losses count only if it runs no user's code, and trains as it should itself."""
+    baseline, losses, same_dtype = evidence.study.find("baseline"), None, False
+    if baseline and not baseline.choice.setup.kernels.patch:
+        result = evidence.result(baseline)
+        losses = None if any(equivalence.conduct(result, None, True, check)) else result.speed
+        same_dtype = baseline.choice.setup.precision.dtype is cell.choice.setup.precision.dtype
+    return equivalence.conduct(evidence.result(cell), losses, same_dtype, check)
 
 
 def _reason(complaint: Complaint) -> str:

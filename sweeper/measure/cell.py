@@ -69,6 +69,9 @@ def measure(job: Job, folder: Folder) -> Result:
     announce("checking again")
     updates.perturb(training, start, workload.seed)
     later, later_sum = checked("later", steps.later, fill_tokens=workload.step_tokens or 0)
+    if cell.id == job.reference:
+        torch.manual_seed(workload.seed)
+        result.noise = economy.attempt(partial(check.rounding_noise, training, steps.later, later))
 
     if training.leads:
         files.write_bytes(place.sketches, first.to_bytes())

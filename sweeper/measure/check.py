@@ -1,5 +1,6 @@
 """Computing a step on which a cell is compared with the reference."""
 
+import math
 from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -54,6 +55,19 @@ def checked_step(
         sizes=sizes,
         outputs=np.array([sketch("output", torch.from_numpy(np.concatenate(parts))) for parts in by_layer], np.float32),
     )
+
+
+def rounding_noise(training: Training, examples: list[Any], sketches: Sketches) -> dict[str, float]:
+    """How much of each gradient is rounding, as a share of the whole gradient's norm.
+
+    The step is taken again with a third of the loss, which changes every rounding of the backward pass and no maths.
+    """
+    training.discard()
+    with without_dropout(training.recipe.model):
+        list(training.each_backward(training.split(examples), 3 * terms_of(examples)))
+    whole = math.hypot(*(np.linalg.norm(gradient) for gradient in sketches.gradients.values())) or 1
+    gaps = {name: 3 * sketch(name, third) - sketches.gradients[name] for name, third in training.gradients().items()}
+    return {name: float(np.nan_to_num(np.linalg.norm(gap) / whole)) for name, gap in gaps.items()}
 
 
 class _Watched:

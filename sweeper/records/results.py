@@ -70,6 +70,7 @@ class Result:
     speed: Speed | None = None
     memory: Memory | None = None
     update: Update | None = None
+    noise: dict[str, float] = field(default_factory=dict)  # the reference's own, by tensor, over its whole gradient
     rounds: dict[str, list[float]] = field(default_factory=dict)  # a rematch's seconds, by cell and then by round
     startup_s: float | None = None
     total_s: float | None = None
@@ -96,3 +97,4 @@ class Distances:
     gaps: list[float]  # norms of the differences
     non_finite: list[str]  # left out of the figures above
     later: "Distances | None" = None  # the same, of the later step
+    noise: list[float] = field(default_factory=list)  # the reference's, in the order of `names`; none if unknown

@@ -34,6 +34,8 @@ def gather(folder: Folder, study: Study) -> Evidence:
         if not kept or kept.between != between:
             kept = distances.measure(read_sketches(place.sketches), read_once(home.sketches), between)
             kept.later = distances.measure(read_sketches(place.later_sketches), read_once(home.later_sketches), [])
+            for step in (kept, kept.later):
+                step.noise = [results[reference.id].noise.get(name, 0) for name in step.names]
             with suppress(OSError):  # someone else's folder can still be read
                 files.write(place.distances, kept)
         evidence.distances[cell_id] = kept
