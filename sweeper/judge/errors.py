@@ -28,10 +28,11 @@ def by_tensor(distances: Distances, check: Check, exact: bool) -> NDArray[np.flo
     so it is measured against at least a small share of a typical gradient of its size.
     """
     norms, sizes = np.array(distances.norms), np.array(distances.sizes)
-    floors = (check.logic_floor if exact else check.tensor_floor) * np.linalg.norm(norms) * np.sqrt(sizes / sizes.sum())
-    if exact and distances.noise:  # a gradient can also be small and yet exact, and then it needs no floor
-        needed = NOISE_MARGIN * np.array(distances.noise) * np.linalg.norm(norms)
-        floors = np.where(norms < floors / 100, floors, np.minimum(floors, needed))
+    typical = np.linalg.norm(norms) * np.sqrt(sizes / sizes.sum())
+    floors = (check.logic_floor if exact else check.tensor_floor) * typical
+    if exact and distances.noise:  # a gradient can be small and yet exact, or larger and yet mostly cancel
+        by_noise = np.minimum(typical, NOISE_MARGIN * np.array(distances.noise) * np.linalg.norm(norms))
+        floors = np.maximum(by_noise, floors * (norms < floors / 100))
     scale = np.maximum(norms, floors)
     return np.array(distances.gaps) / np.where(scale > 0, scale, 1)
 
