@@ -159,3 +159,13 @@ def test_a_wider_grid_adds_only_its_new_cells_and_changed_code_runs_again(tmp_pa
     run("resume", "out", cwd=tmp_path)
     assert row(report_in(tmp_path / "out"), "precision=fp32").verdict == "different"
     assert len(first.items() & finished(tmp_path / "out").items()) == 2
+
+
+def test_a_cell_that_died_runs_again_once_its_code_is_mended_from_any_folder(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"text": "a relative path"}')
+    (tmp_path / "mine.py").write_text("import os\ndef patch(m): os.abort()")
+    run(*QUICK, OUT, "data=rows.jsonl", "kernels.patch=mine.patch", cwd=tmp_path)
+    assert row(report_in(tmp_path / "out")).status == "crashed"
+    (tmp_path / "mine.py").write_text("def patch(m): m.mended = True")
+    run("resume", ".", cwd=tmp_path / "out")
+    assert row(report_in(tmp_path / "out")).verdict == "equivalent"

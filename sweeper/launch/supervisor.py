@@ -103,10 +103,11 @@ def finish(place: CellFolder, result: Result) -> None:
     """Write the cell's result, which marks it as done."""
     logs.redact_in_place(place.log)
     result = replace(result, reason=result.reason and logs.redact(result.reason))
+    result.sources = result.sources or files.read_if_there(place.sources, dict[str, str]) or {}
     if result.status not in ("ok", "unsupported"):
         result.log_tail = logs.tail(place.log) or result.log_tail
     files.write(place.result, result)
-    for path in (place.outcome, place.phase, place.pid):
+    for path in (place.outcome, place.phase, place.pid, place.sources):
         path.unlink(missing_ok=True)
 
 

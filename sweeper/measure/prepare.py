@@ -16,7 +16,7 @@ from sweeper.data import dataset
 from sweeper.data.steps import make_steps
 from sweeper.errors import BadInput, summary
 from sweeper.measure import machine as machines
-from sweeper.measure.process import leave, quick_imports
+from sweeper.measure.process import enter, leave, quick_imports
 from sweeper.records import files
 from sweeper.records.config.settings import DeviceKind
 from sweeper.records.config.workload import Workload
@@ -149,7 +149,7 @@ def _own_code() -> str:
 
 def main(order_path: str, reply_path: str, folder: str) -> None:
     order = files.read(Path(order_path), Order)
-    sys.path.insert(0, order.cwd)
+    enter(order.cwd)
     try:
         files.write(Path(reply_path), prepare_all(order, Folder(Path(folder))))
     except BadInput as error:

@@ -43,3 +43,10 @@ def share_caches() -> None:
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(home / "inductor"))
     os.environ.setdefault("TRITON_CACHE_DIR", str(home / "triton"))
     os.environ.setdefault("TRITON_CACHE_AUTOTUNING", "1")
+
+
+def enter(cwd: str) -> None:
+    """Where the sweep was started: the user's relative paths and modules are there, wherever it is resumed from."""
+    sys.path.insert(0, cwd)
+    if Path(cwd).is_dir():
+        os.chdir(cwd)

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from sweeper.errors import Unsupported, is_disk_full, is_out_of_memory, summary
-from sweeper.measure.process import before_torch, leave, quick_imports, share_caches
+from sweeper.measure.process import before_torch, enter, leave, quick_imports, share_caches
 from sweeper.measure.ranks import Rank, run_ranks
 from sweeper.measure.rematch import rematch
 from sweeper.records import files
@@ -25,7 +25,6 @@ from sweeper.setups.support import require_support
 
 
 def run(job: Job, folder: Folder, rank: Rank | None = None) -> Result:
-    setup, workload = job.cell.choice.setup, job.prepared.workload
     try:
         result = _run(job, folder, rank)
     except Unsupported as error:
@@ -38,8 +37,7 @@ def run(job: Job, folder: Folder, rank: Rank | None = None) -> Result:
             "oom" if is_out_of_memory(error) else "unsupported" if determinism.refused(error) else "crashed"
         )
         result = Result(status, summary(error))
-    named = setup.kernels.patch, workload.own_task, workload.optimizer._target_
-    result.sources |= user_code.sources(list(filter(None, named)))
+    result.sources |= user_code.sources(_users_code(job))
     return result
 
 
@@ -54,16 +52,25 @@ def _run(job: Job, folder: Folder, rank: Rank | None) -> Result:
     with quick_imports():
         from sweeper.measure.cell import measure
         from sweeper.measure.parallel import join
+    for name in _users_code(job):
+        user_code.resolve(name)
+    # Now, so that a cell that dies without a word is also run again once that code has changed.
+    files.write(folder.cell(job.cell.id).sources, user_code.sources(_users_code(job)))
     if rank:
         join(*rank, on_gpu=job.prepared.machine.kind is DeviceKind.cuda)
     return measure(job, folder)
+
+
+def _users_code(job: Job) -> list[str]:
+    workload = job.prepared.workload
+    return list(filter(None, (job.cell.choice.setup.kernels.patch, workload.own_task, workload.optimizer._target_)))
 
 
 def main(path: str, cell_id: str) -> None:
     faulthandler.enable()  # a segfault then leaves a traceback in the log
     folder = Folder(Path(path))
     job = files.read(folder.cell(cell_id).config, Job)
-    sys.path.insert(0, job.cwd)
+    enter(job.cwd)
     share_caches()
     try:
         files.write(folder.cell(cell_id).outcome, run(job, folder))

@@ -7,7 +7,7 @@ from sweeper.judge.evidence import Evidence, twin_of
 from sweeper.plan.defaults import resolve
 from sweeper.records import files
 from sweeper.records.config.settings import DeviceKind, Settings, Timing
-from sweeper.records.config.setup import Budget, Dtype, Precision, Setup
+from sweeper.records.config.setup import SETUP_GROUPS, Budget, Dtype, Precision, Setup
 from sweeper.records.manifest import REPEAT, Cell, Choice, Prepared, Request, Role, Study
 
 
@@ -86,8 +86,6 @@ def _plain(role: Role, dtype: Dtype, request: Request, prepared: Prepared) -> Ce
     """One example at a time, and no optional kernel. Built from the schema, which no override reaches."""
     setup = Setup(precision=Precision(dtype), budget=Budget(1), knobs=request.baseline.setup.knobs)
     setup.kernels.fla = False
-    options = {"precision": dtype.value, "kernels": "none", "checkpointing": "full", "budget": "1"}
-    plain = {"attention": "auto", "batching": "padded", "compile": "none", "fusion": "none", "parallel": "none"}
-    plain["trainer"] = "loop"
-    choice = resolve(Choice(setup, options | plain), prepared)
+    usual = {"checkpointing": "full", "budget": "1", "attention": "auto", "batching": "padded", "trainer": "loop"}
+    choice = resolve(Choice(setup, dict.fromkeys(SETUP_GROUPS, "none") | usual | {"precision": dtype.value}), prepared)
     return make_cell(role, replace(choice, tweaks=[]), prepared, timing=None)

@@ -40,6 +40,11 @@ class CellFolder:
         return self.path / "outcome.json"
 
     @property
+    def sources(self) -> Path:
+        """The user's code that the worker has imported, while it runs."""
+        return self.path / "sources.json"
+
+    @property
     def result(self) -> Path:
         return self.path / "result.json"
 

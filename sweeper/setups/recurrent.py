@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -23,17 +23,9 @@ def apply(model: Any, setup: Setup, stand_ins: StandIns) -> str:
         raise Unsupported("packing and fla need a gated delta network, and this model's linear attention is not one")
     for name, replacement in ((DELTA_RULE, _delta_rule), (CONVOLUTION, _convolution)):
         plain = inspect.unwrap(getattr(source, name))
-        wrapper: Any = torch.compiler.disable(partial(replacement, plain, stand_ins if setup.kernels.fla else None))
-        setattr(source, name, _remembering(plain, wrapper))
-    return f"kernels: the delta rule and the convolution are {'fla' if setup.kernels.fla else 'transformers'}'s"
-
-
-def _remembering(plain: Any, wrapper: Any) -> Any:
-    def function(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(*args, **kwargs)
-
-    function.__wrapped__ = plain  # type: ignore[attr-defined]
-    return function
+        ours = update_wrapper(partial(replacement, plain, stand_ins if setup.kernels.fla else None), plain)
+        setattr(source, name, torch.compiler.disable(ours))
+    return f"kernels: linear attention runs through {'fla' if setup.kernels.fla else 'transformers'}"
 
 
 def _delta_rule(plain: Any, fla: StandIns | None, *qkv: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
