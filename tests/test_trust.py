@@ -33,6 +33,11 @@ def test_planted_faults_are_rejected_and_honest_rewrites_are_not(lab, name):
     assert missed <= {"only_in_bf16_2_percent", "rope_frequencies_in_tf32"}  # which leave fp32 all but unchanged
 
 
+def test_a_patch_meets_padding_even_if_the_first_step_has_none(lab):
+    (outcome,) = run_cases(lab, "llama", "model=llama", "seed=7", names=["only_with_unequal_lengths"])
+    assert outcome.ours
+
+
 def test_key_biases_whose_true_gradient_is_zero_pass(lab):
     workload = lab.sweep("model=gpt2", "adapter=full", "attention=eager", "precision=fp32,bf16", "batching=packed")
     assert {cell.verdict for cell in rows(workload)} == {"equivalent"}

@@ -20,7 +20,10 @@ def make_steps(shuffled: list[T], extra: list[T], step_tokens: int, timed_steps:
     others = [example for example in shuffled if example is not longest] or shuffled
     # Even if the longest example fills a step alone, it gets company: padding must be checked too.
     check = next(_cut(chain([longest], cycle(others)), step_tokens, at_least=3))
-    short = [example for example in reversed(others) if len(example) <= step_tokens // LATER_SHARE] or everything[:3]
+    # One of each length, so that a micro-batch of them has padding.
+    unequal = list({len(example): example for example in shuffled}.values())
+    short = [example for example in unequal if len(example) <= step_tokens // LATER_SHARE]
+    short = short if len(short) > 1 else sorted(unequal, key=len)[:3]
     later = next(_cut(cycle(short), step_tokens // LATER_SHARE, at_least=3))
     steps = _cut(cycle(shuffled), step_tokens, at_least=1)
     by_length = {int(math.log(len(example), LENGTH_RESOLUTION)): example for example in everything}

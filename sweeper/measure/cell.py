@@ -44,8 +44,8 @@ def measure(job: Job, folder: Folder) -> Result:
 
     def checked(name: str, examples: list[Any], fill_tokens: int = 0) -> tuple[Sketches, str]:
         if isinstance(recipe.task, CausalLM):
-            # A patch meets masks in other trainers, though none here, so one of the two steps shows it one.
-            recipe.task.with_mask = name == "first" and bool(recipe.setup.kernels.patch)
+            # A patch meets masks in other trainers, though none here, so the step that is sure to pad shows it one.
+            recipe.task.with_mask = name == "later" and bool(recipe.setup.kernels.patch)
         torch.manual_seed(workload.seed)
         work = partial(check.checked_step, training, examples, routing, name, fill_tokens)
         # One process that retried would fall out of step with the others.

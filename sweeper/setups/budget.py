@@ -45,14 +45,14 @@ def split_packed(examples: list[T], budget: int) -> list[list[T]]:
 
 
 def split_brimful(examples: list[T], budget: int, tokens: Callable[[list[T]], int]) -> list[list[T]]:
-    """The longest first, and each micro-batch as full as the budget allows, whatever that wastes."""
+    """In the order given, so that lengths mix, and each as full as the budget allows, whatever that wastes."""
     batches: list[list[T]] = []
-    for example in sorted(examples, key=len, reverse=True):
+    for example in examples:
         if batches and tokens([*batches[-1], example]) <= budget:
             batches[-1].append(example)
         else:
             batches.append([example])
-    return batches
+    return [sorted(batch, key=len, reverse=True) for batch in batches]
 
 
 def split_fixed(examples: list[T], size: int) -> list[list[T]]:
