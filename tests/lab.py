@@ -1,5 +1,6 @@
 """Sweeps inside the test's own process: the real plan, workers and judge, without a process's start-up a cell."""
 
+import gc
 import json
 from itertools import count
 from pathlib import Path
@@ -54,7 +55,10 @@ class InProcess:
     def submit(self, cell_ids):
         for cell_id in cell_ids:
             place = self.folder.cell(cell_id)
-            finish(place, worker.run(files.read(place.config, Job), self.folder))
+            finish(place, worker.run(job := files.read(place.config, Job), self.folder))
+            if job.prepared.model.parameters > 10**7:  # a worker counts on its exit to free the model
+                gc.unfreeze()
+                gc.collect()
 
     def poll(self):
         return set()
