@@ -16,6 +16,7 @@ from sweeper.plan.composer import composing
 from sweeper.records import files
 from sweeper.records.folder import Folder
 from sweeper.records.manifest import Job, Manifest, Order
+from sweeper.records.results import Speed
 from sweeper.report import outputs
 
 QUICK = ["device=cpu", "step_tokens=400", "timing.seconds=0", "timing.steps=1", "adapter.rank=4", "adapter.alpha=8"]
@@ -55,7 +56,7 @@ class InProcess:
     def submit(self, cell_ids):
         for cell_id in cell_ids:
             place = self.folder.cell(cell_id)
-            finish(place, worker.run(job := files.read(place.config, Job), self.folder))
+            finish(place, worker.run(job := place.read_job(), self.folder))
             if job.prepared.model.parameters > 10**7:  # a worker counts on its exit to free the model
                 gc.unfreeze()
                 gc.collect()
@@ -99,10 +100,28 @@ class Lab:
 
     def sweep(self, *overrides):
         self.plan(*overrides)
+        return self.finish()
+
+    def finish(self):
         drive(self.folder, self.manifest, InProcess(self.folder))
+        return self.report()
+
+    def report(self):
         report = outputs.build(self.folder, self.manifest)
         outputs.write(self.folder, self.manifest, report)
         return report.workloads[0]
+
+    def retime(self, cell_id, seconds):
+        retime(self.folder, cell_id, seconds)
+
+
+def retime(folder, cell_id, seconds):
+    """No test may rest on how fast a cell really was."""
+    place = folder.cell(cell_id)
+    result = place.read_result()
+    result.speed = Speed([1000], [seconds], [[seconds * 0.999], [seconds], [seconds * 1.001]], 0)
+    result.memory.allocated_gb = 1
+    files.write(place.result, result)
 
 
 def rows(workload, *overrides, role="candidate"):

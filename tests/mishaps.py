@@ -1,6 +1,7 @@
 """Patches that end their cell badly. Like a user's, they run inside the worker."""
 
 import ctypes
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -61,3 +62,9 @@ def fills_the_disk(model):
     model.config.filled = True
     if not Path("release").exists():
         Path("disk/filler").write_bytes(bytes(50_000_000))
+
+
+def fails_in_a_rematch(model):
+    model.config.seen = True
+    if multiprocessing.parent_process():
+        runs_out_of_cuda_memory(model)

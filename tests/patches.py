@@ -96,3 +96,8 @@ def drifts_on_other_data(model):
 def faint_noise(model):
     generator = torch.Generator().manual_seed(time.time_ns())
     model.model.norm.register_forward_hook(lambda m, a, x: x + 1e-6 * torch.randn(x.shape, generator=generator))
+
+
+def sleeps(model):
+    """Honest, and slower than any noise."""
+    model.register_forward_pre_hook(lambda *_: time.sleep(0.3))

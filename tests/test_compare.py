@@ -6,24 +6,14 @@ import shutil
 
 import pytest
 from browser import opened
-from lab import Lab, row
+from lab import Lab, retime, row
 
 from sweeper.cli import main
 from sweeper.records import files
 from sweeper.records.folder import Folder
-from sweeper.records.results import Speed
-from sweeper.report import outputs
 
 pytestmark = pytest.mark.xdist_group("compare")
 HOSTILE = "=1+<a href='x'>b"
-
-
-def retime(folder, cell_id, seconds):
-    place = folder.cell(cell_id)
-    result = place.read_result()
-    result.speed = Speed([1000], [seconds], [[seconds * 0.999], [seconds], [seconds * 1.001]], 0)
-    result.memory.allocated_gb = 1
-    files.write(place.result, result)
 
 
 @pytest.fixture(scope="module")
@@ -31,11 +21,9 @@ def original(tmp_path_factory):
     lab = Lab(tmp_path_factory.mktemp("compare"))
     lab.option("experiment", "named", {"setups": {HOSTILE: {}}}, "# @package _global_\n")
     workload = lab.sweep("+experiment=named", "precision=fp32,bf16")
-    retime(lab.folder, workload.baseline, 1.0)
-    retime(lab.folder, row(workload, "precision=bf16").id, 0.5)
-    report = outputs.build(lab.folder, lab.manifest)
-    outputs.write(lab.folder, lab.manifest, report)
-    return lab.folder, report.workloads[0]
+    lab.retime(workload.baseline, 1.0)
+    lab.retime(row(workload, "precision=bf16").id, 0.5)
+    return lab.folder, lab.report()
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ from dataclasses import fields
 import pytest
 import yaml
 from lab import row
-from test_compare import retime
 from transformers import TrainingArguments
 from trl import SFTConfig
 
@@ -66,9 +65,9 @@ def test_fixed_batches_lose_nothing_and_a_budget_always_does(winner, target):
 
 def test_what_is_lost_is_named_on_stderr_with_its_measured_cost(lab, capsys):
     workload = lab.sweep("batching=packed,padded")
-    retime(lab.folder, workload.baseline, 1.0)
-    retime(lab.folder, row(workload, "batching=packed").id, 0.5)
-    main(["report", str(lab.folder.path)])
+    lab.retime(workload.baseline, 1.0)
+    lab.retime(row(workload, "batching=packed").id, 0.5)
+    lab.report()
     capsys.readouterr()
     assert main(["export", str(lab.folder.path), "--to", "llamafactory"]) == 0
     out, err = capsys.readouterr()

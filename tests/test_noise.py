@@ -2,14 +2,18 @@
 
 import numpy as np
 import pytest
-from command import report_in, run
-from lab import QUICK, Lab
+from lab import Lab, row
 
 from sweeper import statistics
 from sweeper.judge.evidence import Evidence
 from sweeper.judge.study import judge
+from sweeper.launch import sbatch
+from sweeper.measure.contender import Contender
+from sweeper.measure.ranks import Rank
 from sweeper.plan.cells import plan_study
 from sweeper.plan.stages import next_stage
+from sweeper.records.config.settings import Launcher, LauncherKind, Settings
+from sweeper.records.manifest import Job
 from sweeper.records.results import Distances, Fingerprints, Memory, Result, Speed
 
 SWEEPS = 400
@@ -84,9 +88,56 @@ def test_a_tie_goes_to_the_plainer_setup(winners):
     assert np.mean([winner == 2 for winner in winners(*setups, sweeps=100)]) >= 0.95
 
 
-def test_a_real_sweep_of_identical_setups_keeps_the_baseline(tmp_path):
-    arguments = "budget=5000,5001", "baseline.budget=5002", "timing.rematch_seconds=20", "timing.seconds=1"
-    done = run(*QUICK, *arguments, "hydra.sweep.dir=out", cwd=tmp_path)
-    workload = report_in(tmp_path / "out")
-    assert workload.winner == workload.baseline, done.stdout
-    assert workload.cell(workload.baseline).retimed, done.stdout
+@pytest.mark.parametrize("read_as", [0.72, 1.38])
+def test_a_lead_that_a_shared_cpu_can_fake_is_timed_again(lab, read_as):
+    workload = lab.sweep("budget=100")
+    lab.retime(workload.baseline, 1)
+    lab.retime(row(workload).id, 1 / read_as)
+    assert set(lab.report().awaiting_rematch) == {workload.baseline, row(workload).id}
+
+
+@pytest.mark.parametrize("parallel", ["none", "zero"])
+def test_a_real_rematch_undoes_a_first_timing_that_misled(lab, parallel):
+    workload = lab.sweep("kernels.patch=patches.sleeps", f"parallel={parallel}", f"baseline.parallel={parallel}")
+    lab.retime(workload.baseline, 1.5)
+    lab.retime(row(workload).id, 1)
+    assert lab.report().winner == row(workload).id
+
+    workload = rematched(lab)
+    assert workload.winner == workload.baseline
+    assert all(cell.retimed for cell in workload.cells if cell.competes)
+    assert row(workload).speedup < 1
+
+
+def test_a_contender_that_fails_is_named_and_the_first_timings_stand(lab):
+    workload = lab.sweep("kernels.patch=mishaps.fails_in_a_rematch")
+    for cell_id in (workload.baseline, row(workload).id):
+        lab.retime(cell_id, 1)
+    workload = rematched(lab)
+    rematch = row(workload, role="rematch")
+    assert (rematch.status, rematch.reason.partition(":")[0]) == ("oom", row(workload).id)
+    assert workload.winner == workload.baseline
+    assert any("were not timed again" in warning for warning in workload.warnings)
+
+
+def rematched(lab):
+    lab.manifest.settings.timing.rematch_seconds = 1
+    return lab.finish()
+
+
+def test_a_parked_contender_holds_no_weights_and_trains_as_if_it_had_stayed(lab):
+    study = lab.plan("model=qwen3", "adapter=full", "optimizer.lr=0.01")  # with tied weights
+    job, steps = Job(study.find("baseline"), study.prepared, "", ""), lab.folder.read_steps(study.prepared.id).timed
+    stays, parks = (Contender(job, steps, Rank(0, 1, ""), park) for park in (False, True))
+    for contender in (stays, parks) * 3:
+        contender.take_turn(range(1))
+    losses = [[vitals.loss.item() for vitals in contender.stopwatch.vitals] for contender in (stays, parks)]
+    assert losses[0] == losses[1]
+    assert len(set(losses[0])) == 4
+    assert not any(weight.untyped_storage().nbytes() for weight in parks.stopwatch.training.weights.values())
+
+
+@pytest.mark.parametrize(("given", "held_gb", "asked"), [(None, 40, None), (16, 4, "16384M"), (16, 40, "51200M")])
+def test_slurm_is_asked_for_the_memory_of_all_contenders(given, held_gb, asked):
+    settings = Settings(launcher=Launcher(LauncherKind.slurm, mem_gb=given))
+    assert sbatch.for_cells(settings, 1, held_gb)["mem"] == asked

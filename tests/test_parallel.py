@@ -29,7 +29,7 @@ def test_a_rank_that_is_dealt_nothing_changes_nothing(lab):
 
 def test_a_rank_that_dies_ends_the_cell(lab):
     cell = row(lab.sweep("parallel=ddp", "kernels.patch=mishaps.segfaults"))
-    assert (cell.status, "ended with status -11" in cell.reason) == ("crashed", True)
+    assert (cell.status, "killed by signal 11" in cell.reason) == ("crashed", True)
 
 
 def test_a_cell_waits_until_it_can_have_all_its_gpus(lab, monkeypatch):

@@ -126,12 +126,14 @@ def test_tokens_per_second_agree_with_a_stopwatch(lab):
     training, _ = lab.build("budget=1000")
     steps = [[example(60), example(50)], [example(90)]]
     model = training.recipe.model
-    entries = []
-    model.register_forward_pre_hook(lambda *_: entries.append(time.perf_counter()) or time.sleep(0.2))
+    entries, updates = [], []
+    model.register_forward_pre_hook(lambda *_: entries.append(time.perf_counter()) or time.sleep(0.1))
+    training.optimizers[0].register_step_post_hook(lambda *_: updates.append(time.perf_counter()))
 
     speed = Stopwatch(training).measure(steps, Timing(passes=3, seconds=0), announce=lambda phase: None)
-    stopwatch = time.perf_counter() - entries[2]  # the first two steps are the warm-up
 
-    assert len(entries) == 8
-    assert speed.tokens_per_s == pytest.approx(3 * 200 / stopwatch, rel=0.05)
+    # Two stopwatches that bracket the timed steps, however busy the machine. The first two steps are the warm-up.
+    inside, around = sum(updates[2:]) - sum(entries[2:]), time.perf_counter() - updates[1]
+    assert len(entries) == len(updates) == 8
+    assert 3 * 200 / around < speed.tokens_per_s < 3 * 200 / inside
     assert speed.padding == pytest.approx(10 / 210)

@@ -10,10 +10,9 @@ from sweeper.cli import main
 from sweeper.judge.equivalence import conduct
 from sweeper.measure.check import checked_step
 from sweeper.measure.routing import Routing
-from sweeper.records import files
 from sweeper.records.config.settings import Check
 from sweeper.records.results import Result, Speed
-from sweeper.report import outputs, wording
+from sweeper.report import wording
 from sweeper.setups.widening import widen_on_use
 
 GLOBAL = "# @package _global_\n"
@@ -82,11 +81,8 @@ def test_the_one_wrong_tensor_and_the_option_at_fault_are_named(lab):
 
 def test_a_different_cell_passes_at_the_tolerance_that_the_report_gives(lab, capsys):
     cell = planted(lab, "planted.one_tensor_off_by_2_percent")
-    place = lab.folder.cell(cell.id)
-    result = place.read_result()
-    result.speed.passes_s = [[1e-6], [1e-6]]
-    files.write(place.result, result)
-    (finding,) = wording.findings(outputs.build(lab.folder, lab.manifest).workloads[0])
+    lab.retime(cell.id, 1e-6)
+    (finding,) = wording.findings(lab.report())
     assert "Faster but different" in finding
     assert finding.endswith("it would pass at check.logic_tolerance=0.0202.")
     main(["report", str(lab.folder.path), *cell.would_pass])

@@ -4,7 +4,6 @@ import pytest
 from lab import row, rows
 
 from sweeper.records import files
-from sweeper.report import outputs
 
 
 def patched(lab, name, *overrides):
@@ -65,7 +64,7 @@ def test_the_join_refuses_another_starting_point(lab, field):
     result = place.read_result()
     setattr(result.fingerprints, field, "another")
     files.write(place.result, result)
-    cell = row(outputs.build(lab.folder, lab.manifest).workloads[0])
+    cell = row(lab.report())
     assert cell.verdict == "unchecked"
     assert f"other {field} than the reference" in cell.reason
 
@@ -74,7 +73,7 @@ def test_judging_again_reads_no_sketches(lab):
     before = lab.sweep("precision=bf16")
     for path in lab.folder.path.glob("cells/*/sketches*"):
         path.unlink()
-    assert outputs.build(lab.folder, lab.manifest).workloads == [before]
+    assert lab.report() == before
 
 
 def test_two_names_for_one_fp32_setup_are_each_their_own_twin(lab):

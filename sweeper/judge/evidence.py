@@ -24,7 +24,7 @@ class Evidence:
     def __post_init__(self) -> None:
         self._by_setup: dict[str, list[Cell]] = {}
         for cell in self.study.cells:
-            if not {"reference", "rematch", "repeat"} & set(cell.roles):
+            if cell.is_judged:
                 self._by_setup.setdefault(files.digest(cell.choice.setup), []).append(cell)
 
     def result(self, cell: Cell) -> Result:

@@ -1,6 +1,5 @@
 """How fast the cells are against each other, and which of them are too close to call."""
 
-from itertools import takewhile
 from statistics import geometric_mean
 
 from sweeper import statistics
@@ -9,9 +8,8 @@ from sweeper.records.config.settings import DeviceKind
 from sweeper.records.report import CellReport
 from sweeper.statistics import Ratio
 
-# A lead that no noise explains, and how far behind the baseline a cell can read and yet be clearly faster.
-FAR = {DeviceKind.cpu: 1.5, DeviceKind.cuda: 1.1}
-BEHIND = {DeviceKind.cpu: 1.2, DeviceKind.cuda: 1.0}
+# A lead that no noise explains. Other work on its cores can halve a CPU's speed.
+FAR = {DeviceKind.cpu: 2.0, DeviceKind.cuda: 1.1}
 MOST_LEADERS = 4
 
 
@@ -33,17 +31,11 @@ class Race:
         return Ratio(shift * first.value, shift * first.low, shift * first.high)
 
     def too_close(self, field: list[CellReport]) -> list[CellReport]:
-        """Of these cells, which qualify and are ranked by their first timing, those that need a rematch.
-
-        A rematch gives each contender one process, so cells that have several go by their first timing.
-        """
-        slowest = _rate(field[0]) / FAR[self.device] if field else 0
-        if any(row is self.baseline for row in field):
-            slowest = max(slowest, _rate(self.baseline) / BEHIND[self.device])
-        near = list(takewhile(lambda row: _rate(row) >= slowest, field))
+        """Of these cells, which qualify and are ranked by their first timing, those that need a rematch."""
+        near = [row for row in field if FAR[self.device] * _rate(row) > _rate(field[0])]
         leaders = [row for row in near if row is not self.baseline][:MOST_LEADERS]
         close = leaders + [row for row in near if row is self.baseline]
-        return close if len(close) > 1 and all(row.options["parallel"] == "none" for row in close) else []
+        return close if len(close) > 1 else []
 
     def take_rematch(self, close: list[CellReport]) -> bool:
         """Correct these cells' speeds by a rematch among them, if there has been one."""

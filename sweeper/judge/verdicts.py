@@ -17,7 +17,7 @@ def assess(cell: Cell, label: str, evidence: Evidence, check: Check) -> CellRepo
     result, choice = evidence.result(cell), cell.choice
     row = CellReport(cell.id, label, choice.name, cell.roles, choice.options, choice.overrides, result.status)
     row.reason, row.log_tail, row.proofs = result.reason, result.log_tail, result.proofs
-    row.fingerprints, row.processes = result.fingerprints, choice.setup.parallel.processes
+    row.fingerprints, row.processes = result.fingerprints, cell.processes
     row.seconds = Seconds(result.total_s, result.startup_s)
     row.device = result.machine.device if result.machine else None
     if result.status == "pending":
@@ -31,7 +31,7 @@ def assess(cell: Cell, label: str, evidence: Evidence, check: Check) -> CellRepo
             row.share_of_peak = share_of_peak(speed.flops_per_token * speed.tokens_per_s / row.processes, row.device)
     if memory := result.memory:
         row.peak_memory_gb, row.reserved_memory_gb = memory.allocated_gb, memory.reserved_gb
-    if result.status == "ok" and not {"reference", "rematch", "repeat"} & set(cell.roles):
+    if result.status == "ok" and cell.is_judged:
         _check(row, cell, evidence, check)
     return row
 

@@ -14,6 +14,7 @@ from sweeper.launch.gpus import Gpu
 from sweeper.launch.supervisor import CANCELLED, STOP_SIGNALS, Supervisor, finish
 from sweeper.records.config.settings import Launcher
 from sweeper.records.folder import Folder
+from sweeper.records.manifest import Cell
 from sweeper.records.results import Result
 
 NEVER_MIN = 10**7  # the supervisor keeps the time, from when the GPU is free
@@ -26,12 +27,12 @@ class LocalLauncher:
         self.folder = folder
         self.timeout_s = settings.timeout_s
         self.gpus, self.free = gpus, list(gpus)
-        self.queue: deque[str] = deque()
+        self.queue: deque[Cell] = deque()
         self.running: dict[str, tuple[submitit.Job[Any], list[Gpu]]] = {}
         self.cancelled = False
 
     def submit(self, cell_ids: list[str]) -> None:
-        self.queue.extend(cell_ids)
+        self.queue.extend(self.folder.cell(cell_id).read_job().cell for cell_id in cell_ids)
 
     def poll(self) -> set[str]:
         for cell_id, (job, gpus) in list(self.running.items()):
@@ -43,12 +44,12 @@ class LocalLauncher:
                 _hang_up(job)
         while self.queue and (self.free or not self.running):  # without GPUs, one cell at a time
             # A cell that needs more than there are gets them all, and says so itself.
-            needed = min(len(self.gpus), self.folder.cell(self.queue[0]).processes())
+            needed = min(len(self.gpus), self.queue[0].processes)
             if needed > len(self.free):
                 break
             taken, self.free = self.free[:needed], self.free[needed:]
-            self._start(self.queue.popleft(), taken)
-        return {*self.queue, *self.running}
+            self._start(self.queue.popleft().id, taken)
+        return {cell.id for cell in self.queue} | self.running.keys()
 
     def cancel(self) -> None:
         self.queue.clear()

@@ -16,10 +16,10 @@ PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
 def start(module: str, *arguments: object, env: dict[str, str], **options: Any) -> subprocess.Popen[bytes]:
     """Run one of our modules in a process group of its own. On Linux it dies with this process."""
-    command = [sys.executable, "-u", "-m", module, *map(str, arguments)]
+    command = [sys.executable, "-m", module, *map(str, arguments)]
     return subprocess.Popen(
         command,
-        env=os.environ | env,
+        env=os.environ | env | {"PYTHONUNBUFFERED": "1"},  # its children too may be killed with output unwritten
         stdin=subprocess.DEVNULL,
         start_new_session=True,
         preexec_fn=lambda: _prctl(PR_SET_PDEATHSIG, signal.SIGKILL),

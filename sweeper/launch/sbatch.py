@@ -10,6 +10,7 @@ from sweeper.records.config.settings import DeviceKind, Launcher, LauncherKind, 
 from sweeper.records.manifest import Cluster
 
 GRACE_MIN = 2  # past timeout_s, so that the supervisor ends a hung cell and can say what it was doing
+HEADROOM = 1.25
 FOLLOW_UP = {"time": 30, "cpus_per_task": 1, "mem": "2G", "use_srun": False}
 OURS = ("array", "dependency", "error", "job-name", "ntasks", "ntasks-per-node", "nodes", "output", "requeue", "wait")
 # What a follow-up job takes from launcher.sbatch: the rest could ask for GPUs or whole nodes.
@@ -45,9 +46,10 @@ def cluster(settings: Settings) -> Cluster | None:
     return Cluster(kind, files.digest(nodes, launcher.setup))
 
 
-def for_cells(settings: Settings, processes: int) -> dict[str, Any]:
-    """GPUs, CPUs and memory are given for one process."""
+def for_cells(settings: Settings, processes: int, host_gb: float = 0) -> dict[str, Any]:
+    """GPUs, CPUs and memory are given for one process. `host_gb` is what a rematch is known to need in its place."""
     launcher = settings.launcher
+    mem_gb = launcher.mem_gb and max(launcher.mem_gb, HEADROOM * host_gb)
     asked = launcher.gres or launcher.gpus_per_node is not None or any("gpus" in key for key in launcher.sbatch)
     gres = launcher.gres if asked or settings.device is DeviceKind.cpu else "gpu:1"
     if gres and processes > 1:
@@ -59,7 +61,7 @@ def for_cells(settings: Settings, processes: int) -> dict[str, Any]:
         "gres": gres,
         "gpus_per_node": max(processes, launcher.gpus_per_node) if launcher.gpus_per_node else None,
         "cpus_per_task": launcher.cpus * processes,
-        "mem": launcher.mem_gb and f"{math.ceil(launcher.mem_gb * 1024 * processes)}M",
+        "mem": mem_gb and f"{math.ceil(mem_gb * 1024 * processes)}M",
         "time": launcher.time_min or math.ceil(launcher.timeout_s / 60) + GRACE_MIN,
         "array_parallelism": launcher.parallelism,
     }

@@ -49,14 +49,15 @@ class SlurmLauncher:
         return {job: state for job, state in squeue.states(self.name).items() if state not in squeue.FINAL}
 
     def submit(self, cell_ids: list[str]) -> None:
-        by_size: dict[int, list[str]] = {}  # an array's tasks all get the same resources
+        by_needs: dict[tuple[int, float], list[str]] = {}  # an array's tasks all get the same resources
         for cell_id in cell_ids:
-            by_size.setdefault(self.folder.cell(cell_id).processes(), []).append(cell_id)
-        for size, alike in by_size.items():
+            cell = self.folder.cell(cell_id).read_job().cell
+            by_needs.setdefault((cell.processes, cell.host_gb), []).append(cell_id)
+        for needs, alike in by_needs.items():
             for start in range(0, len(alike), LARGEST_ARRAY):
                 chunk = alike[start : start + LARGEST_ARRAY]
                 tasks = [Supervisor(self.folder, cell_id, self.settings.launcher.timeout_s) for cell_id in chunk]
-                job_ids = self._sbatch(tasks, sbatch.for_cells(self.settings, size))
+                job_ids = self._sbatch(tasks, sbatch.for_cells(self.settings, *needs))
                 self.record.cells.update(zip(chunk, job_ids, strict=True))
                 self.save()
 

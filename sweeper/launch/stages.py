@@ -68,7 +68,7 @@ def _retries(folder: Folder, manifest: Manifest) -> list[Job]:
     for cell in manifest.cells:
         place = folder.cell(cell.id)
         if (result := place.read_result()) and result.status in INTERRUPTED:
-            job = files.read(place.config, Job)
+            job = place.read_job()
             if job.attempt <= manifest.settings.launcher.retries:
                 job.attempt += 1
                 jobs.append(job)

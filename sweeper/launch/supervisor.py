@@ -17,12 +17,11 @@ from sweeper.launch import locks, logs, processes
 from sweeper.launch.gpus import Gpu, processes_on
 from sweeper.records import files
 from sweeper.records.folder import CellFolder, Folder
-from sweeper.records.results import EXIT_DISK_FULL, Result
+from sweeper.records.results import PREEMPTED, Result, death
 
 POLL_S = 0.25
 STOP_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGTERM)
 CANCELLED = Result("cancelled", "the sweep was stopped")
-PREEMPTED = Result("preempted", "it was told to stop (SIGTERM)")
 
 
 @dataclass
@@ -90,7 +89,7 @@ class Supervisor:
             worker.wait()
             processes.kill_descendants()
         outcome = files.read_if_there(self.place.outcome, Result)
-        return outcome or self._stopped() or _death(worker.returncode)
+        return outcome or self._stopped() or death(worker.returncode)
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         self.stop = self.stop or (PREEMPTED if number == signal.SIGTERM else CANCELLED)
@@ -109,16 +108,3 @@ def finish(place: CellFolder, result: Result) -> None:
     files.write(place.result, result)
     for path in (place.outcome, place.phase, place.pid, place.sources):
         path.unlink(missing_ok=True)
-
-
-def _death(code: int) -> Result:
-    """Of a worker that left no account of itself."""
-    if code == -signal.SIGKILL:
-        return Result("oom", "killed by SIGKILL, which is how the kernel ends a process when memory runs out")
-    if code == -signal.SIGTERM:
-        return PREEMPTED
-    if code == EXIT_DISK_FULL:
-        return Result("lost", "the disk is full")
-    if code < 0:
-        return Result("crashed", f"killed by signal {-code} ({signal.strsignal(-code)})")
-    return Result("crashed", f"exited with status {code} before it had a result")

@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 from sweeper.measure.training import Training
@@ -33,13 +34,17 @@ def reset_peak(device: torch.device) -> None:
 
 
 def peak(device: torch.device) -> Memory:
+    host_gb = psutil.Process().memory_info().rss / 1e9
     if device.type == "cuda":
-        return Memory(torch.cuda.max_memory_allocated() / 1e9, torch.cuda.max_memory_reserved() / 1e9)
+        return Memory(torch.cuda.max_memory_allocated() / 1e9, torch.cuda.max_memory_reserved() / 1e9, host_gb)
+    return Memory(_most_resident_bytes() / 1e9, None, host_gb)
+
+
+def _most_resident_bytes() -> int:
     status = Path("/proc/self/status")
     if status.exists() and (high_water := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
-        return Memory(int(high_water[1]) * 1024 / 1e9, None)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return Memory(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9, None)
+        return int(high_water[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def cap(memory_gb: float) -> None:

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from sweeper.errors import Unsupported
+from sweeper.measure.ranks import Rank
 from sweeper.measure.training import MicroBatch, Training, Vitals
+from sweeper.records.config.settings import DeviceKind
 from sweeper.records.config.workload import Optimizer
 from sweeper.setups.budget import deal
 from sweeper.setups.recipe import Recipe
@@ -66,11 +68,12 @@ class _Losing(nn.Module):
         return loss.share, loss.terms
 
 
-def join(rank: int, size: int, store: str, on_gpu: bool) -> None:
-    if on_gpu:
-        if (visible := torch.cuda.device_count()) < size:
-            raise Unsupported(f"{size} processes need a GPU each, and {visible} can be seen")
-        torch.cuda.set_device(rank)
+def join(rank: Rank, device: DeviceKind) -> None:
+    if on_gpu := device is DeviceKind.cuda:
+        if (visible := torch.cuda.device_count()) < rank.size:
+            raise Unsupported(f"{rank.size} processes need a GPU each, and {visible} can be seen")
+        torch.cuda.set_device(rank.number)
     else:
-        torch.set_num_threads(max(1, torch.get_num_threads() // size))
-    dist.init_process_group("nccl" if on_gpu else "gloo", f"file://{store}", rank=rank, world_size=size)
+        torch.set_num_threads(max(1, torch.get_num_threads() // rank.size))
+    backend = "nccl" if on_gpu else "gloo"
+    dist.init_process_group(backend, f"file://{rank.store}", rank=rank.number, world_size=rank.size)

@@ -1,53 +1,73 @@
-"""Starting the processes of a cell that has several, and making one result of theirs."""
+"""The processes of one cell, started by another that puts questions to them."""
 
 import multiprocessing
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from typing import Any
 
+from sweeper.measure.outcome import attempt
 from sweeper.measure.process import leave
-from sweeper.records.results import Result
-
-Rank = tuple[int, int, str]  # its number, how many there are, and the file through which they meet
+from sweeper.records.results import Result, death
 
 
-def run_ranks(size: int, work: Callable[[Rank], Result]) -> Result:
-    """The first failure ends them all: the others would wait for it for ever."""
+@dataclass
+class Rank:
+    number: int
+    size: int
+    store: str  # the file through which the ranks meet
+
+
+Answer = Callable[..., Result]
+
+
+@contextmanager
+def ranks(size: int, make_answer: Callable[[Rank], Answer]) -> Iterator[Answer]:
+    """Each process makes its own way to answer. What is yielded asks them all, and gives the first rank's result."""
     context = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory(prefix="sweeper-") as folder:
-        lines: list[Any] = []
-        processes = []
-        for rank in range(size):
-            near_end, far_end = context.Pipe(duplex=False)
-            processes.append(context.Process(target=_rank, args=(work, (rank, size, f"{folder}/store"), far_end)))
-            processes[-1].start()
+    with tempfile.TemporaryDirectory(prefix="sweeper-") as folder, ExitStack() as stack:
+        lines: dict[Any, BaseProcess] = {}
+        for number in range(size):
+            near_end, far_end = context.Pipe()
+            arguments = make_answer, Rank(number, size, f"{folder}/store"), far_end
+            lines[near_end] = process = context.Process(target=_serve, args=arguments, name=f"rank {number}")
+            process.start()
             far_end.close()
-            lines.append(near_end)
-        try:
-            results: dict[int, Result] = {}
-            while len(results) < size:
-                rank = lines.index(wait([line for index, line in enumerate(lines) if index not in results])[0])
-                results[rank] = _receive(lines[rank], processes[rank], rank)
-                if results[rank].status != "ok":
-                    return results[rank]
-            return results[0]
-        finally:
-            for process in processes:
-                process.kill()
-                process.join()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+        yield partial(_ask, lines)
 
 
-def _receive(line: Connection, process: Any, rank: int) -> Result:
+def _ask(lines: dict[Any, BaseProcess], *question: object) -> Result:
+    """The first failure is the result: the others would wait for that rank for ever."""
+    for line in lines:
+        with suppress(ConnectionError):  # the lack of an answer tells of it
+            line.send(question)
+    results: dict[Any, Result] = {}
+    while waiting := [line for line in lines if line not in results]:
+        line = wait(waiting)[0]
+        results[line] = _receive(line, lines[line])
+        if results[line].status != "ok":
+            return results[line]
+    return results[next(iter(lines))]
+
+
+def _receive(line: Any, process: BaseProcess) -> Result:
     try:
         return line.recv()
-    except EOFError:
+    except (EOFError, ConnectionError):
         process.join()
-        return Result(
-            "oom" if process.exitcode == -9 else "crashed", f"rank {rank} ended with status {process.exitcode}"
-        )
+        result = death(process.exitcode or 0)
+        return replace(result, reason=f"{process.name}: {result.reason}")
 
 
-def _rank(work: Callable[[Rank], Result], rank: Rank, line: Connection) -> None:
-    line.send(work(rank))
+def _serve(make_answer: Callable[[Rank], Answer], rank: Rank, line: Connection) -> None:
+    answer = make_answer(rank)
+    with suppress(EOFError):
+        while True:
+            line.send(attempt(partial(answer, *line.recv())))
     leave()

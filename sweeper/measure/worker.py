@@ -6,37 +6,25 @@ Usage: python -m sweeper.measure.worker FOLDER CELL_ID
 import faulthandler
 import os
 import sys
-import traceback
 from functools import partial
 from pathlib import Path
 
-from sweeper.errors import Unsupported, is_disk_full, is_out_of_memory, summary
+from sweeper.errors import is_disk_full
+from sweeper.measure.outcome import attempt
 from sweeper.measure.process import before_torch, enter, leave, quick_imports, share_caches
-from sweeper.measure.ranks import Rank, run_ranks
+from sweeper.measure.ranks import Answer, Rank, ranks
 from sweeper.measure.rematch import rematch
 from sweeper.records import files
-from sweeper.records.config.settings import DeviceKind
 from sweeper.records.config.setup import Strategy
 from sweeper.records.folder import Folder
 from sweeper.records.manifest import Job
-from sweeper.records.results import EXIT_DISK_FULL, Result, Status
-from sweeper.setups import determinism, user_code
+from sweeper.records.results import EXIT_DISK_FULL, Result
+from sweeper.setups import user_code
 from sweeper.setups.support import require_support
 
 
 def run(job: Job, folder: Folder, rank: Rank | None = None) -> Result:
-    try:
-        result = _run(job, folder, rank)
-    except Unsupported as error:
-        result = Result("unsupported", str(error))
-    except Exception as error:
-        if is_disk_full(error):
-            raise  # no fault of the cell's
-        traceback.print_exc()
-        status: Status = (
-            "oom" if is_out_of_memory(error) else "unsupported" if determinism.refused(error) else "crashed"
-        )
-        result = Result(status, summary(error))
+    result = attempt(partial(_run, job, folder, rank))
     result.sources |= user_code.sources(_users_code(job))
     return result
 
@@ -47,7 +35,8 @@ def _run(job: Job, folder: Folder, rank: Rank | None) -> Result:
     setup = job.cell.choice.setup
     require_support(setup, job.prepared, is_twin="twin" in job.cell.roles)
     if setup.parallel.strategy is not Strategy.none and not rank:
-        return run_ranks(setup.parallel.processes, partial(run, job, folder))
+        with ranks(setup.parallel.processes, partial(_as_rank, job, folder)) as ask:
+            return ask()
     before_torch(setup)
     with quick_imports():
         from sweeper.measure.cell import measure
@@ -57,8 +46,12 @@ def _run(job: Job, folder: Folder, rank: Rank | None) -> Result:
     # Now, so that a cell that dies without a word is also run again once that code has changed.
     files.write(folder.cell(job.cell.id).sources, user_code.sources(_users_code(job)))
     if rank:
-        join(*rank, on_gpu=job.prepared.machine.kind is DeviceKind.cuda)
+        join(rank, job.prepared.machine.kind)
     return measure(job, folder)
+
+
+def _as_rank(job: Job, folder: Folder, rank: Rank) -> Answer:
+    return partial(run, job, folder, rank)
 
 
 def _users_code(job: Job) -> list[str]:
@@ -69,7 +62,7 @@ def _users_code(job: Job) -> list[str]:
 def main(path: str, cell_id: str) -> None:
     faulthandler.enable()  # a segfault then leaves a traceback in the log
     folder = Folder(Path(path))
-    job = files.read(folder.cell(cell_id).config, Job)
+    job = folder.cell(cell_id).read_job()
     enter(job.cwd)
     share_caches()
     try:

@@ -65,8 +65,8 @@ class CellFolder:
     def distances(self) -> Path:
         return self.path / "distances.json"
 
-    def processes(self) -> int:
-        return files.read(self.config, Job).cell.choice.setup.parallel.processes
+    def read_job(self) -> Job:
+        return files.read(self.config, Job)
 
     def read_result(self) -> Result | None:
         return files.read_if_there(self.result, Result)

@@ -111,10 +111,20 @@ class Cell:
     give_up_s: float | None = None  # a search stops the cell if its first step takes longer
     contenders: list[str] = field(default_factory=list)  # the cells that a rematch times again
     park: bool = False  # they do not fit on the GPU together, so each waits for its turn in the host's memory
+    host_gb: float = 0  # what they hold of that together, for each device
 
     @property
     def competes(self) -> bool:
         return "baseline" in self.roles or "candidate" in self.roles
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether it is held against the reference."""
+        return not {"reference", "rematch", "repeat"} & set(self.roles)
+
+    @property
+    def processes(self) -> int:
+        return self.choice.setup.parallel.processes
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """What became of one cell: the content of its result.json and distances.json."""
 
+import signal
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -50,6 +51,7 @@ class Speed:
 class Memory:
     allocated_gb: float  # on a CPU, resident
     reserved_gb: float | None
+    host_gb: float = 0  # what the process holds of the host's memory between steps
 
 
 @dataclass
@@ -80,6 +82,22 @@ class Result:
     faults: dict[str, str] = field(default_factory=dict)  # by check: what went wrong, whatever the thresholds
     stand_ins: dict[str, float] = field(default_factory=dict)  # each kernel's distance from its fp32 stand-in
     sources: dict[str, str] = field(default_factory=dict)  # the user's code that ran: path -> digest
+
+
+PREEMPTED = Result("preempted", "it was told to stop (SIGTERM)")
+
+
+def death(code: int) -> Result:
+    """Of a process that ended with this status, or minus this signal, and left no account of itself."""
+    if code == -signal.SIGKILL:
+        return Result("oom", "killed by SIGKILL, which is how the kernel ends a process when memory runs out")
+    if code == -signal.SIGTERM:
+        return PREEMPTED
+    if code == EXIT_DISK_FULL:
+        return Result("lost", "the disk is full")
+    if code < 0:
+        return Result("crashed", f"killed by signal {-code} ({signal.strsignal(-code)})")
+    return Result("crashed", f"exited with status {code} before it had a result")
 
 
 @dataclass

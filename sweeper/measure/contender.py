@@ -1,0 +1,55 @@
+"""One process of one cell in a rematch."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from sweeper.measure.building import build
+from sweeper.measure.parallel import join
+from sweeper.measure.ranks import Rank
+from sweeper.measure.timing import Stopwatch
+from sweeper.measure.training import Training
+from sweeper.records.config.setup import Strategy
+from sweeper.records.manifest import Job
+from sweeper.records.results import Result
+
+
+class Contender:
+    def __init__(self, job: Job, steps: list[list[Any]], rank: Rank, park: bool) -> None:
+        """With `park`, it waits for its turns in the host's memory."""
+        self.job, self.steps, self.rank, self.park = job, steps, rank, park
+        self.parked: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
+
+    @cached_property
+    def stopwatch(self) -> Stopwatch:
+        """Made in the first turn, so that no two contenders fill the device at once."""
+        if self.job.cell.choice.setup.parallel.strategy is not Strategy.none:
+            join(self.rank, self.job.prepared.machine.kind)
+        stopwatch = Stopwatch(build(self.job)[0])
+        stopwatch.time(self.steps)
+        return stopwatch
+
+    def take_turn(self, indices: range) -> Result:
+        stopwatch, steps = self.stopwatch, [self.steps[index % len(self.steps)] for index in indices]
+        while self.parked:
+            storage, copy = self.parked.pop()
+            storage.resize_(copy.nbytes())
+            storage.copy_(copy)
+        if stopwatch.training.recipe.device.type == "cuda":
+            stopwatch.time(steps[:1])  # takes back the memory that was given up
+        seconds = sum(stopwatch.time(steps))
+        # The tensors stay and their storage goes: DDP would lose its hooks on a weight that changed device.
+        for storage in _storages(stopwatch.training) if self.park else ():
+            self.parked.append((storage, torch.UntypedStorage(storage.nbytes()).copy_(storage)))
+            storage.resize_(0)
+        torch.cuda.empty_cache()
+        return Result("ok", total_s=seconds)
+
+
+def _storages(training: Training) -> list[torch.UntypedStorage]:
+    """Of the weights and the optimizers' moments. ZeRO keeps its own in an inner optimizer."""
+    states = (state for each in training.optimizers for state in getattr(each, "optim", each).state.values())
+    moments = [value for state in states for value in state.values() if getattr(value, "ndim", 0)]
+    storages = (tensor.untyped_storage() for tensor in (*training.recipe.model.parameters(), *moments))
+    return list({storage.data_ptr(): storage for storage in storages}.values())
