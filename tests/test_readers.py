@@ -184,7 +184,7 @@ BAD_FILES = [
     ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "'image_url' has no text"),
     ("a.jsonl", '{"messages": [{"role": "user", "body": "a"}]}', "has `role`, `body`"),
     ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "No row of a.jsonl has an answer"),
-    ("a.jsonl", '{"input_ids": [1, 2, 3], "labels": [2, 3, -100]}', "Do not shift"),
+    ("a.jsonl", '{"input_ids": [1, 2, 3], "labels": [2, 3, -100]}', "unshifted"),
     ("a.jsonl", '{"input_ids": [1, 2, 3], "labels": [1]}', "1 items for 3 ids"),
     ("a.jsonl", '{"input_ids": [1, 2.5]}', "holds 2.5"),
     ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-9], "cut short"),

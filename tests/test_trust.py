@@ -48,11 +48,16 @@ def test_a_gradient_that_nearly_cancels_passes_and_one_that_is_merely_small_is_s
     assert (honest.ours, faulty.ours) == (None, "logic")
 
 
-def test_a_precision_that_sees_its_first_updates_sooner_than_bf16_does_not_drift():
-    bf16, fp32 = (Speed([1], [1], [[1]], 0, losses) for losses in ([10.955, 10.806, 10.757], [10.745, 10.506, 10.306]))
-    assert not list(conduct(Result("ok", speed=fp32), bf16, False, Check()))
-    assert not list(conduct(Result("ok", speed=bf16), fp32, False, Check()))
-    assert list(conduct(Result("ok", speed=fp32), bf16, True, Check()))
+BF16, FP32, PLUNGING = [10.955, 10.806, 10.757], [10.745, 10.506, 10.306], [10.745, 9, 5]
+
+
+@pytest.mark.parametrize(
+    ("own", "baselines", "finer_by", "drifts"),
+    [(FP32, BF16, 16, False), (BF16, FP32, -16, False), (FP32, BF16, 0, True), (PLUNGING, FP32, -16, True)],
+)
+def test_only_a_finer_precision_may_learn_sooner_than_the_baseline(own, baselines, finer_by, drifts):
+    own, baselines = (Speed([1], [1], [[1]], 0, losses) for losses in (own, baselines))
+    assert any(conduct(Result("ok", speed=own), baselines, finer_by, Check())) == drifts
 
 
 def test_pure_bf16_is_different_where_it_loses_its_updates_and_only_there(lab):

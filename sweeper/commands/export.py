@@ -10,6 +10,7 @@ from sweeper.export.targets import TARGETS
 from sweeper.records import files
 from sweeper.records.config.settings import Flag
 from sweeper.records.folder import Folder
+from sweeper.records.manifest import group_of
 from sweeper.records.report import CellReport, Report, Winner, WorkloadReport
 from sweeper.report.console import console, say
 
@@ -76,7 +77,7 @@ def _cost(group: str, option: str, workload: WorkloadReport) -> str:
     groups = {"batching": ("batching", "attention"), "budget": ("batching",)}.get(group, (group,))
 
     def rest(row: CellReport) -> set[str]:
-        return {word for word in row.overrides if word.partition("=")[0].partition(".")[0] not in groups}
+        return {word for word in row.overrides if group_of(word) not in groups}
 
     def lacks(row: CellReport) -> bool:
         return row.options["batching"] == "fixed" if group == "budget" else row.options[group] != option

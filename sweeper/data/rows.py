@@ -4,15 +4,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from sweeper.data.forms import Form, Forms, is_blank
 from sweeper.data.messages import Message, canonical, read_messages
 from sweeper.data.sources import Place
 from sweeper.data.values import as_integers, as_objects, as_text, kind
 from sweeper.records.examples import Example
-
-IGNORED = -100  # the label that transformers leaves out of the loss
 
 
 @dataclass
@@ -135,8 +131,7 @@ def _tokens(place: Place, form: Form, values: dict[str, Any]) -> Tokens:
         ids, labels = ids[mask != 0], labels[mask != 0]
     if ids.min(initial=0) < 0:
         raise place.error(f"`{form.columns['input_ids']}` holds {ids.min()}, and no id is negative.")
-    labelled = labels != IGNORED
-    if np.any(labelled & (labels != ids)):
-        raise place.error(f"each label must be {IGNORED} or the id at its own position. Do not shift the labels.")
-    labelled[:1] = False
-    return Tokens(place, Example(ids, labelled))
+    try:
+        return Tokens(place, Example.from_labels(ids, labels))
+    except ValueError as error:
+        raise place.error(f"{error}.") from None

@@ -4,7 +4,6 @@ import random
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sweeper.data.passages import Passage
 from sweeper.data.sampling import MAX_ROWS
@@ -24,7 +23,7 @@ def shard_windows(shards: list[Shard], length: int, seed: int) -> tuple[list[Exa
     for shard, count in zip(shards, counts, strict=True):
         numbers = sorted(number for number in chosen if first <= number < first + count)
         starts = [(number - first) * length for number in numbers]
-        windows.update(zip(numbers, map(_window, shard.read(starts, length)), strict=True))
+        windows.update(zip(numbers, map(Example.all_labelled, shard.read(starts, length)), strict=True))
         first += count
     return [windows[number] for number in chosen], first
 
@@ -40,7 +39,7 @@ def text_windows(passages: list[Passage], tokenizer: Any, length: int, seed: int
     stream, room = np.concatenate(pieces), length - len(start)
     count = -(-len(stream) // room) if start else _count(len(stream), room)
     cuts = (stream[number * room : (number + 1) * room] for number in _choose(count, length, seed))
-    return [_window(np.array(start + cut.tolist(), dtype=np.int64)) for cut in cuts], count
+    return [Example.all_labelled(np.array(start + cut.tolist(), dtype=np.int64)) for cut in cuts], count
 
 
 def _count(tokens: int, length: int) -> int:
@@ -50,7 +49,3 @@ def _count(tokens: int, length: int) -> int:
 
 def _choose(count: int, length: int, seed: int) -> list[int]:
     return random.Random(seed).sample(range(count), min(count, MAX_ROWS, max(1, MAX_TOKENS // length)))
-
-
-def _window(ids: NDArray[np.int64]) -> Example:
-    return Example(ids, np.arange(len(ids)) > 0)

@@ -1,6 +1,6 @@
 """What all the other trainers lack, and the nearest that they can do."""
 
-from sweeper.records.config.setup import CheckpointMode, Layout, LoraPath, Setup
+from sweeper.records.config.setup import CheckpointMode, Layout, Setup
 from sweeper.records.report import Winner
 
 
@@ -15,7 +15,7 @@ def gaps(setup: Setup, packs: bool) -> dict[str, str]:
         lost["checkpointing"] = "It checkpoints all layers of every batch, or none."
     if setup.compiled:
         lost["compile"] = "It compiles in a way of its own."
-    if setup.fusion.loss or setup.fusion.lora is not LoraPath.peft:
+    if setup.fusion.of_loss_or_lora:
         lost["fusion"] = "It has none of sweeper's fused loss and LoRA."
     if setup.precision.fp8:
         lost["precision"] = "It lacks the fp8 recipe that was measured, so bf16 is written."

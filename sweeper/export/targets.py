@@ -40,17 +40,15 @@ class Export:
 
 
 def to_trainer(winner: Winner) -> Export:
-    export = _from_arguments(winner, packs=False)
+    export = _from_arguments(winner, for_trl=False)
     attention = export.attention(winner, IN_TRANSFORMERS)
     export.remarks.append(f"Load the model with dtype={_weights(winner)!r} and attn_implementation={attention!r}.")
     return export
 
 
 def to_trl(winner: Winner) -> Export:
-    export = _from_arguments(winner, packs=True)
+    export = _from_arguments(winner, for_trl=True)
     attention = export.attention(winner, IN_TRANSFORMERS)
-    if liger := export.settings.get("liger_kernel_config"):
-        liger["fused_linear_cross_entropy"] = False  # its own loss is always fused
     export.settings |= {
         "padding_free": winner.setup.packed,
         "packing": False,  # which would change the examples of a step
@@ -119,10 +117,11 @@ TARGETS: dict[str, Callable[[Winner], Export]] = {
 }
 
 
-def _from_arguments(winner: Winner, packs: bool) -> Export:
+def _from_arguments(winner: Winner, for_trl: bool) -> Export:
+    packs = for_trl  # Trainer cannot
     export, (size, accumulation, checkpoints) = Export(nearest.gaps(winner.setup, packs)), nearest.batch(winner, packs)
     padded = size > 1 and not (packs and winner.setup.packed)
-    export.settings = training_arguments(winner.setup) | {
+    export.settings = training_arguments(winner.setup, for_trl) | {
         "gradient_checkpointing": checkpoints,
         "per_device_train_batch_size": size,
         "gradient_accumulation_steps": accumulation,

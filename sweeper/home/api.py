@@ -5,7 +5,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from sweeper.errors import BadInput
@@ -16,7 +15,6 @@ from sweeper.records.report import Winner
 from sweeper.setups import determinism, precision
 from sweeper.setups.language import CausalLM
 from sweeper.setups.layers import checkpoints_itself
-from sweeper.setups.loss import IGNORED
 from sweeper.setups.recipe import Recipe
 
 WinnerOrPath = Winner | str | PathLike[str]
@@ -100,6 +98,7 @@ def apply(model: Any, winner: WinnerOrPath, add_adapter: Callable[[Any], Any] | 
 def _example(row: Mapping[str, Any]) -> Example:
     given = row["input_ids"], row.get("labels", row["input_ids"])
     ids, labels = (torch.as_tensor(values, dtype=torch.int64).cpu().numpy() for values in given)
-    if ids.ndim != 1 or ids.shape != labels.shape or ((labels != ids) & (labels != IGNORED))[1:].any():
-        raise BadInput(f"An example's labels must be its input_ids, unshifted, with {IGNORED} where there is no loss.")
-    return Example(ids, (labels != IGNORED) & (np.arange(len(ids)) > 0))
+    try:
+        return Example.from_labels(ids, labels)
+    except ValueError as error:
+        raise BadInput(f"In an example, {error}.") from None

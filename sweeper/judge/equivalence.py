@@ -90,8 +90,8 @@ def direction(cell: Distances, least: float) -> Iterator[Complaint]:
         yield from map(_in_later_step, direction(cell.later, least))
 
 
-def conduct(result: Result, baseline: Speed | None, same_dtype: bool, check: Check) -> Iterator[Complaint]:
-    """What a cell showed of itself, beside its gradients."""
+def conduct(result: Result, baseline: Speed | None, finer_by: int, check: Check) -> Iterator[Complaint]:
+    """What a cell showed of itself, beside its gradients. Its dtype is `finer_by` bits than the baseline's."""
     for name, fault in result.faults.items():
         yield Complaint(fault, Diagnosis(name))
     for kernel, error in result.stand_ins.items():
@@ -101,12 +101,12 @@ def conduct(result: Result, baseline: Speed | None, same_dtype: bool, check: Che
     if (update := result.update) and update.error > check.update_tolerance:
         words = _over(f"the change in {update.tensor}", update.error, check.update_tolerance)
         yield Complaint(words, Diagnosis("update", [update.tensor]), ("update_tolerance", update.error))
-    if result.speed and baseline and (drift := _drift(result.speed, baseline, same_dtype)) > check.loss_drift:
+    if result.speed and baseline and (drift := _drift(result.speed, baseline, finer_by)) > check.loss_drift:
         words = f"the loss drifts from the baseline's by {drift:.2g} (limit {check.loss_drift:.2g})"
         yield Complaint(words, Diagnosis("training"), ("loss_drift", drift))
 
 
-def _drift(cell: Speed, baseline: Speed, same_dtype: bool) -> float:
+def _drift(cell: Speed, baseline: Speed, finer_by: int) -> float:
     """In the last pass that both made. The faster a run learns, the more two honest ones part, so that is allowed."""
     steps = len(baseline.step_tokens)
     if (end := min(len(cell.losses), len(baseline.losses)) // steps * steps) == 0:
@@ -114,8 +114,10 @@ def _drift(cell: Speed, baseline: Speed, same_dtype: bool) -> float:
     (own_first, own), (first, plain) = (
         (fmean(s.losses[:steps]), fmean(s.losses[end - steps : end])) for s in (cell, baseline)
     )
-    # Weights start on bf16's grid, where autocast rounds the first small updates away. Other precisions see them.
-    allowed = abs(first - plain) / 2 if same_dtype else 2 * max(abs(first - plain), own_first - own)
+    # Weights start on bf16's grid, where autocast rounds the first small updates away. A finer dtype sees them, and
+    # may learn while the baseline stands still. No other cell's allowance rests on its own losses.
+    learnt = max(abs(first - plain), own_first - own if finer_by > 0 else 0)
+    allowed = 2 * learnt if finer_by else learnt / 2
     return (abs(own - plain) - allowed) / (abs(first) or 1)
 
 

@@ -56,7 +56,7 @@ def judge(evidence: Evidence, settings: Settings, controls: Sequence[Evidence] =
         warnings=[],
         cells=ranked,
         awaiting_rematch=[row.id for row in undecided],
-        blind=any("control" in row.roles and (row.verdict, row.logic) == ("equivalent", "passed") for row in ranked),
+        blind=any(row.is_control_that_passed for row in ranked),
         unit=study.prepared.model.unit,
         way=gains.way(evidence, rows, winner) if winner else [],
         pays_off_after_tokens=gains.pays_off_after_tokens(evidence.results[winner.id], base) if winner else None,

@@ -8,9 +8,12 @@ from sweeper.judge.equivalence import Complaint
 from sweeper.judge.evidence import Evidence, twin_of
 from sweeper.judge.peaks import share_of_peak
 from sweeper.records.config.settings import Check
+from sweeper.records.config.setup import Dtype
 from sweeper.records.manifest import Cell
 from sweeper.records.report import CellReport, Diagnosis, Seconds
 from sweeper.records.results import Distances
+
+MANTISSA_BITS: dict[Dtype | None, int] = {Dtype.bf16: 7, Dtype.fp16: 10, Dtype.fp32: 23}
 
 
 def assess(cell: Cell, label: str, evidence: Evidence, check: Check) -> CellReport:
@@ -84,12 +87,13 @@ def _uncovered(cell: Cell, evidence: Evidence) -> list[str]:
 
 def _conduct(cell: Cell, evidence: Evidence, check: Check) -> Iterator[Complaint]:
     """The baseline's losses count only if it runs no user's code, and trains as it should itself."""
-    baseline, losses, same_dtype = evidence.study.find("baseline"), None, False
+    baseline, losses, finer_by = evidence.study.find("baseline"), None, 0
     if baseline and not baseline.choice.setup.kernels.patch:
         result = evidence.result(baseline)
-        losses = None if any(equivalence.conduct(result, None, True, check)) else result.speed
-        same_dtype = baseline.choice.setup.precision.dtype is cell.choice.setup.precision.dtype
-    return equivalence.conduct(evidence.result(cell), losses, same_dtype, check)
+        losses = None if any(equivalence.conduct(result, None, 0, check)) else result.speed
+        own_bits, plain_bits = (MANTISSA_BITS[each.choice.setup.precision.dtype] for each in (cell, baseline))
+        finer_by = own_bits - plain_bits
+    return equivalence.conduct(evidence.result(cell), losses, finer_by, check)
 
 
 def _reason(complaint: Complaint) -> str:

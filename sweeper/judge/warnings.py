@@ -48,11 +48,10 @@ def warnings(evidence: Evidence, report: WorkloadReport, settings: Settings, bas
 
 def _of_the_check(report: WorkloadReport, check: Check) -> Iterator[str]:
     for row in report.cells:
-        if "control" in row.roles and row.verdict != "different" and row.status != "pending":
-            if row.logic == "passed" and row.verdict == "equivalent":
-                yield f"THE CHECK IS BLIND: {row.label} must be rejected, and passed. Tighten the check.* thresholds."
-            else:
-                yield f"{row.label} shows nothing, since it was not fully checked: {row.reason or 'it has no twin'}."
+        if row.is_control_that_passed:
+            yield f"THE CHECK IS BLIND: {row.label} must be rejected, and passed. Tighten the check.* thresholds."
+        elif "control" in row.roles and row.verdict != "different" and row.status != "pending":
+            yield f"{row.label} shows nothing, since it was not fully checked: {row.reason or 'it has no twin'}."
         noisy = "yardstick" in row.roles and row.errors and check.factor * row.errors.grad > NOISY_LIMIT
         if noisy and row.errors and check.min_cosine is None:
             yield (

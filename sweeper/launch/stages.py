@@ -18,8 +18,7 @@ def keep_earlier_cells(folder: Folder, manifest: Manifest) -> None:
 
     def holds(cell: Cell) -> bool:
         result = folder.cell(cell.id).read_result()
-        timing = manifest.settings.timing
-        same_timing = not cell.timing or (cell.timing.passes, cell.timing.seconds) == (timing.passes, timing.seconds)
+        same_timing = not cell.timing or cell.timing.extent == manifest.settings.timing.extent
         return bool(result and result.status not in UNFINISHED and same_timing and not is_stale(result))
 
     earlier = {study.prepared.id: study.cells for study in folder.read_manifest().studies}

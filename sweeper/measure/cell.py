@@ -50,8 +50,6 @@ def measure(job: Job, folder: Folder) -> Result:
         work = partial(check.checked_step, training, examples, routing, name, fill_tokens)
         # One process that retried would fall out of step with the others.
         sketches = work() if cell.timing or recipe.setup.parallel.processes > 1 else economy.attempt(work)
-        if isinstance(recipe.task, CausalLM):
-            recipe.task.with_mask = False
         return sketches, checksum(training.gradients(), recipe.device)
 
     announce("checking")

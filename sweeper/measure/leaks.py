@@ -18,7 +18,7 @@ EXACT, ROUNDINGS = 1e-7, 4
 def leak(recipe: Recipe, examples: list[Example], has_experts: bool) -> str | None:
     """Change each example of a row in turn, and see whether another's losses move."""
     longest_first = sorted(examples, key=len, reverse=True)
-    row = [_labelled(example, length) for example, length in zip(longest_first, LENGTHS, strict=False)]
+    row = [Example.all_labelled(example.ids[:length]) for example, length in zip(longest_first, LENGTHS, strict=False)]
     rounding = ROUNDINGS * torch.finfo(compute_dtype(recipe.setup.precision)).eps
     before = _losses(recipe, row)
     for changed, example in enumerate(row):
@@ -29,11 +29,6 @@ def leak(recipe: Recipe, examples: list[Example], has_experts: bool) -> str | No
             if index != changed and moved > (rounding if has_experts else EXACT):
                 return f"packed examples leak: changing one moved its neighbour's losses by {moved:.2g}"
     return None
-
-
-def _labelled(example: Example, length: int) -> Example:
-    ids = example.ids[:length]
-    return Example(ids, torch.arange(len(ids)).numpy() > 0)
 
 
 def _losses(recipe: Recipe, row: list[Example]) -> tuple[torch.Tensor, ...]:

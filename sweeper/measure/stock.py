@@ -33,7 +33,8 @@ def our_part(setup: Setup) -> Setup:
 class StockTraining(Training):
     def __init__(self, recipe: Recipe, settings: Optimizer, setup: Setup) -> None:
         super().__init__(recipe, settings)
-        arguments = training_arguments(setup) | {"use_cpu": recipe.device.type == "cpu", "report_to": "none"}
+        arguments = training_arguments(setup, for_trl=setup.trainer.kind is TrainerKind.sft)
+        arguments |= {"use_cpu": recipe.device.type == "cpu", "report_to": "none"}
         with tempfile.TemporaryDirectory() as folder, suppress(_Ready):
             self.trainer = _make(setup.trainer.kind, recipe.model, arguments | {"output_dir": folder})
             self.trainer.train()  # this is where it applies Liger, checkpointing and autocast
@@ -76,8 +77,6 @@ def _make(kind: TrainerKind, model: Any, arguments: dict[str, Any]) -> Any:
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
-    if "liger_kernel_config" in arguments:  # its own loss is always fused
-        arguments["liger_kernel_config"]["fused_linear_cross_entropy"] = False
     # No balancing loss, which depends on the split.
     config = SFTConfig(disable_tqdm=True, router_aux_loss_coef=0.0, **arguments)
     return SFTTrainer(

@@ -80,7 +80,7 @@ def make_cell(role: Role, choice: Choice, prepared: Prepared, timing: Timing | N
     """Its id is the same only for the same measurement, so an existing result can be trusted."""
     words = [choice.options[group] for group in ("precision", "kernels", "checkpointing", "budget")]
     stem = re.sub(r"[^\w.-]+", "_", "-".join(words) if timing else role, flags=re.ASCII)[:64]
-    identity = files.digest(prepared.id, choice.setup, (timing.passes, timing.seconds) if timing else role)
+    identity = files.digest(prepared.id, choice.setup, timing.extent if timing else role)
     return Cell(f"{stem}-{identity[:8]}", [role], choice, timing)
 
 

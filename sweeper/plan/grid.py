@@ -15,6 +15,7 @@ from sweeper.plan.composer import quote
 from sweeper.plan.options import Options
 from sweeper.records.config.setup import SETUP_KEYS
 from sweeper.records.config.workload import WORKLOAD_KEYS
+from sweeper.records.manifest import group_of
 
 LONGEST_AXIS = 100_000  # only so that an endless range is not counted to its end
 AS_TYPED = {"True": "true", "False": "false", "None": "null"}  # Hydra gives a sweep's values back in Python's words
@@ -38,7 +39,7 @@ class Word:
 
     @property
     def scope(self) -> Literal["setup", "workload", "sweep"]:
-        root = self.key.partition(".")[0]
+        root = group_of(self.key)
         return "setup" if root in SETUP_KEYS else "workload" if root in WORKLOAD_KEYS else "sweep"
 
 

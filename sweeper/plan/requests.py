@@ -1,7 +1,6 @@
 """Composing a command line into workloads, each with its baseline and candidates."""
 
 import math
-import re
 from dataclasses import dataclass, fields, replace
 from itertools import product
 from pathlib import Path
@@ -15,7 +14,7 @@ from sweeper.records.config.root import Config, NamedSetup, Search
 from sweeper.records.config.settings import Settings
 from sweeper.records.config.setup import SETUP_GROUPS, Setup
 from sweeper.records.config.workload import Workload
-from sweeper.records.manifest import Choice, Move, Request, SearchSpace
+from sweeper.records.manifest import Choice, Move, Request, SearchSpace, group_of
 
 T = TypeVar("T", Workload, Setup, Settings)
 
@@ -56,12 +55,12 @@ def read(arguments: list[str], composer: Composer) -> Asked:
             words = [*point, *use]
             composed = composer.compose(for_hydra(words))
             workload = part(composed.config, Workload)
-            request = Request(workload, _workload_words(composed, words), baseline, [], space)
-            request.on_cpu = _for_cpu(config, words, composer)
-            choice = _choice(composed, words)
-            choice.name, choice.when, choice.point = name, named[name].when, index
-            requests.setdefault(files.digest(workload), request).candidates.append(choice)
-            points.setdefault(files.digest(workload), [word for word in words if word.scope != "setup"])
+            if (key := files.digest(workload)) not in requests:
+                requests[key] = Request(workload, _workload_words(composed, words), baseline, [], space)
+                requests[key].on_cpu = _for_cpu(config, words, composer)
+                points[key] = [word for word in words if word.scope != "setup"]
+            choice = replace(_choice(composed, words), name=name, when=named[name].when, point=index)
+            requests[key].candidates.append(choice)
 
     apart = [
         request
@@ -115,8 +114,7 @@ def choose(overrides: list[str], composer: Composer, owner: str) -> Choice:
 def _search_space(search: Search, composer: Composer) -> SearchSpace | None:
     def move(text: str) -> Move:
         overrides = text.split()
-        groups = [re.split(r"[.=]", override.lstrip("+"))[0] for override in overrides]
-        return Move(list(dict.fromkeys(groups)), choose(overrides, composer, "search.moves"))
+        return Move(list(dict.fromkeys(map(group_of, overrides))), choose(overrides, composer, "search.moves"))
 
     if not search.moves:
         return None

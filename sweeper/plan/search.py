@@ -16,7 +16,7 @@ from sweeper.plan.defaults import resolve
 from sweeper.records import files
 from sweeper.records.config.settings import Settings
 from sweeper.records.config.setup import Checkpointing, CheckpointMode
-from sweeper.records.manifest import Cell, Choice, Move, SearchSpace
+from sweeper.records.manifest import Cell, Choice, Move, SearchSpace, group_of
 from sweeper.records.report import WorkloadReport
 from sweeper.setups.support import require_support
 
@@ -95,7 +95,7 @@ class _Climb:
         choice = deepcopy(self.choice)
         choice.setup.checkpointing = Checkpointing(CheckpointMode.partial)
         choice.options["checkpointing"] = "partial"
-        choice.tweaks = [tweak for tweak in choice.tweaks if not tweak.startswith("checkpointing.")]
+        choice.tweaks = [tweak for tweak in choice.tweaks if group_of(tweak) != "checkpointing"]
         yield _moved(choice, budget)
         # Micro-batches that small leave a GPU waiting for Python; larger ones, partly checkpointed, may do better.
         if self._tokens(budget) < min(fitting.BUSY_TOKENS, self.leader.choice.setup.budget_tokens):
@@ -143,12 +143,9 @@ class _Climb:
 
 
 def _moved(choice: Choice, move: Move) -> Choice:
-    def of_group(tweak: str) -> bool:
-        return tweak.lstrip("+").partition(".")[0] in move.groups
-
     setup = replace(choice.setup, **{group: getattr(move.choice.setup, group) for group in move.groups})
     options = choice.options | {group: move.choice.options[group] for group in move.groups}
-    tweaks = [tweak for tweak in choice.tweaks if not of_group(tweak)] + move.choice.tweaks
+    tweaks = [tweak for tweak in choice.tweaks if group_of(tweak) not in move.groups] + move.choice.tweaks
     if (patch := choice.setup.kernels.patch) and not setup.kernels.patch:  # a user's patch is no option to trade
         setup.kernels = replace(setup.kernels, patch=patch)
         tweaks.append(f"kernels.patch={patch}")

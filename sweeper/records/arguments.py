@@ -11,7 +11,7 @@ def precision_arguments(setup: Setup) -> dict[str, bool]:
     return {"bf16": mixed and dtype is Dtype.bf16, "fp16": mixed and dtype is Dtype.fp16, "tf32": setup.precision.tf32}
 
 
-def training_arguments(setup: Setup) -> dict[str, Any]:
+def training_arguments(setup: Setup, for_trl: bool) -> dict[str, Any]:
     """False values too: defaults differ between trainers, and `torch_compile` turns TF32 on unless told."""
     arguments: dict[str, Any] = {
         **precision_arguments(setup),
@@ -24,6 +24,8 @@ def training_arguments(setup: Setup) -> dict[str, Any]:
         arguments["torch_compile_mode"] = "max-autotune-no-cudagraphs"
     if setup.kernels.liger:
         arguments["liger_kernel_config"] = liger_switches(setup.kernels.liger)
+        if for_trl:  # its own loss is always fused
+            arguments["liger_kernel_config"]["fused_linear_cross_entropy"] = False
     return arguments
 
 

@@ -11,11 +11,24 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+IGNORED = -100  # the label that transformers leaves out of the loss
+
 
 @dataclass(eq=False)
 class Example:
     ids: NDArray[np.int64]
     labelled: NDArray[np.bool_]  # the tokens to predict; never the first, which nothing precedes
+
+    @classmethod
+    def all_labelled(cls, ids: NDArray[np.int64]) -> Self:
+        return cls(ids, np.arange(len(ids)) > 0)
+
+    @classmethod
+    def from_labels(cls, ids: NDArray[np.int64], labels: NDArray[np.int64]) -> Self:
+        """Labels as transformers takes them. It never reads the first."""
+        if ids.ndim != 1 or ids.shape != labels.shape or ((labels != ids) & (labels != IGNORED))[1:].any():
+            raise ValueError(f"the labels must be the ids, unshifted, with {IGNORED} where there is no loss")
+        return cls(ids, (labels != IGNORED) & (np.arange(len(ids)) > 0))
 
     def __len__(self) -> int:
         return len(self.ids)

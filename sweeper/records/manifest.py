@@ -1,5 +1,6 @@
 """What a sweep was asked to do, and the cells planned for it: the content of sweep.json."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -13,6 +14,11 @@ FORMAT = 1
 REPEAT = "-again"  # ends the id of a deterministic cell's second run
 
 Role = Literal["reference", "yardstick", "baseline", "candidate", "twin", "control", "rematch", "repeat"]
+
+
+def group_of(override: str) -> str:
+    """`kernels`, for kernels=liger and +kernels.patch=fn alike."""
+    return re.split(r"[.=]", override.lstrip("+~"))[0]
 
 
 @dataclass

@@ -87,6 +87,10 @@ class CellReport:
     def competes(self) -> bool:
         return "baseline" in self.roles or "candidate" in self.roles
 
+    @property
+    def is_control_that_passed(self) -> bool:
+        return "control" in self.roles and (self.verdict, self.logic) == ("equivalent", "passed")
+
 
 @dataclass
 class Stride:

@@ -20,7 +20,7 @@ from sweeper.setups.layers import decoder_layers
 from sweeper.setups.recipe import Recipe
 from sweeper.setups.trace import PROBE_TOKENS
 from sweeper.workloads import adapter
-from sweeper.workloads.model import load_model
+from sweeper.workloads.model import has_linear_attention, load_model
 from sweeper.workloads.task import Loss, Task
 
 
@@ -51,8 +51,7 @@ class CausalLM(Task):
         model, setup, proofs = recipe.model, recipe.setup, recipe.proofs
         self.setup, self.device = setup, recipe.device
         self.attention = Attention(model, setup, recipe.stand_ins)
-        linear = "linear_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ())
-        if linear and (setup.packed or setup.kernels.fla):
+        if has_linear_attention(model) and (setup.packed or setup.kernels.fla):
             proofs.append(recurrent.apply(model, setup, recipe.stand_ins))
         if setup.kernels.liger:
             proofs.append(kernels.apply_liger(model, setup.kernels.liger))
@@ -71,8 +70,7 @@ class CausalLM(Task):
             proofs.append(f"loss: the head's gradient is made in the forward pass, with {kind} cross entropy")
 
     def probe(self, recipe: Recipe) -> None:
-        example = Example(np.arange(PROBE_TOKENS), np.arange(PROBE_TOKENS) > 0)
-        inputs = self.lay_out([example]).inputs
+        inputs = self.lay_out([Example.all_labelled(np.arange(PROBE_TOKENS))]).inputs
         with self.attention.traceable(recipe.model), recipe.trace:
             recipe.model(**inputs, use_cache=False)
         recipe.proofs.append(self.attention.prove(recipe.trace, bool(self.setup.kernels.patch)))

@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from sweeper.records.config.setup import LigerKernel, Setup
+from sweeper.records.examples import IGNORED
 from sweeper.setups.batching import Batch
 from sweeper.setups.head import Head
 from sweeper.workloads.task import Loss
-
-IGNORED = -100
 
 CrossEntropy = Callable[[Tensor, Tensor], Tensor]  # of logits and targets, by token
 

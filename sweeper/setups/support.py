@@ -5,16 +5,7 @@ from importlib.util import find_spec
 
 from sweeper.errors import Unsupported
 from sweeper.records.config.settings import DeviceKind
-from sweeper.records.config.setup import (
-    Backend,
-    CheckpointMode,
-    Dtype,
-    LigerKernel,
-    LoraPath,
-    Setup,
-    Strategy,
-    TrainerKind,
-)
+from sweeper.records.config.setup import Backend, CheckpointMode, Dtype, LigerKernel, Setup, Strategy, TrainerKind
 from sweeper.records.manifest import Prepared
 
 ATTENTION_PACKAGES: dict[Backend | None, str] = {Backend.flash2: "flash_attn", Backend.flash3: "flash_attn_interface"}
@@ -73,7 +64,7 @@ def beyond_arguments(setup: Setup) -> list[str]:
         "partial checkpointing": setup.checkpointing.mode not in (CheckpointMode.full, CheckpointMode.none),
         "attention of torch's by name": setup.attention.backend in ONLY_16_BITS,
         "compiled layers": setup.compiled,
-        "fused loss or LoRA": setup.fusion.loss or setup.fusion.lora is not LoraPath.peft,
+        "fused loss or LoRA": setup.fusion.of_loss_or_lora,
         "fp8": setup.precision.fp8,
         "several processes": setup.parallel.strategy is not Strategy.none,
     }
@@ -87,7 +78,7 @@ def _require_generic(setup: Setup, autograd: bool) -> None:
         "packing": setup.packed,
         "a trainer": setup.trainer.kind is not TrainerKind.loop,
         "the choice of attention": setup.attention.backend is not Backend.sdpa,
-        "fusing the loss or LoRA": setup.fusion.loss or setup.fusion.lora is not LoraPath.peft,
+        "fusing the loss or LoRA": setup.fusion.of_loss_or_lora,
     }
     for_autograd = {
         "checkpointing": setup.checkpointing.mode is not CheckpointMode.none,

@@ -13,7 +13,7 @@ from sweeper.records import files
 from sweeper.records.config.workload import Workload
 from sweeper.records.manifest import ModelFacts
 from sweeper.workloads.adapter import add_adapter
-from sweeper.workloads.model import load_config, skeleton
+from sweeper.workloads.model import has_linear_attention, load_config, skeleton
 
 
 def inspect_model(workload: Workload, folder: Path | None) -> ModelFacts:
@@ -40,7 +40,7 @@ def inspect_model(workload: Workload, folder: Path | None) -> ModelFacts:
         context=getattr(config, "max_position_embeddings", None),
         # transformers' sdpa drops a soft cap on attention scores without a word.
         takes_sdpa=model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None),
-        linear_attention="linear_attention" in (getattr(config, "layer_types", None) or ()),
+        linear_attention=has_linear_attention(model),
         experts=any(name.endswith(".experts") for name, _ in model.named_modules()),
     )
     with torch.device("meta"):

@@ -37,6 +37,10 @@ def skeleton(model: Model, config: Any) -> Any:
         return AutoModelForCausalLM.from_config(config, trust_remote_code=model.trust_remote_code)
 
 
+def has_linear_attention(model: Any) -> bool:
+    return "linear_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ())
+
+
 def load_model(workload: Workload, folder: str | None, device: torch.device) -> Any:
     """The model as stored, in train mode. Of a multimodal checkpoint, the text tower.
 

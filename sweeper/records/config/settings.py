@@ -48,6 +48,11 @@ class Timing:
     seconds: NonNegative = 2.0  # quick cells make more passes, to fill this time
     rematch_seconds: NonNegative = 120.0  # at most, for timing close leaders again; 0 leaves that out
 
+    @property
+    def extent(self) -> tuple[int, float]:
+        """Results are reused only under the same. The steps are part of the workload's id."""
+        return self.passes, self.seconds
+
 
 class LauncherKind(StrEnum):
     local = auto()

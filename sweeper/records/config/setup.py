@@ -108,6 +108,10 @@ class Fusion:
     optimizer: bool = False
     lora: LoraPath = LoraPath.peft
 
+    @property
+    def of_loss_or_lora(self) -> bool:
+        return self.loss or self.lora is not LoraPath.peft
+
 
 class Strategy(StrEnum):
     none = auto()
