@@ -5,6 +5,7 @@ import json
 from itertools import count
 from pathlib import Path
 
+from sweeper.launch import sbatch
 from sweeper.launch.driver import drive
 from sweeper.launch.supervisor import finish
 from sweeper.measure import worker
@@ -87,7 +88,8 @@ class Lab:
     def plan(self, *overrides):
         asked = self.ask(*QUICK, *overrides)
         self.folder = Folder(self.path / f"out{next(self.numbers)}")
-        prepared = prepare_all(Order(asked.requests, asked.settings, str(self.path), [], dry_run=False), self.folder)
+        order = Order(asked.requests, asked.settings, str(self.path), [], False, sbatch.cluster(asked.settings))
+        prepared = prepare_all(order, self.folder)
         studies = [plan_study(*pair, asked.settings) for pair in zip(asked.requests, prepared, strict=True)]
         self.manifest = Manifest(list(overrides), str(self.path), asked.settings, studies)
         return studies[0]
@@ -113,6 +115,13 @@ class Lab:
 
     def retime(self, cell_id, seconds):
         retime(self.folder, cell_id, seconds)
+
+
+def head_start(folder, *overrides):
+    """Leave the reference and the baseline in this folder, which spares a real sweep into it two start-ups."""
+    lab = Lab(folder.parent / "head-start")
+    lab.sweep(*overrides)
+    lab.folder.path.rename(folder)
 
 
 def retime(folder, cell_id, seconds):

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from browser import opened
 from command import report_in, run, start, wait_for
-from lab import QUICK, row, rows
+from lab import QUICK, head_start, row, rows
 
 from sweeper.launch.processes import is_alive
 
@@ -42,6 +42,7 @@ def finished(folder):
 @pytest.fixture(scope="module")
 def mishaps(tmp_path_factory):
     home = tmp_path_factory.mktemp("mishaps")
+    head_start(home / "out")
     overrides = *QUICK, OUT, *patches(*MISHAPS, "is_preempted_once"), "launcher.retries=1"
     done = run(*overrides, cwd=home, MY_API_TOKEN=SECRET)
     assert done.returncode == 0, done.stderr
@@ -88,6 +89,7 @@ def test_the_page_shows_failures_with_their_logs(mishaps):
 
 
 def test_a_hung_cell_times_out_and_leaves_no_process(tmp_path):
+    head_start(tmp_path / "out")
     driver = start(*QUICK, OUT, *patches("hangs"), "launcher.timeout_s=30", cwd=tmp_path)
     processes = hung_processes(tmp_path)
     driver.communicate()
@@ -146,26 +148,23 @@ def test_after_a_full_disk_resume_runs_only_the_rest(tmp_path):
 
 
 def test_a_wider_grid_adds_only_its_new_cells_and_changed_code_runs_again(tmp_path):
-    (tmp_path / "helper.py").write_text("FACTOR = 1")
-    (tmp_path / "mine.py").write_text("import helper\ndef patch(m): m.model.norm.weight.data *= helper.FACTOR; m.x = 1")
-    arguments = *QUICK, OUT, "kernels=custom", "kernels.patch=mine.patch"
+    def change_helper(line):
+        (tmp_path / "helper.py").write_text(f"import os\ndef change(weight): {line}")
+
+    (tmp_path / "rows.jsonl").write_text('{"text": "a relative path"}')
+    (tmp_path / "mine.py").write_text("import helper\ndef patch(m): helper.change(m.model.norm.weight.data); m.x = 1")
+    arguments = *QUICK, OUT, "data=rows.jsonl", "kernels.patch=mine.patch"
+    change_helper("os.abort()")
     run(*arguments, cwd=tmp_path)
+    assert row(report_in(tmp_path / "out")).status == "crashed"
     first = finished(tmp_path / "out")
+
+    change_helper("pass")
     run(*arguments, "precision=fp32,tf32", cwd=tmp_path)
     assert finished(tmp_path / "out").items() > first.items()
     assert [cell.verdict for cell in rows(report_in(tmp_path / "out"))] == ["equivalent", "unchecked"]
 
-    (tmp_path / "helper.py").write_text("FACTOR = 1.5")
-    run("resume", "out", cwd=tmp_path)
+    change_helper("weight *= 1.5")
+    run("resume", ".", cwd=tmp_path / "out")  # from another folder
     assert row(report_in(tmp_path / "out"), "precision=fp32").verdict == "different"
     assert len(first.items() & finished(tmp_path / "out").items()) == 2
-
-
-def test_a_cell_that_died_runs_again_once_its_code_is_mended_from_any_folder(tmp_path):
-    (tmp_path / "rows.jsonl").write_text('{"text": "a relative path"}')
-    (tmp_path / "mine.py").write_text("import os\ndef patch(m): os.abort()")
-    run(*QUICK, OUT, "data=rows.jsonl", "kernels.patch=mine.patch", cwd=tmp_path)
-    assert row(report_in(tmp_path / "out")).status == "crashed"
-    (tmp_path / "mine.py").write_text("def patch(m): m.mended = True")
-    run("resume", ".", cwd=tmp_path / "out")
-    assert row(report_in(tmp_path / "out")).verdict == "equivalent"

@@ -79,9 +79,9 @@ def example(lab, monkeypatch):
     """Without compilation, which is slow and has its own tests."""
     monkeypatch.setattr("lab.QUICK", [word for word in QUICK if not word.startswith("step_tokens")])
 
-    def sweep(name):
+    def sweep(name, *overrides):
         with torch.compiler.set_stance("force_eager"):
-            lab.sweep(f"+experiment={name}")
+            lab.sweep(f"+experiment={name}", *overrides)
         torch.use_deterministic_algorithms(False)
         return outputs.build(lab.folder, lab.manifest).workloads
 
@@ -93,7 +93,7 @@ def verdicts(workload):
 
 
 def test_compile_check(example, lab):
-    short, long = example("compile_check")
+    short, long = example("compile_check", "task.width=32", "task.depth=1")
     assert (verdicts(short), verdicts(long)) == (
         {"eager": "equivalent"},
         {"at_32k": "equivalent", "at_48k": "equivalent"},

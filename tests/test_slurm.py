@@ -7,7 +7,7 @@ import tempfile
 
 import pytest
 from command import ROOT, report_in, run, start, wait_for
-from lab import QUICK, row
+from lab import QUICK, head_start, row
 
 from sweeper.launch import squeue
 
@@ -97,6 +97,7 @@ def test_resume_carries_on_where_compute_nodes_may_not_submit(cluster, tmp_path)
 
 
 def test_a_later_driver_takes_over_and_sees_a_time_limit(cluster, tmp_path):
+    head_start(tmp_path / "my out", *SLURM)
     driver = start(*SLURM, *HANGS, prefix=cluster.inside, cwd=tmp_path)
     wait_for((tmp_path / "pids").exists)
     driver.kill()
@@ -111,8 +112,9 @@ def test_a_later_driver_takes_over_and_sees_a_time_limit(cluster, tmp_path):
 
 
 def test_cancel_stops_a_detached_sweep_and_resume_completes_it(cluster, tmp_path):
+    head_start(tmp_path / "my out", *SLURM)
     cluster.run(*SLURM, *HANGS, "launcher.detach=true", cwd=tmp_path)
-    wait_for(lambda: (tmp_path / "pids").exists() and len(list(tmp_path.glob("my out/cells/*/result.json"))) == 2)
+    wait_for((tmp_path / "pids").exists)
     assert cluster.run("cancel", "my out", cwd=tmp_path).returncode == 0
     assert row(report_in(tmp_path / "my out")).status == "cancelled"
     assert not cluster.ask("squeue", "--noheader", "--states=pending,running")

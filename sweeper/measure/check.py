@@ -4,7 +4,7 @@ import math
 from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -113,8 +113,7 @@ class _Watched:
         if len(self._seen) == self._depth:  # transformers' checkpointing calls hooks again
             return
         hidden = (output[0] if isinstance(output, tuple) else output).detach()
-        direction = noise.normal("outputs", hidden.shape[-1:], 1.0, hidden.device).float()
-        self._seen.append((hidden * direction).sum(-1).flatten())
+        self._seen.append((hidden * _direction(hidden.shape[-1:], hidden.device)).sum(-1).flatten())
 
     def _file(self, batch: list[Any], terms: torch.Tensor | None) -> None:
         places = [self._places[example] for example in batch]
@@ -124,6 +123,11 @@ class _Watched:
             layers = torch.stack(self._seen).cpu()[:, task.real_rows(batch)].split(list(map(len, batch)), dim=1)
             self.outputs.update(zip(places, (part.numpy() for part in layers), strict=True))
         self._seen.clear()
+
+
+@cache
+def _direction(shape: torch.Size, device: torch.device) -> torch.Tensor:
+    return noise.normal("outputs", shape, 1.0, device).float()
 
 
 @contextmanager

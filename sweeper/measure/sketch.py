@@ -32,7 +32,7 @@ def sketch(name: str, tensor: torch.Tensor) -> Vector:
 
 def checksum(tensors: Mapping[str, torch.Tensor], device: torch.device) -> str:
     """Changes with any one bit. Computed on the device: hashing 8 GB on the host takes ten seconds."""
-    width = 2**20
+    width = min(2**20, max(map(torch.numel, tensors.values()), default=0)) or 1
     digest, sums = hashlib.sha256(), []
     multipliers = noise.bits("checksum", 0, width, device) | 1
     for name, tensor in sorted(tensors.items()):

@@ -27,11 +27,14 @@ class Composer:
     def __init__(self, options: Options) -> None:
         self.options = options
         self._always = [f"hydra.searchpath=[{quote(f'file://{options.config_dir}')}]"] if options.config_dir else []
+        self._known: dict[tuple[str, ...], DictConfig] = {}  # Hydra takes a fifth of a second each time
 
     def raw(self, overrides: list[str]) -> DictConfig:
         """With the `hydra` node, and not yet resolved."""
-        with explained():
-            return compose("config", [*self._always, *overrides], return_hydra_config=True)
+        if (key := tuple(overrides)) not in self._known:
+            with explained():
+                self._known[key] = compose("config", [*self._always, *overrides], return_hydra_config=True)
+        return self._known[key]
 
     def sweep_dir(self, overrides: list[str]) -> tuple[Path, bool]:
         """The output folder, and whether the clock named it."""
