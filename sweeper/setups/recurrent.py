@@ -2,7 +2,9 @@
 
 import inspect
 import sys
-from functools import partial, update_wrapper
+from functools import cache, partial, update_wrapper
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -15,6 +17,13 @@ from sweeper.setups.stand_ins import StandIns
 
 # The functions through which transformers' gated delta networks compute, in the module of each such model.
 DELTA_RULE, CONVOLUTION = "torch_chunk_gated_delta_rule", "causal_conv1d_fn"
+GATED_NORM = "RMSNormGated"  # ends the name of their last norm's class
+# Where fla 0.4 and 0.6 keep their kernels.
+FLA_MODULES = {
+    "chunk_gated_delta_rule": ["fla.ops.gated_delta_rule"],
+    "causal_conv1d": ["fla.modules.convolution", "fla.modules.causal_conv1d"],
+    "rms_norm_gated": ["fla.modules.fused_norm_gate", "fla.modules.norm.fused_norm_gate"],
+}
 
 
 def apply(model: Any, setup: Setup, stand_ins: StandIns) -> str:
@@ -25,7 +34,15 @@ def apply(model: Any, setup: Setup, stand_ins: StandIns) -> str:
         plain = inspect.unwrap(getattr(source, name))
         ours = update_wrapper(partial(replacement, plain, stand_ins if setup.kernels.fla else None), plain)
         setattr(source, name, torch.compiler.disable(ours))
-    return f"kernels: linear attention runs through {'fla' if setup.kernels.fla else 'transformers'}"
+    if not setup.kernels.fla:
+        return "kernels: linear attention runs through transformers"
+    if not setup.packed:  # this much is what installing fla gives a user of transformers
+        return "kernels: linear attention runs through fla's delta rule"
+    # A compiler fuses the norm itself, and would have to break its graph for fla's.
+    norms = [] if setup.compiled else [each for each in model.modules() if type(each).__name__.endswith(GATED_NORM)]
+    for norm in norms:
+        norm.forward = partial(_gated_norm, norm, stand_ins)
+    return f"kernels: linear attention runs through fla's delta rule, its convolution and {len(norms)} gated norms"
 
 
 def _delta_rule(plain: Any, fla: StandIns | None, *qkv: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
@@ -39,11 +56,9 @@ def _delta_rule(plain: Any, fla: StandIns | None, *qkv: Tensor, g: Tensor, beta:
         return torch.cat([plain(*sequence, **normalise)[0] for sequence in sequences], dim=1)
 
     def kernel(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor) -> Tensor:
-        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-
         if (groups := value.shape[2] // query.shape[2]) > 1:
             query, key = query.repeat_interleave(groups, dim=2), key.repeat_interleave(groups, dim=2)
-        return chunk_gated_delta_rule(query, key, value, g, beta, **normalise, **_for_fla(bounds))[0]
+        return _from_fla("chunk_gated_delta_rule")(query, key, value, g, beta, **normalise, **_for_fla(bounds))[0]
 
     return fla.run("fla's delta rule", kernel, stand_in, *qkv, g, beta) if fla else stand_in(*qkv, g, beta), None
 
@@ -58,11 +73,26 @@ def _convolution(
         return torch.cat([plain(part, weight, own_bias, activation) for part in _split(x, bounds, dim=2)], dim=2)
 
     def kernel(x: Tensor, weight: Tensor) -> Tensor:
-        from fla.modules.convolution import causal_conv1d
-
-        return causal_conv1d(x.mT, weight, bias, activation=activation, **_for_fla(bounds))[0].mT
+        output = _from_fla("causal_conv1d")(x.mT, weight, bias, activation=activation, **_for_fla(bounds))[0]
+        if output.requires_grad:  # fla 0.4.2 reads this gradient as if it were contiguous
+            output.register_hook(Tensor.contiguous)
+        return output.mT
 
     return fla.run("fla's convolution", kernel, stand_in, x, weight) if fla and bounds else stand_in(x, weight)
+
+
+def _gated_norm(norm: Any, fla: StandIns, x: Tensor, gate: Tensor) -> Tensor:
+    def kernel(x: Tensor, gate: Tensor) -> Tensor:
+        return _from_fla("rms_norm_gated")(x, gate, norm.weight, None, norm.activation, eps=norm.variance_epsilon)
+
+    return fla.run("fla's gated norm", kernel, partial(type(norm).forward, norm), x, gate)
+
+
+@cache
+def _from_fla(kernel: str) -> Any:
+    if not (home := next(filter(find_spec, FLA_MODULES[kernel]), None)):
+        raise Unsupported(f"this release of fla keeps {kernel} elsewhere; try fla-core 0.6, or kernels.fla=false")
+    return getattr(import_module(home), kernel)
 
 
 def _bounds(tensor: Tensor, options: dict[str, Any]) -> Bounds | None:
