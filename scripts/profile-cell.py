@@ -1,0 +1,43 @@
+"""Where a cell's step spends its time: by default, that of the folder's winner.
+
+.venv/bin/python scripts/profile-cell.py DIR [CELL_ID]
+
+On a GPU, what a step takes beyond its kernels is spent waiting for Python.
+"""
+
+import sys
+from pathlib import Path
+
+from sweeper.measure.process import before_torch, enter, leave, quick_imports, share_caches
+from sweeper.records import files
+from sweeper.records.folder import Folder
+from sweeper.records.report import Winner
+
+ROWS = 25
+
+folder = Folder(Path(sys.argv[1]).resolve())
+job = folder.cell(sys.argv[2] if sys.argv[2:] else files.read(folder.path / "winner.yaml", Winner).cell).read_job()
+enter(job.cwd)
+share_caches()
+before_torch(job.cell.choice.setup)
+with quick_imports():
+    from torch.autograd import DeviceType
+    from torch.profiler import ProfilerActivity, profile
+
+    from sweeper.measure.building import build
+    from sweeper.measure.timing import Stopwatch
+
+stopwatch, steps = Stopwatch(build(job)[0]), folder.read_steps(job.prepared.id).timed[:1]
+_, plain_s = stopwatch.time(steps * 2)
+on_gpu = stopwatch.training.recipe.device.type == "cuda"
+with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
+    stopwatch.time(steps)
+
+kind = DeviceType.CUDA if on_gpu else DeviceType.CPU
+events = [event for event in profiler.key_averages() if event.device_type == kind]
+seconds = {event: (event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e6 for event in events}
+busy_s = sum(seconds.values())
+print(f"{job.cell.id}: a step takes {plain_s:.3f} s, and its kernels {busy_s:.3f} s under the profiler")
+for event in sorted(events, key=seconds.get, reverse=True)[:ROWS]:
+    print(f"{seconds[event] / busy_s:6.1%} {event.count:7,} calls  {event.key[:100]}")
+leave()
