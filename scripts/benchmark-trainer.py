@@ -72,6 +72,7 @@ def last_epoch(kind, model, size, epochs=1, **arguments):
     arguments |= precision_arguments(winner.setup) | {"per_device_train_batch_size": size, "num_train_epochs": epochs}
     arguments["gradient_accumulation_steps"] = -(-len(rows) // (size * len(steps)))
     arguments |= {"dataloader_num_workers": 2, "dataloader_prefetch_factor": 16}
+    arguments["dataloader_persistent_workers"] = True  # or ending them would be a part of each short epoch
     quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
     with tempfile.TemporaryDirectory() as out:
         args = TrainingArguments(out, learning_rate=1e-5, use_cpu=device.type == "cpu", **quiet, **arguments)

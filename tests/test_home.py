@@ -137,6 +137,30 @@ def test_logging_evaluation_checkpoints_and_resuming_are_as_without_it(swept, ta
     assert history(mixed, "resumed", str(tmp_path / "mixed/checkpoint-2")) == pytest.approx(stock, abs=1e-3)
 
 
+def test_a_step_that_was_stopped_halfway_leaves_nothing_for_the_next(swept, tmp_path):
+    class StopHalfway(TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            control.should_training_stop = True
+
+    batches = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}
+    trainer = make(sweeper.with_winner(Trainer, swept[0]), TrainingArguments, swept[1], tmp_path, **batches)
+    trainer.add_callback(StopHalfway)
+    trainer.train()
+    trainer.remove_callback(StopHalfway)
+    assert_is_the_reference(first_gradient(trainer), swept[1])
+
+
+def test_the_mixin_keeps_batches_on_the_host(swept, tmp_path, monkeypatch):
+    def place(kind):
+        trainer = make(kind, TrainingArguments, swept[1], tmp_path)
+        with monkeypatch.context() as patch:
+            patch.setattr(type(trainer.accelerator), "device", torch.device("meta"))  # stands for a GPU
+            (batch,), _ = trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 1, "meta")
+        return batch["input_ids"].device.type
+
+    assert (place(Trainer), place(sweeper.with_winner(Trainer, swept[0]))) == ("meta", "cpu")
+
+
 def test_the_mixin_refuses_a_loss_that_it_would_drop(swept, tmp_path):
     with pytest.raises(BadInput, match="label smoothing"):
         make(sweeper.with_winner(Trainer, swept[0]), TrainingArguments, swept[1], tmp_path, label_smoothing_factor=0.1)

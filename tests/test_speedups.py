@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from sweeper.judge.peaks import share_of_peak
 from sweeper.measure.flops import step_flops
 from sweeper.setups import budget, recurrent, varlen
-from sweeper.setups.batching import Bounds
+from sweeper.setups.batching import BOUNDS, Bounds
 from sweeper.setups.stand_ins import StandIns
 
 ARCHITECTURES = ["llama", "qwen3", "qwen3.5", "gemma", "gpt2", "moe"]
@@ -72,6 +72,19 @@ def test_state_that_crosses_packed_examples_is_found(lab, monkeypatch):
     monkeypatch.setattr(recurrent, "_bounds", lambda *_: None)
     cell = row(lab.sweep("model=qwen3.5", "batching=packed"))
     assert (cell.status, "packed examples leak" in cell.reason) == ("unsupported", True)
+
+
+def test_flas_convolution_gets_its_gradient_contiguous(monkeypatch):
+    """scripts/check-fla.py runs the real kernel."""
+
+    class Copy(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.contiguous())
+        backward = staticmethod(lambda ctx, gradient: gradient.as_strided(gradient.shape, (30, 5, 1)))
+
+    monkeypatch.setattr(recurrent, "_from_fla", lambda _: lambda x, *_, **__: [Copy.apply(x)])
+    x, upstream = torch.randn(1, 5, 6, requires_grad=True), torch.randn(1, 5, 6)
+    recurrent._convolution(None, StandIns(), x, torch.ones(5, 4), **{BOUNDS: Bounds([6], x.device)}).backward(upstream)
+    assert torch.equal(x.grad, upstream)
 
 
 def test_what_needs_a_gpu_says_so(lab):

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate.data_loader import DataLoaderShard
 from transformers import Trainer
 
 from sweeper.errors import BadInput
@@ -36,6 +38,18 @@ class WinnerMixin(Trainer):
             raise BadInput(f"The mixin computes a plain cross entropy itself, so it cannot keep {reason}.")
         self.applied = apply(self.model, self.winner)
         self._step: list[dict[str, torch.Tensor]] = []
+
+    def get_train_dataloader(self) -> Any:
+        """Batches stay on the host, where they are split. Fetching them back would wait for the last step's end."""
+        loader = super().get_train_dataloader()
+        if isinstance(loader, DataLoaderShard):  # the other kind broadcasts its batches from the device
+            loader.device = None
+        return loader
+
+    def get_batch_samples(self, batches: Iterator[Any], count: int, *_: Any) -> tuple[list[Any], None]:
+        """Without counting their labels, which `training_step` does."""
+        self._step = []  # a callback may have stopped the last step halfway
+        return list(islice(batches, count)), None
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
         self._step += _examples(inputs)
@@ -94,6 +108,7 @@ def _hand_over(args: Any, winner: Winner) -> None:
     args.mixed_precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "no"
     args.gradient_checkpointing = args.activation_checkpointing = args.use_liger_kernel = args.torch_compile = False
     args.torch_compile_backend = args.torch_compile_mode = None
+    args.logging_nan_inf_filter = False  # it reads each loss, so the GPU would idle through the rest of Trainer's step
 
 
 def _examples(inputs: dict[str, Any]) -> Iterator[dict[str, torch.Tensor]]:
