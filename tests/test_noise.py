@@ -97,7 +97,8 @@ def test_a_lead_that_a_shared_cpu_can_fake_is_timed_again(lab, read_as):
 
 
 @pytest.mark.parametrize("parallel", ["none", "zero"])
-def test_a_real_rematch_undoes_a_first_timing_that_misled(lab, parallel):
+def test_a_real_rematch_undoes_a_first_timing_that_misled(lab, parallel, monkeypatch):
+    monkeypatch.setattr("sweeper.measure.rematch.SHORTEST_TURN_S", 0.01)
     workload = lab.sweep("kernels.patch=patches.sleeps", f"parallel={parallel}", f"baseline.parallel={parallel}")
     lab.retime(workload.baseline, 1.5)
     lab.retime(row(workload).id, 1)
