@@ -114,7 +114,10 @@ def test_the_preview_and_the_count_of_dropped_rows():
         "2 rows: 6 to 6 tokens, median 6, 50% labelled",
         "An example, with the loss on ⟦this⟧: <s>Q\\x1b⟦NA</s>⟧",
     ]
-    assert data.notes == ["1 of 2 rows were dropped: they have no answer to learn from. The first is rows.csv, line 4."]
+    assert data.notes == [
+        "1 of 2 rows were dropped: they have no answer to learn from. The first is rows.csv, line 4.",
+        "The text is kept as typed, with its control characters.",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -218,6 +221,17 @@ def test_a_long_line_is_refused_before_its_end_is_read(monkeypatch, name, start)
     monkeypatch.setattr(decoding, "MAX_LINE_CHARACTERS", 200_000)
     with pytest.raises(BadInput, match="line 2: longer than the limit of 200,000"):
         load(save(name, start.encode() + b"a" * 2_000_000 + b"\xff"))
+
+
+@pytest.mark.parametrize(
+    ("answer", "named"),
+    [("a\u00a0b", "no-break spaces"), ("it\u2019s", "curly quotes"), ("a\0", "control characters"), ("a ", "stray")],
+)
+def test_what_changes_the_tokens_is_kept_as_typed_and_named(answer, named):
+    plain, odd = (load(jsonl({"prompt": "Q: ", "completion": text})) for text in ("a b", answer))
+    assert not plain.notes
+    assert f"kept as typed, with its {named}" in odd.notes[0]
+    assert odd.shuffled[0].labels == len(answer.encode()) + 1  # its bytes, and EOS
 
 
 def test_a_huge_row_is_truncated_like_a_small_one():

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sweeper.data import preview, windows
+from sweeper.data.oddities import oddity_notes
 from sweeper.data.passages import Passage
 from sweeper.data.reading import Source, read
 from sweeper.data.rows import Tokens
@@ -39,6 +40,7 @@ def encode(source: Source, workload: Workload, tokenizer: Any, vocabulary: int, 
     else:
         data = _encode_rows(source, workload, tokenizer, vocabulary, given or context)
         count = f"{source.rows.total + source.dropped:,} rows"
+    data.notes += oddity_notes(source.rows.shuffled + source.rows.longest)
     shown = preview.show(data.shuffled[0], tokenizer if source.needs_tokenizer else None)
     data.preview = [
         f"{source.name}: {source.container}, holding {source.form}",
