@@ -1,5 +1,6 @@
 """Having workloads prepared, in another process, since a tokenizer imports torch."""
 
+import sys
 import tempfile
 from pathlib import Path
 
@@ -18,6 +19,8 @@ def prepare(order: Order) -> list[tuple[Prepared, Steps]]:
         order_path, reply_path = scratch.path / "order.json", scratch.path / "reply.json"
         files.write(order_path, order)
         quiet = {"TRANSFORMERS_VERBOSITY": "error", "PYTHONWARNINGS": "ignore"}
+        if order.dry_run or not sys.stderr.isatty():  # only weights are worth a bar, and only a terminal can draw one
+            quiet["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
         # What the user's modules print as they are imported belongs with the progress, not with the report.
         worker = processes.start("sweeper.measure.prepare", order_path, reply_path, name, env=quiet, stdout=2)
         try:
