@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import cache, partial
 from itertools import product
 
 import pytest
@@ -12,7 +13,7 @@ from sweeper.judge.study import judge
 from sweeper.plan.cells import plan_study
 from sweeper.plan.stages import next_stage
 from sweeper.records.config.settings import DeviceKind, Select
-from sweeper.records.config.setup import Backend, CheckpointMode, Dtype
+from sweeper.records.config.setup import Backend, CheckpointMode, Dtype, LigerKernel, LoraPath
 from sweeper.records.machine import Machine
 from sweeper.records.results import Distances, Fingerprints, Memory, Result, Speed
 
@@ -41,14 +42,14 @@ class World:
         layers = "compiled" if setup.compiled else "liger" if setup.kernels.liger else None
         kept = 0 if setup.checkpointing.mode is CheckpointMode.full else setup.threshold_tokens
         cudnn = setup.attention.backend is Backend.cudnn
-        return self.cost(setup.packed, setup.fusion.loss, layers, cudnn, setup.budget_tokens, kept)
+        return self.cost(setup.packed, setup.fusion.of_loss_or_lora, layers, cudnn, setup.budget_tokens, kept)
 
     def best(self, limit_gb):
         grid = product((0, 1), (0, 1), (None, "liger", "compiled"), (0, 1), SIZES)
         costs = (self.cost(*point, kept) for point in grid for kept in (0, point[-1]))
         return min(seconds for seconds, gb in costs if gb <= limit_gb)
 
-    def run(self, cell, evidence, faulty):
+    def run(self, cell, evidence, faulty, refused):
         setup = cell.choice.setup
         (seconds, gb), result = self.of(setup), Result("ok", machine=CARD, total_s=60)
         noisy = lambda: seconds * self.random.gauss(1, 0.005)  # noqa: E731
@@ -58,6 +59,8 @@ class World:
                 key: [self.of(setups[key])[0] * self.random.gauss(1, 0.005) for _ in range(4)]
                 for key in cell.contenders
             }
+        elif refused(setup):
+            result = Result("unsupported", "not on this model")
         elif cell.timing and gb > CARD.memory_gb:
             result = Result("oom", "out of memory")
         else:
@@ -72,19 +75,20 @@ class World:
 @pytest.fixture(scope="module")
 def search(tmp_path_factory):
     lab = Lab(tmp_path_factory.mktemp("search"))
-    planned = lab.plan("+experiment=auto", "timing.rematch_seconds=60")
-    model = replace(planned.prepared.model, hidden=2560, layers=36)
-    workload = replace(planned.prepared.workload, step_tokens=32768)
-    prepared = replace(planned.prepared, machine=CARD, model=model, workload=workload)
+    plan = cache(partial(lab.plan, "+experiment=auto", "timing.rematch_seconds=60"))
 
-    def run(world, limit_gb, minutes=None, faulty=lambda setup: False):
+    def run(world, limit_gb, *overrides, minutes=None, faulty=lambda setup: False, refused=lambda setup: False):
+        planned = plan(*overrides)
+        model = replace(planned.prepared.model, hidden=2560, layers=36)
+        workload = replace(planned.prepared.workload, step_tokens=32768)
+        prepared = replace(planned.prepared, machine=CARD, model=model, workload=workload)
         settings = replace(lab.manifest.settings, select=Select(limit_gb))
         request = replace(planned.request, search=replace(planned.request.search, minutes=minutes))
         evidence = Evidence(plan_study(request, prepared, settings), {}, {})
         while cells := next_stage(evidence, settings):
             evidence.study.cells += [cell for cell in cells if cell not in evidence.study.cells]
             for cell in cells:
-                world.run(cell, evidence, faulty)
+                world.run(cell, evidence, faulty, refused)
             evidence = replace(evidence)
             assert len(evidence.study.cells) < 40, [cell.id for cell in evidence.study.cells]
         report = judge(evidence, settings)
@@ -123,6 +127,38 @@ def test_a_leader_that_fails_its_twin_does_not_win(search):
     assert not winner.kernels.liger
     assert winner.checkpointing.mode is CheckpointMode.partial
     assert any("every cell with kernels=liger-all fails" in (cell.reason or "") for cell in report.cells)
+
+
+@pytest.fixture
+def kind_world():
+    world = World(1)
+    world.packed, world.fused, world.liger, world.compiled, world.cudnn = 0.8, 0.8, 0.6, 1.2, 1.2
+    return world
+
+
+@pytest.mark.parametrize("obstacle", ["refused", "faulty"])
+def test_it_keeps_the_part_of_liger_that_works(search, kind_world, obstacle):
+    _, winner = search(kind_world, 72, **{obstacle: lambda setup: LigerKernel.rope in setup.kernels.liger})
+    assert winner.kernels.liger == [LigerKernel.rms_norm, LigerKernel.swiglu]
+
+
+def test_it_packs_on_a_card_without_flash_attention(search, kind_world):
+    _, winner = search(kind_world, 72, refused=lambda setup: setup.attention.backend in (Backend.flash, Backend.cudnn))
+    assert (winner.packed, winner.attention.backend) == (True, Backend.sdpa)
+
+
+def test_in_fp16_it_fuses_all_but_the_loss(search, kind_world):
+    _, winner = search(kind_world, 72, "baseline.precision=fp16")
+    assert (winner.fusion.lora, winner.fusion.optimizer, winner.fuses_loss) == (LoraPath.fused, True, False)
+    assert winner.kernels.liger
+
+
+def test_a_move_that_is_only_slow_is_not_tried_in_its_lesser_forms(search, kind_world):
+    kind_world.liger = kind_world.fused = 1.2
+    report, _ = search(kind_world, 72)
+    tried = {override for cell in report.cells for override in cell.overrides}
+    assert {"kernels=liger-all", "fusion=all"} <= tried
+    assert not tried & {"kernels=liger", "fusion.loss=false", "fusion=optimizer"}
 
 
 def test_the_allowance_stops_it_with_a_checked_winner(search):

@@ -2,11 +2,16 @@
 # Search for the fastest setup. Needs only model= and data=; search.minutes=N sets an allowance.
 search:
   # Each move is tried on the leader so far. Those that usually buy most come first.
+  # A move's later forms are tried only if the earlier ones cannot run, or are not equivalent.
   moves:
-    - [batching=packed]
-    - [fusion=all]
+    - - batching=packed
+      - batching=packed attention=sdpa  # cards before Ampere have no flash attention
+    - - fusion=all
+      - fusion=all fusion.loss=false  # fp16, or a patch with a loss of its own
+      - fusion=all fusion.optimizer=false  # an optimizer with no fused form
+      - fusion=optimizer  # a task of the user's own
     - [memory]
-    - [kernels=liger-all]
+    - [kernels=liger-all, kernels=liger]
     - [memory]
     - [attention=cudnn]
     - [compile=layers kernels=none]

@@ -61,22 +61,28 @@ class _Climb:
             if move == "memory":
                 self._spend_memory()
             else:
-                self._move([_moved(self.choice, alternative) for alternative in move])
+                self._move(move)
 
-    def _move(self, choices: list[Choice]) -> None:
+    def _move(self, forms: list[Move]) -> None:
         """A move that gains nothing but frees memory is judged once that memory has been spent."""
-        before = self.leader
-        for choice, cell in self._try(choices):
-            best, peaks = (self.choice, self.leader), [self.rows[c.id].peak_memory_gb or 0 for c in (cell, before)]
-            if (
-                self.leader is before
-                and CLOSE * self._speed(cell) > self._speed(before)
-                and CLOSE * peaks[0] < peaks[1]
-            ):
-                self.choice, self.leader = choice, cell
-                self._spend_memory()
-                if self._speed(self.leader) <= self._speed(before):
-                    self.choice, self.leader = best
+        start, before = self.choice, self.leader
+        if not (found := self._first_that_works(forms)) or self.leader is not before:
+            return
+        choice, cell = found
+        peak_gb, peak_before_gb = (self.rows[each.id].peak_memory_gb or 0 for each in (cell, before))
+        if CLOSE * self._speed(cell) > self._speed(before) and CLOSE * peak_gb < peak_before_gb:
+            self.choice, self.leader = choice, cell
+            self._spend_memory()
+            if self._speed(self.leader) <= self._speed(before):
+                self.choice, self.leader = start, before
+
+    def _first_that_works(self, forms: list[Move]) -> tuple[Choice, Cell] | None:
+        """Each form asks for less than the one before, so it is of no use where that was only slow or too large."""
+        for form in forms:
+            for choice, cell in self._try([_moved(self.choice, form)]):
+                if self.rows[cell.id].verdict == "equivalent" or self._too_large(cell):
+                    return choice, cell
+        return None
 
     def _spend_memory(self) -> None:
         """Checkpoint less: as little as is predicted to fit, and again as each measurement sharpens the prediction."""

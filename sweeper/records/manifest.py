@@ -47,7 +47,7 @@ class Move:
 
 @dataclass
 class SearchSpace:
-    moves: list[list[Move] | Literal["memory"]]  # in order, each with its alternatives
+    moves: list[list[Move] | Literal["memory"]]  # in order, each in its forms
     budgets: list[Move]  # ascending
     minutes: float | None
 

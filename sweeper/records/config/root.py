@@ -22,7 +22,7 @@ class NamedSetup:
 
 @dataclass
 class Search:
-    """Each move is tried on the leader so far. It lists alternatives, and each of those is a few overrides."""
+    """Each move is tried on the leader so far. Its forms are a few overrides each; the first that works counts."""
 
     moves: list[list[str]] = field(default_factory=list)
     budgets: list[str] = field(default_factory=list)  # what the move `memory` chooses among
