@@ -6,6 +6,7 @@ from lab import row, rows
 
 from sweeper.cli import main
 from sweeper.errors import BadInput
+from sweeper.judge.labels import labels_across
 from sweeper.plan.options import Options
 from sweeper.records.config.setup import Dtype
 
@@ -31,6 +32,12 @@ def test_glob_range_and_numbers(lab):
 def test_workload_keys_make_workloads_and_setup_keys_make_cells(lab):
     requests = lab.ask("adapter=lora,full", "seed=0,1", "attention=sdpa,eager").requests
     assert [options(request, "attention") for request in requests] == [["sdpa", "eager"]] * 4
+
+
+def test_progress_names_a_workload_by_what_sets_it_apart(lab):
+    lab.plan("seed=0,1")
+    names = labels_across(lab.manifest.studies)
+    assert [names[study.cells[0].id] for study in lab.manifest.studies] == ["seed=0: reference", "seed=1: reference"]
 
 
 def test_a_users_option_is_swept_like_ours(lab):

@@ -20,3 +20,13 @@ def labels(study: Study) -> dict[str, str]:
         return f"{cell.choice.name}: {words}" if cell.choice.name else words
 
     return {cell.id: label(cell) for cell in study.cells}
+
+
+def labels_across(studies: list[Study]) -> dict[str, str]:
+    """With the settings in which a cell's workload differs from the others in front."""
+    shared = set.intersection(*(set(study.request.overrides) for study in studies))
+    names: dict[str, str] = {}
+    for study in studies:
+        own = " ".join(word for word in study.request.overrides if word not in shared)
+        names |= {cell_id: f"{own}: {label}" if own else label for cell_id, label in labels(study).items()}
+    return names

@@ -5,7 +5,7 @@ from typing import Self
 
 from rich import progress
 
-from sweeper.judge.labels import labels
+from sweeper.judge.labels import labels_across
 from sweeper.records.folder import CellFolder, Folder
 from sweeper.records.manifest import Manifest
 from sweeper.records.results import Result
@@ -41,9 +41,7 @@ class Progress:
             self.live.stop()
 
     def expect(self, cell_ids: list[str]) -> None:
-        several = len(self.manifest.studies) > 1
-        for study in self.manifest.studies:
-            self.labels |= {key: f"{study.name}: {text}" if several else text for key, text in labels(study).items()}
+        self.labels |= labels_across(self.manifest.studies)
         self.waiting |= dict.fromkeys(cell_ids)
 
     def update(self, in_flight: set[str]) -> None:
