@@ -2,6 +2,7 @@
 
 import gc
 import json
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -113,8 +114,8 @@ class Lab:
         outputs.write(self.folder, self.manifest, report)
         return report.workloads[0]
 
-    def retime(self, cell_id, seconds):
-        retime(self.folder, cell_id, seconds)
+    def retime(self, cell_id, seconds, **changes):
+        retime(self.folder, cell_id, seconds, **changes)
 
 
 def head_start(folder, *overrides):
@@ -124,11 +125,12 @@ def head_start(folder, *overrides):
     lab.folder.path.rename(folder)
 
 
-def retime(folder, cell_id, seconds):
+def retime(folder, cell_id, seconds, **changes):
     """No test may rest on how fast a cell really was."""
     place = folder.cell(cell_id)
     result = place.read_result()
-    result.speed = Speed([1000], [seconds], [[seconds * 0.999], [seconds], [seconds * 1.001]], 0)
+    steady = Speed([1000], [seconds], [[seconds * 0.999], [seconds], [seconds * 1.001]], 0)
+    result.speed = replace(steady, **changes)
     result.memory.allocated_gb = 1
     files.write(place.result, result)
 

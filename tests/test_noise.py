@@ -1,5 +1,9 @@
 """Noise must not win."""
 
+import os
+import subprocess
+import time
+
 import numpy as np
 import pytest
 from lab import Lab, row
@@ -9,12 +13,14 @@ from sweeper.judge.evidence import Evidence
 from sweeper.judge.study import judge
 from sweeper.launch import sbatch
 from sweeper.measure.contender import Contender
+from sweeper.measure.crowding import Crowding
 from sweeper.measure.ranks import Rank
 from sweeper.plan.cells import plan_study
 from sweeper.plan.stages import next_stage
 from sweeper.records.config.settings import Launcher, LauncherKind, Settings
 from sweeper.records.manifest import Job
 from sweeper.records.results import Distances, Fingerprints, Memory, Result, Speed
+from sweeper.report.gather import gather
 
 SWEEPS = 400
 
@@ -94,6 +100,52 @@ def test_a_lead_that_a_shared_cpu_can_fake_is_timed_again(lab, read_as):
     lab.retime(workload.baseline, 1)
     lab.retime(row(workload).id, 1 / read_as)
     assert set(lab.report().awaiting_rematch) == {workload.baseline, row(workload).id}
+
+
+def test_a_wide_lead_is_timed_again_only_if_a_timing_was_unsteady_or_crowded(lab):
+    workload = lab.sweep("budget=100")
+    lab.retime(row(workload).id, 1)
+
+    def with_baseline(**changes):
+        lab.retime(workload.baseline, 4, **changes)
+        return lab.report()
+
+    assert not with_baseline().awaiting_rematch
+    assert not with_baseline().warnings
+    assert len(with_baseline(passes_s=[[1], [2], [9]]).awaiting_rematch) == 2
+    assert len(with_baseline(crowded=True).awaiting_rematch) == 2
+    assert any("Other work took the cores" in warning for warning in with_baseline(crowded=True).warnings)
+
+
+def test_a_rematch_restores_the_speed_of_a_crowded_baseline(lab):
+    workload = lab.sweep("budget=100")
+    lab.retime(row(workload).id, 1)
+    lab.retime(workload.baseline, 8, crowded=True)
+    evidence = gather(lab.folder, lab.manifest.studies[0])
+    lab.manifest.settings.timing.rematch_seconds = 1
+    evidence.study.cells += (due := next_stage(evidence, lab.manifest.settings))
+    evidence.results[due[0].id] = Result("ok", rounds={key: [1] * 4 for key in due[0].contenders})
+    workload = judge(evidence, lab.manifest.settings)
+    assert workload.winner == workload.baseline
+    assert workload.cell(workload.baseline).tokens_per_s == pytest.approx(1000)
+
+
+def test_waiting_for_a_core_counts_as_crowding_and_sleeping_does_not():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    other = subprocess.Popen(["sh", "-c", "while :; do :; done"])  # it inherits the one core
+    try:
+        crowding, end = Crowding(), time.monotonic() + 1
+        while time.monotonic() < end:
+            pass
+        assert crowding.seen()
+        crowding = Crowding()
+        time.sleep(1)
+        assert not crowding.seen()
+    finally:
+        os.sched_setaffinity(0, cores)
+        other.kill()
+        other.wait()
 
 
 @pytest.mark.parametrize("parallel", ["none", "zero"])

@@ -26,6 +26,12 @@ def warnings(evidence: Evidence, report: WorkloadReport, settings: Settings, bas
             "The leaders are close and were not timed again in turns, so noise may have chosen among them. "
             "Resume with timing.rematch_seconds above 0, and with --failed if the rematch failed."
         )
+    speeds = ((row, evidence.results[row.id].speed) for row in rows if row.competes and row.tokens_per_s)
+    if crowded := [row.label for row, speed in speeds if speed and speed.crowded]:
+        yield (
+            f"Other work took the cores while {len(crowded)} of the cells were timed ({crowded[0]}, for one), so their "
+            "tokens/s may be far too low. Sweep on a quiet machine, or set OMP_NUM_THREADS to the cores that are free."
+        )
     if (space := evidence.study.request.search) and evidence.out_of_time():
         yield f"The search used up its {space.minutes:g} minutes. Run it into this folder with more, and it goes on."
     if len(devices := {row.device for row in rows if row.tokens_per_s}) > 1:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sweeper.measure.crowding import Crowding
 from sweeper.measure.training import Training, Vitals
 from sweeper.records.config.settings import Timing
 from sweeper.records.results import Speed
@@ -36,9 +37,11 @@ class Stopwatch:
         computed = sum(recipe.tokens(batch) for step in steps for batch in self.training.split(step))
         padding = 1 - sum(step_tokens) / sum(self.training.gather(computed))
         speed = Speed(step_tokens, first_pass, [], padding, stopped_early=hopeless)
+        crowding = Crowding()
         while len(speed.passes_s) < timing.passes or (speed.timed_s < timing.seconds and not hopeless):
             announce(f"timing pass {len(speed.passes_s) + 1}")
             speed.passes_s.append(self.time(steps))
+        speed.crowded = any(self.training.gather(crowding.seen()))
         self.late_graphs = recipe.compiler.graphs - graphs if recipe.compiler else 0
         losses = (vitals.loss.item() for vitals in self.vitals[: len(steps) * (1 if hopeless else 1 + timing.passes)])
         speed.losses = list(takewhile(math.isfinite, losses))

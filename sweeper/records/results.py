@@ -33,6 +33,7 @@ class Speed:
     losses: list[float] = field(default_factory=list)  # of the first steps, the warm-up's included
     flops_per_token: float | None = None
     stopped_early: bool = False  # a clear loser of a search, timed on its first step alone
+    crowded: bool = False  # other work took its cores, so it may be many times faster than this
 
     @property
     def timed_s(self) -> float:
