@@ -11,14 +11,17 @@ from sweeper.records.results import Speed
 
 CONFIDENCE = 0.95
 
-# Noise that no timing shows from within, as standard deviations of its logarithm: between two processes that run
-# minutes apart, and between two that take turns. A CPU is shared with other work; a GPU seldom is.
-APART = {DeviceKind.cpu: 0.05, DeviceKind.cuda: 0.007}
-IN_TURNS = {DeviceKind.cpu: 0.007, DeviceKind.cuda: 0.003}
+# What no timing shows from within: a process's own luck, as the standard deviation of its speed's logarithm.
+# On a CPU, the layout of its heap decides how many page faults each step takes, for as long as it lives.
+LUCK = {DeviceKind.cpu: 0.05, DeviceKind.cuda: 0.007}
+LUCK_WEIGHT = 2  # in heats, against the scatter that a rematch's heats really show
 
 FEWEST_ROUNDS, MOST_ROUNDS = 4, 60
-PRECISE = 0.025  # a margin at which a gain of 10% clears select.min_gain
+MOST_HEATS = 8
+PRECISE = {DeviceKind.cpu: 0.05, DeviceKind.cuda: 0.025}  # a margin past which more rounds of a heat add little
 DECIDED = 0.1  # a lead that needs no more precision
+
+Heats = list[list[float]]  # one cell's seconds, by heat and then by round
 
 
 @dataclass(frozen=True)
@@ -32,14 +35,19 @@ def speedup(cell: Speed, baseline: Speed, device: DeviceKind) -> Ratio:
     """Of two timings taken apart. Welch's interval, on the logarithm of the ratio."""
     (own, own_freedom), (base, base_freedom) = _variance(cell), _variance(baseline)
     freedom = (own + base) ** 2 / (own**2 / own_freedom + base**2 / base_freedom) if own + base else math.inf
-    return _ratio(math.log(cell.tokens_per_s / baseline.tokens_per_s), own + base, freedom, 2 * APART[device] ** 2)
+    luck = 2 * LUCK[device] ** 2
+    return _ratio(math.log(cell.tokens_per_s / baseline.tokens_per_s), (own + base, freedom), (luck, math.inf))
 
 
-def paired(cell_s: list[float], baseline_s: list[float], device: DeviceKind | None = None) -> Ratio:
-    """Of two timings taken in turns, round by round."""
-    logs = np.log(baseline_s) - np.log(cell_s)
-    unseen = 2 * IN_TURNS[device] ** 2 if device else 0
-    return _ratio(float(logs.mean()), float(logs.var(ddof=1)) / len(logs), len(logs) - 1, unseen)
+def paired(cell: Heats, baseline: Heats, device: DeviceKind | None = None) -> Ratio:
+    """Of two timings taken in turns. Each heat has fresh processes, whose luck counts if `device` is given."""
+    heats = [np.log(theirs) - np.log(own) for own, theirs in zip(cell, baseline, strict=True)]
+    count, means = len(heats), np.array([heat.mean() for heat in heats])
+    variance = sum(float(heat.var(ddof=1)) / len(heat) for heat in heats) / count**2
+    expected = 2 * LUCK[device] ** 2 if device else 0
+    luck_freedom = LUCK_WEIGHT + count - 1
+    luck = (LUCK_WEIGHT * expected + count * float(means.var())) / luck_freedom
+    return _ratio(float(means.mean()), (variance, sum(map(len, heats)) - count), (luck / count, luck_freedom))
 
 
 def order(contenders: list[str], round_index: int) -> list[str]:
@@ -47,19 +55,20 @@ def order(contenders: list[str], round_index: int) -> list[str]:
     return contenders[:: -1 if round_index % 2 else 1]
 
 
-def settled(rounds: list[list[float]], out_of_time: bool = False) -> bool:
-    """Whether a rematch has told each contender from the fastest, or shown that there is little to tell."""
+def settled(rounds: list[list[float]], device: DeviceKind, out_of_time: bool = False) -> bool:
+    """Whether a heat has told each contender from the fastest, or shown that there is little to tell."""
     done = len(rounds[0])
     if done < FEWEST_ROUNDS or done % 2:
         return False
-    ratios = [paired(min(rounds, key=sum), other) for other in rounds]
-    known = all(ratio.high / ratio.value < 1 + PRECISE or ratio.low > 1 + DECIDED for ratio in ratios)
+    ratios = [paired([min(rounds, key=sum)], [other]) for other in rounds]
+    known = all(ratio.high / ratio.value < 1 + PRECISE[device] or ratio.low > 1 + DECIDED for ratio in ratios)
     return known or out_of_time or done >= MOST_ROUNDS
 
 
-def _ratio(logarithm: float, variance: float, freedom: float, unseen_variance: float) -> Ratio:
+def _ratio(logarithm: float, *noises: tuple[float, float]) -> Ratio:
+    """Each noise is a variance and its degrees of freedom."""
     tail = (1 + CONFIDENCE) / 2
-    margin = math.sqrt(student_t(tail, freedom) ** 2 * variance + NormalDist().inv_cdf(tail) ** 2 * unseen_variance)
+    margin = math.sqrt(sum(student_t(tail, freedom) ** 2 * variance for variance, freedom in noises))
     return Ratio(math.exp(logarithm), math.exp(logarithm - margin), math.exp(logarithm + margin))
 
 

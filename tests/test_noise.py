@@ -3,6 +3,7 @@
 import os
 import subprocess
 import time
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -28,8 +29,9 @@ SWEEPS = 400
 class Machine:
     """Each timing is off by 5%, on top of a speed that wanders by as much over a few dozen timings."""
 
-    def __init__(self, seed):
-        self.random, self.drift = np.random.default_rng(seed), 0.0
+    def __init__(self, seed, luck):
+        """Each process is also off by `luck`, for as long as it lives."""
+        self.random, self.drift, self.luck = np.random.default_rng(seed), 0.0, luck
 
     def time(self, speed):
         self.drift = 0.98 * self.drift + self.random.normal(0, 0.01)
@@ -37,9 +39,10 @@ class Machine:
 
     def run(self, cell, speeds, prepared):
         result = Result("ok", machine=prepared.machine)
+        speeds = {key: speed * np.exp(self.random.normal(0, self.luck)) for key, speed in speeds.items()}
         if cell.contenders:
             result.rounds = {key: [] for key in cell.contenders}
-            while not statistics.settled(rounds := list(result.rounds.values())):
+            while not statistics.settled(rounds := list(result.rounds.values()), prepared.machine.kind):
                 for key in statistics.order(cell.contenders, len(rounds[0])):
                     result.rounds[key].append(self.time(speeds[key]))
             return result
@@ -56,7 +59,7 @@ class Machine:
 def winners(tmp_path_factory):
     lab = Lab(tmp_path_factory.mktemp("noise"))
 
-    def simulate(*setups, sweeps=SWEEPS):
+    def simulate(*setups, sweeps=SWEEPS, luck=0):
         """Each setup is a list of overrides and its true speed. Yields each sweep's winner: 0 is the baseline."""
         named = {str(index): {"use": use} for index, (use, _) in enumerate(setups)}
         lab.option("experiment", "listed", {"setups": named}, "# @package _global_\n")
@@ -65,10 +68,8 @@ def winners(tmp_path_factory):
         speeds = dict(zip(ids, [1, *(speed for _, speed in setups)], strict=True))
         exact = dict.fromkeys(ids, Distances([], 0, 0, [], ["w"], [1], [1], [1], [0], []))
         for seed in range(sweeps):
-            machine, evidence = (
-                Machine(seed),
-                Evidence(plan_study(planned.request, planned.prepared, settings), {}, exact),
-            )
+            machine = Machine(seed, luck)
+            evidence = Evidence(plan_study(planned.request, planned.prepared, settings), {}, exact)
             while cells := next_stage(evidence, settings):
                 evidence.study.cells += [cell for cell in cells if cell.contenders]
                 evidence.results |= {cell.id: machine.run(cell, speeds, planned.prepared) for cell in cells}
@@ -77,10 +78,10 @@ def winners(tmp_path_factory):
     return simulate
 
 
-@pytest.mark.parametrize("count", [1, 6])
-def test_identical_setups_beat_the_baseline_in_at_most_1_percent_of_sweeps(winners, count):
+@pytest.mark.parametrize(("count", "luck"), [(1, 0), (6, 0), (3, 0.04)])
+def test_identical_setups_beat_the_baseline_in_at_most_1_percent_of_sweeps(winners, count, luck):
     setups = [([f"budget={100 + index}"], 1) for index in range(count)]
-    assert np.mean([winner != 0 for winner in winners(*setups)]) <= 0.01
+    assert np.mean([winner != 0 for winner in winners(*setups, luck=luck)]) <= 0.01
 
 
 @pytest.mark.parametrize("others", [0, 3])
@@ -100,6 +101,33 @@ def test_a_lead_that_a_shared_cpu_can_fake_is_timed_again(lab, read_as):
     lab.retime(workload.baseline, 1)
     lab.retime(row(workload).id, 1 / read_as)
     assert set(lab.report().awaiting_rematch) == {workload.baseline, row(workload).id}
+
+
+@pytest.fixture(scope="module")
+def close_race(tmp_path_factory):
+    lab = Lab(tmp_path_factory.mktemp("close"))
+    workload = lab.sweep("budget=100")
+    for cell_id in (workload.baseline, row(workload).id):
+        lab.retime(cell_id, 1)
+    lab.manifest.settings.timing.rematch_seconds = 1
+    return lab, row(workload).id
+
+
+@pytest.mark.parametrize(
+    ("gains", "wins"),
+    [([1.02], False), ([2], True), ([1.09, 0.95], False), ([1.15] * 3, True), ([1.04] * statistics.MOST_HEATS, False)],
+)
+def test_heats_go_on_only_while_a_lead_is_passed_over_as_noise(close_race, gains, wins):
+    lab, candidate = close_race
+    evidence, settings = gather(lab.folder, deepcopy(lab.manifest.studies[0])), lab.manifest.settings
+    for gain in gains:
+        (heat,) = next_stage(evidence, settings)
+        evidence.study.cells.append(heat)
+        rounds = {key: [1 / gain if key == candidate else 1] * 4 for key in heat.contenders}
+        evidence.results[heat.id] = Result("ok", rounds=rounds)
+    assert not next_stage(evidence, settings)
+    workload = judge(evidence, settings)
+    assert (workload.winner == candidate, workload.awaiting_rematch) == (wins, [])
 
 
 def test_a_wide_lead_is_timed_again_only_if_a_timing_was_unsteady_or_crowded(lab):

@@ -7,7 +7,7 @@ from sweeper.judge.evidence import Evidence
 from sweeper.records.config.settings import DeviceKind
 from sweeper.records.report import CellReport
 from sweeper.records.results import Speed
-from sweeper.statistics import Ratio
+from sweeper.statistics import Heats, Ratio
 
 # A lead that no unseen noise explains. Work outside a container or virtual machine can halve a CPU's speed.
 FAR = {DeviceKind.cpu: 2.0, DeviceKind.cuda: 1.1}
@@ -17,13 +17,13 @@ MOST_LEADERS = 4
 class Race:
     def __init__(self, evidence: Evidence, baseline: CellReport) -> None:
         self.evidence, self.baseline, self.device = evidence, baseline, evidence.study.prepared.machine.kind
-        self.rounds: dict[str, list[float]] = {}
+        self.heats: dict[str, Heats] = {}
 
     def ratio(self, row: CellReport, other: CellReport) -> Ratio:
         if row is other:
             return Ratio(1, 1, 1)
-        if row.id in self.rounds and other.id in self.rounds:
-            return statistics.paired(self.rounds[row.id], self.rounds[other.id], self.device)
+        if row.id in self.heats and other.id in self.heats:
+            return statistics.paired(self.heats[row.id], self.heats[other.id], self.device)
         first = statistics.speedup(self._speed(row), self._speed(other), self.device)
         shift = _rate(row) / _rate(other) / first.value  # where a rematch has corrected one of them
         return Ratio(shift * first.value, shift * first.low, shift * first.high)
@@ -35,21 +35,27 @@ class Race:
         close = leaders + [row for row in near if row is self.baseline]
         return close if len(close) > 1 else []
 
-    def take_rematch(self, close: list[CellReport]) -> bool:
-        """Correct these cells' speeds by a rematch among them, if there has been one."""
-        held = (self.evidence.result(cell).rounds for cell in reversed(self.evidence.study.cells))
-        rounds = next((rounds for rounds in held if all(row.id in rounds for row in close)), None)
-        if not (close and rounds):
-            return False
-        self.rounds = {row.id: rounds[row.id] for row in close}
+    def take_rematch(self, close: list[CellReport]) -> None:
+        """Correct these cells' speeds by the heats among them, if there have been any."""
+        if not (heats := self.evidence.heats([row.id for row in close])):
+            return
+        self.heats = {row.id: [heat[row.id] for heat in heats] for row in close}
         # The rounds give ratios. Their level is set by the baseline if possible, which keeps other rows right.
         calm = [row for row in close if not self._speed(row).crowded] or close
         anchors = [row for row in calm if row is self.baseline] or calm
-        paces = {row.id: 1 / geometric_mean(rounds[row.id]) for row in close}
+        paces = {row.id: 1 / geometric_mean(map(geometric_mean, self.heats[row.id])) for row in close}
         level = geometric_mean([_rate(row) / paces[row.id] for row in anchors])
         for row in close:
             row.tokens_per_s, row.retimed = level * paces[row.id], True
-        return True
+
+    def needs_heat(self, close: list[CellReport], winner: CellReport | None, min_gain: float) -> bool:
+        """The first heat is always due. Another is due while a worthwhile lead is passed over as noise."""
+        if not self.heats:
+            return bool(close)
+        if not winner or any(row.provisional for row in close):  # twins come first
+            return False
+        passed_over = max(map(_rate, close)) > (1 + min_gain) * _rate(winner)
+        return passed_over and len(self.heats[close[0].id]) < statistics.MOST_HEATS
 
     def _speed(self, row: CellReport) -> Speed:
         speed = self.evidence.results[row.id].speed

@@ -28,7 +28,7 @@ def judge(evidence: Evidence, settings: Settings, controls: Sequence[Evidence] =
 
     race, field = Race(evidence, baseline), selection.qualify(list(rows.values()), baseline, limit_gb)
     close = race.too_close(field)
-    undecided = [] if race.take_rematch(close) else close
+    race.take_rematch(close)
     for row in rows.values():
         row.tokens_per_s_per_gpu = row.tokens_per_s and row.tokens_per_s / row.processes
         alike = (row.device, row.processes) == (baseline.device, baseline.processes)
@@ -36,8 +36,9 @@ def judge(evidence: Evidence, settings: Settings, controls: Sequence[Evidence] =
             ratio = race.ratio(row, baseline)
             row.speedup, row.speedup_interval = ratio.value, (ratio.low, ratio.high)
     winner = selection.choose(field, baseline, settings.select.min_gain, race.ratio)
+    undecided = close if race.needs_heat(close, winner, settings.select.min_gain) else []
     blame(list(rows.values()))
-    compare_repeats(evidence, rows)
+    compare_repeats(evidence, rows, race)
     _add_to_reasons(evidence, rows)
 
     foreign = [row for other in controls for row in assess_all(other, settings).values()]

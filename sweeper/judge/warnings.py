@@ -23,7 +23,7 @@ def warnings(evidence: Evidence, report: WorkloadReport, settings: Settings, bas
     yield from _of_the_check(report, settings.check)
     if report.awaiting_rematch:
         yield (
-            "The leaders are close and were not timed again in turns, so noise may have chosen among them. "
+            "The leaders are close and were not timed again often enough, so noise may have chosen among them. "
             "Resume with timing.rematch_seconds above 0, and with --failed if the rematch failed."
         )
     speeds = ((row, evidence.results[row.id].speed) for row in rows if row.competes and row.tokens_per_s)

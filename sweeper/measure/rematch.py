@@ -1,4 +1,4 @@
-"""Timing close leaders again, in turns on the same devices, so that their drift falls on all of them alike.
+"""One heat of a rematch: close leaders take turns on the same devices, so that drift falls on all of them alike.
 
 Each contender keeps processes of its own, since kernels and patches change a whole process.
 """
@@ -26,7 +26,6 @@ class _Forfeit(Exception):
 
 
 def rematch(job: Job, folder: Folder) -> Result:
-    assert job.cell.timing
     size, announce = job.cell.processes, folder.cell(job.cell.id).phase.write_text
     with ExitStack() as stack:
         contenders = {
@@ -40,20 +39,20 @@ def rematch(job: Job, folder: Folder) -> Result:
             return result.total_s
 
         try:
-            return Result("ok", rounds=_rounds(job.cell.contenders, turn, job.cell.timing.rematch_seconds, announce))
+            return Result("ok", rounds=_rounds(job, turn, announce))
         except _Forfeit as forfeit:
             return forfeit.result
 
 
-def _rounds(
-    cell_ids: list[str], turn: Callable[[str, range], float], most_s: float, announce: Callable[[str], object]
-) -> dict[str, list[float]]:
+def _rounds(job: Job, turn: Callable[[str, range], float], announce: Callable[[str], object]) -> dict[str, list[float]]:
+    assert job.cell.timing
+    cell_ids, device = job.cell.contenders, job.prepared.machine.kind
     announce("warming up")
     length = math.ceil(SHORTEST_TURN_S / min(turn(cell_id, range(1)) for cell_id in cell_ids))
     rounds: dict[str, list[float]] = {cell_id: [] for cell_id in cell_ids}
-    deadline = time.monotonic() + most_s
+    deadline = time.monotonic() + job.cell.timing.rematch_seconds
     done = 0
-    while not statistics.settled(list(rounds.values()), out_of_time=time.monotonic() > deadline):
+    while not statistics.settled(list(rounds.values()), device, out_of_time=time.monotonic() > deadline):
         announce(f"timing round {done + 1}")
         for cell_id in statistics.order(cell_ids, done):
             rounds[cell_id].append(turn(cell_id, range(done * length, (done + 1) * length)))

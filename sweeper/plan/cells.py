@@ -59,13 +59,12 @@ def make_repeat(cell: Cell) -> Cell:
 
 
 def make_rematch(contenders: list[Cell], evidence: Evidence, timing: Timing) -> Cell:
-    """Its id changes if a contender is run again."""
-    results = [evidence.result(cell) for cell in contenders]
-    identity = files.digest(
-        sorted((cell.id, result.total_s, result.startup_s) for cell, result in zip(contenders, results, strict=True))
-    )
+    """Their next heat. Its id changes if a contender is run again."""
+    cell_ids, results = [cell.id for cell in contenders], [evidence.result(cell) for cell in contenders]
+    runs = sorted((key, result.total_s, result.startup_s) for key, result in zip(cell_ids, results, strict=True))
+    identity = files.digest(runs, len(evidence.heats(cell_ids)))
     rematch = Cell(f"rematch-{identity[:8]}", ["rematch"], replace(contenders[0].choice, name=None, when=None), timing)
-    rematch.contenders = [cell.id for cell in contenders]
+    rematch.contenders = cell_ids
     # While it waits, a contender holds no more than the smallest peak among them.
     memories = [result.memory for result in results if result.memory]
     peaks = [memory.allocated_gb for memory in memories]

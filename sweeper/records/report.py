@@ -78,6 +78,7 @@ class CellReport:
     fingerprints: Fingerprints | None = None
     bit_exact: bool | None = None  # whether a deterministic cell's two runs were
     determinism_cost: float | None = None  # the share of speed lost, against the same setup without
+    determinism_cost_interval: tuple[float, float] | None = None
     proofs: list[str] = field(default_factory=list)
     uncovered: list[str] = field(default_factory=list)
     log: str | None = None  # relative to the output folder

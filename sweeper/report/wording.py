@@ -51,13 +51,20 @@ def findings(workload: WorkloadReport) -> Iterator[str]:
             passes = f"it would pass at {' '.join(row.would_pass)}" if row.would_pass else "no tolerance would pass it"
             yield f"Faster but different: {row.label}, at {row.tokens_per_s:,.0f} {workload.unit}/s; {passes}."
         if row.bit_exact is not None:
-            cost = "" if row.determinism_cost is None else f", at {-row.determinism_cost:+.0%} in speed"
-            yield f"{'Bit-exact' if row.bit_exact else 'NOT bit-exact'} in two processes{cost}: {row.label}."
+            exact = "Bit-exact" if row.bit_exact else "NOT bit-exact"
+            yield f"{exact} in two processes{_cost_of_determinism(row)}: {row.label}."
     if winner and (tokens := workload.pays_off_after_tokens):
         minutes = tokens / (winner.tokens_per_s or 1) / 60
         yield f"The winner starts slower, and pays off after {tokens:,.0f} {workload.unit} ({minutes:.1f} min)."
     if winner and winner.uncovered:
         yield f"Of the winner's logic check: {'; '.join(winner.uncovered)}."
+
+
+def _cost_of_determinism(row: CellReport) -> str:
+    if row.determinism_cost is None or not row.determinism_cost_interval:
+        return ""
+    least, most = row.determinism_cost_interval
+    return f", at {-row.determinism_cost:+.0%} in speed ({-most:+.0%} to {-least:+.0%})"
 
 
 def setting(workload: WorkloadReport) -> str:

@@ -46,7 +46,7 @@ class Timing:
     steps: Count | None = None  # in a pass; null: 4 on a GPU, 2 on a CPU
     passes: Annotated[int, Meta(ge=2)] = 2  # after the warm-up; two are the fewest that show the noise
     seconds: NonNegative = 2.0  # quick cells make more passes, to fill this time
-    rematch_seconds: NonNegative = 120.0  # at most, for timing close leaders again; 0 leaves that out
+    rematch_seconds: NonNegative = 120.0  # at most, for each heat of a rematch; 0 leaves that out
 
     @property
     def extent(self) -> tuple[int, float]:
