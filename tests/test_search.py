@@ -29,6 +29,7 @@ class World:
         self.packed, self.fused = draw.uniform(0.75, 0.95), draw.uniform(0.8, 1.05)
         self.liger, self.compiled, self.cudnn = (draw.uniform(0.75, 1.1) for _ in range(3))
         self.fixed_gb, self.gb_a_token = draw.uniform(6, 16), draw.uniform(0.003, 0.007)
+        self.roles = []  # of the cells that have run, in order
 
     def cost(self, packed, fused, layers, cudnn, budget, kept):
         """Seconds a step, and GB."""
@@ -50,6 +51,7 @@ class World:
         return min(seconds for seconds, gb in costs if gb <= limit_gb)
 
     def run(self, cell, evidence, faulty, refused):
+        self.roles.append(cell.roles[0])
         setup = cell.choice.setup
         (seconds, gb), result = self.of(setup), Result("ok", machine=CARD, total_s=60)
         noisy = lambda: seconds * self.random.gauss(1, 0.005)  # noqa: E731
@@ -109,6 +111,14 @@ def test_it_ends_within_3_percent_of_the_best_that_fits_in_few_cells(search, lim
         cells += [cell for cell in report.cells if cell.competes]
     assert len(cells) / 25 < 14  # of a grid of 336
     assert sum(cell.status == "oom" for cell in cells) < 0.02 * len(cells)
+
+
+def test_a_rematch_does_not_send_it_down_another_path(search):
+    for seed in range(10):
+        world = World(seed)
+        world.cudnn, world.compiled = 1, 1.2  # noise alone says whether cuDNN gains, and no later move outruns it
+        search(world, 72)
+        assert "candidate" not in world.roles[world.roles.index("rematch") :], seed
 
 
 def test_the_way_from_baseline_to_winner_multiplies_up_to_the_speedup(search):

@@ -137,9 +137,9 @@ class _Climb:
         return True
 
     def _speed(self, cell: Cell) -> float:
-        """Zero for a cell that could not win."""
-        row = self.rows[cell.id]
-        return (row.tokens_per_s or 0) if row.verdict == "equivalent" and not self._too_large(cell) else 0
+        """Zero for a cell that could not win. As first timed, or each rematch could set off another climb."""
+        speed, sound = self.evidence.result(cell).speed, self.rows[cell.id].verdict == "equivalent"
+        return speed.tokens_per_s if speed and sound and not self._too_large(cell) else 0
 
     def _too_large(self, cell: Cell) -> bool:
         return fitting.too_large(self.rows[cell.id], self.limit_gb)
