@@ -16,8 +16,11 @@ from sweeper.records import files
 from sweeper.records.folder import Folder
 from sweeper.records.report import Report
 
-# A step is smaller than any of these budgets, so all three compute the same micro-batches.
-IDENTICAL = ["device=cpu", "budget=5000,5001", "baseline.budget=5002"]
+# A step is smaller than any of these budgets, so all four compute the same micro-batches.
+IDENTICAL = ["device=cpu", "budget=5000,5001,5002", "baseline.budget=5003"]
+# Nearly all of its time goes into large logits, and so into page faults, whose number is a process's luck.
+FICKLE = ["model=gpt2-124m", "data=shards", "data.max_length=16", "adapter=full", "step_tokens=48"]
+FICKLE += [f"model.shape.{key}" for key in ("hidden_size=24", "num_hidden_layers=2", "num_attention_heads=2")]
 
 
 def come_and_go(seed: int) -> None:
@@ -29,24 +32,26 @@ def come_and_go(seed: int) -> None:
             pass
 
 
-def sweep() -> tuple[bool, float]:
-    """Whether the baseline stayed, and the fastest first timing over the slowest."""
+def sweep(overrides: list[str]) -> bool:
+    """Whether the baseline stayed."""
     with tempfile.TemporaryDirectory() as name:
-        command = [sys.executable, "-m", "sweeper", *IDENTICAL, f"hydra.sweep.dir={name}"]
+        command = [sys.executable, "-m", "sweeper", *overrides, f"hydra.sweep.dir={name}"]
         subprocess.run(command, check=True, capture_output=True)
         folder = Folder(Path(name))
         (workload,) = files.read(folder.path / "report.json", Report).workloads
         first = [folder.cell(row.id).read_result().speed.tokens_per_s for row in workload.cells if row.competes]
-    return workload.winner == workload.baseline, max(first) / min(first)
+        heats = sum(bool(cell.contenders) for cell in folder.read_manifest().cells)
+    print(f"first timings {max(first) / min(first):.2f}x apart; heats: {heats}", flush=True)
+    return workload.winner == workload.baseline
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--sweeps", type=int, default=10)
     parser.add_argument("--busy", action="store_true", help="beside a process that takes a core half of the time")
+    parser.add_argument("--fickle", action="store_true", help="with a workload whose speed differs between processes")
     options = parser.parse_args()
     if options.busy:
         multiprocessing.Process(target=come_and_go, args=(0,), daemon=True).start()
-    stays, spreads = zip(*(sweep() for _ in range(options.sweeps)), strict=True)
-    print(f"the baseline stayed in {sum(stays)} of {options.sweeps} sweeps")
-    print("first timings were apart by", ", ".join(f"{spread:.2f}x" for spread in sorted(spreads)))
+    stays = sum(sweep(IDENTICAL + FICKLE * options.fickle) for _ in range(options.sweeps))
+    print(f"the baseline stayed in {stays} of {options.sweeps} sweeps")

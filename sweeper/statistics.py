@@ -17,7 +17,6 @@ LUCK = {DeviceKind.cpu: 0.05, DeviceKind.cuda: 0.007}
 LUCK_WEIGHT = 2  # in heats, against the scatter that a rematch's heats really show
 
 FEWEST_ROUNDS, MOST_ROUNDS = 4, 60
-MOST_HEATS = 8
 PRECISE = {DeviceKind.cpu: 0.05, DeviceKind.cuda: 0.025}  # a margin past which more rounds of a heat add little
 DECIDED = 0.1  # a lead that needs no more precision
 

@@ -18,7 +18,7 @@ from sweeper.measure.crowding import Crowding
 from sweeper.measure.ranks import Rank
 from sweeper.plan.cells import plan_study
 from sweeper.plan.stages import next_stage
-from sweeper.records.config.settings import Launcher, LauncherKind, Settings
+from sweeper.records.config.settings import Launcher, LauncherKind, Settings, Timing
 from sweeper.records.manifest import Job
 from sweeper.records.results import Distances, Fingerprints, Memory, Result, Speed
 from sweeper.report.gather import gather
@@ -115,7 +115,7 @@ def close_race(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("gains", "wins"),
-    [([1.02], False), ([2], True), ([1.09, 0.95], False), ([1.15] * 3, True), ([1.04] * statistics.MOST_HEATS, False)],
+    [([1.02], False), ([2], True), ([1.09, 0.95], False), ([1.15] * 3, True), ([1.04] * Timing.heats, False)],
 )
 def test_heats_go_on_only_while_a_lead_is_passed_over_as_noise(close_race, gains, wins):
     lab, candidate = close_race

@@ -14,6 +14,9 @@ check:
 baseline:
   precision: bf16
   budget: 16k
+timing:  # the question is not which is fastest
+  heats: 1
+  rematch_seconds: 20
 setups:
   eager:
     use: [precision=bf16, budget=16k]

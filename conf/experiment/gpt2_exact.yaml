@@ -4,6 +4,9 @@ defaults:
   - override /model: gpt2-124m
   - override /data: shards
   - override /adapter: full
+timing:  # the question is not which is fastest
+  heats: 1
+  rematch_seconds: 20
 setups:
   fp32:
     use: [precision=fp32]

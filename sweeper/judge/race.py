@@ -4,7 +4,7 @@ from statistics import geometric_mean
 
 from sweeper import statistics
 from sweeper.judge.evidence import Evidence
-from sweeper.records.config.settings import DeviceKind
+from sweeper.records.config.settings import DeviceKind, Settings
 from sweeper.records.report import CellReport
 from sweeper.records.results import Speed
 from sweeper.statistics import Heats, Ratio
@@ -48,14 +48,14 @@ class Race:
         for row in close:
             row.tokens_per_s, row.retimed = level * paces[row.id], True
 
-    def needs_heat(self, close: list[CellReport], winner: CellReport | None, min_gain: float) -> bool:
+    def needs_heat(self, close: list[CellReport], winner: CellReport | None, settings: Settings) -> bool:
         """The first heat is always due. Another is due while a worthwhile lead is passed over as noise."""
         if not self.heats:
             return bool(close)
         if not winner or any(row.provisional for row in close):  # twins come first
             return False
-        passed_over = max(map(_rate, close)) > (1 + min_gain) * _rate(winner)
-        return passed_over and len(self.heats[close[0].id]) < statistics.MOST_HEATS
+        passed_over = max(map(_rate, close)) > (1 + settings.select.min_gain) * _rate(winner)
+        return passed_over and len(self.heats[close[0].id]) < settings.timing.heats
 
     def _speed(self, row: CellReport) -> Speed:
         speed = self.evidence.results[row.id].speed

@@ -36,7 +36,7 @@ def judge(evidence: Evidence, settings: Settings, controls: Sequence[Evidence] =
             ratio = race.ratio(row, baseline)
             row.speedup, row.speedup_interval = ratio.value, (ratio.low, ratio.high)
     winner = selection.choose(field, baseline, settings.select.min_gain, race.ratio)
-    undecided = close if race.needs_heat(close, winner, settings.select.min_gain) else []
+    undecided = close if race.needs_heat(close, winner, settings) else []
     blame(list(rows.values()))
     compare_repeats(evidence, rows, race)
     _add_to_reasons(evidence, rows)

@@ -47,6 +47,7 @@ class Timing:
     passes: Annotated[int, Meta(ge=2)] = 2  # after the warm-up; two are the fewest that show the noise
     seconds: NonNegative = 2.0  # quick cells make more passes, to fill this time
     rematch_seconds: NonNegative = 120.0  # at most, for each heat of a rematch; 0 leaves that out
+    heats: Count = 8  # at most
 
     @property
     def extent(self) -> tuple[int, float]:
