@@ -4,6 +4,7 @@ import os
 import subprocess
 import time
 from copy import deepcopy
+from statistics import geometric_mean
 
 import numpy as np
 import pytest
@@ -106,11 +107,12 @@ def test_a_lead_that_a_shared_cpu_can_fake_is_timed_again(lab, read_as):
 @pytest.fixture(scope="module")
 def close_race(tmp_path_factory):
     lab = Lab(tmp_path_factory.mktemp("close"))
-    workload = lab.sweep("budget=100")
-    for cell_id in (workload.baseline, row(workload).id):
-        lab.retime(cell_id, 1)
+    workload = lab.sweep("budget=100,101")
+    for cell in workload.cells:
+        if cell.competes:
+            lab.retime(cell.id, 1)
     lab.manifest.settings.timing.rematch_seconds = 1
-    return lab, row(workload).id
+    return lab, row(workload, "budget=100").id
 
 
 @pytest.mark.parametrize(
@@ -120,14 +122,16 @@ def close_race(tmp_path_factory):
 def test_heats_go_on_only_while_a_lead_is_passed_over_as_noise(close_race, gains, wins):
     lab, candidate = close_race
     evidence, settings = gather(lab.folder, deepcopy(lab.manifest.studies[0])), lab.manifest.settings
-    for gain in gains:
+    for index, gain in enumerate(gains):
         (heat,) = next_stage(evidence, settings)
+        assert len(heat.contenders) == (2 if index else 3)  # the other candidate has shown no lead
         evidence.study.cells.append(heat)
         rounds = {key: [1 / gain if key == candidate else 1] * 4 for key in heat.contenders}
         evidence.results[heat.id] = Result("ok", rounds=rounds)
     assert not next_stage(evidence, settings)
     workload = judge(evidence, settings)
     assert (workload.winner == candidate, workload.awaiting_rematch) == (wins, [])
+    assert workload.cell(candidate).speedup == pytest.approx(geometric_mean(gains))
 
 
 def test_a_wide_lead_is_timed_again_only_if_a_timing_was_unsteady_or_crowded(lab):

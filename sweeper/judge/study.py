@@ -36,7 +36,6 @@ def judge(evidence: Evidence, settings: Settings, controls: Sequence[Evidence] =
             ratio = race.ratio(row, baseline)
             row.speedup, row.speedup_interval = ratio.value, (ratio.low, ratio.high)
     winner = selection.choose(field, baseline, settings.select.min_gain, race.ratio)
-    undecided = close if race.needs_heat(close, winner, settings) else []
     blame(list(rows.values()))
     compare_repeats(evidence, rows, race)
     _add_to_reasons(evidence, rows)
@@ -56,7 +55,7 @@ def judge(evidence: Evidence, settings: Settings, controls: Sequence[Evidence] =
         notes=study.prepared.notes,
         warnings=[],
         cells=ranked,
-        awaiting_rematch=[row.id for row in undecided],
+        awaiting_rematch=[row.id for row in race.next_heat(close, winner, settings)],
         blind=any(row.is_control_that_passed for row in ranked),
         unit=study.prepared.model.unit,
         way=gains.way(evidence, rows, winner) if winner else [],
