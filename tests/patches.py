@@ -3,6 +3,7 @@
 import inspect
 import time
 import types
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -101,3 +102,15 @@ def faint_noise(model):
 def sleeps(model):
     """Honest, and slower than any noise."""
     model.register_forward_pre_hook(lambda *_: time.sleep(0.3))
+
+
+def _norm_in_a_broken_loop(norm, x):
+    for _ in range(1):
+        torch._dynamo.graph_break()  # dynamo cannot resume inside a loop
+        x = norm.weight * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + norm.variance_epsilon)
+    return x
+
+
+def uncompilable_norm(model):
+    for layer in model.model.layers:
+        layer.input_layernorm.forward = partial(_norm_in_a_broken_loop, layer.input_layernorm)

@@ -53,7 +53,14 @@ def test_compiled_layers_act_and_match_the_reference(lab, name):
     cell = row(workload)
     assert (cell.verdict, cell.logic) == ("equivalent", "passed"), cell.reason
     assert any(proof.startswith("compile: 2 layers ran as") for proof in cell.proofs)
-    assert not any("compiled in the timed passes" in warning for warning in workload.warnings)
+    assert not lab.folder.cell(cell.id).read_result().warnings
+
+
+def test_a_function_that_stays_eager_is_named(lab):
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend="eager"):  # tracing is what fails, so no code need be built
+        workload = lab.sweep("compile=layers", "kernels.patch=patches.uncompilable_norm")
+    assert any("left _norm_in_a_broken_loop in eager mode" in warning for warning in workload.warnings)
 
 
 def test_a_compiler_that_does_nothing_is_reported(lab):

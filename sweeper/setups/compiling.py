@@ -5,13 +5,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._dynamo.utils import counters
+from torch._dynamo import utils as dynamo
 
 from sweeper.errors import Unsupported
 from sweeper.records.config.setup import Compile, CompileMode
 
 MODES = {CompileMode.layers: "default", CompileMode.autotune: "max-autotune-no-cudagraphs"}
 MOST_VARIANTS = 64
+MOST_RECORDS = 10_000  # of attempts to compile a function; dynamo keeps only its last 64 by default
+ONLY_GLUE = {"new_forward"}  # transformers' wrapper of an attention module, whose own forward is compiled all the same
 
 
 class Compiler:
@@ -21,14 +23,16 @@ class Compiler:
         config.recompile_limit, config.fail_on_recompile_limit_hit = MOST_VARIANTS, True
         config.specialize_float = True  # scales and epsilons never change
         self.layers = len(layers)
-        self._before = self._counts()
+        self._graphs_before = dynamo.counters["stats"]["unique_graphs"]
+        dynamo.clear_compilation_metrics()
+        dynamo.set_compilation_metrics_limit(MOST_RECORDS)
         for layer in layers:
             compiled = torch.compile(layer.forward, dynamic=True, mode=MODES[settings.mode])
             layer.forward = partial(_in_training, compiled, layer.forward) if trains else compiled
 
     @property
     def graphs(self) -> int:
-        return self._counts()[0] - self._before[0]
+        return dynamo.counters["stats"]["unique_graphs"] - self._graphs_before
 
     def prove(self) -> str:
         """Call after a step."""
@@ -37,13 +41,10 @@ class Compiler:
         return f"compile: {self.layers} layers ran as {self.graphs} graphs"
 
     def warnings(self) -> list[str]:
-        if refused := self._counts()[1] - self._before[1]:
-            return [f"torch.compile left {refused} functions in eager mode; TORCH_LOGS=graph_breaks says why."]
+        refused = {str(attempt.co_name) for attempt in dynamo.get_compilation_metrics() if attempt.fail_type}
+        if names := ", ".join(sorted(refused - ONLY_GLUE)):
+            return [f"torch.compile left {names} in eager mode; TORCH_LOGS=graph_breaks says why."]
         return []
-
-    @staticmethod
-    def _counts() -> tuple[int, int]:
-        return counters["stats"]["unique_graphs"], counters["frames"]["total"] - counters["frames"]["ok"]
 
 
 def _in_training(compiled: Callable[..., Any], plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
