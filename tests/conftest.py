@@ -7,6 +7,7 @@ from hypothesis import settings
 
 # Two test processes and their workers share the cores; more threads only fight over them.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # scalar code builds sooner, and these models are tiny
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["HF_MODULES_CACHE"] = tempfile.mkdtemp(prefix="sweeper-tests-")
 

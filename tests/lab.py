@@ -47,6 +47,7 @@ SHAPES = {
     "moe": DENSE | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
     "granite": SMALL | {"model_type": "granite", "intermediate_size": 48, "logits_scaling": 3.0},
 }
+COMPOSED = {}  # Hydra's work, shared between labs with the same options
 
 
 class InProcess:
@@ -83,7 +84,9 @@ class Lab:
         (self.conf / group / f"{name}.yaml").write_text(header + json.dumps(content))
 
     def ask(self, *overrides):
+        options = frozenset((path.relative_to(self.conf), path.read_bytes()) for path in self.conf.glob("*/*.yaml"))
         with composing(str(self.conf)) as composer:
+            composer._known = COMPOSED.setdefault(options, {})
             return requests.read(list(overrides), composer)
 
     def plan(self, *overrides):

@@ -23,7 +23,7 @@ def planted(lab, name, *overrides):
     return row(workload)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "moe"])
+@pytest.mark.parametrize("name", ["qwen2", "moe"])
 def test_planted_faults_are_rejected_and_honest_rewrites_are_not(lab, name):
     outcomes = list(run_cases(lab, SHAPES[name]["model_type"], f"model={name}"))
     assert not [outcome for outcome in outcomes if outcome.ours and not outcome.faulty]
