@@ -41,8 +41,9 @@ def sweep(overrides: list[str]) -> bool:
         (workload,) = files.read(folder.path / "report.json", Report).workloads
         first = [folder.cell(row.id).read_result().speed.tokens_per_s for row in workload.cells if row.competes]
         heats = sum(bool(cell.contenders) for cell in folder.read_manifest().cells)
-    print(f"first timings {max(first) / min(first):.2f}x apart; heats: {heats}", flush=True)
-    return workload.winner == workload.baseline
+    stayed = workload.winner == workload.baseline
+    print(f"first timings {max(first) / min(first):.2f}x apart; heats: {heats}; baseline stayed: {stayed}", flush=True)
+    return stayed
 
 
 if __name__ == "__main__":
