@@ -36,3 +36,15 @@ def test_other_nodes_are_another_place():
         return sbatch.cluster(Settings(launcher=Launcher(LauncherKind.slurm, **launcher)))
 
     assert place(constraint="a100") == place(constraint="a100", time_min=5) != place(constraint="h100")
+
+
+def test_a_later_stage_takes_up_what_an_older_sweep_left_in_the_folder(lab):
+    """As when the folder has served another workload in between, and its manifest lists that one's cells."""
+    grid = "model=llama", "baseline.precision=bf16", "precision=bf16"
+    first, folder = lab.sweep(*grid), lab.folder
+    results = {path: path.read_bytes() for path in folder.path.glob("cells/*/result.json")}
+    assert any("twin" in cell.roles for cell in first.cells)
+    lab.plan(*grid)
+    lab.folder = folder
+    assert lab.finish() == first
+    assert results == {path: path.read_bytes() for path in folder.path.glob("cells/*/result.json")}

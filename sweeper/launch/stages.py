@@ -7,8 +7,9 @@ from pathlib import Path
 from sweeper.plan.cells import carry_over
 from sweeper.plan.stages import next_stage
 from sweeper.records import files
+from sweeper.records.config.settings import Settings
 from sweeper.records.folder import Folder
-from sweeper.records.manifest import Cell, Job, Manifest
+from sweeper.records.manifest import Cell, Job, Manifest, Study
 from sweeper.records.results import INTERRUPTED, UNFINISHED, Result, Status
 from sweeper.report.gather import gather
 
@@ -17,9 +18,8 @@ def keep_earlier_cells(folder: Folder, manifest: Manifest) -> None:
     """Finished cells of the folder's last sweep stay in the report, if they are of a workload that it still has."""
 
     def holds(cell: Cell) -> bool:
-        result = folder.cell(cell.id).read_result()
         same_timing = not cell.timing or cell.timing.extent == manifest.settings.timing.extent
-        return bool(result and result.status not in UNFINISHED and same_timing and not is_stale(result))
+        return same_timing and _is_finished(folder, cell)
 
     earlier = {study.prepared.id: study.cells for study in folder.read_manifest().studies}
     for study in manifest.studies:
@@ -49,10 +49,7 @@ def stage(folder: Folder, manifest: Manifest) -> list[str]:
     jobs = _retries(folder, manifest)
     if not jobs:
         for study in manifest.studies:
-            cells = next_stage(gather(folder, study), manifest.settings)
-            assert not any(folder.cell(cell.id).result.exists() for cell in cells), "a stage would repeat for ever"
-            known = {cell.id for cell in study.cells}
-            study.cells += [cell for cell in cells if cell.id not in known]
+            cells = _next_to_run(folder, study, manifest.settings)
             jobs += [Job(cell, study.prepared, manifest.cwd, study.cells[0].id) for cell in cells]
         files.write(folder.manifest, manifest)
     for job in jobs:
@@ -60,6 +57,25 @@ def stage(folder: Folder, manifest: Manifest) -> list[str]:
             folder.set_aside(job.cell.id)
         files.write(folder.cell(job.cell.id).config, job)
     return [job.cell.id for job in jobs]
+
+
+def _next_to_run(folder: Folder, study: Study, settings: Settings) -> list[Cell]:
+    """New cells join the study. An older sweep into this folder may have finished some of them already."""
+    while True:
+        cells, known = next_stage(gather(folder, study), settings), {cell.id for cell in study.cells}
+        new = [cell for cell in cells if cell.id not in known]
+        study.cells += new
+        for cell in new:
+            if folder.cell(cell.id).path.exists() and not _is_finished(folder, cell):
+                folder.set_aside(cell.id)
+        if not (finished := {cell.id for cell in cells if folder.cell(cell.id).result.exists()}):
+            return cells
+        assert not finished & known, "a stage would repeat for ever"
+
+
+def _is_finished(folder: Folder, cell: Cell) -> bool:
+    result = folder.cell(cell.id).read_result()
+    return bool(result and result.status not in UNFINISHED and not is_stale(result))
 
 
 def _retries(folder: Folder, manifest: Manifest) -> list[Job]:
