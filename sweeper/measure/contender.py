@@ -1,6 +1,6 @@
 """One process of one cell in a rematch."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ class Contender:
     def __init__(self, job: Job, steps: list[list[Any]], rank: Rank, park: bool) -> None:
         """With `park`, it waits for its turns in the host's memory."""
         self.job, self.steps, self.rank, self.park = job, steps, rank, park
-        self.parked: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
+        self.away = False
 
     @cached_property
     def stopwatch(self) -> Stopwatch:
@@ -30,19 +30,26 @@ class Contender:
         stopwatch.time(self.steps)
         return stopwatch
 
+    @cached_property
+    def berths(self) -> list[tuple[torch.UntypedStorage, torch.UntypedStorage]]:
+        """Each storage, and its place on the host. Pinned and kept: fresh pages would take seconds a turn."""
+        training = self.stopwatch.training
+        on_host = partial(torch.empty, dtype=torch.uint8, pin_memory=training.recipe.device.type == "cuda")
+        return [(storage, on_host(storage.nbytes()).untyped_storage()) for storage in _storages(training)]
+
     def take_turn(self, indices: range) -> Result:
         stopwatch, steps = self.stopwatch, [self.steps[index % len(self.steps)] for index in indices]
-        while self.parked:
-            storage, copy = self.parked.pop()
-            storage.resize_(copy.nbytes())
-            storage.copy_(copy)
+        for storage, berth in self.berths if self.away else ():
+            storage.resize_(berth.nbytes())
+            storage.copy_(berth)
         if stopwatch.training.recipe.device.type == "cuda":
             stopwatch.time(steps[:1])  # takes back the memory that was given up
         seconds = sum(stopwatch.time(steps))
         # The tensors stay and their storage goes: DDP would lose its hooks on a weight that changed device.
-        for storage in _storages(stopwatch.training) if self.park else ():
-            self.parked.append((storage, torch.UntypedStorage(storage.nbytes()).copy_(storage)))
+        for storage, berth in self.berths if self.park else ():
+            berth.copy_(storage)
             storage.resize_(0)
+        self.away = self.park
         torch.cuda.empty_cache()
         return Result("ok", total_s=seconds)
 
