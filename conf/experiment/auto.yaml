@@ -1,5 +1,7 @@
 # @package _global_
 # Search for the fastest setup. Needs only model= and data=; search.minutes=N sets an allowance.
+timing:
+  steps: 2  # enough to climb by; close leaders have a rematch
 search:
   # Each move is tried on the leader so far. Those that usually buy most come first.
   # A move's later forms are tried only if the earlier ones cannot run, or are not equivalent.
