@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sweeper.errors import Unsupported
 from sweeper.records.config.setup import Setup
+from sweeper.setups import tuning
 from sweeper.setups.batching import BOUNDS, Bounds
 from sweeper.setups.stand_ins import StandIns
 
@@ -92,7 +93,9 @@ def _gated_norm(norm: Any, fla: StandIns, x: Tensor, gate: Tensor) -> Tensor:
 def _from_fla(kernel: str) -> Any:
     if not (home := next(filter(find_spec, FLA_MODULES[kernel]), None)):
         raise Unsupported(f"this release of fla keeps {kernel} elsewhere; try fla-core 0.6, or kernels.fla=false")
-    return getattr(import_module(home), kernel)
+    module = import_module(home)
+    tuning.hasten("fla")
+    return getattr(module, kernel)
 
 
 def _bounds(tensor: Tensor, options: dict[str, Any]) -> Bounds | None:
