@@ -48,6 +48,13 @@ class Attention:
         if self.by_bounds and getattr(model.config.get_text_config(), "attention_chunk_size", None):
             raise Unsupported("chunked attention needs a mask; try attention=flex")
 
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """For the model's forward pass."""
+        if self.backend is Backend.flex:  # under 128 tokens it would take its decoding kernel, which may not compile
+            return {"kernel_options": {"BACKEND": "TRITON"}}
+        return {ATTEND: self} if self.by_bounds else {}
+
     @contextmanager
     def traceable(self, model: Any) -> Iterator[None]:
         """Flex compiles itself, which fails under a trace, so eager stands in there."""

@@ -14,7 +14,7 @@ from sweeper.records.config.setup import Fusion, Layout, LoraPath
 from sweeper.records.config.workload import AdapterKind, Workload
 from sweeper.records.examples import Example
 from sweeper.setups import batching, fp8, kernels, lora, loss, patch, recurrent
-from sweeper.setups.attention import ATTEND, Attention
+from sweeper.setups.attention import Attention
 from sweeper.setups.head import Head
 from sweeper.setups.layers import decoder_layers
 from sweeper.setups.recipe import Recipe
@@ -71,7 +71,7 @@ class CausalLM(Task):
 
     def probe(self, recipe: Recipe) -> None:
         inputs = self.lay_out([Example.all_labelled(np.arange(PROBE_TOKENS))]).inputs
-        with self.attention.traceable(recipe.model), recipe.trace:
+        with self.attention.traceable(recipe.model), lora.finding_siblings(recipe.model, recipe.proofs), recipe.trace:
             recipe.model(**inputs, use_cache=False)
         recipe.proofs.append(self.attention.prove(recipe.trace, bool(self.setup.kernels.patch)))
 
@@ -92,13 +92,12 @@ class CausalLM(Task):
         else:
             masked = self.with_mask or self.setup.batching.layout is Layout.fixed
             batch, lengths = batching.pad(examples, self.device, masked), [max(lengths)] * len(lengths)
+        batch.inputs |= self.attention.keywords
         if self.setup.packed or self.attention.by_bounds:
             batch.inputs[batching.BOUNDS] = batching.Bounds(lengths, self.device)
-        if self.attention.by_bounds:
-            batch.inputs[ATTEND] = self.attention
-            # Without this, transformers builds a mask of tokens x tokens, which only a patch could need.
-            if self.setup.packed and not self.setup.kernels.patch:
-                batch.inputs["attention_mask"] = torch.ones_like(batch.inputs["input_ids"])
+        # Without this, transformers builds a mask of tokens x tokens, which only a patch could need.
+        if self.attention.by_bounds and self.setup.packed and not self.setup.kernels.patch:
+            batch.inputs["attention_mask"] = torch.ones_like(batch.inputs["input_ids"])
         return batch
 
     def real_rows(self, examples: list[Example]) -> NDArray[np.int64]:
