@@ -75,6 +75,31 @@ def test_the_fused_loss_trains_the_head_too(lab, overrides):
     assert (cell.verdict, cell.logic) == ("equivalent", "passed"), cell.reason
 
 
+@pytest.mark.parametrize("upset", ["nothing", "input", "scale", "adapter"])
+def test_lora_layers_compute_as_one_only_while_that_is_right(lab, upset):
+    def outputs_and_gradients(fusion):
+        training, _ = lab.build("model=qwen2", f"fusion={fusion}")
+        attention = training.recipe.model.model.layers[0].self_attn
+        x = torch.linspace(-1, 1, 96).view(1, 3, 32).requires_grad_()
+        attention.k_proj.scale_layer(3 if upset == "scale" else 1)
+        attention.k_proj.enable_adapters(upset != "adapter")
+        outputs = attention.q_proj(x), attention.k_proj(2 * x if upset == "input" else x), attention.v_proj(x)
+        torch.cat(outputs, -1).sin().sum().backward()
+        gradients = [weight.grad for weight in attention.parameters() if weight.grad is not None]
+        return training.recipe.proofs, [*outputs, x.grad, *gradients]
+
+    (proofs, fused), (_, plain) = map(outputs_and_gradients, ("lora", "none"))
+    assert any("4 groups of LoRA layers share an input" in proof for proof in proofs)
+    torch.testing.assert_close(fused, plain)
+
+
+def test_flas_kernels_are_not_tuned_on_the_probe(lab, monkeypatch):
+    monkeypatch.setattr(recurrent, "_from_fla", lambda kernel: pytest.fail(f"{kernel} ran"))
+    training, steps = lab.build("model=qwen3.5", "batching=packed", "kernels=fla")
+    with pytest.raises(pytest.fail.Exception, match="causal_conv1d ran"):
+        training.backward([steps.later])
+
+
 def test_state_that_crosses_packed_examples_is_found(lab, monkeypatch):
     monkeypatch.setattr(recurrent, "_bounds", lambda *_: None)
     cell = row(lab.sweep("model=qwen3.5", "batching=packed"))

@@ -29,7 +29,7 @@ def reads_size(x, NB: tl.constexpr, BLOCK: tl.constexpr):
 def built_by_each_timing(monkeypatch, tmp_path):
     built, counts = [], []
 
-    def time(launch, quantiles):
+    def time(launch, quantiles, warmup, rep):
         launch()
         counts.append(len(built))
         return [1.0] * len(quantiles)
@@ -43,10 +43,10 @@ def built_by_each_timing(monkeypatch, tmp_path):
     return counts
 
 
-def test_a_kernel_is_tuned_for_two_sizes_and_compiled_before_it_is_timed(built_by_each_timing):
+def test_a_kernel_is_tuned_for_one_size_and_compiled_before_it_is_timed(built_by_each_timing):
     for size in range(1, 9):
         ignores_size.run(torch.zeros(128), NB=size, grid=(1,), warmup=True)
-    assert built_by_each_timing == [3, 3, 3, 6, 6, 6]
+    assert built_by_each_timing == [3, 3, 3]
 
 
 def test_a_size_that_the_kernel_reads_is_left_as_it_is(built_by_each_timing):

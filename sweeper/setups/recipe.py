@@ -33,6 +33,7 @@ class Recipe:
         precision.cast(model, setup.precision, device, frozen_too=not narrow)
         if narrow:
             widen_on_use(model, device)
+        self.stand_ins.probing = True
         task.apply(self)
         precision.cast(model, setup.precision, device, frozen_too=False)
         if narrow:
@@ -40,6 +41,7 @@ class Recipe:
         self.trace = Trace()
         with self.autocast(), torch.no_grad():
             task.probe(self)
+        self.stand_ins.probing = False
         self.proofs.append(precision.prove(setup.precision, self.trace, device))
         per_layer = sum(weight.numel() for weight in task.layers(model)[0].parameters())
         self.busy_tokens = int(BUSY_WORK / max(1, per_layer)) if device.type == "cuda" else 0

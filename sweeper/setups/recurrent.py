@@ -61,7 +61,7 @@ def _delta_rule(plain: Any, fla: StandIns | None, *qkv: Tensor, g: Tensor, beta:
             query, key = query.repeat_interleave(groups, dim=2), key.repeat_interleave(groups, dim=2)
         return _from_fla("chunk_gated_delta_rule")(query, key, value, g, beta, **normalise, **_for_fla(bounds))[0]
 
-    return fla.run("fla's delta rule", kernel, stand_in, *qkv, g, beta) if fla else stand_in(*qkv, g, beta), None
+    return fla.run_tuned("fla's delta rule", kernel, stand_in, *qkv, g, beta) if fla else stand_in(*qkv, g, beta), None
 
 
 def _convolution(
@@ -79,14 +79,14 @@ def _convolution(
             output.register_hook(Tensor.contiguous)
         return output.mT
 
-    return fla.run("fla's convolution", kernel, stand_in, x, weight) if fla and bounds else stand_in(x, weight)
+    return fla.run_tuned("fla's convolution", kernel, stand_in, x, weight) if fla and bounds else stand_in(x, weight)
 
 
 def _gated_norm(norm: Any, fla: StandIns, x: Tensor, gate: Tensor) -> Tensor:
     def kernel(x: Tensor, gate: Tensor) -> Tensor:
         return _from_fla("rms_norm_gated")(x, gate, norm.weight, None, norm.activation, eps=norm.variance_epsilon)
 
-    return fla.run("fla's gated norm", kernel, partial(type(norm).forward, norm), x, gate)
+    return fla.run_tuned("fla's gated norm", kernel, partial(type(norm).forward, norm), x, gate)
 
 
 @cache

@@ -9,7 +9,7 @@ Kernel = Callable[..., torch.Tensor]
 
 class StandIns:
     def __init__(self) -> None:
-        self.watching = False
+        self.probing = self.watching = False
         self.errors: dict[str, float] = {}  # the worst of each kernel's output and gradients, relative
         self._calls: dict[str, tuple[Kernel, Kernel, list[torch.Tensor]]] = {}
 
@@ -18,6 +18,10 @@ class StandIns:
         if self.watching and name not in self._calls:
             self._calls[name] = real, stand_in, [tensor.detach().clone() for tensor in inputs]
         return real(*inputs)
+
+    def run_tuned(self, name: str, real: Kernel, stand_in: Kernel, *inputs: torch.Tensor) -> torch.Tensor:
+        """For a kernel that is tuned for good on its first input, which a probe's few tokens must not be."""
+        return stand_in(*inputs) if self.probing else self.run(name, real, stand_in, *inputs)
 
     def compare(self) -> None:
         """Each kernel's first call since the last comparison."""

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 SIZE_CLASS = "NB"  # fla tunes again for each value of this argument, which grows by one every 1,024 or 2,048 tokens
-LARGE = 2
+WARM_UP_MS, TIMED_MS = 2, 10  # for each configuration; Triton takes 25 and 100
 
 
 def hasten(package: str) -> None:
@@ -23,8 +23,9 @@ def hasten(package: str) -> None:
             kernel = kernel.fn  # past its heuristics
         if isinstance(kernel, Autotuner) and "_bench" not in vars(kernel):
             kernel._bench = partial(_compile_together, kernel, kernel._bench)
+            kernel.do_bench = _time_briefly
             if SIZE_CLASS in kernel.keys and not _reads(kernel.base_fn, SIZE_CLASS):
-                kernel.run = partial(_in_two_sizes, kernel.run)
+                kernel.run = partial(_in_one_size, kernel.run)
 
 
 def _compile_together(tuner: Any, bench: Callable[..., Any], *args: Any, config: Any, **options: Any) -> Any:
@@ -39,9 +40,16 @@ def _compile_together(tuner: Any, bench: Callable[..., Any], *args: Any, config:
     return bench(*args, config=config, **options)
 
 
-def _in_two_sizes(run: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def _time_briefly(launch: Callable[[], object], **options: Any) -> Any:
+    from triton.runtime import driver
+
+    return driver.active.get_benchmarker()(launch, warmup=WARM_UP_MS, rep=TIMED_MS, **options)
+
+
+def _in_one_size(run: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """A cell's first micro-batch holds its longest example, so that is the size that is tuned for."""
     if SIZE_CLASS in options:
-        options[SIZE_CLASS] = min(options[SIZE_CLASS], LARGE)
+        options[SIZE_CLASS] = 0
     return run(*args, **options)
 
 
