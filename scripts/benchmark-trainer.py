@@ -23,7 +23,7 @@ from sweeper.workloads.adapter import add_adapter, seed_trainable
 from sweeper.workloads.model import load_model
 
 # Examples a batch, and whether layers are checkpointed. Without that, only one example fits in 80 GB.
-STOCK = [(4, True), (8, True), (1, False)]
+STOCK = [(2, True), (4, True), (8, True), (1, False)]
 LONGEST_EPOCH_S = 16
 
 folder = Folder(Path(sys.argv[1]))

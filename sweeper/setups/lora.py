@@ -113,9 +113,8 @@ def _outputs(layers: list[FusedLinear], x: Tensor, name: str) -> list[Tensor]:
         base = layer.base_layer
         tensors += [base.weight, base.bias, layer.lora_A[name].weight, layer.lora_B[name].weight]
     rows = x.reshape(-1, x.shape[-1]).to(tensors[0].dtype)
-    return [
-        output.view(*x.shape[:-1], output.shape[1]) for output in _Sums.apply(rows, layers[0].scaling[name], *tensors)
-    ]
+    outputs = _Sums.apply(rows, layers[0].scaling[name], *tensors)
+    return [output.view(*x.shape[:-1], output.shape[1]) for output in outputs]
 
 
 class _Sums(torch.autograd.Function):
