@@ -16,8 +16,8 @@ from sweeper.setups.widening import as_stored, widen_on_use
 from sweeper.workloads.task import Loss, Task
 
 # Tokens times a layer's weights, below which a GPU finishes the layer before Python has queued the next.
-# Fitted on an H100: about 4,600 tokens for the 100 million of a Qwen3-4B layer.
-BUSY_WORK = 4.7e11
+# On an H100 that is 4,500 to 7,000 tokens for the 100 million of a Qwen3-4B layer, by the host's processor.
+BUSY_WORK = 5.6e11
 
 
 class Recipe:
