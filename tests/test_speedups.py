@@ -100,6 +100,17 @@ def test_flas_kernels_are_not_tuned_on_the_probe(lab, monkeypatch):
         training.backward([steps.later])
 
 
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gpt2"])
+def test_a_packed_step_reads_no_value_back_from_the_device(lab, name):
+    """Each such read would make Python wait for the GPU, and then the GPU for Python."""
+    training, steps = lab.build(f"model={name}", "batching=packed", "fusion=all", "checkpointing=none")
+    with torch.profiler.profile() as profiler:
+        training.backward([steps.later])
+    operations = {event.name for event in profiler.events()}
+    assert "aten::mm" in operations
+    assert not operations & {"aten::is_nonzero", "aten::nonzero", "aten::equal"}
+
+
 def test_state_that_crosses_packed_examples_is_found(lab, monkeypatch):
     monkeypatch.setattr(recurrent, "_bounds", lambda *_: None)
     cell = row(lab.sweep("model=qwen3.5", "batching=packed"))

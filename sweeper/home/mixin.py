@@ -14,6 +14,7 @@ from sweeper.errors import BadInput
 from sweeper.home.api import WinnerOrPath, apply, load_winner
 from sweeper.records.arguments import precision_arguments
 from sweeper.records.report import Winner
+from sweeper.setups.recipe import backward_on_this_thread
 
 UNDERSTOOD = {"input_ids", "labels", "attention_mask", "position_ids", "length", "seq_idx", "token_type_ids"}
 BOUNDARIES = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}  # position_ids say the same
@@ -65,7 +66,8 @@ class WinnerMixin(Trainer):
             for batch in batches:
                 batch.step_labels = int(labels)
         for batch in batches:
-            self.accelerator.backward(share := self.applied.loss(batch))
+            with backward_on_this_thread():
+                self.accelerator.backward(share := self.applied.loss(batch))
             total += share.detach()
         if processes > 1:  # the loss does not go through DDP's forward pass, so DDP exchanges nothing
             _add_up_gradients(self.model)

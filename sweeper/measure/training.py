@@ -11,7 +11,7 @@ from sweeper.measure.optimizers import make_optimizers
 from sweeper.records.config.setup import Strategy
 from sweeper.records.config.workload import Optimizer
 from sweeper.setups import precision
-from sweeper.setups.recipe import Recipe
+from sweeper.setups.recipe import Recipe, backward_on_this_thread
 from sweeper.workloads.adapter import trainable
 from sweeper.workloads.task import Loss
 
@@ -94,7 +94,8 @@ class Training:
     def _backward(self, batch: MicroBatch, terms: int, detailed: bool, last: bool) -> Loss:
         loss = self.recipe.loss(batch, terms, detailed)
         if loss.share.requires_grad:  # otherwise every gradient is missing, and the check says so
-            self.scaler.scale(loss.share).backward()
+            with backward_on_this_thread():
+                self.scaler.scale(loss.share).backward()
         return loss
 
     def _with_gradients(self) -> list[torch.optim.Optimizer]:

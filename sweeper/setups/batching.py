@@ -60,6 +60,14 @@ def pack(examples: list[Example], device: torch.device) -> Batch:
     return batch
 
 
+def placeholder_mask(tokens: int, device: torch.device) -> torch.Tensor:
+    """For attention that goes by bounds, and reads no mask. It takes one byte.
+
+    transformers passes a 4-D mask on unread. Any other it would inspect, which waits for the GPU, or fill out.
+    """
+    return torch.ones((), dtype=torch.bool, device=device).expand(1, 1, tokens, tokens)
+
+
 def real_tokens(examples: list[Example]) -> NDArray[np.bool_]:
     """Of a padded batch."""
     lengths = np.array([len(example) for example in examples])

@@ -95,9 +95,8 @@ class CausalLM(Task):
         batch.inputs |= self.attention.keywords
         if self.setup.packed or self.attention.by_bounds:
             batch.inputs[batching.BOUNDS] = batching.Bounds(lengths, self.device)
-        # Without this, transformers builds a mask of tokens x tokens, which only a patch could need.
-        if self.attention.by_bounds and self.setup.packed and not self.setup.kernels.patch:
-            batch.inputs["attention_mask"] = torch.ones_like(batch.inputs["input_ids"])
+        if self.attention.by_bounds and self.setup.packed and not self.setup.kernels.patch:  # a patch may read a mask
+            batch.inputs["attention_mask"] = batching.placeholder_mask(sum(lengths), self.device)
         return batch
 
     def real_rows(self, examples: list[Example]) -> NDArray[np.int64]:

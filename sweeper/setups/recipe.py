@@ -1,7 +1,7 @@
 """A whole setup on one model. The order in which options are applied is written here and in the task's `apply`."""
 
 import math
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -93,3 +93,8 @@ class Recipe:
         if self.setup.kernels.patch:
             with as_stored(self.model):
                 self.proofs.append(patch.apply(self.model, self.setup.kernels.patch))
+
+
+def backward_on_this_thread() -> AbstractContextManager[None]:
+    """On autograd's own thread, Python runs 5% slower, and cuDNN plans a recomputed layer's attention again."""
+    return torch.autograd.set_multithreading_enabled(False)
