@@ -2,7 +2,8 @@
 
     .venv/bin/python scripts/benchmark-trainer.py DIR
 
-Each is an ordinary `Trainer.train()` over the examples that the sweep timed.
+Each is an ordinary `Trainer.train()` over the examples that the sweep timed, shuffled. The winner is first timed again
+as its cell was, since hosts differ.
 """
 
 import gc
@@ -16,6 +17,8 @@ from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback, Train
 
 import sweeper
 from sweeper.data.byte_tokenizer import byte_tokenizer
+from sweeper.measure.building import build
+from sweeper.measure.timing import Stopwatch
 from sweeper.records.arguments import precision_arguments
 from sweeper.records.folder import Folder
 from sweeper.setups import precision
@@ -23,8 +26,8 @@ from sweeper.workloads.adapter import add_adapter, seed_trainable
 from sweeper.workloads.model import load_model
 
 # Examples a batch, and whether layers are checkpointed. Without that, only one example fits in 80 GB.
-STOCK = [(2, True), (4, True), (8, True), (1, False)]
-LONGEST_EPOCH_S = 16
+STOCK = [(4, True), (1, False), (8, True), (2, True)]
+LONGEST_EPOCH_S = 25
 
 folder = Folder(Path(sys.argv[1]))
 winner, prepared = sweeper.load_winner(folder.path), folder.read_manifest().studies[0].prepared
@@ -43,7 +46,8 @@ class Clock(TrainerCallback):
         self.hook = model.register_forward_pre_hook(self.count, with_kwargs=True)
 
     def count(self, model, args, inputs):
-        self.tokens += inputs["attention_mask"].sum() if "attention_mask" in inputs else inputs["input_ids"].numel()
+        mask = inputs.get("attention_mask")
+        self.tokens += mask.sum() if mask is not None and mask.ndim == 2 else inputs["input_ids"].numel()
 
     def on_epoch_begin(self, *_, **__):
         self.start, self.tokens = None, 0
@@ -55,7 +59,8 @@ class Clock(TrainerCallback):
         control.should_epoch_stop = time.perf_counter() - self.start > LONGEST_EPOCH_S
 
     def on_epoch_end(self, *_, **__):
-        self.tokens_per_s = int(self.tokens) / (time.perf_counter() - self.start)  # int() waits for the GPU
+        torch.get_device_module(device).synchronize()
+        self.tokens_per_s = int(self.tokens) / (time.perf_counter() - self.start)
 
 
 def new_model():
@@ -67,8 +72,13 @@ def new_model():
     return model
 
 
-def last_epoch(kind, model, size, epochs=1, **arguments):
-    """Steps are as large as the sweep's."""
+def as_a_cell():
+    job = folder.cell(winner.cell).read_job()
+    return Stopwatch(build(job)[0]).measure(steps, job.cell.timing, announce=len).tokens_per_s
+
+
+def last_epoch(kind, model, size, epochs=1, copies=1, **arguments):
+    """Steps are as large as the sweep's, on average."""
     arguments |= precision_arguments(winner.setup) | {"per_device_train_batch_size": size, "num_train_epochs": epochs}
     arguments["gradient_accumulation_steps"] = -(-len(rows) // (size * len(steps)))
     arguments |= {"dataloader_num_workers": 2, "dataloader_prefetch_factor": 16}
@@ -76,14 +86,15 @@ def last_epoch(kind, model, size, epochs=1, **arguments):
     quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
     with tempfile.TemporaryDirectory() as out:
         args = TrainingArguments(out, learning_rate=1e-5, use_cpu=device.type == "cpu", **quiet, **arguments)
-        kind(model, args, DataCollatorForSeq2Seq(tokenizer), rows, callbacks=[clock := Clock(model)]).train()
+        kind(model, args, DataCollatorForSeq2Seq(tokenizer), rows * copies, callbacks=[clock := Clock(model)]).train()
     clock.hook.remove()
     return clock.tokens_per_s
 
 
-print(f"the winner, as reported: {winner.tokens_per_s:,.0f} tokens/s")
-mixed = last_epoch(sweeper.with_winner(Trainer, winner), new_model(), size=4, epochs=2)
-print(f"Trainer with the mixin: {mixed:,.0f} tokens/s, {mixed / winner.tokens_per_s:.0%} of that")
+here = as_a_cell()
+print(f"the winner: {winner.tokens_per_s:,.0f} tokens/s as reported, and {here:,.0f} here")
+mixed = last_epoch(sweeper.with_winner(Trainer, winner), new_model(), size=3, epochs=2, copies=2)
+print(f"with the mixin: {mixed:,.0f} tokens/s, or {mixed / winner.tokens_per_s:.1%} and {mixed / here:.1%} of those")
 
 model, best = new_model(), 0.0
 depth = model.config.num_hidden_layers
