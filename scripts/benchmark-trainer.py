@@ -65,6 +65,7 @@ class Clock(TrainerCallback):
 
 def new_model():
     gc.collect()
+    torch.cuda.empty_cache()  # or the new weights would be strewn over the last model's blocks, and pin them
     model = load_model(winner.workload, prepared.model.folder, device)
     add_adapter(model, winner.workload.adapter)
     precision.cast(model, winner.setup.precision, device, frozen_too=True)
