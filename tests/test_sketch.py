@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from sweeper.judge import distances
 from sweeper.measure.sketch import checksum, sketch
-from sweeper.records.sketches import BUCKETS
+from sweeper.records.sketches import BUCKETS, Sketches
 from sweeper.workloads import noise
 
 CPU = torch.device("cpu")
@@ -69,3 +70,12 @@ def test_checksum_sees_one_bit_and_a_swap():
     swapped[[0, 1]] = tensor[[1, 0]]
     assert checksum({"t": tensor}, CPU) == checksum({"t": tensor.clone()}, CPU)
     assert len({checksum({"t": values}, CPU) for values in (tensor, flipped, swapped)}) == 3
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-19, 1, 1e25])
+def test_distances_hold_at_any_scale_that_fp32_can(scale):
+    def of(*values):
+        return Sketches(1.0, np.ones(1), {"w": np.float32(scale) * np.array(values, np.float32)}, {"w": 2})
+
+    found = distances.measure(of(3, 4.5), of(3, 4), [])
+    assert (found.norms[0] / scale, found.gaps[0] / scale) == pytest.approx((5, 0.5), rel=1e-5)

@@ -12,8 +12,10 @@ from sweeper.records.results import Distances
 from sweeper.records.sketches import Sketches, Vector
 
 LOSS = "the loss"
+SAFE_SQUARES = 1e-25, 1e35  # a sum in this range has lost nothing to fp32's underflow or overflow
 
 
+@np.errstate(all="ignore")
 def measure(cell: Sketches, reference: Sketches, between: list[str]) -> Distances:
     """A gradient that one side lacks counts as zeros."""
     sizes = cell.sizes | reference.sizes
@@ -57,12 +59,14 @@ def without(distances: Distances, patterns: list[str]) -> Distances:
 
 
 def _gradient(sketches: Sketches, name: str, size: int) -> Vector:
-    return sketches.gradients[name].astype(np.float64) if sketches.sizes.get(name) == size else np.zeros(1)
+    return sketches.gradients[name] if sketches.sizes.get(name) == size else np.zeros(1)
 
 
 def _norm(vector: Vector) -> float:
-    wide = vector.astype(np.float64, copy=False)
-    return math.sqrt(wide @ wide)
+    """Widened only if need be, and then without BLAS, whose threads would spin on."""
+    if vector.dtype == np.float32 and SAFE_SQUARES[0] < (square := vector.dot(vector)) < SAFE_SQUARES[1]:
+        return math.sqrt(square)
+    return math.sqrt(np.square(vector, dtype=np.float64).sum())
 
 
 def _relative(own: Vector, truth: Vector) -> float:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Self
 
@@ -38,7 +39,9 @@ class Sketches:
     def read(cls, path: Path) -> Self:
         with safe_open(path, framework="numpy") as file:
             sizes = json.loads(file.metadata()["sizes"])
-            cuts = np.cumsum([min(size, BUCKETS) for size in sizes.values()])[:-1]
-            gradients = dict(zip(sizes, np.split(file.get_tensor("gradients"), cuts), strict=True))
-            loss, token_losses, outputs = map(file.get_tensor, ("loss", "token_losses", "outputs"))
-            return cls(float(loss[0]), token_losses, gradients, sizes, outputs)
+            loss, token_losses, outputs, flat = map(file.get_tensor, ("loss", "token_losses", "outputs", "gradients"))
+        ends = list(accumulate((min(size, BUCKETS) for size in sizes.values()), initial=0))
+        if ends[-1] != len(flat):
+            raise ValueError(f"its tensors should have {ends[-1]} values, and have {len(flat)}")
+        gradients = {name: flat[start:end] for name, (start, end) in zip(sizes, pairwise(ends), strict=True)}
+        return cls(float(loss[0]), token_losses, gradients, sizes, outputs)
