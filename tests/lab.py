@@ -85,8 +85,7 @@ class Lab:
 
     def ask(self, *overrides):
         options = frozenset((path.relative_to(self.conf), path.read_bytes()) for path in self.conf.glob("*/*.yaml"))
-        with composing(str(self.conf)) as composer:
-            composer._known = COMPOSED.setdefault(options, {})
+        with composing(str(self.conf), COMPOSED.setdefault(options, {})) as composer:
             return requests.read(list(overrides), composer)
 
     def plan(self, *overrides):

@@ -56,6 +56,12 @@ def test_a_slower_cell_is_a_regression_only_past_the_threshold(original, copy, c
     assert compare(copy, "--threshold", "0.7")[0] == compare(copy)[0] == 0
 
 
+def test_a_crowded_timing_is_marked_and_does_not_let_a_regression_pass(original, copy, compare):
+    retime(copy, original[1].winner, 1.25, crowded=True)
+    status, change = compare(copy, "--threshold", "0.05")
+    assert (status, [cell["regression"] for cell in change["cells"] if cell["crowded"]]) == (1, ["60% slower"])
+
+
 def test_a_lost_verdict_is_a_regression_and_an_upgrade_is_named(original, copy, compare):
     place = copy.cell(original[1].winner)
     place.result.write_text('{"status": "crashed"}')

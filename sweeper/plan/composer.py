@@ -16,6 +16,8 @@ from sweeper.plan.explain import explained, refuse_strangers
 from sweeper.plan.options import CONF, Options
 from sweeper.records.config.root import Config
 
+Known = dict[tuple[str, ...], DictConfig]  # by overrides
+
 
 @dataclass
 class Composed:
@@ -24,10 +26,11 @@ class Composed:
 
 
 class Composer:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, known: Known | None = None) -> None:
+        """Hydra takes a fifth of a second each time, so composers with the same options can share what is `known`."""
         self.options = options
         self._always = [f"hydra.searchpath=[{quote(f'file://{options.config_dir}')}]"] if options.config_dir else []
-        self._known: dict[tuple[str, ...], DictConfig] = {}  # Hydra takes a fifth of a second each time
+        self._known = {} if known is None else known
 
     def raw(self, overrides: list[str]) -> DictConfig:
         """With the `hydra` node, and not yet resolved."""
@@ -56,10 +59,10 @@ class Composer:
 
 
 @contextmanager
-def composing(config_dir: str | None = None) -> Iterator[Composer]:
+def composing(config_dir: str | None = None, known: Known | None = None) -> Iterator[Composer]:
     ConfigStore.instance().store("schema", Config)
     with initialize_config_dir(str(CONF), version_base="1.3"):
-        yield Composer(Options(config_dir))
+        yield Composer(Options(config_dir), known)
 
 
 def quote(text: str) -> str:

@@ -23,6 +23,7 @@ class CellChange:
     memory_ratio: float | None = None
     grad_distance: float | None = None  # relative; only where weights and examples agree
     regression: str | None = None
+    crowded: bool = False  # other work took the cores during either timing
 
 
 @dataclass

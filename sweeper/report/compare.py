@@ -96,6 +96,7 @@ def _measure(cell: CellChange, before: Side, after: Side) -> None:
     if old.speed and new.speed:
         ratio = statistics.speedup(new.speed, old.speed, after.report.machine.kind)
         cell.speed_ratio, cell.speed_interval = ratio.value, (ratio.low, ratio.high)
+        cell.crowded = old.speed.crowded or new.speed.crowded
     if old.memory and new.memory:
         cell.memory_ratio = new.memory.allocated_gb / old.memory.allocated_gb
     was, now = cell.before.fingerprints, cell.after.fingerprints

@@ -108,6 +108,7 @@ def change(cell: CellChange) -> list[str]:
     if cell.speed_ratio and cell.speed_interval:
         low, high = cell.speed_interval
         speed = f"{cell.speed_ratio - 1:+.1%} ({low - 1:+.1%} to {high - 1:+.1%})"
+        speed += ", but other work took the cores" * cell.crowded
     rates, memory = both(lambda row: figure(row.tokens_per_s, ",.0f")), both(lambda row: gigabytes(row.peak_memory_gb))
     return [cell.label, rates, speed, memory, figure(cell.grad_distance, ".2g"), both(standing), cell.regression or ""]
 
