@@ -15,6 +15,7 @@ baseline:
   precision: bf16
   budget: 16k
 timing:  # the question is not which is fastest
+  steps: 1
   heats: 1
   rematch_seconds: 20
 setups:
