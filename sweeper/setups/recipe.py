@@ -96,5 +96,5 @@ class Recipe:
 
 
 def backward_on_this_thread() -> AbstractContextManager[None]:
-    """On autograd's own thread, Python runs 5% slower, and cuDNN plans a recomputed layer's attention again."""
+    """Handing it to autograd's own thread costs the host up to 5% more time a micro-batch."""
     return torch.autograd.set_multithreading_enabled(False)
