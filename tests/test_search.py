@@ -6,10 +6,11 @@ from functools import cache, partial
 from itertools import product
 
 import pytest
-from lab import Lab, row
+from lab import InProcess, Lab, row
 
 from sweeper.judge.evidence import Evidence
 from sweeper.judge.study import judge
+from sweeper.launch.stages import stage
 from sweeper.plan.cells import plan_study
 from sweeper.plan.stages import next_stage
 from sweeper.records.config.settings import DeviceKind, Select
@@ -139,6 +140,15 @@ def test_a_leader_that_fails_its_twin_does_not_win(search):
     assert any("every cell with kernels=liger-all fails" in (cell.reason or "") for cell in report.cells)
 
 
+def test_an_early_move_that_fails_its_twin_costs_one_wasted_climb_and_no_more(search):
+    world = World(0)
+    _, winner = search(world, 72, faulty=lambda setup: setup.fusion.lora is LoraPath.fused)
+    assert winner.fusion.lora is not LoraPath.fused
+    assert winner.checkpointing.mode is CheckpointMode.partial
+    assert world.roles.count("candidate") <= 2 * 7 + 3  # two climbs, and the move's lesser forms
+    assert world.roles.count("rematch") <= 2
+
+
 @pytest.fixture
 def kind_world():
     world = World(1)
@@ -184,3 +194,16 @@ def test_a_real_search_skips_what_cannot_run_here(lab):
     assert {cell.status for cell in workload.cells} == {"ok"}
     assert row(workload, "batching=packed", "checkpointing=full").verdict == "equivalent"
     assert any("checkpointing=partial" in cell.overrides for cell in workload.cells)
+
+
+@pytest.mark.parametrize(("crowded", "runs"), [((), 1), (("candidate",), 3), (("baseline", "candidate"), 1)])
+def test_a_move_is_timed_again_if_other_work_came_since_its_parent(lab, crowded, runs):
+    lab.plan("+experiment=auto", "search.moves=[[batching\\=packed]]", "launcher.retries=2")
+    ran = []
+    while cell_ids := stage(lab.folder, lab.manifest):
+        InProcess(lab.folder).submit(cell_ids)
+        for cell in lab.manifest.cells:
+            if cell.id in cell_ids and cell.competes:
+                lab.retime(cell.id, 1, crowded=cell.roles[0] in crowded)
+                ran.append(cell.roles[0])
+    assert ran == ["baseline", *["candidate"] * runs]

@@ -82,9 +82,17 @@ def _retries(folder: Folder, manifest: Manifest) -> list[Job]:
     jobs = []
     for cell in manifest.cells:
         place = folder.cell(cell.id)
-        if (result := place.read_result()) and result.status in INTERRUPTED:
+        if (result := place.read_result()) and (result.status in INTERRUPTED or _would_mislead(folder, cell, result)):
             job = place.read_job()
             if job.attempt <= manifest.settings.launcher.retries:
                 job.attempt += 1
                 jobs.append(job)
     return jobs
+
+
+def _would_mislead(folder: Folder, cell: Cell, result: Result) -> bool:
+    """A search would turn down a move that was crowded while its parent was not, and all that builds on it."""
+    if not (cell.parent and result.speed and result.speed.crowded):
+        return False
+    parent = folder.cell(cell.parent).read_result()
+    return bool(parent and parent.speed and not parent.speed.crowded)

@@ -26,7 +26,14 @@ def next_stage(evidence: Evidence, settings: Settings) -> list[Cell]:
     if study.request.control_of:
         return twins
     report = judge(evidence, settings)
-    return search.next_cells(evidence, report, settings) or _last_checks(evidence, report, settings, twins)
+    moves = search.next_cells(evidence, report, settings)
+    # A searched cell that failed its twin may have the fault from any move before it. From then on no cell is
+    # climbed from, and no rematch is held for it, until its own twin has run.
+    if any(cell.parent and rows[cell.id].logic == "failed" for cell in study.cells):
+        leaders = {cell.parent for cell in moves} or [row.id for row in report.cells if row.provisional][:1]
+        if first := _twins([cell for cell in study.cells if cell.id in leaders], rows, evidence):
+            return first
+    return moves or _last_checks(evidence, report, settings, twins)
 
 
 def _last_checks(evidence: Evidence, report: WorkloadReport, settings: Settings, twins: list[Cell]) -> list[Cell]:

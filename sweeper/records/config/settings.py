@@ -64,7 +64,7 @@ class LauncherKind(StrEnum):
 class Launcher:
     kind: LauncherKind = LauncherKind.local
     timeout_s: Positive = 3600
-    retries: Whole = 2  # of a cell that was preempted or lost
+    retries: Whole = 2  # of a cell that was preempted or lost, or a search's move that was crowded
     # The rest is for SLURM.
     detach: bool = False
     partition: str | None = None
