@@ -1,6 +1,5 @@
 """The arithmetic that a language model's step cannot do without. Padding and recomputation are not counted."""
 
-from collections import Counter
 from typing import Any
 
 from sweeper.records.examples import Example
@@ -24,17 +23,20 @@ def step_flops(model: Any, examples: list[Example]) -> float:
         # A product each for the forward pass and the input's gradient, and a third only for a weight that trains.
         used = weight.numel() * (chosen / len(weight) if chosen and weight.ndim == 3 and weight.shape[1] > 1 else 1)
         total += (6 if weight.requires_grad else 4) * used * (labels if weight in head else tokens)
+    return total + sum(_attention_flops(layer, index, examples) for index, layer in enumerate(config.per_layer_config))
 
-    width = config.num_attention_heads * (
-        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    )
-    window = getattr(config, "sliding_window", None)
-    usual = "sliding_attention" if window else "full_attention"
-    for kind, layers in Counter(getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers).items():
-        if kind in ("full_attention", "sliding_attention"):  # two products forward and four backward
-            reach = window if kind == "sliding_attention" else None
-            total += 12 * width * layers * sum(_pairs(len(example), reach) for example in examples)
-    return total
+
+def _attention_flops(config: Any, index: int, examples: list[Example]) -> int:
+    """`config` is the layer's own: Gemma 4's heads are twice as wide in some layers as in others."""
+    window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+    reach = {"full_attention": None, "hybrid": None, "sliding_attention": window, "hybrid_sliding": window}
+    kind = kinds[index] if kinds else "sliding_attention"
+    if kind not in reach or not (heads := getattr(config, "num_attention_heads", None)):
+        return 0
+    usual = getattr(config, "head_dim", None) or config.hidden_size // heads
+    width = heads * sum(getattr(config, key, None) or usual for key in ("qk_head_dim", "v_head_dim"))
+    # Scores and values each take one product forward and two backward.
+    return 6 * width * sum(_pairs(len(example), reach[kind]) for example in examples)
 
 
 def _pairs(length: int, window: int | None) -> int:
