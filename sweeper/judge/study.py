@@ -13,6 +13,7 @@ from sweeper.judge.warnings import warnings
 from sweeper.records.config.root import Condition
 from sweeper.records.config.settings import Settings
 from sweeper.records.report import CellReport, WorkloadReport
+from sweeper.records.results import UNFINISHED
 
 DEFAULT_MEMORY_SHARE = 0.9
 QUIET = ("ok", "unsupported", "skipped")  # a helping cell is listed only if it went wrong
@@ -68,9 +69,14 @@ def judge(evidence: Evidence, settings: Settings, controls: Sequence[Evidence] =
 def assess_all(evidence: Evidence, settings: Settings) -> dict[str, CellReport]:
     names = labels(evidence.study)
     rows = {cell.id: assess(cell, names[cell.id], evidence, settings.check) for cell in evidence.study.cells}
+    reference = rows[evidence.study.cells[0].id]
+    unrouted = evidence.study.prepared.model.experts and reference.status not in ("ok", "pending", *UNFINISHED)
     for cell in evidence.study.cells:
         row = rows[cell.id]
-        if row.status == "pending" and cell.after and (why := _unmet(cell.choice.when, rows[cell.after])):
+        if row.status == "pending" and unrouted:
+            row.status = "skipped"
+            row.reason = f"it needs the routing of the reference, which has no result ({reference.status})"
+        elif row.status == "pending" and cell.after and (why := _unmet(cell.choice.when, rows[cell.after])):
             row.status, row.reason = "skipped", why
     return rows
 
