@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from sweeper.errors import Unsupported
+from sweeper.workloads.model import is_router
 
 ALIGNMENT = 16  # of both of a weight's sides
 
@@ -14,7 +15,7 @@ def apply(layers: list[nn.Module]) -> str:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     def takes(module: nn.Module, name: str) -> bool:
-        linear = isinstance(module, nn.Linear) and "lora_" not in name
+        linear = isinstance(module, nn.Linear) and "lora_" not in name and not is_router(module)
         return linear and not any(side % ALIGNMENT for side in module.weight.shape)  # type: ignore[union-attr]
 
     if torch.cuda.get_device_capability() < (8, 9):

@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from sweeper.errors import BadInput, summary, unknown
 from sweeper.records.config.workload import Adapter, AdapterKind
 from sweeper.workloads import noise
+from sweeper.workloads.model import is_router
 
 LORA_A_STD = 0.02
 
@@ -17,22 +18,28 @@ def add_adapter(model: Any, adapter: Adapter) -> None:
     if adapter.kind is AdapterKind.full:
         return
     modules = dict(model.named_modules())
+    routers = [name for name, module in modules.items() if is_router(module)]
+    linear = {name for name, module in modules.items() if isinstance(module, torch.nn.Linear | Conv1D)}
+    choices = sorted({name.rpartition(".")[2] for name in linear.difference(routers)})
     # PEFT is content if any one target matches.
     for target in adapter.targets:
-        if not any(f".{name}".endswith(f".{target}") for name in modules):
-            layers = (name for name, module in modules.items() if isinstance(module, torch.nn.Linear | Conv1D))
-            raise unknown("adapter target", target, sorted({name.rpartition(".")[2] for name in layers}))
+        if not (matches := {name for name in modules if f".{name}".endswith(f".{target}")}):
+            raise unknown("adapter target", target, choices)
+        if matches.intersection(routers):
+            raise BadInput(f"The adapter target '{target}' is a router of experts, which cannot take LoRA.")
     config = LoraConfig(
         r=adapter.rank,
         lora_alpha=adapter.alpha,
         lora_dropout=adapter.dropout,
         target_modules=adapter.targets or "all-linear",
+        exclude_modules=routers or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in modules.values()),
     )
     try:
         inject_adapter_in_model(config, model)
     except ValueError as error:
-        raise BadInput(f"LoRA cannot be added to this model: {summary(error)}") from error
+        advice = f"Choose layers with adapter.targets, from: {', '.join(choices)}"
+        raise BadInput(f"LoRA cannot be added to this model: {summary(error)}\n{advice}") from error
 
 
 def trainable(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:

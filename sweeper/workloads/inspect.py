@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoTokenizer
 
 from sweeper.data.byte_tokenizer import byte_tokenizer
 from sweeper.errors import BadInput, summary
@@ -20,18 +20,39 @@ def inspect_model(workload: Workload, folder: Path | None) -> ModelFacts:
     location = str(folder) if folder else None
     name = workload.model.path or "model.shape"
     try:
-        model = skeleton(workload.model, load_config(workload, location))
+        config = load_config(workload, location)
+        _refuse_unfit(name, config)
+        model = skeleton(workload.model, config)
+        facts = _facts(model, folder)
     except BadInput:
         raise
     except Exception as error:  # config validation raises classes of its own, which vary by version
         if folder and not workload.model.trust_remote_code and _has_own_code(folder):
             raise BadInput(f"{name} needs to run its own code. To allow it: model.trust_remote_code=true") from None
         raise BadInput(f"{name} is not a causal language model that can be built: {summary(error)}") from error
-    config = model.config.get_text_config()
-    if getattr(model.config, "quantization_config", None):
+    with torch.device("meta"):
+        add_adapter(model, workload.adapter)  # refuses targets that the model lacks
+    return facts
+
+
+def _refuse_unfit(name: str, config: Any) -> None:
+    """transformers builds a "causal" model of an encoder too, and of half of an encoder-decoder."""
+    text, advice = config.get_text_config(), "Give it its own loss with task._target_."
+    if getattr(config, "quantization_config", None):
         raise BadInput(f"{name} is quantised, so it has no fp32 reference. Use the unquantised checkpoint.")
-    facts = ModelFacts(
-        folder=location,
+    if config.is_encoder_decoder:
+        raise BadInput(f"{name} is an encoder-decoder, not a causal language model. {advice}")
+    decodes = getattr(text, "is_decoder", False) or getattr(text, "causal", False)
+    encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not decodes
+    both_ways = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    if encoder or both_ways or not getattr(text, "is_causal", True):
+        raise BadInput(f"{name} is not a causal language model: its tokens see those that follow. {advice}")
+
+
+def _facts(model: Any, folder: Path | None) -> ModelFacts:
+    config = model.config.get_text_config()
+    return ModelFacts(
+        folder=str(folder) if folder else None,
         stamp=_stamp(folder),
         parameters=sum(weight.numel() for weight in model.parameters()),
         layers=config.num_hidden_layers,
@@ -43,9 +64,6 @@ def inspect_model(workload: Workload, folder: Path | None) -> ModelFacts:
         linear_attention=has_linear_attention(model),
         experts=any(name.endswith(".experts") for name, _ in model.named_modules()),
     )
-    with torch.device("meta"):
-        add_adapter(model, workload.adapter)  # refuses targets that the model lacks
-    return facts
 
 
 def load_tokenizer(workload: Workload, folder: Path | None) -> Any:

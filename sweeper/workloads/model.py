@@ -41,6 +41,11 @@ def has_linear_attention(model: Any) -> bool:
     return "linear_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ())
 
 
+def is_router(module: nn.Module) -> bool:
+    """Some routers are linear layers by class, yet return their choices. What wraps or replaces one breaks it."""
+    return isinstance(module, nn.Linear) and type(module).__name__.endswith("Router")
+
+
 def load_model(workload: Workload, folder: str | None, device: torch.device) -> Any:
     """The model as stored, in train mode. Of a multimodal checkpoint, the text tower.
 

@@ -36,7 +36,7 @@ class Adapter:
     rank: Count = 32
     alpha: Positive = 64
     dropout: Share = 0.0
-    targets: list[str] = field(default_factory=list)  # empty: every linear layer but the head
+    targets: list[str] = field(default_factory=list)  # empty: every linear layer but the head and routers
 
 
 class OptimizerKind(StrEnum):
