@@ -39,6 +39,7 @@ def refused(tmp_path, monkeypatch, capfd):
         ("device=cpu,cuda", ["takes one value"]),
         ("baseline.kernel=liger", ["baseline.kernels"]),
         ("+experiment=ladder budget=2k", ["sets budget itself"]),
+        ("+setups.mine.use=[budget\\=2k]", ["+setups={mine:{use:["]),
         ("bf16", ["'bf16' is not an override"]),
         ("data=missing.jsonl", ["missing.jsonl does not exist"]),
         ("model=no-such/model", ["'no-such/model'", "Presets: ", "tiny"]),

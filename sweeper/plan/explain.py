@@ -36,6 +36,8 @@ def _explain(error: Exception) -> BadInput:
     if isinstance(parent, DictConfig) and re.match(r"Key '.*' (is )?not in", problem):
         prefix = key[: key.rfind(".") + 1]
         return unknown("key", key, [f"{prefix}{name!s}" for name in parent if name != "hydra"])
+    if "subclass of NamedSetup" in problem:  # Hydra cannot add one key by key
+        return BadInput(f"Give {key} whole, under setups or controls: \"+setups={{{key}:{{use:['kernels=liger']}}}}\".")
     return BadInput(f"Bad value for {key}: {problem}.")
 
 
