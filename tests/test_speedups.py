@@ -100,6 +100,23 @@ def test_flas_kernels_are_not_tuned_on_the_probe(lab, monkeypatch):
         training.backward([steps.later])
 
 
+def test_fla_gets_a_padded_batch_as_one_row_with_the_same_bounds_in_every_layer(monkeypatch):
+    calls = []
+
+    def kernel(query, key, value, *_, cu_seqlens, cu_seqlens_cpu, **__):
+        calls.append((value.shape[:2], cu_seqlens, cu_seqlens_cpu))
+        return [value * 2]
+
+    monkeypatch.setattr(recurrent, "_from_fla", lambda _: kernel)
+    x, gate = torch.randn(3, 5, 2, 4), torch.randn(3, 5, 2)
+    for _ in range(2):
+        assert torch.equal(recurrent._delta_rule(None, StandIns(), x, x, x, g=gate, beta=gate)[0], x * 2)
+    (shape, *first), (_, *second) = calls
+    assert shape == (1, 15)
+    assert [offsets.tolist() for offsets in first] == [[0, 5, 10, 15]] * 2
+    assert list(map(id, first)) == list(map(id, second))
+
+
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gpt2"])
 def test_a_packed_step_reads_no_value_back_from_the_device(lab, name):
     """Each such read would make Python wait for the GPU, and then the GPU for Python."""

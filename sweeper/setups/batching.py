@@ -27,8 +27,12 @@ class Bounds:
         return [0, *accumulate(self.lengths)]
 
     @cached_property
+    def host_offsets(self) -> torch.Tensor:
+        return torch.tensor(self.starts, dtype=torch.int32, device="cpu")
+
+    @cached_property
     def offsets(self) -> torch.Tensor:
-        return send(np.array(self.starts, dtype=np.int32), self.device)
+        return send(self.host_offsets.numpy(), self.device)
 
 
 @dataclass

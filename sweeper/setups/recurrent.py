@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from functools import cache, partial, update_wrapper
+from functools import cache, lru_cache, partial, update_wrapper
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -59,7 +59,10 @@ def _delta_rule(plain: Any, fla: StandIns | None, *qkv: Tensor, g: Tensor, beta:
     def kernel(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor) -> Tensor:
         if (groups := value.shape[2] // query.shape[2]) > 1:
             query, key = query.repeat_interleave(groups, dim=2), key.repeat_interleave(groups, dim=2)
-        return _from_fla("chunk_gated_delta_rule")(query, key, value, g, beta, **normalise, **_for_fla(bounds))[0]
+        # A padded batch goes as one row too, or fla would compile again for each number of rows.
+        apart = _for_fla(bounds or _equal_rows(*value.shape[:2], value.device))
+        row = (tensor.flatten(0, 1)[None] for tensor in (query, key, value, g, beta))
+        return _from_fla("chunk_gated_delta_rule")(*row, **normalise, **apart)[0].view(value.shape)
 
     return fla.run_tuned("fla's delta rule", kernel, stand_in, *qkv, g, beta) if fla else stand_in(*qkv, g, beta), None
 
@@ -74,6 +77,7 @@ def _convolution(
         return torch.cat([plain(part, weight, own_bias, activation) for part in _split(x, bounds, dim=2)], dim=2)
 
     def kernel(x: Tensor, weight: Tensor) -> Tensor:
+        assert bounds
         output = _from_fla("causal_conv1d")(x.mT, weight, bias, activation=activation, **_for_fla(bounds))[0]
         if output.requires_grad:  # fla 0.4.2 reads this gradient as if it were contiguous
             output.register_hook(Tensor.contiguous)
@@ -107,5 +111,11 @@ def _split(tensor: Tensor, bounds: Bounds | None, dim: int) -> tuple[Tensor, ...
     return tensor.split(bounds.lengths, dim) if bounds else (tensor,)
 
 
-def _for_fla(bounds: Bounds | None) -> dict[str, Tensor]:
-    return {"cu_seqlens": bounds.offsets} if bounds else {}
+@lru_cache(maxsize=1)  # fla makes its indices once for all layers if they bring the very same tensors
+def _equal_rows(rows: int, length: int, device: torch.device) -> Bounds:
+    return Bounds([length] * rows, device)
+
+
+def _for_fla(bounds: Bounds) -> dict[str, Tensor]:
+    """Without the host's copy it would read the device's, and wait for the GPU."""
+    return {"cu_seqlens": bounds.offsets, "cu_seqlens_cpu": bounds.host_offsets}
