@@ -14,7 +14,7 @@ from sweeper.launch.stages import stage
 from sweeper.plan.cells import plan_study
 from sweeper.plan.stages import next_stage
 from sweeper.records.config.settings import DeviceKind, Select
-from sweeper.records.config.setup import Backend, CheckpointMode, Dtype, LigerKernel, LoraPath
+from sweeper.records.config.setup import Backend, Budget, CheckpointMode, Dtype, LigerKernel, LoraPath
 from sweeper.records.machine import Machine
 from sweeper.records.results import Distances, Fingerprints, Memory, Result, Speed
 
@@ -31,6 +31,7 @@ class World:
         self.liger, self.compiled, self.cudnn = (draw.uniform(0.75, 1.1) for _ in range(3))
         self.fixed_gb, self.gb_a_token = draw.uniform(6, 16), draw.uniform(0.003, 0.007)
         self.roles = []  # of the cells that have run, in order
+        self.timed, self.rematches, self.resting_gb = [], [], None
 
     def cost(self, packed, fused, layers, cudnn, budget, kept):
         """Seconds a step, and GB."""
@@ -57,6 +58,7 @@ class World:
         (seconds, gb), result = self.of(setup), Result("ok", machine=CARD, total_s=60)
         noisy = lambda: seconds * self.random.gauss(1, 0.005)  # noqa: E731
         if cell.contenders:
+            self.rematches.append(cell)
             setups = {other.id: other.choice.setup for other in evidence.study.cells}
             result.rounds = {
                 key: [self.of(setups[key])[0] * self.random.gauss(1, 0.005) for _ in range(4)]
@@ -71,7 +73,9 @@ class World:
             error = (0.01 if faulty(setup) else 1e-6) if setup.precision.dtype is Dtype.fp32 else 0.05
             evidence.distances[cell.id] = Distances([], 0, 0, [], ["w"], [1], [1], [1], [error], [])
             if cell.timing:
-                result.speed, result.memory = Speed([1000], [seconds], [[noisy()], [noisy()]], 0), Memory(gb, gb)
+                self.timed.append(setup)
+                result.speed = Speed([1000], [seconds], [[noisy()], [noisy()]], 0)
+                result.memory = Memory(gb, gb, resting_gb=self.resting_gb)
         evidence.results[cell.id] = result
 
 
@@ -112,6 +116,24 @@ def test_it_ends_within_3_percent_of_the_best_that_fits_in_few_cells(search, lim
         cells += [cell for cell in report.cells if cell.competes]
     assert len(cells) / 25 < 14  # of a grid of 336
     assert sum(cell.status == "oom" for cell in cells) < 0.02 * len(cells)
+
+
+def test_under_a_tight_limit_it_runs_no_cell_that_cannot_gain(search):
+    for seed in range(10):
+        world = World(seed)
+        search(world, 24)
+        shared = [setup for setup in world.timed if setup.checkpointing.threshold]
+        assert all(setup.threshold_tokens >= setup.budget_tokens / 10 for setup in shared), seed
+        for setup in shared:  # a micro-batch of just the kept tokens needs less
+            assert world.of(replace(setup, budget=Budget(setup.threshold_tokens)))[1] <= 24, seed
+
+
+@pytest.mark.parametrize(("resting_gb", "park"), [(9, False), (None, True)])
+def test_contenders_wait_on_the_host_only_if_the_card_cannot_hold_them(search, kind_world, resting_gb, park):
+    kind_world.fixed_gb, kind_world.gb_a_token, kind_world.resting_gb = 30, 1e-5, resting_gb
+    kind_world.cudnn = 0.99
+    search(kind_world, 72)
+    assert kind_world.rematches[0].park is park
 
 
 def test_a_rematch_does_not_send_it_down_another_path(search):

@@ -36,7 +36,8 @@ def reset_peak(device: torch.device) -> None:
 def peak(device: torch.device) -> Memory:
     host_gb = psutil.Process().memory_info().rss / 1e9
     if device.type == "cuda":
-        return Memory(torch.cuda.max_memory_allocated() / 1e9, torch.cuda.max_memory_reserved() / 1e9, host_gb)
+        allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        return Memory(allocated / 1e9, reserved / 1e9, host_gb, torch.cuda.memory_allocated() / 1e9)
     return Memory(_most_resident_bytes() / 1e9, None, host_gb)
 
 

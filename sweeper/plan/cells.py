@@ -65,13 +65,13 @@ def make_rematch(contenders: list[Cell], evidence: Evidence, timing: Timing) -> 
     identity = files.digest(runs, len(evidence.heats(cell_ids)))
     rematch = Cell(f"rematch-{identity[:8]}", ["rematch"], replace(contenders[0].choice, name=None, when=None), timing)
     rematch.contenders = cell_ids
-    # While it waits, a contender holds no more than the smallest peak among them.
     memories = [result.memory for result in results if result.memory]
     peaks = [memory.allocated_gb for memory in memories]
+    resting_gb = max(memory.resting_gb or min(peaks) for memory in memories)
     machine = results[0].machine
     if machine and machine.kind is DeviceKind.cuda and machine.memory_gb:
-        rematch.park = max(peaks) + (len(peaks) - 1) * min(peaks) > 0.8 * machine.memory_gb
-    rematch.host_gb = sum(memory.host_gb + rematch.park * min(peaks) for memory in memories)
+        rematch.park = max(peaks) + (len(peaks) - 1) * resting_gb > 0.8 * machine.memory_gb
+    rematch.host_gb = sum(memory.host_gb + rematch.park * resting_gb for memory in memories)
     return rematch
 
 

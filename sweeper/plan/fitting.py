@@ -20,7 +20,10 @@ def too_large(row: CellReport, limit_gb: float | None) -> bool:
 def largest_fitting(
     sizes: list[int], leader: Cell, seen: list[tuple[Cell, CellReport]], prepared: Prepared, limit_gb: float | None
 ) -> int | None:
-    """Of these numbers of tokens, the most that the leader's kernels could keep, and that a step has a use for."""
+    """Of these numbers of tokens, the most that the leader's kernels could keep, and that a step has a use for.
+
+    None if there is nothing to learn: none fits, or the leader keeps as many already.
+    """
     step_tokens = prepared.workload.step_tokens or 0
     useful = [size for size in sizes if size < step_tokens] + [size for size in sizes if size >= step_tokens][:1]
     kin = [(cell.choice.setup, row) for cell, row in seen if _kernels(cell) == _kernels(leader)]
@@ -39,8 +42,11 @@ def largest_fitting(
         gb_a_token = max((peaks[most] - floor_gb) / most, gb_a_token / 3)
     from_gb = peaks.get(most, floor_gb)
     fitting = [size for size in useful if size < ceiling and from_gb + gb_a_token * (size - most) <= limit_gb]
-    # Where a mere guess leaves no room, the smallest size is what can correct it.
-    return max(fitting, default=None if peaks or useful[0] >= ceiling else useful[0])
+    if not peaks:  # a mere guess is corrected from the most that other kernels kept, or else from the smallest size
+        kept = [_kept(cell.choice.setup) for cell, row in seen if row.peak_memory_gb and not too_large(row, limit_gb)]
+        fitting += [size for size in useful if size < ceiling and size <= max([useful[0], *kept])]
+    largest = max(fitting, default=None)
+    return None if largest in peaks and largest == _kept(leader.choice.setup) else largest
 
 
 def _kept(setup: Setup) -> int:

@@ -4,7 +4,6 @@ The whole climb is replayed from the results on each call, up to the first cell 
 state, an interrupted search resumes, and a leader that later fails its twin is climbed around.
 """
 
-from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import replace
 
@@ -22,6 +21,7 @@ from sweeper.setups.support import require_support
 
 CLOSE = 1.08  # in speed or in memory, a smaller factor than this is no clear difference
 CLEAR_LOSS = 1.25  # times the leader's time for the first step
+LEAST_KEPT = 0.1  # of a micro-batch; recomputing all of it is a third of a step, so less would gain under 3%
 
 
 class _NotRun(Exception):
@@ -94,21 +94,20 @@ class _Climb:
             if size is None or size in tried:
                 return
             tried.add(size)
-            self._try(list(self._keeping(sizes[size])))
+            self._keep(sizes[size])
 
-    def _keeping(self, budget: Move) -> Iterator[Choice]:
-        """Setups that keep the activations of this many tokens."""
-        choice = deepcopy(self.choice)
+    def _keep(self, budget: Move) -> None:
+        """Try keeping the activations of this many tokens."""
+        choice, larger = deepcopy(self.choice), self.leader.choice.setup.budget_tokens
         choice.setup.checkpointing = Checkpointing(CheckpointMode.partial)
         choice.options["checkpointing"] = "partial"
         choice.tweaks = [tweak for tweak in choice.tweaks if group_of(tweak) != "checkpointing"]
-        yield _moved(choice, budget)
+        if any(self._too_large(cell) for _, cell in self._try([_moved(choice, budget)])):
+            return
         # Micro-batches that small leave a GPU waiting for Python; larger ones, partly checkpointed, may do better.
-        if self._tokens(budget) < min(fitting.BUSY_TOKENS, self.leader.choice.setup.budget_tokens):
-            choice.setup.checkpointing.threshold = budget.choice.setup.budget_tokens
-            yield replace(
-                choice, tweaks=[*choice.tweaks, f"checkpointing.threshold={budget.choice.setup.budget_tokens}"]
-            )
+        if LEAST_KEPT * larger <= self._tokens(budget) < min(fitting.BUSY_TOKENS, larger):
+            choice.setup.checkpointing.threshold = threshold = budget.choice.setup.budget_tokens
+            self._try([replace(choice, tweaks=[*choice.tweaks, f"checkpointing.threshold={threshold}"])])
 
     def _try(self, choices: list[Choice], settle_for_less: bool = False) -> list[tuple[Choice, Cell]]:
         cells = [(choice, cell) for choice in choices if self._can_run(cell := self._cell(choice))]

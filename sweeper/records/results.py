@@ -53,6 +53,7 @@ class Memory:
     allocated_gb: float  # on a CPU, resident
     reserved_gb: float | None
     host_gb: float = 0  # what the process holds of the host's memory between steps
+    resting_gb: float | None = None  # and of a GPU's
 
 
 @dataclass
