@@ -2,8 +2,8 @@
 
     .venv/bin/python scripts/benchmark-trainer.py DIR
 
-Each is an ordinary `Trainer.train()` over the examples that the sweep timed, shuffled. The winner is first timed again
-as its cell was, since hosts differ.
+Each is an ordinary `Trainer.train()` over the examples that the sweep timed. The winner is first timed again as its
+cell was, since hosts differ. So few examples group badly by length, so stock Trainer also gets them evened.
 """
 
 import gc
@@ -25,9 +25,9 @@ from sweeper.setups import precision
 from sweeper.workloads.adapter import add_adapter, seed_trainable
 from sweeper.workloads.model import load_model
 
-# Examples a batch, and whether layers are checkpointed. Without that, only one example fits in 80 GB.
-STOCK = [(4, True), (1, False), (8, True), (2, True)]
-LONGEST_EPOCH_S = 25
+# Examples a batch; whether layers are checkpointed; whether the batches are evened.
+STOCK = [(4, True, False), (1, False, False), (2, False, True), (4, True, True), (8, True, True), (16, True, True)]
+EPOCH_STEPS = 8  # of the mixin's
 
 folder = Folder(Path(sys.argv[1]))
 winner, prepared = sweeper.load_winner(folder.path), folder.read_manifest().studies[0].prepared
@@ -39,7 +39,7 @@ tokenizer.pad_token = tokenizer.eos_token
 
 
 class Clock(TrainerCallback):
-    """Tokens a second in the last epoch. A slow one is cut short after a step."""
+    """Tokens a second in the last epoch."""
 
     def __init__(self, model):
         self.tokens = 0
@@ -54,9 +54,6 @@ class Clock(TrainerCallback):
 
     def on_step_begin(self, *_, **__):
         self.start = self.start or time.perf_counter()  # once the loader's workers are up
-
-    def on_step_end(self, args, state, control, **__):
-        control.should_epoch_stop = time.perf_counter() - self.start > LONGEST_EPOCH_S
 
     def on_epoch_end(self, *_, **__):
         torch.get_device_module(device).synchronize()
@@ -78,7 +75,7 @@ def as_a_cell():
     return Stopwatch(build(job)[0]).measure(steps, job.cell.timing, announce=len).tokens_per_s
 
 
-def last_epoch(kind, model, size, epochs=1, copies=1, **arguments):
+def last_epoch(kind, model, data, size, epochs=1, **arguments):
     """Steps are as large as the sweep's, on average."""
     arguments |= precision_arguments(winner.setup) | {"per_device_train_batch_size": size, "num_train_epochs": epochs}
     arguments["gradient_accumulation_steps"] = -(-len(rows) // (size * len(steps)))
@@ -87,24 +84,41 @@ def last_epoch(kind, model, size, epochs=1, copies=1, **arguments):
     quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
     with tempfile.TemporaryDirectory() as out:
         args = TrainingArguments(out, learning_rate=1e-5, use_cpu=device.type == "cpu", **quiet, **arguments)
-        kind(model, args, DataCollatorForSeq2Seq(tokenizer), rows * copies, callbacks=[clock := Clock(model)]).train()
+        kind(model, args, DataCollatorForSeq2Seq(tokenizer), data, callbacks=[clock := Clock(model)]).train()
     clock.hook.remove()
     return clock.tokens_per_s
 
 
-here = as_a_cell()
-print(f"the winner: {winner.tokens_per_s:,.0f} tokens/s as reported, and {here:,.0f} here")
-mixed = last_epoch(sweeper.with_winner(Trainer, winner), new_model(), size=3, epochs=2, copies=2)
-print(f"with the mixin: {mixed:,.0f} tokens/s, or {mixed / winner.tokens_per_s:.1%} and {mixed / here:.1%} of those")
+def evened(size):
+    """Batches as grouping by length makes them of a large data set: a token apart, so with next to no padding."""
+    ordered, data = sorted(rows, key=lambda row: -len(row["labels"])), []
+    for group in (ordered[start : start + size] for start in range(0, len(rows), size)):
+        mean = sum(len(row["labels"]) for row in group) // len(group)
+        data += [{key: ids[index % 2 - mean :] for key, ids in group[0].items()} for index in range(len(group))]
+    return data
 
-model, best = new_model(), 0.0
-depth = model.config.num_hidden_layers
-for size, checkpointing in STOCK:
-    stock = {"use_liger_kernel": device.type == "cuda", "train_sampling_strategy": "group_by_length"}
+
+def stock(model, size, checkpointing, even):
+    arguments = {"use_liger_kernel": device.type == "cuda", "gradient_checkpointing": checkpointing}
+    arguments["train_sampling_strategy"] = "sequential" if even else "group_by_length"
     model.gradient_checkpointing_disable()
     # The same batches through one layer first: that plans attention for each shape, at a fraction of the cost.
-    for model.config.num_hidden_layers in (1, depth):
-        speed = last_epoch(Trainer, model, size, gradient_checkpointing=checkpointing, **stock)
-    best = max(best, speed)
-    print(f"stock Trainer, batches of {size}, checkpointing {'on' if checkpointing else 'off'}: {speed:,.0f} tokens/s")
+    for layers in (1, model.config.num_hidden_layers):
+        model.config.num_hidden_layers = layers
+        try:
+            speed = last_epoch(Trainer, model, evened(size) if even else rows, size, **arguments)
+        except torch.OutOfMemoryError:
+            speed = 0
+    batches = f"{'evened' if even else 'grouped'} batches of {size}, checkpointing {'on' if checkpointing else 'off'}"
+    print(f"stock Trainer, {batches}:", f"{speed:,.0f} tokens/s" if speed else "out of memory")
+    return speed
+
+
+here = as_a_cell()
+print(f"the winner: {winner.tokens_per_s:,.0f} tokens/s as reported, and {here:,.0f} here")
+epoch = rows * max(1, EPOCH_STEPS // len(steps))
+mixed = last_epoch(sweeper.with_winner(Trainer, winner), new_model(), epoch, size=3, epochs=2)
+print(f"with the mixin: {mixed:,.0f} tokens/s, or {mixed / winner.tokens_per_s:.1%} and {mixed / here:.1%} of those")
+model = new_model()
+best = max(stock(model, *settings) for settings in STOCK)
 print(f"the mixin is {mixed / best:.2f}x stock Trainer at its best")
