@@ -7,7 +7,7 @@ from statistics import NormalDist
 import numpy as np
 
 from sweeper.records.config.settings import DeviceKind
-from sweeper.records.results import Speed
+from sweeper.records.results import Result, Speed
 
 CONFIDENCE = 0.95
 
@@ -19,8 +19,6 @@ LUCK_WEIGHT = 2  # in heats, against the scatter that a rematch's heats really s
 FEWEST_ROUNDS, MOST_ROUNDS = 4, 60
 PRECISE = {DeviceKind.cpu: 0.05, DeviceKind.cuda: 0.025}  # a margin past which more rounds of a heat add little
 DECIDED = 0.1  # a lead that needs no more precision
-
-Heats = list[list[float]]  # one cell's seconds, by heat and then by round
 
 
 @dataclass(frozen=True)
@@ -38,15 +36,14 @@ def speedup(cell: Speed, baseline: Speed, device: DeviceKind) -> Ratio:
     return _ratio(math.log(cell.tokens_per_s / baseline.tokens_per_s), (own + base, freedom), (luck, math.inf))
 
 
-def paired(cell: Heats, baseline: Heats, device: DeviceKind | None = None) -> Ratio:
+def paired(heats: list[Result], cell: str, baseline: str, device: DeviceKind | None = None) -> Ratio:
     """Of two timings taken in turns. Each heat has fresh processes, whose luck counts if `device` is given."""
-    heats = [np.log(theirs) - np.log(own) for own, theirs in zip(cell, baseline, strict=True)]
-    count, means = len(heats), np.array([heat.mean() for heat in heats])
-    variance = sum(float(heat.var(ddof=1)) / len(heat) for heat in heats) / count**2
+    means, variances, freedoms = np.transpose([_lead(heat, cell, baseline) for heat in heats])
+    count = len(heats)
     expected = 2 * LUCK[device] ** 2 if device else 0
     luck_freedom = LUCK_WEIGHT + count - 1
     luck = (LUCK_WEIGHT * expected + count * float(means.var())) / luck_freedom
-    return _ratio(float(means.mean()), (variance, sum(map(len, heats)) - count), (luck / count, luck_freedom))
+    return _ratio(float(means.mean()), (variances.sum() / count**2, freedoms.sum()), (luck / count, luck_freedom))
 
 
 def order(contenders: list[str], round_index: int) -> list[str]:
@@ -54,12 +51,13 @@ def order(contenders: list[str], round_index: int) -> list[str]:
     return contenders[:: -1 if round_index % 2 else 1]
 
 
-def settled(rounds: list[list[float]], device: DeviceKind, out_of_time: bool = False) -> bool:
+def settled(heat: Result, device: DeviceKind, out_of_time: bool = False) -> bool:
     """Whether a heat has told each contender from the fastest, or shown that there is little to tell."""
-    done = len(rounds[0])
+    done = min(map(len, heat.rounds.values()))
     if done < FEWEST_ROUNDS or done % 2:
         return False
-    ratios = [paired([min(rounds, key=sum)], [other]) for other in rounds]
+    fastest = min(heat.rounds, key=lambda cell: sum(heat.rounds[cell]))
+    ratios = [paired([heat], fastest, other) for other in heat.rounds]
     known = all(ratio.high / ratio.value < 1 + PRECISE[device] or ratio.low > 1 + DECIDED for ratio in ratios)
     return known or out_of_time or done >= MOST_ROUNDS
 
@@ -81,6 +79,20 @@ def student_t(probability: float, freedom: float) -> float:
         (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
     )
     return z + sum(term / freedom**power for power, term in enumerate(terms, start=1))
+
+
+def _lead(heat: Result, cell: str, baseline: str) -> tuple[float, float, int]:
+    """The logarithm of a ratio of speeds, with its variance and degrees of freedom.
+
+    A lead that differs from step to step is no noise, so once every step has come twice, each is held to its own mean.
+    """
+    leads = np.log(heat.rounds[baseline]) - np.log(heat.rounds[cell])
+    cycle = heat.cycle if len(leads) >= 2 * heat.cycle else 1
+    by_step = [leads[start::cycle] for start in range(cycle)]
+    freedom = len(leads) - cycle
+    scatter = sum(len(step) * step.var() for step in by_step) / freedom
+    mean = sum(step.mean() for step in by_step) / cycle
+    return mean, scatter * sum(1 / len(step) for step in by_step) / cycle**2, freedom
 
 
 def _variance(speed: Speed) -> tuple[float, int]:

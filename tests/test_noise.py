@@ -19,7 +19,7 @@ from sweeper.measure.crowding import Crowding
 from sweeper.measure.ranks import Rank
 from sweeper.plan.cells import plan_study
 from sweeper.plan.stages import next_stage
-from sweeper.records.config.settings import Launcher, LauncherKind, Settings, Timing
+from sweeper.records.config.settings import DeviceKind, Launcher, LauncherKind, Settings, Timing
 from sweeper.records.manifest import Job
 from sweeper.records.results import Distances, Fingerprints, Memory, Result, Speed
 from sweeper.report.gather import gather
@@ -42,9 +42,9 @@ class Machine:
         result = Result("ok", machine=prepared.machine)
         speeds = {key: speed * np.exp(self.random.normal(0, self.luck)) for key, speed in speeds.items()}
         if cell.contenders:
-            result.rounds = {key: [] for key in cell.contenders}
-            while not statistics.settled(rounds := list(result.rounds.values()), prepared.machine.kind):
-                for key in statistics.order(cell.contenders, len(rounds[0])):
+            result.rounds, result.cycle = {key: [] for key in cell.contenders}, 2
+            while not statistics.settled(result, prepared.machine.kind):
+                for key in statistics.order(cell.contenders, len(result.rounds[cell.contenders[0]])):
                     result.rounds[key].append(self.time(speeds[key]))
             return result
         result.fingerprints = Fingerprints("w", "e", "g")
@@ -94,6 +94,17 @@ def test_a_true_gain_of_10_percent_wins_in_at_least_95_percent(winners, others):
 def test_a_tie_goes_to_the_plainer_setup(winners):
     setups = (["budget=99", "fusion=all", "attention=eager"], 2), (["budget=99"], 2)
     assert np.mean([winner == 2 for winner in winners(*setups, sweeps=100)]) >= 0.95
+
+
+def test_a_lead_that_differs_from_step_to_step_is_no_noise():
+    rounds = {"cudnn": [1.359, 1.405, 1.364, 1.402], "flash": [1.417, 1.538, 1.414, 1.521]}  # from an H100
+    assert statistics.settled(Result("ok", rounds=rounds, cycle=2), DeviceKind.cuda)
+    assert not statistics.settled(Result("ok", rounds=rounds, cycle=4), DeviceKind.cuda)  # no step has come twice
+
+
+def test_steps_count_alike_however_often_each_came():
+    heat = Result("ok", rounds={"cell": [1] * 10, "baseline": [16, 1, 1, 1] * 2 + [16, 1]}, cycle=4)
+    assert statistics.paired([heat], "cell", "baseline").value == pytest.approx(2)
 
 
 @pytest.mark.parametrize("read_as", [0.72, 1.38])

@@ -35,10 +35,9 @@ class Evidence:
         found = self._by_setup.get(files.digest(twin_of(cell.choice.setup)), [])
         return sorted(found, key=lambda twin: twin.id not in self.distances)
 
-    def heats(self, cell_ids: list[str]) -> list[dict[str, list[float]]]:
-        """The rounds of each finished heat that all these cells took part in."""
-        held = (self.result(cell).rounds for cell in self.study.cells)
-        return [rounds for rounds in held if cell_ids and rounds.keys() >= set(cell_ids)]
+    def heats(self, cell_ids: list[str]) -> list[Result]:
+        """Each finished heat that all these cells took part in."""
+        return [heat for heat in map(self.result, self.study.cells) if cell_ids and heat.rounds.keys() >= set(cell_ids)]
 
     def out_of_time(self) -> bool:
         """Whether a search has used up its allowance."""

@@ -58,8 +58,7 @@ class Race:
         return [*ahead, winner] if ahead and self._heats_run(winner) < settings.timing.heats else []
 
     def _in_turns(self, row: CellReport, other: CellReport) -> Ratio:
-        heats = self.evidence.heats([row.id, other.id])
-        return statistics.paired([heat[row.id] for heat in heats], [heat[other.id] for heat in heats], self.device)
+        return statistics.paired(self.evidence.heats([row.id, other.id]), row.id, other.id, self.device)
 
     def _heats_run(self, row: CellReport) -> int:
         return len(self.evidence.heats([row.id]))

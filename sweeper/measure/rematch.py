@@ -39,25 +39,25 @@ def rematch(job: Job, folder: Folder) -> Result:
             return result.total_s
 
         try:
-            return Result("ok", rounds=_rounds(job, turn, announce))
+            return _heat(job, len(folder.read_steps(job.prepared.id).timed), turn, announce)
         except _Forfeit as forfeit:
             return forfeit.result
 
 
-def _rounds(job: Job, turn: Callable[[str, range], float], announce: Callable[[str], object]) -> dict[str, list[float]]:
+def _heat(job: Job, steps: int, turn: Callable[[str, range], float], announce: Callable[[str], object]) -> Result:
     assert job.cell.timing
     cell_ids, device = job.cell.contenders, job.prepared.machine.kind
     announce("warming up")
     length = math.ceil(SHORTEST_TURN_S / min(turn(cell_id, range(1)) for cell_id in cell_ids))
-    rounds: dict[str, list[float]] = {cell_id: [] for cell_id in cell_ids}
+    heat = Result("ok", rounds={cell_id: [] for cell_id in cell_ids}, cycle=steps // math.gcd(steps, length))
     deadline = time.monotonic() + job.cell.timing.rematch_seconds
     done = 0
-    while not statistics.settled(list(rounds.values()), device, out_of_time=time.monotonic() > deadline):
+    while not statistics.settled(heat, device, out_of_time=time.monotonic() > deadline):
         announce(f"timing round {done + 1}")
         for cell_id in statistics.order(cell_ids, done):
-            rounds[cell_id].append(turn(cell_id, range(done * length, (done + 1) * length)))
+            heat.rounds[cell_id].append(turn(cell_id, range(done * length, (done + 1) * length)))
         done += 1
-    return rounds
+    return heat
 
 
 def _contender(folder: Folder, cell_id: str, park: bool, rank: Rank) -> Answer:

@@ -76,6 +76,7 @@ class Result:
     update: Update | None = None
     noise: dict[str, float] = field(default_factory=dict)  # the reference's own, by tensor, over its whole gradient
     rounds: dict[str, list[float]] = field(default_factory=dict)  # a rematch's seconds, by cell and then by round
+    cycle: int = 1  # of its rounds, after which the same steps come again
     startup_s: float | None = None
     total_s: float | None = None
     proofs: list[str] = field(default_factory=list)  # that each option acted
