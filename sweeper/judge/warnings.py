@@ -33,7 +33,10 @@ def warnings(evidence: Evidence, report: WorkloadReport, settings: Settings, bas
             "tokens/s may be far too low. Sweep on a quiet machine, or set OMP_NUM_THREADS to the cores that are free."
         )
     if (space := evidence.study.request.search) and evidence.out_of_time():
-        yield f"The search used up its {space.minutes:g} minutes. Run it into this folder with more, and it goes on."
+        yield (
+            f"The search used up its {space.minutes:g} minutes. "
+            "Run it into this folder with more, and it tries any moves that are left."
+        )
     if len(devices := {row.device for row in rows if row.tokens_per_s}) > 1:
         yield (
             f"Cells were timed on different devices ({', '.join(sorted(map(str, devices)))}), and only those on "
