@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 
 import numpy as np
 
@@ -38,12 +38,12 @@ def speedup(cell: Speed, baseline: Speed, device: DeviceKind) -> Ratio:
 
 def paired(heats: list[Result], cell: str, baseline: str, device: DeviceKind | None = None) -> Ratio:
     """Of two timings taken in turns. Each heat has fresh processes, whose luck counts if `device` is given."""
-    means, variances, freedoms = np.transpose([_lead(heat, cell, baseline) for heat in heats])
-    count = len(heats)
+    means, variances, freedoms = zip(*(_lead(heat, cell, baseline) for heat in heats), strict=True)
+    count, mean = len(heats), fmean(means)
     expected = 2 * LUCK[device] ** 2 if device else 0
     luck_freedom = LUCK_WEIGHT + count - 1
-    luck = (LUCK_WEIGHT * expected + count * float(means.var())) / luck_freedom
-    return _ratio(float(means.mean()), (variances.sum() / count**2, freedoms.sum()), (luck / count, luck_freedom))
+    luck = (LUCK_WEIGHT * expected + sum((each - mean) ** 2 for each in means)) / luck_freedom
+    return _ratio(mean, (sum(variances) / count**2, sum(freedoms)), (luck / count, luck_freedom))
 
 
 def order(contenders: list[str], round_index: int) -> list[str]:
@@ -86,13 +86,12 @@ def _lead(heat: Result, cell: str, baseline: str) -> tuple[float, float, int]:
 
     A lead that differs from step to step is no noise, so once every step has come twice, each is held to its own mean.
     """
-    leads = np.log(heat.rounds[baseline]) - np.log(heat.rounds[cell])
+    leads = [math.log(theirs / own) for own, theirs in zip(heat.rounds[cell], heat.rounds[baseline], strict=True)]
     cycle = heat.cycle if len(leads) >= 2 * heat.cycle else 1
     by_step = [leads[start::cycle] for start in range(cycle)]
-    freedom = len(leads) - cycle
-    scatter = sum(len(step) * step.var() for step in by_step) / freedom
-    mean = sum(step.mean() for step in by_step) / cycle
-    return mean, scatter * sum(1 / len(step) for step in by_step) / cycle**2, freedom
+    means, freedom = list(map(fmean, by_step)), len(leads) - cycle
+    scatter = sum((lead - means[index % cycle]) ** 2 for index, lead in enumerate(leads)) / freedom
+    return fmean(means), scatter * sum(1 / len(step) for step in by_step) / cycle**2, freedom
 
 
 def _variance(speed: Speed) -> tuple[float, int]:
