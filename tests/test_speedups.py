@@ -109,9 +109,11 @@ def test_fla_gets_a_padded_batch_as_one_row_with_the_same_bounds_in_every_layer(
 
     monkeypatch.setattr(recurrent, "_from_fla", lambda _: kernel)
     x, gate = torch.randn(3, 5, 2, 4), torch.randn(3, 5, 2)
-    for _ in range(2):
-        assert torch.equal(recurrent._delta_rule(None, StandIns(), x, x, x, g=gate, beta=gate)[0], x * 2)
-    (shape, *first), (_, *second) = calls
+    for inferring in (True, False, False):
+        with torch.inference_mode(inferring):
+            assert torch.equal(recurrent._delta_rule(None, StandIns(), x, x, x, g=gate, beta=gate)[0], x * 2)
+    _, (shape, *first), (_, *second) = calls
+    assert not any(offsets.is_inference() for offsets in first)
     assert shape == (1, 15)
     assert [offsets.tolist() for offsets in first] == [[0, 5, 10, 15]] * 2
     assert list(map(id, first)) == list(map(id, second))

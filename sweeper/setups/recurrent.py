@@ -60,7 +60,7 @@ def _delta_rule(plain: Any, fla: StandIns | None, *qkv: Tensor, g: Tensor, beta:
         if (groups := value.shape[2] // query.shape[2]) > 1:
             query, key = query.repeat_interleave(groups, dim=2), key.repeat_interleave(groups, dim=2)
         # A padded batch goes as one row too, or fla would compile again for each number of rows.
-        apart = _for_fla(bounds or _equal_rows(*value.shape[:2], value.device))
+        apart = _for_fla(bounds or _equal_rows(*value.shape[:2], value.device, torch.is_inference_mode_enabled()))
         row = (tensor.flatten(0, 1)[None] for tensor in (query, key, value, g, beta))
         return _from_fla("chunk_gated_delta_rule")(*row, **normalise, **apart)[0].view(value.shape)
 
@@ -112,7 +112,8 @@ def _split(tensor: Tensor, bounds: Bounds | None, dim: int) -> tuple[Tensor, ...
 
 
 @lru_cache(maxsize=1)  # fla makes its indices once for all layers if they bring the very same tensors
-def _equal_rows(rows: int, length: int, device: torch.device) -> Bounds:
+def _equal_rows(rows: int, length: int, device: torch.device, inferring: bool) -> Bounds:
+    """Tensors that were made while `inferring` could not be saved for a later backward pass."""
     return Bounds([length] * rows, device)
 
 
