@@ -106,11 +106,11 @@ def test_ctrl_c_sigkill_and_cancel_each_keep_what_is_finished(tmp_path):
         assert run("cancel", "out", cwd=tmp_path).returncode == 0
 
     stops = [lambda driver: os.killpg(driver.pid, signal.SIGINT), lambda driver: driver.kill(), cancel]
-    head_start(tmp_path / "out")
-    arguments, kept = (*QUICK, OUT, *patches("hangs")), finished(tmp_path / "out")
+    arguments, kept = (*QUICK, OUT, *patches("hangs")), None
     for stop, status in zip(stops, (130, -signal.SIGKILL, 130), strict=True):
         driver = start(*arguments, cwd=tmp_path)
         processes = hung_processes(tmp_path)
+        kept = kept or finished(tmp_path / "out")
         stop(driver)
         assert "Traceback" not in driver.communicate()[0]
         assert driver.returncode == status
@@ -133,7 +133,6 @@ def test_after_a_full_disk_resume_runs_only_the_rest(tmp_path):
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=20m", "none", disk], capture_output=True).returncode:
         pytest.skip("a small disk cannot be mounted: that needs Linux and root")
     try:
-        head_start(disk / "out")
         done = run(*QUICK, "hydra.sweep.dir=disk/out", *patches("fills_the_disk"), cwd=tmp_path)
         assert done.returncode == 1
         assert "No space left on device" in done.stderr
