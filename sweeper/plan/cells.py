@@ -67,6 +67,7 @@ def make_rematch(contenders: list[Cell], evidence: Evidence, timing: Timing) -> 
     rematch.contenders = cell_ids
     memories = [result.memory for result in results if result.memory]
     peaks = [memory.allocated_gb for memory in memories]
+    # Where it was not measured, a waiting contender holds no more than the smallest peak among them.
     resting_gb = max(memory.resting_gb or min(peaks) for memory in memories)
     machine = results[0].machine
     if machine and machine.kind is DeviceKind.cuda and machine.memory_gb:
