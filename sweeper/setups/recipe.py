@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from sweeper.records.config.setup import CheckpointMode, Layout, Setup
-from sweeper.setups import budget, patch, precision
+from sweeper.setups import budget, compiling, patch, precision
 from sweeper.setups.checkpointing import Checkpointer
-from sweeper.setups.compiling import Compiler
 from sweeper.setups.stand_ins import StandIns
 from sweeper.setups.trace import Trace
 from sweeper.setups.widening import as_stored, widen_on_use
@@ -45,7 +44,7 @@ class Recipe:
         self.proofs.append(precision.prove(setup.precision, self.trace, device))
         per_layer = sum(weight.numel() for weight in task.layers(model)[0].parameters())
         self.busy_tokens = int(BUSY_WORK / max(1, per_layer)) if device.type == "cuda" else 0
-        self.compiler = Compiler(task.layers(model), setup.compile, task.has_autograd) if setup.compiled else None
+        self.compiler = compiling.apply(task.layers(model), setup, task.has_autograd)
         self.checkpointer = Checkpointer(task.layers(model), setup)
 
     def split(self, step: list[Any], brimful: bool = False) -> list[list[Any]]:
