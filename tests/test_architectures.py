@@ -79,6 +79,17 @@ def test_a_model_is_refused_if_and_only_if_it_looks_ahead(lab, name, changes):
             lab.plan(checkpoint(lab, name, **changes))
 
 
+def test_a_shape_may_have_a_key_that_only_its_model_reads(lab):
+    training, _ = lab.build("model=qwen2", "+model.shape.head_dim=16")
+    assert training.recipe.model.model.layers[0].self_attn.head_dim == 16
+
+
+@pytest.mark.parametrize(("model", "key"), [("qwen2", "head_dims"), ("gpt2", "head_dim")])
+def test_a_shape_may_have_no_key_that_would_do_nothing(lab, model, key):
+    with pytest.raises(BadInput, match=f"Unknown key of a {model} shape '{key}'"):
+        lab.plan(f"model={model}", f"+model.shape.{key}=16")
+
+
 def test_an_encoder_decoder_is_refused(lab):
     lab.option("model", "bart", {"shape": {"model_type": "bart"}})
     with pytest.raises(BadInput, match="is an encoder-decoder"):

@@ -1,10 +1,12 @@
 """Loading a causal language model, or seeding one from its shape."""
 
+import inspect
+import sys
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from sweeper.errors import BadInput, unknown
 from sweeper.records.config.workload import Model, Workload
@@ -24,11 +26,17 @@ def load_config(workload: Workload, folder: str | None) -> Any:
     defaults = kind()
     # A config keeps any key that it is given, so a misspelt one would do nothing.
     for key in shape:
-        if not hasattr(defaults, key) and key not in getattr(kind, "__dataclass_fields__", ()):
+        if not (hasattr(defaults, key) or key in getattr(kind, "__dataclass_fields__", ()) or _looks_for(kind, key)):
             raise unknown(f"key of a {model_type} shape", key, defaults.to_dict())
     if workload.shrink > 1 and "num_hidden_layers" in shape:
         shape["num_hidden_layers"] = min(shape["num_hidden_layers"], SHRUNK_LAYERS)
     return kind(**shape)
+
+
+def _looks_for(kind: type, key: str) -> bool:
+    """Whether the model reads a key that its config does not declare, as many do `head_dim`."""
+    model = MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None)
+    return bool(model) and f'config, "{key}"' in inspect.getsource(sys.modules[model.__module__])
 
 
 def skeleton(model: Model, config: Any) -> Any:
