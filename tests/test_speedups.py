@@ -9,6 +9,7 @@ from lab import row, rows
 from test_setups import example, layer_calls, saved_bytes
 from torch.utils.flop_counter import FlopCounterMode
 
+from sweeper.errors import Unsupported
 from sweeper.judge.peaks import share_of_peak
 from sweeper.measure.flops import step_flops
 from sweeper.setups import budget, recurrent, varlen
@@ -67,6 +68,18 @@ def test_a_compiler_that_does_nothing_is_reported(lab):
     with torch.compiler.set_stance("force_eager"):
         cell = row(lab.sweep("compile=layers"))
     assert (cell.status, "fell back to eager" in cell.reason) == ("unsupported", True)
+
+
+def test_flex_attention_may_not_fall_back_to_eager(lab):
+    """A CPU has no backward pass for it, so this stops at the forward one."""
+    torch.compiler.reset()
+    with torch.compiler.set_stance("force_eager"):
+        training, _ = lab.build("attention=flex")
+    with pytest.raises(Unsupported, match="fell back to eager"):
+        training.recipe.compiler.prove()
+    with torch.compiler.set_stance(force_backend="eager"), torch.no_grad():
+        training.recipe.loss([example(20)], 1)
+    assert training.recipe.compiler.prove().startswith("compile: flex attention ran as")
 
 
 @pytest.mark.parametrize("overrides", [["adapter=full"], ["adapter.targets=[q_proj,lm_head]"]])
@@ -147,6 +160,16 @@ def test_flas_convolution_gets_its_gradient_contiguous(monkeypatch):
     x, upstream = torch.randn(1, 5, 6, requires_grad=True), torch.randn(1, 5, 6)
     recurrent._convolution(None, StandIns(), x, torch.ones(5, 4), **{BOUNDS: Bounds([6], x.device)}).backward(upstream)
     assert torch.equal(x.grad, upstream)
+
+
+@pytest.mark.parametrize(
+    ("model", "device", "told"), [("qwen3.5", "cuda", True), ("qwen3.5", "cpu", False), ("qwen3", "cuda", False)]
+)
+def test_a_user_who_lacks_fla_is_told_before_any_cell_runs(lab, model, device, told):
+    prepared = lab.plan(f"model={model}", "launcher=slurm", f"device={device}").prepared
+    if "fla-core" in prepared.machine.versions:
+        pytest.skip("fla is installed")
+    assert any("install sweeper[fla]" in note for note in prepared.notes) is told
 
 
 def test_what_needs_a_gpu_says_so(lab):

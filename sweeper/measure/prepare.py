@@ -128,7 +128,12 @@ def _prepare(workload: Workload, material: _Material, machine: Machine, order: O
     identity = files.digest(workload, material.facts, examples, place, _own_code())[:10]
     lengths = Lengths(fmean(map(len, data.shuffled)), len(steps.lengths[-1]))
     folder.write_steps(identity, steps)
-    return Prepared(identity, workload, material.facts, machine, examples, lengths, data.notes, data.preview)
+    notes = list(data.notes)
+    if material.facts.linear_attention and machine.kind is DeviceKind.cuda and "fla-core" not in machine.versions:
+        notes.append(
+            "Linear attention will run in plain torch, which is slow. For fla's kernels, install sweeper[fla]."
+        )
+    return Prepared(identity, workload, material.facts, machine, examples, lengths, notes, data.preview)
 
 
 def _try_optimizer(workload: Workload) -> None:
