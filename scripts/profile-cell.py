@@ -2,7 +2,8 @@
 
 .venv/bin/python scripts/profile-cell.py DIR [CELL_ID]
 
-On a GPU, what a step takes beyond its kernels is spent waiting for Python.
+Each row is an operator, with the kernels that it launched. On a GPU, a step takes longer than its kernels where the
+card waits for Python, and where it lowers its clock under a load that the profiler does not keep up.
 """
 
 import sys
@@ -30,11 +31,10 @@ with quick_imports():
 stopwatch, steps = Stopwatch(build(job)[0]), folder.read_steps(job.prepared.id).timed[:1]
 _, plain_s = stopwatch.time(steps * 2)
 on_gpu = stopwatch.training.recipe.device.type == "cuda"
-with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
+with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
     stopwatch.time(steps)
 
-kind = DeviceType.CUDA if on_gpu else DeviceType.CPU
-events = [event for event in profiler.key_averages() if event.device_type == kind]
+events = [event for event in profiler.key_averages() if event.device_type == DeviceType.CPU]
 seconds = {event: (event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e6 for event in events}
 busy_s = sum(seconds.values())
 print(f"{job.cell.id}: a step takes {plain_s:.3f} s, and its kernels {busy_s:.3f} s under the profiler")
