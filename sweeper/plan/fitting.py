@@ -24,29 +24,43 @@ def largest_fitting(
 
     None if there is nothing to learn: none fits, or the leader keeps as many already.
     """
-    step_tokens = prepared.workload.step_tokens or 0
-    useful = [size for size in sizes if size < step_tokens] + [size for size in sizes if size >= step_tokens][:1]
-    kin = [(cell.choice.setup, row) for cell, row in seen if _kernels(cell) == _kernels(leader)]
-    ceiling = min((_kept(setup) for setup, row in kin if _kept(setup) and too_large(row, limit_gb)), default=math.inf)
     floor_gb = min((row.peak_memory_gb for _, row in seen if row.peak_memory_gb), default=None)
     if not (floor_gb and limit_gb):
         return None
-
+    kin = [(cell.choice.setup, row) for cell, row in seen if _kernels(cell) == _kernels(leader)]
     peaks = {_kept(s): row.peak_memory_gb for s, row in kin if row.peak_memory_gb and _kept(s) == s.budget_tokens}
-    bytes_a_value = 4 if leader.choice.setup.precision.dtype is Dtype.fp32 else 2
-    gb_a_token = KEPT_WIDTHS * prepared.model.hidden * prepared.model.layers * bytes_a_value / 1e9
+    ceiling = min((_kept(setup) for setup, row in kin if _kept(setup) and too_large(row, limit_gb)), default=math.inf)
+    useful = _useful(sizes, prepared.workload.step_tokens or 0)
+
+    guess = _guess_gb_a_token(leader.choice.setup, prepared)
+    fitting = [size for size in useful if _predict_gb(size, peaks, floor_gb, guess) <= limit_gb]
+    if not peaks:  # a mere guess is corrected from the most that other kernels kept, or else from the smallest size
+        kept = [_kept(cell.choice.setup) for cell, row in seen if row.peak_memory_gb and not too_large(row, limit_gb)]
+        fitting += [size for size in useful if size <= max([useful[0], *kept])]
+    largest = max((size for size in fitting if size < ceiling), default=None)
+    return None if largest in peaks and largest == _kept(leader.choice.setup) else largest
+
+
+def _useful(sizes: list[int], step_tokens: int) -> list[int]:
+    """Nothing is gained past the first size that holds a whole step."""
+    return [size for size in sizes if size < step_tokens] + [size for size in sizes if size >= step_tokens][:1]
+
+
+def _predict_gb(tokens: int, peaks: dict[int, float], floor_gb: float, guess_gb_a_token: float) -> float:
+    """Along the line through the two largest of `peaks`, which are by the tokens kept. With fewer, from the floor."""
     *fewer, most = sorted(peaks) or [0]
     if fewer:
         gb_a_token = (peaks[most] - peaks[fewer[-1]]) / (most - fewer[-1])
     elif most:  # the floor is a checkpointed cell's, and so too high: a slope from it is too low
-        gb_a_token = max((peaks[most] - floor_gb) / most, gb_a_token / 3)
-    from_gb = peaks.get(most, floor_gb)
-    fitting = [size for size in useful if size < ceiling and from_gb + gb_a_token * (size - most) <= limit_gb]
-    if not peaks:  # a mere guess is corrected from the most that other kernels kept, or else from the smallest size
-        kept = [_kept(cell.choice.setup) for cell, row in seen if row.peak_memory_gb and not too_large(row, limit_gb)]
-        fitting += [size for size in useful if size < ceiling and size <= max([useful[0], *kept])]
-    largest = max(fitting, default=None)
-    return None if largest in peaks and largest == _kept(leader.choice.setup) else largest
+        gb_a_token = max((peaks[most] - floor_gb) / most, guess_gb_a_token / 3)
+    else:
+        gb_a_token = guess_gb_a_token
+    return peaks.get(most, floor_gb) + gb_a_token * (tokens - most)
+
+
+def _guess_gb_a_token(setup: Setup, prepared: Prepared) -> float:
+    bytes_a_value = 4 if setup.precision.dtype is Dtype.fp32 else 2
+    return KEPT_WIDTHS * prepared.model.hidden * prepared.model.layers * bytes_a_value / 1e9
 
 
 def _kept(setup: Setup) -> int:
