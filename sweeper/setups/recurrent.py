@@ -39,8 +39,9 @@ def apply(model: Any, setup: Setup, stand_ins: StandIns) -> str:
         return "kernels: linear attention runs through transformers"
     if not setup.packed:  # this much is what installing fla gives a user of transformers
         return "kernels: linear attention runs through fla's delta rule"
-    # A compiler fuses the norm itself, and would have to break its graph for fla's.
-    norms = [] if setup.compiled else [each for each in model.modules() if type(each).__name__.endswith(GATED_NORM)]
+    if setup.compiled:  # a compiler fuses the norm itself, and would have to break its graph for fla's
+        return "kernels: linear attention runs through fla's delta rule and its convolution"
+    norms = [each for each in model.modules() if type(each).__name__.endswith(GATED_NORM)]
     for norm in norms:
         norm.forward = partial(_gated_norm, norm, stand_ins)
     return f"kernels: linear attention runs through fla's delta rule, its convolution and {len(norms)} gated norms"
