@@ -15,6 +15,8 @@ from sweeper.records.folder import Folder
 from sweeper.records.report import Winner
 
 ROWS = 25
+# CUDA's own calls and waits. The profiler credits one with the kernels of whichever operator has the same id.
+NOT_OPERATORS = ("cuda", "cuLaunch", "Command Buffer Full")
 
 folder = Folder(Path(sys.argv[1]).resolve())
 job = folder.cell(sys.argv[2] if sys.argv[2:] else files.read(folder.path / "winner.yaml", Winner).cell).read_job()
@@ -34,7 +36,8 @@ on_gpu = stopwatch.training.recipe.device.type == "cuda"
 with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
     stopwatch.time(steps)
 
-events = [event for event in profiler.key_averages() if event.device_type == DeviceType.CPU]
+on_host = [event for event in profiler.key_averages() if event.device_type == DeviceType.CPU]
+events = [event for event in on_host if not event.key.startswith(NOT_OPERATORS)]
 seconds = {event: (event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e6 for event in events}
 busy_s = sum(seconds.values())
 print(f"{job.cell.id}: a step takes {plain_s:.3f} s, and its kernels {busy_s:.3f} s under the profiler")
