@@ -4,6 +4,7 @@ import pytest
 
 from sweeper.launch import sbatch
 from sweeper.measure import machine
+from sweeper.measure.prepare import source_digest
 from sweeper.records.config.settings import Launcher, LauncherKind, Settings
 
 
@@ -29,6 +30,16 @@ def test_nor_do_other_libraries_or_devices(lab, monkeypatch, name, value):
     before = ids(lab)
     monkeypatch.setattr(machine, name, value)
     assert not before & ids(lab)
+
+
+@pytest.mark.parametrize(
+    ("module", "stale"), [("new/nested/module.py", True), ("statistics.py", True), ("report/page.py", False)]
+)
+def test_a_change_to_any_source_outside_the_driver_makes_results_stale(tmp_path, module, stale):
+    for version in ("before", "after"):
+        (tmp_path / version / module).parent.mkdir(parents=True)
+        (tmp_path / version / module).write_text(f"# {version}")
+    assert (source_digest(tmp_path / "before") != source_digest(tmp_path / "after")) is stale
 
 
 def test_other_nodes_are_another_place():

@@ -29,6 +29,7 @@ from sweeper.workloads.fetch import fetch
 
 STEP_TOKENS = {DeviceKind.cuda: 32_768, DeviceKind.cpu: 1_024}
 TIMED_STEPS = {DeviceKind.cuda: 4, DeviceKind.cpu: 2}
+DRIVER_ONLY = ("cli.py", "commands", "judge", "launch", "plan", "report")  # a change there leaves results valid
 
 
 def prepare_all(order: Order, folder: Folder) -> list[Prepared]:
@@ -125,7 +126,7 @@ def _prepare(workload: Workload, material: _Material, machine: Machine, order: O
     used = steps.check, steps.later, steps.lengths, *steps.timed
     examples = files.digest([fingerprint(material.finish(step)) for step in used])
     place = machine.kind, machine.device, machine.driver, machine.versions, order.cluster, order.settings.memory_cap_gb
-    identity = files.digest(workload, material.facts, examples, place, _own_code())[:10]
+    identity = files.digest(workload, material.facts, examples, place, source_digest(Path(__file__).parents[1]))[:10]
     lengths = Lengths(fmean(map(len, data.shuffled)), len(steps.lengths[-1]))
     folder.write_steps(identity, steps)
     notes = list(data.notes)
@@ -145,10 +146,9 @@ def _try_optimizer(workload: Workload) -> None:
 
 
 @cache
-def _own_code() -> str:
-    """The workers' source, since a checkout changes without its version changing."""
-    root = Path(__file__).parents[1]
-    paths = sorted(path for part in ("measure", "setups", "workloads") for path in (root / part).glob("*.py"))
+def source_digest(package: Path) -> str:
+    """Digest of all the source that a worker may run, since a checkout changes without its version changing."""
+    paths = sorted(path for path in package.rglob("*.py") if path.relative_to(package).parts[0] not in DRIVER_ONLY)
     return files.digest([files.file_digest(path) for path in paths])
 
 
