@@ -12,8 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from sweeper.config.workload import Data, Workload
 from sweeper.data import dataset
-from sweeper.records.config.workload import Data, Workload
 
 LIMIT_MB = 500
 PLANTED = "This is the planted row."

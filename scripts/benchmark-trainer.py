@@ -17,11 +17,11 @@ from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback, Train
 
 import sweeper
 from sweeper.data.byte_tokenizer import byte_tokenizer
-from sweeper.measure.building import build
-from sweeper.measure.timing import Stopwatch
 from sweeper.records.arguments import precision_arguments
 from sweeper.records.folder import Folder
 from sweeper.setups import precision
+from sweeper.worker.building import build
+from sweeper.worker.timing import Stopwatch
 from sweeper.workloads.adapter import add_adapter, seed_trainable
 from sweeper.workloads.model import load_model
 

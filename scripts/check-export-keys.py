@@ -13,10 +13,10 @@ from pathlib import Path
 
 from transformers import TrainingArguments
 
+from sweeper.config.settings import DeviceKind
+from sweeper.config.workload import Workload
 from sweeper.export.targets import TARGETS
-from sweeper.records.config.settings import DeviceKind
 from sweeper.records.config.setup import Attention, Backend, Budget, Kernels, LigerKernel, Setup
-from sweeper.records.config.workload import Workload
 from sweeper.records.manifest import Lengths
 from sweeper.records.report import Winner
 

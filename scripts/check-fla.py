@@ -28,9 +28,9 @@ import fla  # noqa: E402
 from fla.ops.common import chunk_delta_h  # noqa: E402
 from lab import Lab  # noqa: E402
 
-from sweeper.measure.check import checked_step  # noqa: E402
-from sweeper.measure.process import leave  # noqa: E402
-from sweeper.records.config.settings import Check  # noqa: E402
+from sweeper.config.settings import Check  # noqa: E402
+from sweeper.worker.check import checked_step  # noqa: E402
+from sweeper.worker.process import leave  # noqa: E402
 
 MODEL = "model=qwen3.5", "model.shape.linear_key_head_dim=16", "model.shape.linear_value_head_dim=16"
 

@@ -9,10 +9,10 @@ card waits for Python, and where it lowers its clock under a load that the profi
 import sys
 from pathlib import Path
 
-from sweeper.measure.process import before_torch, enter, leave, quick_imports, share_caches
 from sweeper.records import files
 from sweeper.records.folder import Folder
 from sweeper.records.report import Winner
+from sweeper.worker.process import before_torch, enter, leave, quick_imports, share_caches
 
 ROWS = 25
 # CUDA's own calls and waits. The profiler credits one with the kernels of whichever operator has the same id.
@@ -27,8 +27,8 @@ with quick_imports():
     from torch.autograd import DeviceType
     from torch.profiler import ProfilerActivity, profile
 
-    from sweeper.measure.building import build
-    from sweeper.measure.timing import Stopwatch
+    from sweeper.worker.building import build
+    from sweeper.worker.timing import Stopwatch
 
 stopwatch, steps = Stopwatch(build(job)[0]), folder.read_steps(job.prepared.id).timed[:1]
 _, plain_s = stopwatch.time(steps * 2)

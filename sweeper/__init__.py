@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sweeper.home.api import apply as apply
-    from sweeper.home.api import load_winner as load_winner
-    from sweeper.home.mixin import WinnerMixin as WinnerMixin
-    from sweeper.home.mixin import with_winner as with_winner
+    from sweeper.integrations.api import apply as apply
+    from sweeper.integrations.api import load_winner as load_winner
+    from sweeper.integrations.mixin import WinnerMixin as WinnerMixin
+    from sweeper.integrations.mixin import with_winner as with_winner
     from sweeper.workloads.task import Task as Task
 
 __version__ = "0.1.0"
@@ -15,10 +15,10 @@ __version__ = "0.1.0"
 # Imported on first use: they need torch, and the command line must not.
 _HOMES = {
     "Task": "workloads.task",
-    "apply": "home.api",
-    "load_winner": "home.api",
-    "WinnerMixin": "home.mixin",
-    "with_winner": "home.mixin",
+    "apply": "integrations.api",
+    "load_winner": "integrations.api",
+    "WinnerMixin": "integrations.mixin",
+    "with_winner": "integrations.mixin",
 }
 
 

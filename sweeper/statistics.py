@@ -6,7 +6,7 @@ from statistics import NormalDist, fmean
 
 import numpy as np
 
-from sweeper.records.config.settings import DeviceKind
+from sweeper.config.settings import DeviceKind
 from sweeper.records.results import Result, Speed
 
 CONFIDENCE = 0.95

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from planted import BUDGET, CASES
 
+from sweeper.config.settings import Check
 from sweeper.judge import errors
-from sweeper.records.config.settings import Check
 from sweeper.report.gather import gather
 
 PLAIN_FACTOR = 1.5

@@ -9,9 +9,6 @@ from pathlib import Path
 from sweeper.launch import sbatch
 from sweeper.launch.driver import drive
 from sweeper.launch.supervisor import finish
-from sweeper.measure import worker
-from sweeper.measure.building import build
-from sweeper.measure.prepare import prepare_all
 from sweeper.plan import requests
 from sweeper.plan.cells import plan_study
 from sweeper.plan.composer import composing
@@ -20,6 +17,9 @@ from sweeper.records.folder import Folder
 from sweeper.records.manifest import Job, Manifest, Order
 from sweeper.records.results import Speed
 from sweeper.report import outputs
+from sweeper.worker import worker
+from sweeper.worker.building import build
+from sweeper.worker.prepare import prepare_all
 
 QUICK = ["device=cpu", "step_tokens=400", "timing.seconds=0", "timing.steps=1", "adapter.rank=4", "adapter.alpha=8"]
 QUICK += ["timing.rematch_seconds=0"]

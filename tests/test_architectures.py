@@ -8,9 +8,9 @@ from test_setups import example
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sweeper.errors import BadInput
-from sweeper.measure.flops import step_flops
 from sweeper.records import files
 from sweeper.records.results import Result
+from sweeper.worker.flops import step_flops
 
 HEADLESS = {"hidden_size": 32, "num_hidden_layers": 2, "vocab_size": 260}
 EXPERTS = {"intermediate_size": 48, "num_key_value_heads": 2, "num_local_experts": 4}

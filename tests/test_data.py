@@ -4,11 +4,11 @@ import json
 
 import pytest
 
+from sweeper.config.workload import Data, Workload
 from sweeper.data import dataset, sampling
 from sweeper.data.byte_tokenizer import byte_tokenizer
 from sweeper.data.steps import make_steps
 from sweeper.errors import BadInput
-from sweeper.records.config.workload import Data, Workload
 
 CHAT = [
     {"role": "system", "content": "Be brief."},

@@ -11,10 +11,10 @@ from transformers import TrainingArguments
 from trl import SFTConfig
 
 from sweeper.cli import main
+from sweeper.config.settings import DeviceKind
+from sweeper.config.workload import Workload
 from sweeper.export.targets import TARGETS
-from sweeper.records.config.settings import DeviceKind
 from sweeper.records.config.setup import Backend
-from sweeper.records.config.workload import Workload
 from sweeper.records.manifest import Lengths
 from sweeper.records.report import Winner
 

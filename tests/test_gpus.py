@@ -6,11 +6,11 @@ import uuid
 
 import pytest
 
+from sweeper.config.settings import DeviceKind
 from sweeper.launch import gpus, locks
 from sweeper.launch.gpus import Gpu
 from sweeper.launch.local import LocalLauncher
 from sweeper.launch.stages import stage
-from sweeper.records.config.settings import DeviceKind
 from sweeper.records.machine import Machine
 
 

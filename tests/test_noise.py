@@ -11,18 +11,18 @@ import pytest
 from lab import Lab, row
 
 from sweeper import statistics
+from sweeper.config.settings import DeviceKind, Launcher, LauncherKind, Settings, Timing
 from sweeper.judge.evidence import Evidence
 from sweeper.judge.study import judge
 from sweeper.launch import sbatch
-from sweeper.measure.contender import Contender
-from sweeper.measure.crowding import Crowding
-from sweeper.measure.ranks import Rank
 from sweeper.plan.cells import plan_study
 from sweeper.plan.stages import next_stage
-from sweeper.records.config.settings import DeviceKind, Launcher, LauncherKind, Settings, Timing
 from sweeper.records.manifest import Job
 from sweeper.records.results import Distances, Fingerprints, Memory, Result, Speed
 from sweeper.report.gather import gather
+from sweeper.worker.contender import Contender
+from sweeper.worker.crowding import Crowding
+from sweeper.worker.ranks import Rank
 
 SWEEPS = 400
 
@@ -193,7 +193,7 @@ def test_waiting_for_a_core_counts_as_crowding_and_sleeping_does_not():
 
 @pytest.mark.parametrize("parallel", ["none", "zero"])
 def test_a_real_rematch_undoes_a_first_timing_that_misled(lab, parallel, monkeypatch):
-    monkeypatch.setattr("sweeper.measure.rematch.SHORTEST_TURN_S", 0.01)
+    monkeypatch.setattr("sweeper.worker.rematch.SHORTEST_TURN_S", 0.01)
     workload = lab.sweep("kernels.patch=patches.sleeps", f"parallel={parallel}", f"baseline.parallel={parallel}")
     lab.retime(workload.baseline, 1.5)
     lab.retime(row(workload).id, 1)

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from sweeper.config.workload import Data, Workload
 from sweeper.data import dataset, decoding, hub, sampling, windows
 from sweeper.data.byte_tokenizer import byte_tokenizer
 from sweeper.data.json_values import MAX_DEPTH
 from sweeper.errors import BadInput
-from sweeper.records.config.workload import Data, Workload
 from sweeper.records.examples import fingerprint
 
 tokenizer = cache(byte_tokenizer)

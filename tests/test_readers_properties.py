@@ -15,10 +15,10 @@ import pyarrow.parquet
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sweeper.config.workload import Data, Workload
 from sweeper.data import dataset, json_values
 from sweeper.data.byte_tokenizer import byte_tokenizer
 from sweeper.errors import BadInput
-from sweeper.records.config.workload import Data, Workload
 from sweeper.records.examples import fingerprint
 
 tokenizer = cache(byte_tokenizer)

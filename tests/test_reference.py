@@ -8,8 +8,8 @@ from lab import SHAPES
 from peft import LoraConfig, inject_adapter_in_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from sweeper.measure.check import checked_step
 from sweeper.setups import head
+from sweeper.worker.check import checked_step
 
 
 def plain_model(shape, adapter, weights):

@@ -2,10 +2,10 @@
 
 import pytest
 
+from sweeper.config.settings import Launcher, LauncherKind, Settings
 from sweeper.launch import sbatch
-from sweeper.measure import machine
-from sweeper.measure.prepare import source_digest
-from sweeper.records.config.settings import Launcher, LauncherKind, Settings
+from sweeper.worker import machine
+from sweeper.worker.prepare import source_digest
 
 
 def ids(lab, *overrides):

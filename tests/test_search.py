@@ -8,12 +8,12 @@ from itertools import product
 import pytest
 from lab import InProcess, Lab, row
 
+from sweeper.config.settings import DeviceKind, Select
 from sweeper.judge.evidence import Evidence
 from sweeper.judge.study import judge
 from sweeper.launch.stages import stage
 from sweeper.plan.cells import plan_study
 from sweeper.plan.stages import next_stage
-from sweeper.records.config.settings import DeviceKind, Select
 from sweeper.records.config.setup import Backend, Budget, CheckpointMode, Dtype, LigerKernel, LoraPath
 from sweeper.records.machine import Machine
 from sweeper.records.results import Distances, Fingerprints, Memory, Result, Speed

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sweeper import statistics
+from sweeper.config.settings import DeviceKind
 from sweeper.judge import selection
-from sweeper.records.config.settings import DeviceKind
 from sweeper.records.report import CellReport
 from sweeper.records.results import Speed
 

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lab import SHAPES, row, rows
 
-from sweeper.measure.check import checked_step
-from sweeper.measure.timing import Stopwatch
-from sweeper.records.config.settings import Timing
+from sweeper.config.settings import Timing
 from sweeper.records.examples import Example
 from sweeper.setups import budget, head
+from sweeper.worker.check import checked_step
+from sweeper.worker.timing import Stopwatch
 
 
 def example(length):

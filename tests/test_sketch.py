@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from sweeper.judge import distances
-from sweeper.measure.sketch import checksum, sketch
 from sweeper.records.sketches import BUCKETS, Sketches
+from sweeper.worker.sketch import checksum, sketch
 from sweeper.workloads import noise
 
 CPU = torch.device("cpu")

@@ -11,10 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from sweeper.errors import Unsupported
 from sweeper.judge.peaks import share_of_peak
-from sweeper.measure.flops import step_flops
 from sweeper.setups import budget, recurrent, varlen
 from sweeper.setups.batching import BOUNDS, Bounds
 from sweeper.setups.stand_ins import StandIns
+from sweeper.worker.flops import step_flops
 
 ARCHITECTURES = ["llama", "qwen3", "qwen3.5", "gemma", "gpt2", "moe"]
 # Each setup, and the words with which it must prove that it acted.

@@ -7,13 +7,13 @@ from calibration import run_cases
 from lab import SHAPES, row, rows
 
 from sweeper.cli import main
+from sweeper.config.settings import Check
 from sweeper.judge.equivalence import conduct
-from sweeper.measure.check import checked_step
-from sweeper.measure.routing import Routing
-from sweeper.records.config.settings import Check
 from sweeper.records.results import Result, Speed
 from sweeper.report import wording
 from sweeper.setups.widening import widen_on_use
+from sweeper.worker.check import checked_step
+from sweeper.worker.routing import Routing
 
 GLOBAL = "# @package _global_\n"
 

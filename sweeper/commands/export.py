@@ -4,11 +4,11 @@ from pathlib import Path
 
 import yaml
 
+from sweeper.config.settings import Flag
 from sweeper.errors import BadInput, unknown
 from sweeper.export import flags
 from sweeper.export.targets import TARGETS
 from sweeper.records import files
-from sweeper.records.config.settings import Flag
 from sweeper.records.folder import Folder
 from sweeper.records.manifest import group_of
 from sweeper.records.report import CellReport, Report, Winner, WorkloadReport

@@ -1,8 +1,8 @@
 """The part of --help that lists each group's options."""
 
+from sweeper.config.workload import WORKLOAD_KEYS
 from sweeper.plan.options import Options
 from sweeper.records.config.setup import SETUP_GROUPS
-from sweeper.records.config.workload import WORKLOAD_KEYS
 
 
 def describe_groups(config_dir: str | None) -> str:

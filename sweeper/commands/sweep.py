@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from sweeper.commands.report import conclude
+from sweeper.config.settings import LauncherKind
 from sweeper.errors import BadInput
 from sweeper.export import flags
 from sweeper.launch import detached, gpus, locks, logs, sbatch, stages
@@ -19,7 +20,6 @@ from sweeper.plan.cells import carry_over, plan_study
 from sweeper.plan.composer import composing
 from sweeper.plan.rejudge import override
 from sweeper.records import files
-from sweeper.records.config.settings import LauncherKind
 from sweeper.records.examples import Steps
 from sweeper.records.folder import Folder
 from sweeper.records.manifest import Manifest, Order, Study

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from sweeper.config.workload import Workload
 from sweeper.data import preview, windows
 from sweeper.data.oddities import oddity_notes
 from sweeper.data.passages import Passage
@@ -12,7 +13,6 @@ from sweeper.data.shards import Shard
 from sweeper.data.synthetic import Length, synthesise
 from sweeper.data.tokenising import template_notes, tokenise
 from sweeper.errors import BadInput
-from sweeper.records.config.workload import Workload
 from sweeper.records.examples import Example
 
 __all__ = ["Dataset", "Source", "encode", "read"]

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from sweeper.config.workload import Data
 from sweeper.data import hub
 from sweeper.data.containers import STREAMS, Container, identify, read_records
 from sweeper.data.forms import Forms
@@ -14,7 +15,6 @@ from sweeper.data.shards import open_shard
 from sweeper.data.sources import Place, locate
 from sweeper.data.synthetic import read_lengths
 from sweeper.errors import BadInput
-from sweeper.records.config.workload import Data
 
 
 @dataclass

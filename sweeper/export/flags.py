@@ -4,9 +4,9 @@ import shlex
 from dataclasses import replace
 from typing import Any
 
+from sweeper.config.settings import Flag
 from sweeper.errors import unknown
 from sweeper.records import files
-from sweeper.records.config.settings import Flag
 from sweeper.records.config.setup import SETUP_KEYS, Setup
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from sweeper.config.settings import DeviceKind
+from sweeper.config.workload import AdapterKind
 from sweeper.export import nearest
 from sweeper.records.arguments import liger_switches, precision_arguments, training_arguments
-from sweeper.records.config.settings import DeviceKind
 from sweeper.records.config.setup import Backend, Dtype, LigerKernel
-from sweeper.records.config.workload import AdapterKind
 from sweeper.records.report import Winner
 
 Names = dict[Backend | None, str]

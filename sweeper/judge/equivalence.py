@@ -7,8 +7,8 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import NDArray
 
+from sweeper.config.settings import Check
 from sweeper.judge import errors
-from sweeper.records.config.settings import Check
 from sweeper.records.report import Diagnosis
 from sweeper.records.results import Distances, Result, Speed
 

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from sweeper.records.config.settings import Check
+from sweeper.config.settings import Check
 from sweeper.records.report import Errors
 from sweeper.records.results import Distances
 

@@ -3,8 +3,8 @@
 from statistics import geometric_mean
 
 from sweeper import statistics
+from sweeper.config.settings import DeviceKind, Settings
 from sweeper.judge.evidence import Evidence
-from sweeper.records.config.settings import DeviceKind, Settings
 from sweeper.records.report import CellReport
 from sweeper.records.results import Speed
 from sweeper.statistics import Ratio

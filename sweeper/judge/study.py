@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from sweeper.config.settings import Settings
 from sweeper.judge import gains, selection
 from sweeper.judge.blame import blame
 from sweeper.judge.evidence import PENDING, Evidence
@@ -11,7 +12,6 @@ from sweeper.judge.repeats import compare_repeats
 from sweeper.judge.verdicts import assess
 from sweeper.judge.warnings import warnings
 from sweeper.records.config.root import Condition
-from sweeper.records.config.settings import Settings
 from sweeper.records.report import CellReport, WorkloadReport
 from sweeper.records.results import UNFINISHED
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from sweeper.config.settings import Check
 from sweeper.judge import equivalence, errors
 from sweeper.judge.distances import without
 from sweeper.judge.equivalence import Complaint
 from sweeper.judge.evidence import Evidence, twin_of
 from sweeper.judge.peaks import share_of_peak
-from sweeper.records.config.settings import Check
 from sweeper.records.config.setup import Dtype
 from sweeper.records.manifest import Cell
 from sweeper.records.report import CellReport, Diagnosis, Seconds

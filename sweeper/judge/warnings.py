@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from sweeper.config.settings import Check, Settings
 from sweeper.judge.evidence import Evidence
-from sweeper.records.config.settings import Check, Settings
 from sweeper.records.report import WorkloadReport
 from sweeper.records.results import Speed
 

@@ -9,10 +9,10 @@ from typing import Any
 import psutil
 import submitit
 
+from sweeper.config.settings import Launcher
 from sweeper.launch import logs, processes
 from sweeper.launch.gpus import Gpu
 from sweeper.launch.supervisor import CANCELLED, STOP_SIGNALS, Supervisor, finish
-from sweeper.records.config.settings import Launcher
 from sweeper.records.folder import Folder
 from sweeper.records.manifest import Cell
 from sweeper.records.results import Result

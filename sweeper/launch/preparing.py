@@ -22,7 +22,7 @@ def prepare(order: Order) -> list[tuple[Prepared, Steps]]:
         if order.dry_run or not sys.stderr.isatty():  # only weights are worth a bar, and only a terminal can draw one
             quiet["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
         # What the user's modules print as they are imported belongs with the progress, not with the report.
-        worker = processes.start("sweeper.measure.prepare", order_path, reply_path, name, env=quiet, stdout=2)
+        worker = processes.start("sweeper.worker.prepare", order_path, reply_path, name, env=quiet, stdout=2)
         try:
             code = worker.wait()
         finally:

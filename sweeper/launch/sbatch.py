@@ -4,9 +4,9 @@ import math
 import re
 from typing import Any
 
+from sweeper.config.settings import DeviceKind, Launcher, LauncherKind, Settings
 from sweeper.errors import BadInput
 from sweeper.records import files
-from sweeper.records.config.settings import DeviceKind, Launcher, LauncherKind, Settings
 from sweeper.records.manifest import Cluster
 
 GRACE_MIN = 2  # past timeout_s, so that the supervisor ends a hung cell and can say what it was doing

@@ -12,11 +12,11 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError, JobPaths
 
+from sweeper.config.settings import Settings
 from sweeper.errors import SchedulerError
 from sweeper.launch import logs, sbatch, squeue
 from sweeper.launch.supervisor import CANCELLED, Supervisor, finish
 from sweeper.records import files
-from sweeper.records.config.settings import Settings
 from sweeper.records.folder import Folder
 from sweeper.records.results import Result
 

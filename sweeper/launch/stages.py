@@ -4,10 +4,10 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+from sweeper.config.settings import Settings
 from sweeper.plan.cells import carry_over
 from sweeper.plan.stages import next_stage
 from sweeper.records import files
-from sweeper.records.config.settings import Settings
 from sweeper.records.folder import Folder
 from sweeper.records.manifest import Cell, Job, Manifest, Study
 from sweeper.records.results import INTERRUPTED, UNFINISHED, Result, Status

@@ -72,7 +72,7 @@ class Supervisor:
         env = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.visible_as for gpu in self.gpus)} if self.gpus else {}
         with self.place.log.open("ab") as log:
             arguments = self.folder.path, self.cell_id
-            worker = processes.start("sweeper.measure.worker", *arguments, env=env, stdout=log, stderr=log)
+            worker = processes.start("sweeper.worker.worker", *arguments, env=env, stdout=log, stderr=log)
         self.worker_pid = str(worker.pid)
         try:
             self.place.pid.write_text(self.worker_pid)

@@ -3,10 +3,10 @@
 import re
 from dataclasses import replace
 
+from sweeper.config.settings import DeviceKind, Settings, Timing
 from sweeper.judge.evidence import Evidence, twin_of
 from sweeper.plan.defaults import resolve
 from sweeper.records import files
-from sweeper.records.config.settings import DeviceKind, Settings, Timing
 from sweeper.records.config.setup import SETUP_GROUPS, Budget, Dtype, Precision, Setup
 from sweeper.records.manifest import REPEAT, Cell, Choice, Prepared, Request, Role, Study
 

@@ -2,9 +2,9 @@
 
 from copy import deepcopy
 
-from sweeper.records.config.settings import DeviceKind
+from sweeper.config.settings import DeviceKind
+from sweeper.config.workload import AdapterKind
 from sweeper.records.config.setup import Backend, CheckpointMode, Dtype, Layout, Setup, TrainerKind
-from sweeper.records.config.workload import AdapterKind
 from sweeper.records.manifest import Choice, Prepared
 
 CPU_BUDGET = 512

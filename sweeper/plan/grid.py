@@ -10,11 +10,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override
 from hydra.errors import HydraException
 
+from sweeper.config.workload import WORKLOAD_KEYS
 from sweeper.errors import BadInput, unknown
 from sweeper.plan.composer import quote
 from sweeper.plan.options import Options
 from sweeper.records.config.setup import SETUP_KEYS
-from sweeper.records.config.workload import WORKLOAD_KEYS
 from sweeper.records.manifest import group_of
 
 LONGEST_AXIS = 100_000  # only so that an endless range is not counted to its end

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 from omegaconf import OmegaConf
 
+from sweeper.config.settings import Settings
 from sweeper.errors import BadInput
 from sweeper.plan.explain import explained, refuse_strangers
-from sweeper.records.config.settings import Settings
 
 
 def override(settings: Settings, overrides: list[str], allowed: Collection[str]) -> Settings:

@@ -6,14 +6,14 @@ from itertools import product
 from pathlib import Path
 from typing import TypeVar
 
+from sweeper.config.settings import Settings
+from sweeper.config.workload import Workload
 from sweeper.errors import BadInput, unknown
 from sweeper.plan.composer import Composed, Composer
 from sweeper.plan.grid import Word, axes
 from sweeper.records import files
 from sweeper.records.config.root import Config, NamedSetup, Search
-from sweeper.records.config.settings import Settings
 from sweeper.records.config.setup import SETUP_GROUPS, Setup
-from sweeper.records.config.workload import Workload
 from sweeper.records.manifest import Choice, Move, Request, SearchSpace, group_of
 
 T = TypeVar("T", Workload, Setup, Settings)

@@ -7,13 +7,13 @@ state, an interrupted search resumes, and a leader that later fails its twin is 
 from copy import deepcopy
 from dataclasses import replace
 
+from sweeper.config.settings import Settings
 from sweeper.errors import Unsupported
 from sweeper.judge.evidence import Evidence
 from sweeper.plan import fitting
 from sweeper.plan.cells import make_cell
 from sweeper.plan.defaults import resolve
 from sweeper.records import files
-from sweeper.records.config.settings import Settings
 from sweeper.records.config.setup import Checkpointing, CheckpointMode
 from sweeper.records.manifest import Cell, Choice, Move, SearchSpace, group_of
 from sweeper.records.report import WorkloadReport

@@ -1,10 +1,10 @@
 """What to run next, given the results so far."""
 
+from sweeper.config.settings import LogicScope, Settings
 from sweeper.judge.evidence import Evidence
 from sweeper.judge.study import assess_all, judge
 from sweeper.plan import search
 from sweeper.plan.cells import make_rematch, make_twin
-from sweeper.records.config.settings import LogicScope, Settings
 from sweeper.records.manifest import Cell
 from sweeper.records.report import CellReport, WorkloadReport
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from sweeper.records.config.settings import DeviceKind
+from sweeper.config.settings import DeviceKind
 
 
 @dataclass

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
+from sweeper.config.settings import DeviceKind, Settings, Timing
+from sweeper.config.workload import Workload
 from sweeper.records.config.root import Condition
-from sweeper.records.config.settings import DeviceKind, Settings, Timing
 from sweeper.records.config.setup import Setup
-from sweeper.records.config.workload import Workload
 from sweeper.records.machine import Machine
 
 FORMAT = 1

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sweeper.records.config.settings import Check, DeviceKind, Select
+from sweeper.config.settings import Check, DeviceKind, Select
+from sweeper.config.workload import Workload
 from sweeper.records.config.setup import Setup
-from sweeper.records.config.workload import Workload
 from sweeper.records.machine import Machine
 from sweeper.records.manifest import FORMAT, Lengths, Role
 from sweeper.records.results import Fingerprints, Status

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
+from sweeper.config.settings import Check
 from sweeper.records.comparison import CellChange, Comparison, WorkloadChange
-from sweeper.records.config.settings import Check
 from sweeper.records.report import CellReport, WorkloadReport
 
 CHANGE_COLUMNS = ("setup", "tokens/s", "change (95% interval)", "peak GB", "grad distance", "verdict", "regression")

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from sweeper.config.workload import AdapterKind, Workload
 from sweeper.errors import Unsupported
 from sweeper.records.config.setup import Fusion, Layout, LoraPath
-from sweeper.records.config.workload import AdapterKind, Workload
 from sweeper.records.examples import Example
 from sweeper.setups import batching, fp8, kernels, lora, loss, patch, recurrent
 from sweeper.setups.attention import Attention

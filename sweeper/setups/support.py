@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from importlib.util import find_spec
 
+from sweeper.config.settings import DeviceKind
 from sweeper.errors import Unsupported
-from sweeper.records.config.settings import DeviceKind
 from sweeper.records.config.setup import Backend, CheckpointMode, Dtype, LigerKernel, Setup, Strategy, TrainerKind
 from sweeper.records.manifest import Prepared
 

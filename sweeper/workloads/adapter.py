@@ -6,8 +6,8 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from transformers.pytorch_utils import Conv1D
 
+from sweeper.config.workload import Adapter, AdapterKind
 from sweeper.errors import BadInput, summary, unknown
-from sweeper.records.config.workload import Adapter, AdapterKind
 from sweeper.workloads import noise
 from sweeper.workloads.model import is_router
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from huggingface_hub import get_hf_file_metadata, hf_hub_url, snapshot_download
 
+from sweeper.config.workload import Model
 from sweeper.errors import BadInput, summary
-from sweeper.records.config.workload import Model
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoTokenizer
 
+from sweeper.config.workload import Workload
 from sweeper.data.byte_tokenizer import byte_tokenizer
 from sweeper.errors import BadInput, summary
 from sweeper.records import files
-from sweeper.records.config.workload import Workload
 from sweeper.records.manifest import ModelFacts
 from sweeper.workloads.adapter import add_adapter
 from sweeper.workloads.model import has_linear_attention, load_config, skeleton

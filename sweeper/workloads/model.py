@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
+from sweeper.config.workload import Model, Workload
 from sweeper.errors import BadInput, unknown
-from sweeper.records.config.workload import Model, Workload
 from sweeper.workloads import noise
 
 SHRUNK_LAYERS = 4  # the fewest that show every kind of layer in a hybrid model

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from sweeper.config.workload import Workload
 from sweeper.errors import BadInput, summary
-from sweeper.records.config.workload import Workload
 from sweeper.records.examples import Item
 from sweeper.workloads.task import Task
 

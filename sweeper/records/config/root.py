@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from sweeper.records.config.numbers import Positive
-from sweeper.records.config.settings import Settings
+from sweeper.config.numbers import Positive
+from sweeper.config.settings import Settings
+from sweeper.config.workload import Workload
 from sweeper.records.config.setup import SETUP_GROUPS, Setup
-from sweeper.records.config.workload import Workload
 
 
 @dataclass

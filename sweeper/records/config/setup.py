@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from enum import StrEnum, auto
 from typing import Any
 
-from sweeper.records.config.numbers import Count
+from sweeper.config.numbers import Count
 
 
 class Dtype(StrEnum):

@@ -11,7 +11,7 @@ from accelerate.data_loader import DataLoaderShard
 from transformers import Trainer
 
 from sweeper.errors import BadInput
-from sweeper.home.api import WinnerOrPath, apply, load_winner
+from sweeper.integrations.api import WinnerOrPath, apply, load_winner
 from sweeper.records.arguments import precision_arguments
 from sweeper.records.report import Winner
 from sweeper.setups.recipe import backward_on_this_thread

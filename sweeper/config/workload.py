@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from enum import StrEnum, auto
 from typing import Any
 
-from sweeper.records.config.numbers import Count, NonNegative, Positive, Share, Whole
+from sweeper.config.numbers import Count, NonNegative, Positive, Share, Whole
 
 
 @dataclass

@@ -8,13 +8,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from sweeper.config.settings import DeviceKind
+from sweeper.config.workload import Optimizer
 from sweeper.errors import Unsupported
-from sweeper.measure.ranks import Rank
-from sweeper.measure.training import MicroBatch, Training, Vitals
-from sweeper.records.config.settings import DeviceKind
-from sweeper.records.config.workload import Optimizer
 from sweeper.setups.budget import deal
 from sweeper.setups.recipe import Recipe
+from sweeper.worker.ranks import Rank
+from sweeper.worker.training import MicroBatch, Training, Vitals
 from sweeper.workloads.task import Loss
 
 T = TypeVar("T")

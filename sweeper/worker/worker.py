@@ -1,6 +1,6 @@
 """The worker that measures one cell.
 
-Usage: python -m sweeper.measure.worker FOLDER CELL_ID
+Usage: python -m sweeper.worker.worker FOLDER CELL_ID
 """
 
 import faulthandler
@@ -10,10 +10,6 @@ from functools import partial
 from pathlib import Path
 
 from sweeper.errors import is_disk_full
-from sweeper.measure.outcome import attempt
-from sweeper.measure.process import before_torch, enter, leave, quick_imports, share_caches
-from sweeper.measure.ranks import Answer, Rank, ranks
-from sweeper.measure.rematch import rematch
 from sweeper.records import files
 from sweeper.records.config.setup import Strategy
 from sweeper.records.folder import Folder
@@ -21,6 +17,10 @@ from sweeper.records.manifest import Job
 from sweeper.records.results import EXIT_DISK_FULL, Result
 from sweeper.setups import user_code
 from sweeper.setups.support import require_support
+from sweeper.worker.outcome import attempt
+from sweeper.worker.process import before_torch, enter, leave, quick_imports, share_caches
+from sweeper.worker.ranks import Answer, Rank, ranks
+from sweeper.worker.rematch import rematch
 
 
 def run(job: Job, folder: Folder, rank: Rank | None = None) -> Result:
@@ -39,8 +39,8 @@ def _run(job: Job, folder: Folder, rank: Rank | None) -> Result:
             return ask()
     before_torch(setup)
     with quick_imports():
-        from sweeper.measure.cell import measure
-        from sweeper.measure.parallel import join
+        from sweeper.worker.cell import measure
+        from sweeper.worker.parallel import join
     for name in _users_code(job):
         user_code.resolve(name)
     # Now, so that a cell that dies without a word is also run again once that code has changed.

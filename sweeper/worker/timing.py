@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from sweeper.measure.crowding import Crowding
-from sweeper.measure.training import Training, Vitals
-from sweeper.records.config.settings import Timing
+from sweeper.config.settings import Timing
 from sweeper.records.results import Speed
+from sweeper.worker.crowding import Crowding
+from sweeper.worker.training import Training, Vitals
 
 
 class Stopwatch:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from sweeper.measure.training import MicroBatch, Training
-from sweeper.records.config.workload import Optimizer
+from sweeper.config.workload import Optimizer
 from sweeper.setups.recipe import Recipe
+from sweeper.worker.training import MicroBatch, Training
 from sweeper.workloads.task import Loss
 
 

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import torch
 
 from sweeper.errors import is_out_of_memory
-from sweeper.measure.training import Training
 from sweeper.records.config.setup import CheckpointMode
 from sweeper.setups import widening
 from sweeper.setups.language import CausalLM
+from sweeper.worker.training import Training
 
 T = TypeVar("T")
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from sweeper.measure.training import Training
 from sweeper.records.examples import Example
 from sweeper.records.results import Memory
+from sweeper.worker.training import Training
 
 
 def run_worst_batches(training: Training, lengths: list[Example], step_tokens: int) -> None:

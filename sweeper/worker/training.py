@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from sweeper.measure.optimizers import make_optimizers
+from sweeper.config.workload import Optimizer
 from sweeper.records.config.setup import Strategy
-from sweeper.records.config.workload import Optimizer
 from sweeper.setups import precision
 from sweeper.setups.recipe import Recipe, backward_on_this_thread
+from sweeper.worker.optimizers import make_optimizers
 from sweeper.workloads.adapter import trainable
 from sweeper.workloads.task import Loss
 

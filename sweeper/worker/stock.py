@@ -10,16 +10,16 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from sweeper.config.workload import Optimizer
 from sweeper.data.byte_tokenizer import byte_tokenizer
 from sweeper.errors import Unsupported
-from sweeper.measure.training import MicroBatch, Training
 from sweeper.records.arguments import training_arguments
 from sweeper.records.config.setup import Checkpointing, CheckpointMode, Setup, TrainerKind
-from sweeper.records.config.workload import Optimizer
 from sweeper.setups import kernels, loss
 from sweeper.setups.language import CausalLM
 from sweeper.setups.layers import checkpoints_itself
 from sweeper.setups.recipe import Recipe
+from sweeper.worker.training import MicroBatch, Training
 from sweeper.workloads.task import Loss
 
 ANY_DATA = [{"input_ids": [0, 1], "labels": [0, 1]}]

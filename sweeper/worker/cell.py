@@ -10,15 +10,6 @@ import safetensors.numpy
 import torch
 
 from sweeper.errors import Unsupported
-from sweeper.measure import check, machine, memory, updates
-from sweeper.measure.building import build
-from sweeper.measure.economy import Economy
-from sweeper.measure.flops import step_flops
-from sweeper.measure.leaks import leak
-from sweeper.measure.routing import Routing
-from sweeper.measure.sketch import checksum
-from sweeper.measure.timing import Stopwatch
-from sweeper.measure.training import Training
 from sweeper.records import files
 from sweeper.records.config.setup import TrainerKind
 from sweeper.records.examples import Steps, fingerprint
@@ -27,6 +18,15 @@ from sweeper.records.manifest import Job
 from sweeper.records.results import Fingerprints, Result
 from sweeper.records.sketches import Sketches
 from sweeper.setups.language import CausalLM
+from sweeper.worker import check, machine, memory, updates
+from sweeper.worker.building import build
+from sweeper.worker.economy import Economy
+from sweeper.worker.flops import step_flops
+from sweeper.worker.leaks import leak
+from sweeper.worker.routing import Routing
+from sweeper.worker.sketch import checksum
+from sweeper.worker.timing import Stopwatch
+from sweeper.worker.training import Training
 from sweeper.workloads.own import digested
 
 

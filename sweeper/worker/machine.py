@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 from sweeper import __version__
+from sweeper.config.settings import DeviceKind
 from sweeper.errors import BadInput
-from sweeper.records.config.settings import DeviceKind
 from sweeper.records.machine import Machine
 from sweeper.records.manifest import Job
 

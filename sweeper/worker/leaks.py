@@ -2,11 +2,11 @@
 
 import torch
 
-from sweeper.measure.check import without_dropout
 from sweeper.records.examples import Example
 from sweeper.setups.precision import compute_dtype
 from sweeper.setups.recipe import Recipe
 from sweeper.setups.varlen import CUDNN_SHORTEST
+from sweeper.worker.check import without_dropout
 
 # Long enough for every kernel to take part, and no multiple of any tile's size.
 LENGTHS = (CUDNN_SHORTEST + 53, 149, 67)

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from sweeper.measure.routing import Routing
-from sweeper.measure.sketch import sketch
-from sweeper.measure.training import MicroBatch, Training, terms_of
 from sweeper.records.sketches import BUCKETS, Sketches, Vector
 from sweeper.setups.language import CausalLM
+from sweeper.worker.routing import Routing
+from sweeper.worker.sketch import sketch
+from sweeper.worker.training import MicroBatch, Training, terms_of
 from sweeper.workloads import noise
 
 RANDOMNESS = ("dropout", "pdrop", "layerdrop", "jitter")

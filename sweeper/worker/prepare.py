@@ -1,6 +1,6 @@
 """The worker that runs before any cell: it fetches each model and tokenises each data set, once.
 
-Usage: python -m sweeper.measure.prepare ORDER REPLY FOLDER
+Usage: python -m sweeper.worker.prepare ORDER REPLY FOLDER
 """
 
 import inspect
@@ -12,19 +12,19 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from sweeper.config.settings import DeviceKind
+from sweeper.config.workload import Workload
 from sweeper.data import dataset
 from sweeper.data.steps import make_steps
 from sweeper.errors import BadInput, summary
-from sweeper.measure import machine as machines
-from sweeper.measure.process import enter, leave, quick_imports
 from sweeper.records import files
-from sweeper.records.config.settings import DeviceKind
-from sweeper.records.config.workload import Workload
 from sweeper.records.examples import fingerprint
 from sweeper.records.folder import Folder
 from sweeper.records.machine import Machine
 from sweeper.records.manifest import Lengths, ModelFacts, Order, Prepared, Request
 from sweeper.setups import user_code
+from sweeper.worker import machine as machines
+from sweeper.worker.process import enter, leave, quick_imports
 from sweeper.workloads.fetch import fetch
 
 STEP_TOKENS = {DeviceKind.cuda: 32_768, DeviceKind.cpu: 1_024}
@@ -140,7 +140,7 @@ def _prepare(workload: Workload, material: _Material, machine: Machine, order: O
 def _try_optimizer(workload: Workload) -> None:
     import torch
 
-    from sweeper.measure.optimizers import make_optimizers
+    from sweeper.worker.optimizers import make_optimizers
 
     make_optimizers({"matrix": torch.zeros(2, 2, requires_grad=True)}, workload.optimizer)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from sweeper.config.workload import Optimizer, OptimizerKind
 from sweeper.errors import BadInput, Unsupported, summary
-from sweeper.records.config.workload import Optimizer, OptimizerKind
 from sweeper.setups.user_code import resolve
 
 NOT_FOR_MUON = ("embed", "wte", "wpe", "head")  # tables and heads, by these words in their names

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from sweeper.measure.building import build
-from sweeper.measure.parallel import join
-from sweeper.measure.ranks import Rank
-from sweeper.measure.timing import Stopwatch
-from sweeper.measure.training import Training
 from sweeper.records.config.setup import Strategy
 from sweeper.records.manifest import Job
 from sweeper.records.results import Result
+from sweeper.worker.building import build
+from sweeper.worker.parallel import join
+from sweeper.worker.ranks import Rank
+from sweeper.worker.timing import Stopwatch
+from sweeper.worker.training import Training
 
 
 class Contender:

@@ -5,17 +5,17 @@ from typing import Any
 import torch
 
 from sweeper.errors import Unsupported
-from sweeper.measure import economy, memory
-from sweeper.measure.estimating import Estimating
-from sweeper.measure.parallel import ParallelTraining
-from sweeper.measure.sketch import checksum
-from sweeper.measure.training import Training
 from sweeper.records.config.setup import Dtype, Strategy, TrainerKind
 from sweeper.records.manifest import Job
 from sweeper.setups import determinism
 from sweeper.setups.language import CausalLM
 from sweeper.setups.recipe import Recipe
 from sweeper.setups.user_code import resolve
+from sweeper.worker import economy, memory
+from sweeper.worker.estimating import Estimating
+from sweeper.worker.parallel import ParallelTraining
+from sweeper.worker.sketch import checksum
+from sweeper.worker.training import Training
 from sweeper.workloads.adapter import seed_trainable
 from sweeper.workloads.own import make_task
 from sweeper.workloads.task import Task
@@ -40,7 +40,7 @@ def build(job: Job) -> tuple[Training, str]:
     torch.manual_seed(workload.seed)
     stock = setup.trainer.kind is not TrainerKind.loop
     if stock:
-        from sweeper.measure.stock import StockTraining, our_part  # Trainer takes seconds to import
+        from sweeper.worker.stock import StockTraining, our_part  # Trainer takes seconds to import
     recipe = Recipe(task, model, our_part(setup) if stock else setup, device, narrow)
     recipe.proofs += determinism.apply(setup.deterministic)
     if narrow:

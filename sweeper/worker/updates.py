@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from sweeper.measure.optimizers import make_optimizers
-from sweeper.measure.training import Training
 from sweeper.records.results import Update
+from sweeper.worker.optimizers import make_optimizers
+from sweeper.worker.training import Training
 from sweeper.workloads import noise
 
 FLOOR = 0.1  # of a typical change, for tensors that hardly move

@@ -11,11 +11,11 @@ from dataclasses import replace
 from functools import partial
 
 from sweeper import statistics
-from sweeper.measure.process import before_torch, quick_imports
-from sweeper.measure.ranks import Answer, Rank, ranks
 from sweeper.records.folder import Folder
 from sweeper.records.manifest import Job
 from sweeper.records.results import Result
+from sweeper.worker.process import before_torch, quick_imports
+from sweeper.worker.ranks import Answer, Rank, ranks
 
 SHORTEST_TURN_S = 0.25
 
@@ -64,5 +64,5 @@ def _contender(folder: Folder, cell_id: str, park: bool, rank: Rank) -> Answer:
     job = folder.cell(cell_id).read_job()
     before_torch(job.cell.choice.setup)
     with quick_imports():
-        from sweeper.measure.contender import Contender
+        from sweeper.worker.contender import Contender
     return Contender(job, folder.read_steps(job.prepared.id).timed, rank, park).take_turn

@@ -10,9 +10,9 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from sweeper.measure.outcome import attempt
-from sweeper.measure.process import leave
 from sweeper.records.results import Result, death
+from sweeper.worker.outcome import attempt
+from sweeper.worker.process import leave
 
 
 @dataclass

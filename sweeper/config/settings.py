@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from sweeper.records.config.numbers import Count, NonNegative, Positive, Share, Whole
+from sweeper.config.numbers import Count, NonNegative, Positive, Share, Whole
 
 
 class LogicScope(StrEnum):

@@ -1,0 +1,1 @@
+"""The schema that Hydra composes: a workload, a setup, and the settings of the sweep around them."""
