@@ -58,13 +58,13 @@ def _sweep(arguments: list[str]) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     options = parser.parse_intermixed_args(arguments)
     if options.help:
-        from sweeper.commands.help import describe_groups
+        from sweeper.commands.describe import describe_groups
 
         commands = [f"  {name:<16}{run.__doc__}" for name, run in COMMANDS.items()]
         print(parser.format_help(), "commands:", *commands, describe_groups(options.config_dir), EPILOG, sep="\n")
         return 0
     if options.cfg:
-        from sweeper.commands.config import show_config
+        from sweeper.commands.describe import show_config
 
         return show_config(options.overrides, options.config_dir, options.cfg, options.resolve)
     from sweeper.commands.sweep import sweep

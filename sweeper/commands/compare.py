@@ -6,9 +6,9 @@ from rich.console import Console
 
 from sweeper.errors import BadInput
 from sweeper.records import files
-from sweeper.records.comparison import Comparison, WorkloadChange
 from sweeper.records.folder import Folder
-from sweeper.report import page, wording
+from sweeper.records.report import Comparison, WorkloadChange
+from sweeper.report import outputs, wording
 from sweeper.report.compare import Side, compare_sweeps
 from sweeper.report.console import console, say, show_table, text
 from sweeper.report.terminal import new_table
@@ -23,7 +23,7 @@ def compare(paths: list[str], as_json: bool, html: str | None, threshold: float 
     comparison = Comparison(threshold, any(cell.regression for cell in cells), sweeps)
     if html:
         try:
-            files.write_bytes(Path(html), page.of_comparison(comparison).encode())
+            files.write_bytes(Path(html), outputs.render_page("comparison.html", comparison=comparison).encode())
         except OSError as error:
             raise BadInput(f"{html} cannot be written: {error.strerror}.") from error
     if as_json:

@@ -6,8 +6,8 @@ from collections import Counter
 from pathlib import Path
 
 from sweeper.commands.report import conclude
-from sweeper.judge.labels import labels
 from sweeper.judge.study import assess_all
+from sweeper.judge.verdicts import labels
 from sweeper.launch import locks
 from sweeper.launch.progress import outcome, phase
 from sweeper.launch.slurm import SlurmLauncher

@@ -10,10 +10,9 @@ from sweeper.commands.report import conclude
 from sweeper.config.settings import LauncherKind
 from sweeper.errors import BadInput
 from sweeper.export import flags
-from sweeper.launch import detached, gpus, locks, logs, sbatch, stages
-from sweeper.launch.driver import Launcher, drive
-from sweeper.launch.local import LocalLauncher
-from sweeper.launch.preparing import prepare
+from sweeper.launch import locks, logs, sbatch, stages
+from sweeper.launch.driver import Launcher, advance_detached, drive, prepare
+from sweeper.launch.local import LocalLauncher, visible_gpus
 from sweeper.launch.slurm import SlurmLauncher
 from sweeper.plan import requests
 from sweeper.plan.cells import carry_over, plan_study
@@ -77,7 +76,7 @@ def _run(folder: Folder, manifest: Manifest, steps: dict[str, Steps], retry_fail
 
     say(console(stderr=True), f"Sweeping into {folder.path}")
     if isinstance(launcher, SlurmLauncher) and manifest.settings.launcher.detach:
-        if not (submitted := detached.advance(folder, manifest, launcher)):
+        if not (submitted := advance_detached(folder, manifest, launcher)):
             return conclude(folder, manifest)
         say(console(), f"Submitted {submitted} cells as {launcher.name}. Later stages and the report follow.")
         say(console(), f"To see how far it is: {shlex.join(['sweeper', 'status', str(folder.path)])}")
@@ -99,7 +98,7 @@ def _launcher(folder: Folder, manifest: Manifest) -> Launcher:
     if settings.launcher.kind is LauncherKind.local:
         if slurm.record.cells and slurm.live_jobs():
             raise locks.busy(folder)
-        return LocalLauncher(folder, settings.launcher, gpus.visible(manifest.studies[0].prepared.machine))
+        return LocalLauncher(folder, settings.launcher, visible_gpus(manifest.studies[0].prepared.machine))
     if slurm.record.follow_up in slurm.live_jobs():
         raise locks.busy(folder)
     slurm.cancel_strays()

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sweeper.config.settings import Check
-from sweeper.judge import errors
+from sweeper.judge.distances import cosine, grad_error, layer_of, tensor_errors
 from sweeper.records.report import Diagnosis
 from sweeper.records.results import Distances, Result, Speed
 
@@ -35,7 +35,7 @@ def unusable(distances: Distances) -> str | None:
 
 def logic(twin: Distances, check: Check) -> Iterator[Complaint]:
     """In fp32, where nothing but a fault moves a tensor."""
-    tolerance, by_tensor = check.logic_tolerance, errors.by_tensor(twin, check, exact=True)
+    tolerance, by_tensor = check.logic_tolerance, tensor_errors(twin, check, exact=True)
     noticeable = FORWARD_SHARE * tolerance
     departs = [error > noticeable for error in (*twin.outputs, twin.token_loss)]
     found = _diagnose("logic", twin, by_tensor / tolerance, departs)
@@ -52,11 +52,11 @@ def logic(twin: Distances, check: Check) -> Iterator[Complaint]:
 
 def rounding(cell: Distances, yardstick: Distances, check: Check, leeway: float = 1) -> Iterator[Complaint]:
     """In the cell's own precision, against the rounding that plain bf16 has."""
-    factor, tensor_factor, usual = leeway * check.factor, leeway * check.tensor_factor, errors.whole(yardstick)
+    factor, tensor_factor, usual = leeway * check.factor, leeway * check.tensor_factor, grad_error(yardstick)
     # Luck can favour one of the yardstick's tensors, so none counts as better than its whole gradient.
-    by_name = dict(zip(yardstick.names, errors.by_tensor(yardstick, check, exact=False), strict=True))
+    by_name = dict(zip(yardstick.names, tensor_errors(yardstick, check, exact=False), strict=True))
     usual_by_tensor = np.array([max(usual, by_name.get(name, 0), 1e-12) for name in cell.names])
-    by_tensor, limits = errors.by_tensor(cell, check, exact=False), tensor_factor * usual_by_tensor + check.grad_slack
+    by_tensor, limits = tensor_errors(cell, check, exact=False), tensor_factor * usual_by_tensor + check.grad_slack
     pairs = zip((*cell.outputs, cell.token_loss), (*yardstick.outputs, yardstick.token_loss), strict=False)
     departs = [own > factor * plain + check.token_loss_slack for own, plain in pairs]
     found = _diagnose("rounding", cell, by_tensor / (factor * usual_by_tensor + check.grad_slack), departs)
@@ -65,7 +65,7 @@ def rounding(cell: Distances, yardstick: Distances, check: Check, leeway: float 
         yield Complaint(_not_finite(cell), replace(found, tensors=cell.non_finite[:NAMED_TENSORS]))
         return
     for what, error, plain, slack in (
-        ("the gradient", errors.whole(cell), usual, check.grad_slack),
+        ("the gradient", grad_error(cell), usual, check.grad_slack),
         ("the per-token loss", cell.token_loss, yardstick.token_loss, check.token_loss_slack),
     ):
         if error > (limit := factor * plain + slack):
@@ -84,8 +84,8 @@ def direction(cell: Distances, least: float) -> Iterator[Complaint]:
     """In place of `rounding`, for an estimate that only has to point the right way."""
     if cell.non_finite:
         yield Complaint(_not_finite(cell), Diagnosis("rounding", cell.non_finite[:NAMED_TENSORS]))
-    elif (cosine := errors.cosine(cell)) < least:
-        yield Complaint(f"the cosine with fp32 is {cosine:.4f} (minimum {least:g})", Diagnosis("rounding"))
+    elif (similarity := cosine(cell)) < least:
+        yield Complaint(f"the cosine with fp32 is {similarity:.4f} (minimum {least:g})", Diagnosis("rounding"))
     if cell.later:
         yield from map(_in_later_step, direction(cell.later, least))
 
@@ -129,7 +129,7 @@ def _diagnose(check: str, distances: Distances, excess: NDArray[np.float64], dep
         first = departs.index(True)
         found.direction, found.layer = "forward", first if first < len(departs) - 1 else None
     elif distances.outputs:  # the backward pass comes from the top
-        layers = [int(layer) for layer in map(errors.layer_of, failing + distances.non_finite) if layer.isdecimal()]
+        layers = [int(layer) for layer in map(layer_of, failing + distances.non_finite) if layer.isdecimal()]
         found.direction, found.layer = "backward", max(layers, default=None)
     return found
 

@@ -3,13 +3,10 @@
 from collections.abc import Sequence
 
 from sweeper.config.settings import Settings
-from sweeper.judge import gains, selection
-from sweeper.judge.blame import blame
+from sweeper.judge import findings, selection
 from sweeper.judge.evidence import PENDING, Evidence
-from sweeper.judge.labels import labels
-from sweeper.judge.race import Race
-from sweeper.judge.repeats import compare_repeats
-from sweeper.judge.verdicts import assess
+from sweeper.judge.speed import Race
+from sweeper.judge.verdicts import assess, labels
 from sweeper.judge.warnings import warnings
 from sweeper.records.config.root import Condition
 from sweeper.records.report import CellReport, WorkloadReport
@@ -37,8 +34,8 @@ def judge(evidence: Evidence, settings: Settings, controls: Sequence[Evidence] =
             ratio = race.ratio(row, baseline)
             row.speedup, row.speedup_interval = ratio.value, (ratio.low, ratio.high)
     winner = selection.choose(field, baseline, settings.select.min_gain, race.ratio)
-    blame(list(rows.values()))
-    compare_repeats(evidence, rows, race)
+    findings.blame(list(rows.values()))
+    findings.compare_repeats(evidence, rows, race)
     _add_to_reasons(evidence, rows)
 
     foreign = [row for other in controls for row in assess_all(other, settings).values()]
@@ -59,8 +56,8 @@ def judge(evidence: Evidence, settings: Settings, controls: Sequence[Evidence] =
         awaiting_rematch=[row.id for row in race.next_heat(close, winner, settings)],
         blind=any(row.is_control_that_passed for row in ranked),
         unit=study.prepared.model.unit,
-        way=gains.way(evidence, rows, winner) if winner else [],
-        pays_off_after_tokens=gains.pays_off_after_tokens(evidence.results[winner.id], base) if winner else None,
+        way=findings.way(evidence, rows, winner) if winner else [],
+        pays_off_after_tokens=findings.pays_off_after_tokens(evidence.results[winner.id], base) if winner else None,
     )
     report.warnings = list(warnings(evidence, report, settings, any(row is baseline for row in field)))
     return report

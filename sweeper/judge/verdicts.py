@@ -1,15 +1,15 @@
-"""One cell's row of the report: what was measured, and whether it computes the reference's step."""
+"""Build one cell's row of the report: its label, its measurements, and whether it matches the reference."""
 
 from collections.abc import Iterator
 
 from sweeper.config.settings import Check
-from sweeper.judge import equivalence, errors
-from sweeper.judge.distances import without
+from sweeper.judge import equivalence
+from sweeper.judge.distances import summarise, without
 from sweeper.judge.equivalence import Complaint
 from sweeper.judge.evidence import Evidence, twin_of
-from sweeper.judge.peaks import share_of_peak
+from sweeper.judge.speed import share_of_peak
 from sweeper.records.config.setup import Dtype
-from sweeper.records.manifest import Cell
+from sweeper.records.manifest import Cell, Study
 from sweeper.records.report import CellReport, Diagnosis, Seconds
 from sweeper.records.results import Distances
 
@@ -47,7 +47,7 @@ def _check(row: CellReport, cell: Cell, evidence: Evidence, check: Check) -> Non
         row.reason = f"unchecked: {obstacle}"
         return
     exact = cell.choice.setup == twin_of(cell.choice.setup)
-    row.errors = errors.summarise(distances(cell), check, exact)
+    row.errors = summarise(distances(cell), check, exact)
     if "yardstick" in cell.roles:
         return
 
@@ -133,3 +133,32 @@ def _obstacle(cell: Cell, evidence: Evidence, name: str = "it") -> str | None:
     if "yardstick" in cell.roles and evidence.distances[cell.id].non_finite:
         return "the yardstick or the reference holds NaN or inf"
     return None
+
+
+def labels(study: Study) -> dict[str, str]:
+    """Each cell is named by those of its settings in which the study's cells differ."""
+    timed = [cell.choice.overrides for cell in study.cells if cell.competes]
+    shared = set.intersection(*map(set, timed)) if timed else set()
+
+    def label(cell: Cell) -> str:
+        if cell.roles in (["reference"], ["yardstick"], ["rematch"]):
+            return cell.roles[0]
+        if "control" in cell.roles:
+            return f"control: {cell.choice.name}"
+        words = " ".join(word for word in cell.choice.overrides if word not in shared)
+        words = words or f"precision={cell.choice.options['precision']}"
+        if not cell.competes:
+            return f"{cell.roles[0]}: {words}"
+        return f"{cell.choice.name}: {words}" if cell.choice.name else words
+
+    return {cell.id: label(cell) for cell in study.cells}
+
+
+def labels_across(studies: list[Study]) -> dict[str, str]:
+    """With the settings in which a cell's workload differs from the others in front."""
+    shared = set.intersection(*(set(study.request.overrides) for study in studies))
+    names: dict[str, str] = {}
+    for study in studies:
+        own = " ".join(word for word in study.request.overrides if word not in shared)
+        names |= {cell_id: f"{own}: {label}" if own else label for cell_id, label in labels(study).items()}
+    return names

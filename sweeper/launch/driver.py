@@ -1,13 +1,22 @@
-"""Running a sweep's stages to the end, and waiting for them."""
+"""The driver: prepare the workloads, then run a sweep's stages, either waiting for them or detached on SLURM."""
 
+import sys
+import tempfile
 import time
+from functools import partial
+from pathlib import Path
 from typing import Protocol
 
-from sweeper.errors import SchedulerError
+from sweeper.errors import BadInput, SchedulerError
+from sweeper.launch import locks, logs, processes
 from sweeper.launch.progress import Progress
+from sweeper.launch.slurm import SlurmLauncher
 from sweeper.launch.stages import stage
+from sweeper.records import files
+from sweeper.records.examples import Steps
 from sweeper.records.folder import Folder
-from sweeper.records.manifest import Manifest
+from sweeper.records.manifest import Manifest, Order, Prepared
+from sweeper.report import outputs
 
 
 class Launcher(Protocol):
@@ -19,6 +28,29 @@ class Launcher(Protocol):
         """The cells still queued or running. Every other cell that was started has a result by then."""
 
     def cancel(self) -> None: ...
+
+
+def prepare(order: Order) -> list[tuple[Prepared, Steps]]:
+    """Works in a temporary folder, so that bad input leaves nothing behind."""
+    with tempfile.TemporaryDirectory(prefix="sweeper-") as name:
+        scratch = Folder(Path(name))
+        order_path, reply_path = scratch.path / "order.json", scratch.path / "reply.json"
+        files.write(order_path, order)
+        quiet = {"TRANSFORMERS_VERBOSITY": "error", "PYTHONWARNINGS": "ignore"}
+        if order.dry_run or not sys.stderr.isatty():  # only weights are worth a bar, and only a terminal can draw one
+            quiet["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+        # What the user's modules print as they are imported belongs with the progress, not with the report.
+        worker = processes.start("sweeper.worker.prepare", order_path, reply_path, name, env=quiet, stdout=2)
+        try:
+            code = worker.wait()
+        finally:
+            processes.kill_group(worker.pid)
+        if not reply_path.exists():
+            raise BadInput(f"Preparing the model and the data failed with status {code}.")
+        reply: list[Prepared] | str = files.read(reply_path, list[Prepared] | str)  # type: ignore[arg-type]
+        if isinstance(reply, str):
+            raise BadInput(logs.redact(reply))
+        return [(prepared, scratch.read_steps(prepared.id)) for prepared in reply]
 
 
 def drive(folder: Folder, manifest: Manifest, launcher: Launcher) -> None:
@@ -45,3 +77,25 @@ def _wait(launcher: Launcher, progress: Progress) -> None:
         progress.update(in_flight)
         time.sleep(launcher.poll_s)
     progress.update(set())
+
+
+def advance_detached(folder: Folder, manifest: Manifest, launcher: SlurmLauncher) -> int:
+    """Submit what comes next, and return how many cells are then in flight."""
+    if not launcher.poll():
+        launcher.submit(stage(folder, manifest))
+    if launcher.record.cells:
+        launcher.follow_with(partial(follow_up, launcher.folder))
+    return len(launcher.record.cells)
+
+
+def follow_up(folder: Folder) -> None:
+    with locks.driving(folder, wait=True):
+        manifest = folder.read_manifest()
+        launcher = SlurmLauncher(folder, manifest.settings)
+        launcher.record.follow_up = None
+        try:
+            advance_detached(folder, manifest, launcher)
+        except SchedulerError as error:  # some clusters let no compute node submit
+            launcher.record.refusal = str(error)
+        launcher.save()
+        outputs.write(folder, manifest, outputs.build(folder, manifest))

@@ -11,9 +11,9 @@ import submitit
 
 from sweeper.config.settings import Launcher
 from sweeper.launch import logs, processes
-from sweeper.launch.gpus import Gpu
-from sweeper.launch.supervisor import CANCELLED, STOP_SIGNALS, Supervisor, finish
+from sweeper.launch.supervisor import CANCELLED, STOP_SIGNALS, Gpu, Supervisor, finish
 from sweeper.records.folder import Folder
+from sweeper.records.machine import Machine
 from sweeper.records.manifest import Cell
 from sweeper.records.results import Result
 
@@ -73,6 +73,13 @@ class LocalLauncher:
             processes.kill_recorded_group(place.pid)
             lost = Result("lost", "its job ended without a result", logs.tail(job.paths.stdout))
             finish(place, CANCELLED if self.cancelled else lost)
+
+
+def visible_gpus(machine: Machine) -> list[Gpu]:
+    """An inherited CUDA_VISIBLE_DEVICES is passed on entry by entry, be they indices or UUIDs."""
+    inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = inherited.split(",") if inherited else map(str, range(len(machine.gpus)))
+    return [Gpu(name.strip(), uuid) for name, uuid in zip(names, machine.gpus, strict=False)]
 
 
 def _hang_up(job: submitit.Job[Any]) -> None:

@@ -5,7 +5,7 @@ from typing import Self
 
 from rich import progress
 
-from sweeper.judge.labels import labels_across
+from sweeper.judge.verdicts import labels_across
 from sweeper.records.folder import CellFolder, Folder
 from sweeper.records.manifest import Manifest
 from sweeper.records.results import Result

@@ -1,8 +1,9 @@
-"""launcher=slurm: each stage is a job array."""
+"""launcher=slurm: submit each stage as a job array, and find out what became of its jobs."""
 
 import os
 import re
 import shutil
+import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from submitit.core.utils import FailedJobError, JobPaths
 
 from sweeper.config.settings import Settings
 from sweeper.errors import SchedulerError
-from sweeper.launch import logs, sbatch, squeue
+from sweeper.launch import logs, sbatch
 from sweeper.launch.supervisor import CANCELLED, Supervisor, finish
 from sweeper.records import files
 from sweeper.records.folder import Folder
@@ -22,6 +23,17 @@ from sweeper.records.results import Result
 
 LARGEST_ARRAY = 1000  # SLURM's default MaxArraySize refuses more
 SQUEUE_EVERY_S = 5  # result files are looked at more often: they cost the controller nothing
+PAUSES_S = (1, 2, 5, 15, 30, 60)  # a busy controller drops requests now and then
+
+# A final state, the words that slurmstepd leaves in the log for it, and what it means for the cell.
+ENDINGS = (
+    ("TIMEOUT", "DUE TO TIME LIMIT", Result("timeout", "it reached SLURM's time limit; raise launcher.time_min")),
+    ("OUT_OF_MEMORY", "oom-kill", Result("oom", "SLURM ended it for lack of memory; raise launcher.mem_gb")),
+    ("PREEMPTED", "DUE TO PREEMPTION", Result("preempted", "SLURM gave its node to another job")),
+    ("NODE_FAIL", "DUE TO NODE FAILURE", Result("lost", "its node failed")),
+    ("CANCELLED", "CANCELLED AT", Result("cancelled", "its SLURM job was cancelled")),
+)
+FINAL = {state for state, _, _ in ENDINGS} | {"BOOT_FAIL", "COMPLETED", "DEADLINE", "FAILED", "REVOKED"}
 
 
 @dataclass
@@ -46,7 +58,7 @@ class SlurmLauncher:
         self.cancelled = False
 
     def live_jobs(self) -> dict[str, str]:
-        return {job: state for job, state in squeue.states(self.name).items() if state not in squeue.FINAL}
+        return {job: state for job, state in job_states(self.name).items() if state not in FINAL}
 
     def submit(self, cell_ids: list[str]) -> None:
         by_needs: dict[tuple[int, float], list[str]] = {}  # an array's tasks all get the same resources
@@ -69,12 +81,12 @@ class SlurmLauncher:
         before = len(self.record.cells)
         states = None
         if self.record.cells and time.monotonic() > self.asked_at + SQUEUE_EVERY_S:
-            states, self.asked_at = squeue.states(self.name), time.monotonic()
+            states, self.asked_at = job_states(self.name), time.monotonic()
         for cell_id, job_id in list(self.record.cells.items()):
             result = self.folder.cell(cell_id).read_result()
             # A supervisor sees only a signal. Whether that was a time limit or scancel, SLURM knows.
             if not result or result.status == "preempted":
-                if states is None or states.get(job_id, "COMPLETED") not in squeue.FINAL:
+                if states is None or states.get(job_id, "COMPLETED") not in FINAL:
                     continue
                 self._settle(cell_id, job_id, states.get(job_id), result)
             del self.record.cells[cell_id]
@@ -84,12 +96,12 @@ class SlurmLauncher:
 
     def cancel(self) -> None:
         self.cancelled, self.asked_at = True, -float("inf")
-        squeue.cancel(self.name)
+        _scancel(self.name)
 
     def cancel_strays(self) -> None:
         """A driver that died between sbatch and `save` left jobs whose cells will now be submitted again."""
         if strays := self.live_jobs().keys() - self.record.cells.values():
-            squeue.cancel(self.name, sorted(strays))
+            _scancel(self.name, sorted(strays))
 
     def save(self) -> None:
         files.write(self.folder.submissions, self.record)
@@ -97,7 +109,7 @@ class SlurmLauncher:
     def _settle(self, cell_id: str, job_id: str, state: str | None, own: Result | None) -> None:
         job_log = logs.tail(JobPaths(self.folder.jobs, job_id, task_id=0).stdout)
         lost = Result("lost", f"its SLURM job {job_id} ended without a result")
-        result = CANCELLED if self.cancelled else squeue.ending(state, job_log or "") or own or lost
+        result = CANCELLED if self.cancelled else result_of_ending(state, job_log or "") or own or lost
         finish(self.folder.cell(cell_id), replace(result, log_tail=job_log))
 
     def _sbatch(self, tasks: Sequence[Callable[[], None]], options: dict[str, Any]) -> list[str]:
@@ -122,3 +134,35 @@ def _outside_any_allocation() -> Iterator[None]:
     with submitit.helpers.clean_env():
         os.environ.update(kept)
         yield
+
+
+def job_states(name: str) -> dict[str, str]:
+    """By job id, each task of an array apart."""
+    listing = _run_slurm_command("squeue", "--noheader", "--array", "--states=all", f"--name={name}", "--format=%i %T")
+    return dict(line.split() for line in listing.splitlines())
+
+
+def _scancel(name: str, job_ids: list[str] | None = None) -> None:
+    _run_slurm_command("scancel", f"--name={name}", *(job_ids or ()))
+
+
+def result_of_ending(state: str | None, log_tail: str) -> Result | None:
+    """How SLURM ended a job, if it did."""
+    for final, words, result in ENDINGS:
+        if state == final if state else words in log_tail:
+            return result
+    return None
+
+
+def _run_slurm_command(*command: str) -> str:
+    for pause in (*PAUSES_S, 0):
+        try:
+            done = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
+        except FileNotFoundError:
+            raise SchedulerError(f"{command[0]} is not on PATH: this is not a SLURM cluster's node.") from None
+        if done.returncode == 0:
+            return done.stdout
+        if not any(sign in done.stderr for sign in ("timed out", "Unable to contact", "temporarily")):
+            break
+        time.sleep(pause)
+    raise SchedulerError(f"{command[0]} failed: {done.stderr.strip()}\nOnce it works, sweeper resume carries on.")

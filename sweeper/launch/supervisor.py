@@ -1,4 +1,4 @@
-"""What each submitit job runs: it starts one worker, and sees to it that the cell ends with a result.
+"""What each submitit job runs: start one worker on its GPUs, and make sure that the cell ends with a result.
 
 submitit alone loses exit codes, leaves grandchildren alive and waits for ever after a segfault.
 """
@@ -14,7 +14,6 @@ from types import FrameType
 import psutil
 
 from sweeper.launch import locks, logs, processes
-from sweeper.launch.gpus import Gpu, processes_on
 from sweeper.records import files
 from sweeper.records.folder import CellFolder, Folder
 from sweeper.records.results import PREEMPTED, Result, death
@@ -22,6 +21,12 @@ from sweeper.records.results import PREEMPTED, Result, death
 POLL_S = 0.25
 STOP_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGTERM)
 CANCELLED = Result("cancelled", "the sweep was stopped")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    visible_as: str  # in CUDA_VISIBLE_DEVICES
+    uuid: str
 
 
 @dataclass
@@ -96,6 +101,17 @@ class Supervisor:
 
     def _stopped(self) -> Result | None:
         return CANCELLED if self.driver and not processes.is_alive(self.driver) else self.stop
+
+
+def processes_on(gpu: Gpu) -> list[str]:
+    """The pids that compute on it; none if nvidia-smi cannot say."""
+    query = ["nvidia-smi", "--query-compute-apps=gpu_uuid,pid", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    rows = (line.partition(", ") for line in listing.splitlines())
+    return [pid for uuid, _, pid in rows if uuid == gpu.uuid]
 
 
 def finish(place: CellFolder, result: Result) -> None:

@@ -1,4 +1,4 @@
-"""The judged sweep: the content of report.json, from which every other view is made."""
+"""The judged sweep: the content of report.json and winner.yaml, and the output of `compare --json`."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -149,3 +149,49 @@ class Winner:
     lengths: Lengths
     setup: Setup
     workload: Workload
+
+
+@dataclass
+class Difference:
+    what: str
+    before: str | None
+    after: str | None
+
+
+@dataclass
+class CellChange:
+    label: str
+    before: CellReport | None
+    after: CellReport | None
+    speed_ratio: float | None = None  # after over before
+    speed_interval: tuple[float, float] | None = None
+    memory_ratio: float | None = None
+    grad_distance: float | None = None  # relative; only where weights and examples agree
+    regression: str | None = None
+    crowded: bool = False  # other work took the cores during either timing
+
+
+@dataclass
+class WorkloadChange:
+    name: str
+    differences: list[Difference]
+    winner_before: str | None  # their overrides
+    winner_after: str | None
+    winner_changed: bool
+    cells: list[CellChange]
+
+
+@dataclass
+class SweepChange:
+    before: str  # the folders
+    after: str
+    workloads: list[WorkloadChange] = field(default_factory=list)
+    unmatched: list[str] = field(default_factory=list)  # workloads that only one of them has
+
+
+@dataclass
+class Comparison:
+    threshold: float | None
+    regressed: bool
+    sweeps: list[SweepChange]
+    format: int = FORMAT

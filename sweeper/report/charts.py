@@ -4,8 +4,7 @@ import math
 from html import escape
 from typing import Any
 
-from sweeper.records.comparison import WorkloadChange
-from sweeper.records.report import CellReport, WorkloadReport
+from sweeper.records.report import CellReport, WorkloadChange, WorkloadReport
 from sweeper.report import wording
 
 Figure = dict[str, Any]

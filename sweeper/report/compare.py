@@ -5,13 +5,12 @@ from typing import Any, Self
 
 from sweeper import statistics
 from sweeper.errors import BadInput
-from sweeper.judge import distances, errors
+from sweeper.judge import distances
 from sweeper.judge.evidence import Evidence
 from sweeper.judge.study import judge
 from sweeper.records import files
-from sweeper.records.comparison import CellChange, Difference, SweepChange, WorkloadChange
 from sweeper.records.folder import Folder
-from sweeper.records.report import CellReport, WorkloadReport
+from sweeper.records.report import CellChange, CellReport, Difference, SweepChange, WorkloadChange, WorkloadReport
 from sweeper.report.gather import gather, read_sketches
 from sweeper.report.wording import standing
 
@@ -103,7 +102,7 @@ def _measure(cell: CellChange, before: Side, after: Side) -> None:
     paths = after.folder.cell(cell.after.id).sketches, before.folder.cell(cell.before.id).sketches
     if (was.weights, was.examples) == (now.weights, now.examples) and all(path.exists() for path in paths):
         apart = distances.measure(read_sketches(paths[0]), read_sketches(paths[1]), [now.gradients, was.gradients])
-        cell.grad_distance = None if apart.non_finite else errors.whole(apart)
+        cell.grad_distance = None if apart.non_finite else distances.grad_error(apart)
 
 
 def _regression(cell: CellChange, old_winner: str | None, threshold: float) -> str | None:

@@ -1,16 +1,24 @@
-"""Judging a folder, and writing what comes of it."""
+"""Judge an output folder, and write report.json, report.csv, report.html and winner.yaml."""
 
+import csv
+import io
+import shlex
+from importlib import resources
 from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sweeper.export import flags
 from sweeper.judge.study import judge
 from sweeper.records import files
 from sweeper.records.folder import Folder
 from sweeper.records.manifest import Manifest, Study
-from sweeper.records.report import Report, Winner, WorkloadReport
-from sweeper.report import page
+from sweeper.records.report import CellReport, Report, Winner, WorkloadReport
+from sweeper.report import charts, wording
 from sweeper.report.gather import gather
-from sweeper.report.spreadsheet import to_csv
+
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def build(folder: Folder, manifest: Manifest) -> Report:
@@ -31,8 +39,8 @@ def build(folder: Folder, manifest: Manifest) -> Report:
 
 def write(folder: Folder, manifest: Manifest, report: Report) -> None:
     files.write(folder.path / "report.json", report)
-    files.write_bytes(folder.path / "report.csv", to_csv(report).encode())
-    files.write_bytes(folder.path / "report.html", page.of_report(report).encode())
+    files.write_bytes(folder.path / "report.csv", _to_csv(report).encode())
+    files.write_bytes(folder.path / "report.html", render_page("report.html", report=report).encode())
     current: set[Path] = set()
     studies = [study for study in manifest.studies if not study.request.control_of]
     for study, workload in zip(studies, report.workloads, strict=True):
@@ -60,3 +68,51 @@ def _winner(study: Study, workload: WorkloadReport) -> Winner:
         setup=cell.choice.setup,
         workload=study.prepared.workload,
     )
+
+
+def render_page(template: str, **values: object) -> str:
+    """Render a template as one self-contained HTML file, which needs no network."""
+    loader = PackageLoader("sweeper.report")
+    jinja = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    jinja.filters["command"] = shlex.join
+    plotly = resources.files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8")
+    return jinja.get_template(template).render(plotly=plotly, charts=charts, wording=wording, **values)
+
+
+def _to_csv(report: Report) -> str:
+    rows = [_csv_row(cell, workload) for workload in report.workloads for cell in workload.cells]
+    out = io.StringIO()
+    writer = csv.DictWriter(out, list({key: None for row in rows for key in row}))
+    writer.writeheader()
+    writer.writerows({key: _escape_formula(value) for key, value in row.items()} for row in rows)
+    return out.getvalue()
+
+
+def _csv_row(cell: CellReport, workload: WorkloadReport) -> dict[str, Any]:
+    copied = (
+        "status",
+        "verdict",
+        "logic",
+        "tokens_per_s",
+        "speedup",
+        "share_of_peak",
+        "peak_memory_gb",
+        "device",
+        "reason",
+    )
+    return {
+        "workload": workload.name,
+        "id": cell.id,
+        "label": cell.label,
+        "roles": " ".join(cell.roles),
+        "winner": cell.id == workload.winner,
+        **cell.options,
+        **{key: getattr(cell, key) for key in copied},
+        "grad_error": cell.errors and cell.errors.grad,
+        "overrides": " ".join(cell.overrides),
+    }
+
+
+def _escape_formula(value: Any) -> Any:
+    """A spreadsheet would run a text that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(FORMULA_STARTS) else value

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from sweeper.config.settings import Check
-from sweeper.judge.labels import labels
+from sweeper.judge.verdicts import labels
 from sweeper.records.manifest import Study
 from sweeper.records.report import Report, WorkloadReport
 from sweeper.records.results import UNFINISHED

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from sweeper.config.settings import Check
-from sweeper.records.comparison import CellChange, Comparison, WorkloadChange
-from sweeper.records.report import CellReport, WorkloadReport
+from sweeper.records.report import CellChange, CellReport, Comparison, WorkloadChange, WorkloadReport
 
 CHANGE_COLUMNS = ("setup", "tokens/s", "change (95% interval)", "peak GB", "grad distance", "verdict", "regression")
 

@@ -1,4 +1,4 @@
-"""How fast the cells are against each other, and which of them are too close to call."""
+"""Compare the cells' speeds, decide which to re-time, and compute MFU."""
 
 from statistics import geometric_mean
 
@@ -12,6 +12,19 @@ from sweeper.statistics import Ratio
 # A lead that no unseen noise explains. Work outside a container or virtual machine can halve a CPU's speed.
 FAR = {DeviceKind.cpu: 2.0, DeviceKind.cuda: 1.1}
 MOST_LEADERS = 4
+PEAK_TFLOPS = {
+    "NVIDIA H100 80GB HBM3": 989,
+    "NVIDIA H100 NVL": 835,
+    "NVIDIA H100 PCIe": 756,
+    "NVIDIA H200": 989,
+    "NVIDIA H200 NVL": 835,
+    "NVIDIA A100-SXM4-40GB": 312,
+    "NVIDIA A100-SXM4-80GB": 312,
+    "NVIDIA A100-PCIE-40GB": 312,
+    "NVIDIA A100 80GB PCIe": 312,
+    "NVIDIA L40S": 362,
+    "NVIDIA L4": 121,
+}
 
 
 class Race:
@@ -71,3 +84,7 @@ class Race:
 
 def _rate(row: CellReport) -> float:
     return row.tokens_per_s or 0
+
+
+def share_of_peak(flops_per_s: float, device: str | None) -> float | None:
+    return flops_per_s / (PEAK_TFLOPS[device] * 1e12) if device in PEAK_TFLOPS else None
