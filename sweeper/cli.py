@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from importlib import import_module
 
 from sweeper import __version__
 from sweeper.errors import BadInput, is_disk_full
@@ -9,6 +10,14 @@ from sweeper.errors import BadInput, is_disk_full
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
 
+COMMANDS = {  # name -> its module in sweeper.commands, and its description
+    "report": ("report", "Judge a folder again, without running anything."),
+    "resume": ("sweep", "Run the cells that a folder still lacks."),
+    "status": ("control", "Show a sweep's progress."),
+    "cancel": ("control", "Stop a sweep, and keep its finished cells."),
+    "compare": ("compare", "Show what changed from the first folder to each of the others."),
+    "export": ("export", "Print the winner as another trainer's settings."),
+}
 DESCRIPTION = """\
 Find the fastest training setup that still computes the same step and fits in memory.
 
@@ -26,9 +35,7 @@ def main(argv: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else argv
     try:
         if arguments and arguments[0] in COMMANDS:
-            name, *rest = arguments
-            run = COMMANDS[name]
-            return run(argparse.ArgumentParser(f"sweeper {name}", description=run.__doc__), rest)
+            return _command(arguments[0], arguments[1:])
         return _sweep(arguments)
     except BadInput as error:
         return _fail(str(error), EXIT_BAD_INPUT)
@@ -60,7 +67,7 @@ def _sweep(arguments: list[str]) -> int:
     if options.help:
         from sweeper.commands.describe import describe_groups
 
-        commands = [f"  {name:<16}{run.__doc__}" for name, run in COMMANDS.items()]
+        commands = [f"  {name:<16}{description}" for name, (_, description) in COMMANDS.items()]
         print(parser.format_help(), "commands:", *commands, describe_groups(options.config_dir), EPILOG, sep="\n")
         return 0
     if options.cfg:
@@ -72,74 +79,31 @@ def _sweep(arguments: list[str]) -> int:
     return sweep(options.overrides, options.config_dir, options.dry_run)
 
 
-def _report(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
-    """Judge a folder again, without running anything."""
-    parser.add_argument("dir")
-    parser.add_argument("overrides", nargs="*", default=[], help="select.* and check.* keys")
-    options = parser.parse_args(arguments)
-    from sweeper.commands.report import report
-
-    return report(options.dir, options.overrides)
-
-
-def _resume(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
-    """Run the cells that a folder still lacks."""
-    parser.add_argument("dir")
-    parser.add_argument("overrides", nargs="*", default=[], help="select.*, check.*, timing.* and launcher.* keys")
-    parser.add_argument(
-        "--failed", action="store_true", help="also run again cells that crashed, hung or lacked memory"
-    )
-    options = parser.parse_intermixed_args(arguments)
-    from sweeper.commands.sweep import resume
-
-    return resume(options.dir, options.overrides, options.failed)
-
-
-def _status(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
-    """Show how far a sweep is."""
-    parser.add_argument("dir")
-    options = parser.parse_args(arguments)
-    from sweeper.commands.control import status
-
-    return status(options.dir)
-
-
-def _cancel(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
-    """Stop a sweep, and keep its finished cells."""
-    parser.add_argument("dir")
-    options = parser.parse_args(arguments)
-    from sweeper.commands.control import cancel
-
-    return cancel(options.dir)
-
-
-def _compare(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
-    """Show what changed from the first folder to each of the others."""
-    parser.add_argument("first", metavar="DIR")
-    parser.add_argument("others", metavar="DIR", nargs="+")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
-    parser.add_argument("--html", metavar="FILE", help="also write a page")
-    regression = "exit 1 if a cell lost its verdict, or over this share (such as 0.05) in speed or memory"
-    parser.add_argument("--threshold", type=float, metavar="SHARE", help=regression)
-    options = parser.parse_intermixed_args(arguments)
-    from sweeper.commands.compare import compare
-
-    return compare([options.first, *options.others], options.json, options.html, options.threshold)
-
-
-def _export(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
-    """Write the winner in another trainer's words."""
-    parser.add_argument("dir")
-    parser.add_argument("--to", required=True, choices=["trainer", "trl", "axolotl", "llamafactory", "flags"])
-    parser.add_argument("--workload", metavar="ID", help="where the folder has several")
-    parser.add_argument("--flags", metavar="FILE", help="for --to flags: a mapping in place of the sweep's own")
-    options = parser.parse_args(arguments)
-    from sweeper.commands.export import export
-
-    return export(options.dir, options.to, options.workload, options.flags)
-
-
-COMMANDS = {run.__name__[1:]: run for run in (_report, _resume, _status, _cancel, _compare, _export)}
+def _command(name: str, arguments: list[str]) -> int:
+    """Parse a command's arguments, and pass them by keyword to the function of the same name in its module."""
+    module, description = COMMANDS[name]
+    parser = argparse.ArgumentParser(f"sweeper {name}", description=description)
+    add = parser.add_argument
+    add("path", metavar="DIR" if name == "compare" else "dir")
+    if name == "report":
+        add("overrides", nargs="*", default=[], help="select.* and check.* keys")
+    elif name == "resume":
+        add("overrides", nargs="*", default=[], help="select.*, check.*, timing.* and launcher.* keys")
+        failed = "also rerun cells that crashed, timed out or ran out of memory"
+        add("--failed", dest="retry_failed", action="store_true", help=failed)
+    elif name == "compare":
+        add("others", metavar="DIR", nargs="+")
+        add("--json", dest="as_json", action="store_true", help="print JSON instead of tables")
+        add("--html", metavar="FILE", help="also write an HTML page")
+        regression = "exit 1 if a cell is no longer equivalent, or its speed or memory is worse by this (such as 0.05)"
+        add("--threshold", type=float, metavar="SHARE", help=regression)
+    elif name == "export":
+        add("--to", dest="target", required=True, choices=["trainer", "trl", "axolotl", "llamafactory", "flags"])
+        add("--workload", dest="workload_id", metavar="ID", help="which workload, if the folder has several")
+        add("--flags", dest="flags_file", metavar="FILE", help="for --to flags: a mapping to replace the sweep's own")
+    parse = parser.parse_intermixed_args if name in ("resume", "compare") else parser.parse_args
+    options = vars(parse(arguments))
+    return getattr(import_module(f"sweeper.commands.{module}"), name)(**options)
 
 
 def _fail(message: str, status: int) -> int:

@@ -10,15 +10,14 @@ from sweeper.records.folder import Folder
 from sweeper.records.report import Comparison, WorkloadChange
 from sweeper.report import outputs, wording
 from sweeper.report.compare import Side, compare_sweeps
-from sweeper.report.console import console, say, show_table, text
-from sweeper.report.terminal import new_table
+from sweeper.report.console import console, new_table, say, show_table, text
 
 
-def compare(paths: list[str], as_json: bool, html: str | None, threshold: float | None) -> int:
+def compare(path: str, others: list[str], as_json: bool, html: str | None, threshold: float | None) -> int:
     if threshold is not None and not 0 <= threshold < 1:
         raise BadInput(f"--threshold is a share from 0 to 1, such as 0.05 for 5%, not {threshold:g}.")
-    first, *others = (Side.all_in(Folder(Path(path))) for path in paths)
-    sweeps = [compare_sweeps(first, other, threshold) for other in others]
+    first, *later = (Side.all_in(Folder(Path(each))) for each in (path, *others))
+    sweeps = [compare_sweeps(first, other, threshold) for other in later]
     cells = (cell for sweep in sweeps for workload in sweep.workloads for cell in workload.cells)
     comparison = Comparison(threshold, any(cell.regression for cell in cells), sweeps)
     if html:

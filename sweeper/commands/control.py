@@ -14,9 +14,8 @@ from sweeper.launch.slurm import SlurmLauncher
 from sweeper.plan.stages import next_stage
 from sweeper.records.folder import Folder
 from sweeper.records.results import UNFINISHED
-from sweeper.report.console import STATUS_STYLES, console, say, show_table, text
+from sweeper.report.console import STATUS_STYLES, console, new_table, say, show_table, text
 from sweeper.report.gather import gather
-from sweeper.report.terminal import new_table
 
 
 def status(path: str) -> int:

@@ -2,6 +2,7 @@
 
 import shlex
 import signal
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -111,19 +112,13 @@ def _make_folder(path: Path, dated: bool) -> Folder:
     if "%" in (whole := str(path.resolve())) or not whole.isprintable():
         raise BadInput(f"The output folder {whole!r} has a % or a control character, which job scripts cannot take.")
     try:
-        if dated:  # two sweeps can start in one second
-            spares = (path.with_name(f"{path.name}-{n}") if n > 1 else path for n in count(1))
-            return Folder(next(spare for spare in spares if _claim(spare)))
+        if dated:  # two sweeps can start in one second, so the later one adds a number
+            path.parent.mkdir(parents=True, exist_ok=True)
+            for n in count(1):
+                with suppress(FileExistsError):
+                    (numbered := path.with_name(f"{path.name}-{n}") if n > 1 else path).mkdir()
+                    return Folder(numbered)
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BadInput(f"The output folder {path} cannot be made: {error.strerror}.") from error
     return Folder(path)
-
-
-def _claim(path: Path) -> bool:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        path.mkdir()
-    except FileExistsError:
-        return False
-    return True

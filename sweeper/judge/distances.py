@@ -29,13 +29,11 @@ def measure(cell: Sketches, reference: Sketches, between: list[str]) -> Distance
     norms, own_norms, gaps, non_finite = [], [], [], []
     for name in names:
         truth, own = _gradient(reference, name, sizes[name]), _gradient(cell, name, sizes[name])
-        lengths = _norm(truth), _norm(own), _norm(own - truth)
-        if not math.isfinite(lengths[2]):
+        if not (finite := math.isfinite(gap := _norm(own - truth))):
             non_finite.append(name)
-            lengths = 0.0, 0.0, 0.0
-        norms.append(lengths[0])
-        own_norms.append(lengths[1])
-        gaps.append(lengths[2])
+        norms.append(_norm(truth) if finite else 0.0)
+        own_norms.append(_norm(own) if finite else 0.0)
+        gaps.append(gap if finite else 0.0)
 
     loss = _relative(np.array([cell.loss]), np.array([reference.loss]))
     both = len(cell.token_losses) == len(reference.token_losses)  # a task may give only their sum

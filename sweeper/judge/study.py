@@ -29,8 +29,8 @@ def judge(evidence: Evidence, settings: Settings, controls: Sequence[Evidence] =
     race.take_rematch(close)
     for row in rows.values():
         row.tokens_per_s_per_gpu = row.tokens_per_s and row.tokens_per_s / row.processes
-        alike = (row.device, row.processes) == (baseline.device, baseline.processes)
-        if row.tokens_per_s and baseline.tokens_per_s and alike:
+        same_devices = (row.device, row.processes) == (baseline.device, baseline.processes)
+        if row.tokens_per_s and baseline.tokens_per_s and same_devices:
             ratio = race.ratio(row, baseline)
             row.speedup, row.speedup_interval = ratio.value, (ratio.low, ratio.high)
     winner = selection.choose(field, baseline, settings.select.min_gain, race.ratio)

@@ -27,9 +27,9 @@ def opened(path: Path, mode: int = 0o644) -> Iterator[int]:
         os.close(descriptor)
 
 
-def take(descriptor: int) -> bool:
+def try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
@@ -45,7 +45,7 @@ def driving(folder: Folder, wait: bool = False) -> Iterator[None]:
     with opened(folder.lock) as descriptor:
         if wait:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-        elif not take(descriptor):
+        elif not try_lock(descriptor):
             raise busy(folder)
         folder.stop.unlink(missing_ok=True)  # it was meant for an earlier driver
         yield
@@ -53,10 +53,7 @@ def driving(folder: Folder, wait: bool = False) -> Iterator[None]:
 
 def has_driver(folder: Folder) -> bool:
     with suppress(FileNotFoundError), folder.lock.open() as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
+        return not try_lock(file.fileno(), fcntl.LOCK_SH)
     return False
 
 

@@ -56,12 +56,9 @@ class Progress:
                 if task is not None:
                     self.live.remove_task(task)
                 if result := place.read_result():
-                    words = f"{result.status}, {outcome(result, self.manifest.studies[0].prepared.model.unit)}"
-                    say(
-                        self.console,
-                        f"[{self.done}/{total}] {label}: {words}".removesuffix(", "),
-                        STATUS_STYLES.get(result.status),
-                    )
+                    details = outcome(result, self.manifest.studies[0].prepared.model.unit)
+                    line = f"[{self.done}/{total}] {label}: {result.status}, {details}".removesuffix(", ")
+                    say(self.console, line, STATUS_STYLES.get(result.status))
             elif doing := phase(place):
                 if task is None:
                     self.waiting[cell_id] = task = self.live.add_task("")

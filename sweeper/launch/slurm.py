@@ -96,12 +96,12 @@ class SlurmLauncher:
 
     def cancel(self) -> None:
         self.cancelled, self.asked_at = True, -float("inf")
-        _scancel(self.name)
+        _run_slurm_command("scancel", f"--name={self.name}")
 
     def cancel_strays(self) -> None:
         """A driver that died between sbatch and `save` left jobs whose cells will now be submitted again."""
         if strays := self.live_jobs().keys() - self.record.cells.values():
-            _scancel(self.name, sorted(strays))
+            _run_slurm_command("scancel", f"--name={self.name}", *sorted(strays))
 
     def save(self) -> None:
         files.write(self.folder.submissions, self.record)
@@ -140,10 +140,6 @@ def job_states(name: str) -> dict[str, str]:
     """By job id, each task of an array apart."""
     listing = _run_slurm_command("squeue", "--noheader", "--array", "--states=all", f"--name={name}", "--format=%i %T")
     return dict(line.split() for line in listing.splitlines())
-
-
-def _scancel(name: str, job_ids: list[str] | None = None) -> None:
-    _run_slurm_command("scancel", f"--name={name}", *(job_ids or ()))
 
 
 def result_of_ending(state: str | None, log_tail: str) -> Result | None:

@@ -50,27 +50,24 @@ class Supervisor:
         with ExitStack() as stack:
             for gpu in sorted(self.gpus, key=lambda gpu: gpu.uuid):  # in one order, or two sweeps could deadlock
                 lock = stack.enter_context(locks.opened(locks.gpu_lock(gpu.uuid), mode=0o666))
-                while not locks.take(lock) and not self._stopped():
+                while not locks.try_lock(lock) and not self._stopped():
                     self.place.phase.write_text("waiting for another sweep to leave the GPU")
                     time.sleep(POLL_S)
             finish(self.place, self._stopped() or self._run_alone())
 
     def _run_alone(self) -> Result:
-        strangers = self._on_our_gpus()
+        strangers = [pid for gpu in self.gpus for pid in processes_on(gpu)]
         start = time.monotonic()
         result = self._run(start + self.timeout_s)
         result.total_s = time.monotonic() - start
         if result.speed:
-            strangers += [pid for pid in self._on_our_gpus() if pid != self.worker_pid]
+            strangers += [pid for gpu in self.gpus for pid in processes_on(gpu) if pid != self.worker_pid]
         if strangers and result.speed:
             result.warnings.append(
                 f"another process (pid {strangers[0]}) was on its GPU, so it may be faster than it looks. "
                 "Choose a free one with CUDA_VISIBLE_DEVICES."
             )
         return result
-
-    def _on_our_gpus(self) -> list[str]:
-        return [pid for gpu in self.gpus for pid in processes_on(gpu)]
 
     def _run(self, deadline: float) -> Result:
         self.place.phase.write_text("starting")

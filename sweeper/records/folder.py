@@ -13,57 +13,30 @@ from sweeper.records.results import Result
 
 
 @dataclass(frozen=True)
+class _Entry:
+    """A class attribute that reads as the path `folder.path / name`."""
+
+    name: str
+
+    def __get__(self, folder: "CellFolder | Folder", _: type) -> Path:
+        return folder.path / self.name
+
+
+@dataclass(frozen=True)
 class CellFolder:
     path: Path
 
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def log(self) -> Path:
-        return self.path / "log.txt"
-
-    @property
-    def phase(self) -> Path:
-        """What the worker is doing now."""
-        return self.path / "phase.txt"
-
-    @property
-    def pid(self) -> Path:
-        """The worker's, while it runs."""
-        return self.path / "worker.pid"
-
-    @property
-    def outcome(self) -> Path:
-        """The worker's own account, which its supervisor turns into the result."""
-        return self.path / "outcome.json"
-
-    @property
-    def sources(self) -> Path:
-        """The user's code that the worker has imported, while it runs."""
-        return self.path / "sources.json"
-
-    @property
-    def result(self) -> Path:
-        return self.path / "result.json"
-
-    @property
-    def sketches(self) -> Path:
-        return self.path / "sketches.safetensors"
-
-    @property
-    def later_sketches(self) -> Path:
-        return self.path / "sketches-later.safetensors"
-
-    @property
-    def routing(self) -> Path:
-        """The experts that the reference chose."""
-        return self.path / "routing.safetensors"
-
-    @property
-    def distances(self) -> Path:
-        return self.path / "distances.json"
+    config = _Entry("config.yaml")
+    log = _Entry("log.txt")
+    phase = _Entry("phase.txt")  # what the worker is doing now
+    pid = _Entry("worker.pid")  # exists while the worker runs
+    outcome = _Entry("outcome.json")  # written by the worker; its supervisor turns it into result.json
+    sources = _Entry("sources.json")  # the user's code that the running worker has imported
+    result = _Entry("result.json")
+    sketches = _Entry("sketches.safetensors")
+    later_sketches = _Entry("sketches-later.safetensors")
+    routing = _Entry("routing.safetensors")  # the experts that the reference chose
+    distances = _Entry("distances.json")
 
     def read_job(self) -> Job:
         return files.read(self.config, Job)
@@ -81,28 +54,11 @@ class _Versioned:
 class Folder:
     path: Path
 
-    @property
-    def manifest(self) -> Path:
-        return self.path / "sweep.json"
-
-    @property
-    def lock(self) -> Path:
-        """Held by the one process that may plan and submit."""
-        return self.path / "driver.lock"
-
-    @property
-    def stop(self) -> Path:
-        """Asks the driver to stop. A file reaches it on any host, as a signal would not."""
-        return self.path / "stop"
-
-    @property
-    def submissions(self) -> Path:
-        return self.path / "slurm.json"
-
-    @property
-    def jobs(self) -> Path:
-        """submitit's own files. No command reads a pickle back from here."""
-        return self.path / "jobs"
+    manifest = _Entry("sweep.json")
+    lock = _Entry("driver.lock")  # held by the one process that may plan and submit
+    stop = _Entry("stop")  # asks the driver to stop; unlike a signal, a file reaches it on any host
+    submissions = _Entry("slurm.json")
+    jobs = _Entry("jobs")  # submitit's own files; no command reads a pickle back from here
 
     def cell(self, cell_id: str) -> CellFolder:
         return CellFolder(self._child("cells", cell_id))

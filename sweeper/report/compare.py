@@ -11,7 +11,8 @@ from sweeper.judge.study import judge
 from sweeper.records import files
 from sweeper.records.folder import Folder
 from sweeper.records.report import CellChange, CellReport, Difference, SweepChange, WorkloadChange, WorkloadReport
-from sweeper.report.gather import gather, read_sketches
+from sweeper.records.sketches import Sketches
+from sweeper.report.gather import gather
 from sweeper.report.wording import standing
 
 
@@ -34,6 +35,9 @@ class Side:
         setups = {cell.id: files.digest(cell.choice.setup) for cell in self.evidence.study.cells}
         rows = {setups[row.id]: row for row in self.report.cells if row.competes}
         return rows | {"reference": next(row for row in self.report.cells if "reference" in row.roles)}
+
+    def winner_overrides(self) -> str | None:
+        return " ".join(self.report.cell(self.report.winner).overrides) if self.report.winner else None
 
     def facts(self) -> dict[str, Any]:
         machine, prepared = self.report.machine, self.evidence.study.prepared
@@ -76,16 +80,10 @@ def _workload(before: Side, after: Side, threshold: float | None) -> WorkloadCha
         if threshold is not None:
             cell.regression = _regression(cell, before.report.winner, threshold)
         cells.append(cell)
-    was, now = (
-        " ".join(side.report.cell(side.report.winner).overrides) if side.report.winner else None
-        for side in (before, after)
-    )
-    same = any(c.before and c.after and (c.before.id, c.after.id) == _winners(before, after) for c in cells)
+    winners = before.report.winner, after.report.winner
+    was, now = before.winner_overrides(), after.winner_overrides()
+    same = any(c.before and c.after and (c.before.id, c.after.id) == winners for c in cells)
     return WorkloadChange(after.report.name, differences, was, now, not same and was != now, cells)
-
-
-def _winners(*sides: Side) -> tuple[str | None, ...]:
-    return tuple(side.report.winner for side in sides)
 
 
 def _measure(cell: CellChange, before: Side, after: Side) -> None:
@@ -101,7 +99,7 @@ def _measure(cell: CellChange, before: Side, after: Side) -> None:
     was, now = cell.before.fingerprints, cell.after.fingerprints
     paths = after.folder.cell(cell.after.id).sketches, before.folder.cell(cell.before.id).sketches
     if (was.weights, was.examples) == (now.weights, now.examples) and all(path.exists() for path in paths):
-        apart = distances.measure(read_sketches(paths[0]), read_sketches(paths[1]), [now.gradients, was.gradients])
+        apart = distances.measure(Sketches.read(paths[0]), Sketches.read(paths[1]), [now.gradients, was.gradients])
         cell.grad_distance = None if apart.non_finite else distances.grad_error(apart)
 
 

@@ -2,6 +2,7 @@
 
 import re
 
+from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -38,6 +39,14 @@ def text(content: str, style: str | None = None) -> Text:
 def say(out: Console, content: str, style: str | None = None) -> None:
     """Unwrapped, so that a path or a command can be copied."""
     out.print(text(content, style), soft_wrap=True)
+
+
+def new_table(*headings: str, figures: tuple[str, ...] = ()) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        numeric = heading in figures
+        table.add_column(text(heading), justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
+    return table
 
 
 def show_table(out: Console, table: Table) -> None:

@@ -2,11 +2,7 @@
 
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
-from safetensors import SafetensorError
-
-from sweeper.errors import BadInput
 from sweeper.judge import distances
 from sweeper.judge.evidence import Evidence
 from sweeper.records import files
@@ -24,7 +20,7 @@ def gather(folder: Folder, study: Study) -> Evidence:
     if not reference or not (truth := evidence.result(reference).fingerprints):
         return evidence
 
-    home, read_once = folder.cell(reference.id), cache(read_sketches)
+    home, read_once = folder.cell(reference.id), cache(Sketches.read)
     for cell_id, result in results.items():
         own, place = result.fingerprints, folder.cell(cell_id)
         if cell_id == reference.id or not own or (own.weights, own.examples) != (truth.weights, truth.examples):
@@ -32,18 +28,11 @@ def gather(folder: Folder, study: Study) -> Evidence:
         between = [own.gradients, truth.gradients]
         kept = files.read_if_there(place.distances, Distances)
         if not kept or kept.between != between:
-            kept = distances.measure(read_sketches(place.sketches), read_once(home.sketches), between)
-            kept.later = distances.measure(read_sketches(place.later_sketches), read_once(home.later_sketches), [])
+            kept = distances.measure(Sketches.read(place.sketches), read_once(home.sketches), between)
+            kept.later = distances.measure(Sketches.read(place.later_sketches), read_once(home.later_sketches), [])
             for step in (kept, kept.later):
                 step.noise = [results[reference.id].noise.get(name, 0) for name in step.names]
             with suppress(OSError):  # someone else's folder can still be read
                 files.write(place.distances, kept)
         evidence.distances[cell_id] = kept
     return evidence
-
-
-def read_sketches(path: Path) -> Sketches:
-    try:
-        return Sketches.read(path)
-    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise BadInput(f"{path} is missing or damaged: {error}") from error

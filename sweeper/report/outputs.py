@@ -89,17 +89,8 @@ def _to_csv(report: Report) -> str:
 
 
 def _csv_row(cell: CellReport, workload: WorkloadReport) -> dict[str, Any]:
-    copied = (
-        "status",
-        "verdict",
-        "logic",
-        "tokens_per_s",
-        "speedup",
-        "share_of_peak",
-        "peak_memory_gb",
-        "device",
-        "reason",
-    )
+    verdicts = "status", "verdict", "logic"
+    measured = "tokens_per_s", "speedup", "share_of_peak", "peak_memory_gb", "device"
     return {
         "workload": workload.name,
         "id": cell.id,
@@ -107,7 +98,7 @@ def _csv_row(cell: CellReport, workload: WorkloadReport) -> dict[str, Any]:
         "roles": " ".join(cell.roles),
         "winner": cell.id == workload.winner,
         **cell.options,
-        **{key: getattr(cell, key) for key in copied},
+        **{key: getattr(cell, key) for key in (*verdicts, *measured, "reason")},
         "grad_error": cell.errors and cell.errors.grad,
         "overrides": " ".join(cell.overrides),
     }

@@ -3,7 +3,6 @@
 import shlex
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 
@@ -13,18 +12,10 @@ from sweeper.records.manifest import Study
 from sweeper.records.report import Report, WorkloadReport
 from sweeper.records.results import UNFINISHED
 from sweeper.report import wording
-from sweeper.report.console import STATUS_STYLES, console, say, show_table, text
+from sweeper.report.console import STATUS_STYLES, console, new_table, say, show_table, text
 
 ROOM_FOR_REASONS = 140  # columns; in fewer, reasons go under the setups
 LOG_LINES = 4
-
-
-def new_table(*headings: str, figures: tuple[str, ...] = ()) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in headings:
-        numeric = heading in figures
-        table.add_column(text(heading), justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
-    return table
 
 
 def show(report: Report, folder: Path, overrides: list[str]) -> None:

@@ -41,12 +41,9 @@ def conclusion(workload: WorkloadReport) -> str:
 def findings(workload: WorkloadReport) -> Iterator[str]:
     """What else the sweep showed, a sentence each."""
     winner = workload.cell(workload.winner) if workload.winner else None
+    winning_rate = (winner and winner.tokens_per_s) or 0
     for row in workload.cells:
-        if (
-            row.competes
-            and row.verdict == "different"
-            and (row.tokens_per_s or 0) > ((winner and winner.tokens_per_s) or 0)
-        ):
+        if row.competes and row.verdict == "different" and (row.tokens_per_s or 0) > winning_rate:
             passes = f"it would pass at {' '.join(row.would_pass)}" if row.would_pass else "no tolerance would pass it"
             yield f"Faster but different: {row.label}, at {row.tokens_per_s:,.0f} {workload.unit}/s; {passes}."
         if row.bit_exact is not None:
@@ -81,9 +78,8 @@ def gigabytes(value: float | None) -> str:
 
 def figures(workload: WorkloadReport, check: Check) -> dict[str, Callable[[CellReport], str]]:
     """The table's columns of numbers, less those that would say nothing of this workload."""
-    columns: dict[str, Callable[[CellReport], str]] = {
-        f"{workload.unit}/s": lambda row: figure(row.tokens_per_s, ",.0f")
-    }
+    columns: dict[str, Callable[[CellReport], str]] = {}
+    columns[f"{workload.unit}/s"] = lambda row: figure(row.tokens_per_s, ",.0f")
     if any(row.processes > 1 for row in workload.cells):
         columns["per device"] = lambda row: figure(row.tokens_per_s_per_gpu, ",.0f")
     columns["speed-up"] = lambda row: figure(row.speedup, ".2f", "x")
