@@ -1,4 +1,4 @@
-"""Arguments and exit statuses. Commands are imported when called, so that each pays only for its own."""
+"""Parse arguments and set the exit status. Commands are imported on use, to keep start-up quick."""
 
 import argparse
 import sys
@@ -44,7 +44,7 @@ def main(argv: list[str] | None = None) -> int:
     except OSError as error:
         if not is_disk_full(error):
             raise
-        return _fail(f"{error}\nFinished cells are whole. Make room, then run: sweeper resume DIR", 1)
+        return _fail(f"{error}\nFinished cells are intact. Free some space, then run: sweeper resume DIR", 1)
 
 
 def _sweep(arguments: list[str]) -> int:

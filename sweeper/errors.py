@@ -1,4 +1,4 @@
-"""The ways of saying no, and the reading of other errors."""
+"""Exception types, and helpers that classify other libraries' errors."""
 
 import errno
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ class SchedulerError(BadInput):
 
 
 class Unsupported(Exception):
-    """An option cannot act on this model or device. Only its own cell is affected."""
+    """An option cannot be applied to this model or device. Only its own cell is affected."""
 
 
 def unknown(what: str, name: str, valid: Iterable[str]) -> BadInput:
@@ -24,13 +24,13 @@ def unknown(what: str, name: str, valid: Iterable[str]) -> BadInput:
 
 
 def summary(error: BaseException) -> str:
-    """An exception in one line."""
+    """The exception's type and the first line of its message."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # Only torch's GPU allocator has a class for it; the CPU's, cuBLAS, cuDNN and Triton have these words.
+    # Only torch's GPU allocator has a class for it; the CPU's, cuBLAS, cuDNN and Triton only say so in the message.
     words = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True

@@ -1,4 +1,4 @@
-"""How sure a speed-up is."""
+"""Confidence intervals for speed-ups, and the stopping rule for interleaved re-timing."""
 
 import math
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from sweeper.records.results import Result, Speed
 
 CONFIDENCE = 0.95
 
-# What no timing shows from within: a process's own luck, as the standard deviation of its speed's logarithm.
-# On a CPU, the layout of its heap decides how many page faults each step takes, for as long as it lives.
-LUCK = {DeviceKind.cpu: 0.05, DeviceKind.cuda: 0.007}
-LUCK_WEIGHT = 2  # in heats, against the scatter that a rematch's heats really show
+# Per-process variation, which no timing within one process can show, as the standard deviation of log speed.
+# On a CPU, a process's heap layout decides how many page faults each step takes, for its whole life.
+PROCESS_STD = {DeviceKind.cpu: 0.05, DeviceKind.cuda: 0.007}
+PRIOR_WEIGHT = 2  # that prior counts as this many re-timing jobs, against the scatter seen between jobs
 
-FEWEST_ROUNDS, MOST_ROUNDS = 4, 60
-PRECISE = {DeviceKind.cpu: 0.05, DeviceKind.cuda: 0.025}  # a margin past which more rounds of a heat add little
-DECIDED = 0.1  # a lead that needs no more precision
+MIN_ROUNDS, MAX_ROUNDS = 4, 60
+PRECISE_MARGIN = {DeviceKind.cpu: 0.05, DeviceKind.cuda: 0.025}  # within this margin, more rounds add little
+DECISIVE_LEAD = 0.1  # a lead that needs no more precision
 
 
 @dataclass(frozen=True)
@@ -29,41 +29,41 @@ class Ratio:
 
 
 def speedup(cell: Speed, baseline: Speed, device: DeviceKind) -> Ratio:
-    """Of two timings taken apart. Welch's interval, on the logarithm of the ratio."""
+    """Speed ratio of two separate timings, with Welch's interval on its logarithm."""
     (own, own_freedom), (base, base_freedom) = _variance(cell), _variance(baseline)
     freedom = (own + base) ** 2 / (own**2 / own_freedom + base**2 / base_freedom) if own + base else math.inf
-    luck = 2 * LUCK[device] ** 2
-    return _ratio(math.log(cell.tokens_per_s / baseline.tokens_per_s), (own + base, freedom), (luck, math.inf))
+    process_noise = 2 * PROCESS_STD[device] ** 2, math.inf
+    return _ratio(math.log(cell.tokens_per_s / baseline.tokens_per_s), (own + base, freedom), process_noise)
 
 
-def paired(heats: list[Result], cell: str, baseline: str, device: DeviceKind | None = None) -> Ratio:
-    """Of two timings taken in turns. Each heat has fresh processes, whose luck counts if `device` is given."""
-    means, variances, freedoms = zip(*(_lead(heat, cell, baseline) for heat in heats), strict=True)
-    count, mean = len(heats), fmean(means)
-    expected = 2 * LUCK[device] ** 2 if device else 0
-    luck_freedom = LUCK_WEIGHT + count - 1
-    luck = (LUCK_WEIGHT * expected + sum((each - mean) ** 2 for each in means)) / luck_freedom
-    return _ratio(mean, (sum(variances) / count**2, sum(freedoms)), (luck / count, luck_freedom))
+def paired(jobs: list[Result], cell: str, baseline: str, device: DeviceKind | None = None) -> Ratio:
+    """Speed ratio from interleaved re-timing jobs. With `device`, the interval includes per-process variation."""
+    means, variances, freedoms = zip(*(_log_ratio(job, cell, baseline) for job in jobs), strict=True)
+    count, mean = len(jobs), fmean(means)
+    expected = 2 * PROCESS_STD[device] ** 2 if device else 0
+    process_freedom = PRIOR_WEIGHT + count - 1
+    process_variance = (PRIOR_WEIGHT * expected + sum((each - mean) ** 2 for each in means)) / process_freedom
+    return _ratio(mean, (sum(variances) / count**2, sum(freedoms)), (process_variance / count, process_freedom))
 
 
-def order(contenders: list[str], round_index: int) -> list[str]:
-    """There and back again, which cancels a steady drift."""
-    return contenders[:: -1 if round_index % 2 else 1]
+def order(cell_ids: list[str], round_index: int) -> list[str]:
+    """The order of the cells in a round. Reversing every other round cancels a steady drift."""
+    return cell_ids[:: -1 if round_index % 2 else 1]
 
 
-def settled(heat: Result, device: DeviceKind, out_of_time: bool = False) -> bool:
-    """Whether a heat has told each contender from the fastest, or shown that there is little to tell."""
-    done = min(map(len, heat.rounds.values()))
-    if done < FEWEST_ROUNDS or done % 2:
+def settled(job: Result, device: DeviceKind, out_of_time: bool = False) -> bool:
+    """Whether a re-timing job can stop: each cell is clearly slower than the fastest, or precisely measured."""
+    done = min(map(len, job.rounds.values()))
+    if done < MIN_ROUNDS or done % 2:
         return False
-    fastest = min(heat.rounds, key=lambda cell: sum(heat.rounds[cell]))
-    ratios = [paired([heat], fastest, other) for other in heat.rounds]
-    known = all(ratio.high / ratio.value < 1 + PRECISE[device] or ratio.low > 1 + DECIDED for ratio in ratios)
-    return known or out_of_time or done >= MOST_ROUNDS
+    fastest = min(job.rounds, key=lambda cell: sum(job.rounds[cell]))
+    ratios = [paired([job], fastest, other) for other in job.rounds]
+    known = all(each.high / each.value < 1 + PRECISE_MARGIN[device] or each.low > 1 + DECISIVE_LEAD for each in ratios)
+    return known or out_of_time or done >= MAX_ROUNDS
 
 
 def _ratio(logarithm: float, *noises: tuple[float, float]) -> Ratio:
-    """Each noise is a variance and its degrees of freedom."""
+    """Build a ratio and its interval from its logarithm. Each noise is a variance and its degrees of freedom."""
     tail = (1 + CONFIDENCE) / 2
     margin = math.sqrt(sum(student_t(tail, freedom) ** 2 * variance for variance, freedom in noises))
     return Ratio(math.exp(logarithm), math.exp(logarithm - margin), math.exp(logarithm + margin))
@@ -81,13 +81,13 @@ def student_t(probability: float, freedom: float) -> float:
     return z + sum(term / freedom**power for power, term in enumerate(terms, start=1))
 
 
-def _lead(heat: Result, cell: str, baseline: str) -> tuple[float, float, int]:
-    """The logarithm of a ratio of speeds, with its variance and degrees of freedom.
+def _log_ratio(job: Result, cell: str, baseline: str) -> tuple[float, float, int]:
+    """The log of a speed ratio within one re-timing job, with its variance and degrees of freedom.
 
-    A lead that differs from step to step is no noise, so once every step has come twice, each is held to its own mean.
+    The ratio may really differ between steps, so once each step has run twice, noise is measured around its own mean.
     """
-    leads = [math.log(theirs / own) for own, theirs in zip(heat.rounds[cell], heat.rounds[baseline], strict=True)]
-    cycle = heat.cycle if len(leads) >= 2 * heat.cycle else 1
+    leads = [math.log(theirs / own) for own, theirs in zip(job.rounds[cell], job.rounds[baseline], strict=True)]
+    cycle = job.cycle if len(leads) >= 2 * job.cycle else 1
     by_step = [leads[start::cycle] for start in range(cycle)]
     means, freedom = list(map(fmean, by_step)), len(leads) - cycle
     scatter = sum((lead - means[index % cycle]) ** 2 for index, lead in enumerate(leads)) / freedom
@@ -95,7 +95,7 @@ def _lead(heat: Result, cell: str, baseline: str) -> tuple[float, float, int]:
 
 
 def _variance(speed: Speed) -> tuple[float, int]:
-    """Of the mean log time, with its degrees of freedom. Steps differ in size, so each is held to its own mean."""
+    """Variance of the mean log time, and its degrees of freedom. Steps differ in size, so each has its own mean."""
     times = np.log(speed.passes_s)
     passes, steps = times.shape
     by_step = float(times.var(axis=0, ddof=1).mean()) / times.size

@@ -1,1 +1,1 @@
-"""One module a command. Each returns the exit status."""
+"""The commands of the command line. Each returns the exit status."""

@@ -1,4 +1,4 @@
-"""Comparing output folders."""
+"""`sweeper compare`: show what changed between output folders."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from sweeper.report.console import console, new_table, say, show_table, text
 
 def compare(path: str, others: list[str], as_json: bool, html: str | None, threshold: float | None) -> int:
     if threshold is not None and not 0 <= threshold < 1:
-        raise BadInput(f"--threshold is a share from 0 to 1, such as 0.05 for 5%, not {threshold:g}.")
+        raise BadInput(f"--threshold is a fraction from 0 to 1, such as 0.05 for 5%, not {threshold:g}.")
     first, *later = (Side.all_in(Folder(Path(each))) for each in (path, *others))
     sweeps = [compare_sweeps(first, other, threshold) for other in later]
     cells = (cell for sweep in sweeps for workload in sweep.workloads for cell in workload.cells)
@@ -50,6 +50,6 @@ def _show_workload(out: Console, workload: WorkloadChange) -> None:
         say(out, "  The machine, the libraries, the weights and the data are the same.")
     table = new_table(*wording.CHANGE_COLUMNS, figures=wording.CHANGE_COLUMNS[1:5])
     for cell in workload.cells:
-        table.add_row(*map(text, wording.change(cell)), style="red" if cell.regression else None)
+        table.add_row(*map(text, wording.change_row(cell)), style="red" if cell.regression else None)
     show_table(out, table)
     say(out, wording.winners(workload) + "\n")

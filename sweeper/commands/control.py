@@ -1,4 +1,4 @@
-"""Looking in on a running sweep, and stopping it."""
+"""`sweeper status` and `sweeper cancel`: inspect a running sweep, and stop it."""
 
 import shlex
 import time
@@ -7,7 +7,6 @@ from pathlib import Path
 
 from sweeper.commands.report import conclude
 from sweeper.judge.study import assess_all
-from sweeper.judge.verdicts import labels
 from sweeper.launch import locks
 from sweeper.launch.progress import outcome, phase
 from sweeper.launch.slurm import SlurmLauncher
@@ -19,41 +18,41 @@ from sweeper.report.gather import gather
 
 
 def status(path: str) -> int:
-    """Changes nothing in the folder but the kept distances."""
+    """Print each cell's state. Writes nothing to the folder except cached distances."""
     folder, out = Folder(Path(path)), console()
     manifest = folder.read_manifest()
     slurm = SlurmLauncher(folder, manifest.settings)
     jobs = slurm.live_jobs() if slurm.record.cells else {}
-    driven = locks.has_driver(folder) or slurm.record.follow_up in jobs
+    is_running = locks.has_driver(folder) or slurm.record.follow_up in jobs
 
     counts: Counter[str] = Counter()
     more_to_plan = False
     for study in manifest.studies:
-        evidence = gather(folder, study)
-        table, names = new_table("cell", "state", "detail"), labels(study)
-        statuses = {row.id: row.status for row in assess_all(evidence, manifest.settings).values()}
+        results = gather(folder, study)
+        table, rows = new_table("cell", "state", "detail"), assess_all(results, manifest.settings)
         for cell in study.cells:
-            place, job = folder.cell(cell.id), slurm.record.cells.get(cell.id)
-            state, detail = str(statuses[cell.id]), ""
-            if result := place.read_result():
+            cell_folder, job = folder.cell(cell.id), slurm.record.cells.get(cell.id)
+            state, detail = str(rows[cell.id].status), ""
+            if result := cell_folder.read_result():
                 detail = outcome(result, study.prepared.model.unit)
-            elif state == "pending" and (job in jobs or (driven and not job)):
-                detail = phase(place)
+            elif state == "pending" and (job in jobs or (is_running and not job)):
+                detail = phase(cell_folder)
                 state = "running" if detail else "queued"
                 detail += f" (job {job})" if job else ""
             counts[state] += 1
-            table.add_row(text(names[cell.id]), text(state, STATUS_STYLES.get(state)), text(detail.strip()))
+            table.add_row(text(rows[cell.id].label), text(state, STATUS_STYLES.get(state)), text(detail.strip()))
         say(out, study.name, "bold")
         show_table(out, table)
-        more_to_plan |= bool(next_stage(evidence, manifest.settings))
+        more_to_plan |= bool(next_stage(results, manifest.settings))
 
     say(out, ", ".join(f"{count} {state}" for state, count in counts.items()))
     if slurm.record.refusal:
         say(out, f"The next stage could not be submitted from a compute node. {slurm.record.refusal}", "yellow")
-    if driven:
+    if is_running:
         say(out, "The sweep is running.")
     elif jobs or more_to_plan or counts.keys() & set(UNFINISHED):
-        say(out, f"The sweep has stopped short. To complete it: {shlex.join(['sweeper', 'resume', path])}", "yellow")
+        resume = shlex.join(["sweeper", "resume", path])
+        say(out, f"The sweep stopped before finishing. To complete it: {resume}", "yellow")
     else:
         say(out, f"The sweep has finished. To see it: {shlex.join(['sweeper', 'report', path])}")
     return 0

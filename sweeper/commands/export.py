@@ -1,4 +1,4 @@
-"""Writing the winner in another trainer's words: settings on stdout, remarks on stderr."""
+"""`sweeper export`: print the winner as another trainer's settings on stdout, with remarks on stderr."""
 
 from pathlib import Path
 
@@ -14,15 +14,15 @@ from sweeper.records.manifest import group_of
 from sweeper.records.report import CellReport, Report, Winner, WorkloadReport
 from sweeper.report.console import console, say
 
-MIXIN = "For all of the winner in Trainer or SFTTrainer, use the mixin: sweeper.with_winner(Trainer, {path!r})"
+MIXIN = "To apply the whole winner in Trainer or SFTTrainer, use the mixin: sweeper.with_winner(Trainer, {path!r})"
 
 
 def export(path: str, target: str, workload_id: str | None, flags_file: str | None) -> int:
-    """It goes by the folder's last report, and so by any limits that `report` was given."""
+    """Export the winner of the folder's last report, so any limits given to `sweeper report` apply."""
     folder, err = Folder(Path(path)), console(stderr=True)
     settings = folder.read_manifest().settings
-    workload, home = _chosen(folder, workload_id)
-    if not (winner := files.read_if_there(home / "winner.yaml", Winner)):
+    workload, winner_folder = _chosen(folder, workload_id)
+    if not (winner := files.read_if_there(winner_folder / "winner.yaml", Winner)):
         say(err, f"{workload.name} has no winner to export.", "red")
         return 1
     for warning in workload.warnings:
@@ -41,7 +41,7 @@ def export(path: str, target: str, workload_id: str | None, flags_file: str | No
         say(err, f"These are the nearest settings of {target}. Their speed and memory were not measured.", "yellow")
         for group, gap in nearest.gaps.items():
             say(err, f"  {group}={row.options[group]}: {gap}{_cost(group, row.options[group], workload)}")
-        say(err, MIXIN.format(path=str(home / "winner.yaml")))
+        say(err, MIXIN.format(path=str(winner_folder / "winner.yaml")))
         say(err, "To measure what plain arguments give, sweep trainer=stock batching.size=...")
     return 0
 
@@ -60,8 +60,8 @@ def _chosen(folder: Folder, workload_id: str | None) -> tuple[WorkloadReport, Pa
     return by_id[workload_id], folder.workload(workload_id)
 
 
-def _mapping(name: str | None, of_the_sweep: dict[str, Flag]) -> dict[str, Flag]:
-    mapping = files.read_if_there(Path(name), dict[str, Flag]) if name else of_the_sweep
+def _mapping(name: str | None, from_sweep: dict[str, Flag]) -> dict[str, Flag]:
+    mapping = files.read_if_there(Path(name), dict[str, Flag]) if name else from_sweep
     if not mapping:
         raise BadInput(
             f"{name} is missing or empty." if name else "The sweep's config maps no `flags`. Give --flags FILE.yaml."
@@ -71,9 +71,9 @@ def _mapping(name: str | None, of_the_sweep: dict[str, Flag]) -> dict[str, Flag]
 
 
 def _cost(group: str, option: str, workload: WorkloadReport) -> str:
-    """From two measured cells that differ in this group alone, if there are such."""
+    """A sentence on the speed lost without this option, if two timed cells differ only in its group."""
     timed = [row for row in workload.cells if row.competes and row.tokens_per_s and row.verdict == "equivalent"]
-    # Packing brings its attention along, and having no budget means fixed batches.
+    # Packing also changes the attention, and a trainer without a token budget uses fixed batches.
     groups = {"batching": ("batching", "attention"), "budget": ("batching",)}.get(group, (group,))
 
     def rest(row: CellReport) -> set[str]:

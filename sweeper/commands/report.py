@@ -1,4 +1,4 @@
-"""Judging a folder from disk."""
+"""`sweeper report`: judge an output folder from its files."""
 
 from pathlib import Path
 
@@ -19,6 +19,7 @@ def report(path: str, overrides: list[str]) -> int:
 
 
 def conclude(folder: Folder, manifest: Manifest, overrides: list[str] | None = None) -> int:
+    """Judge the folder, write and print its report, and return the exit status."""
     judged = outputs.build(folder, manifest)
     try:
         outputs.write(folder, manifest, judged)

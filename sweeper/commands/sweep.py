@@ -1,4 +1,4 @@
-"""Starting a sweep, and resuming one."""
+"""Start a sweep, or resume one."""
 
 import shlex
 import signal
@@ -42,7 +42,7 @@ def sweep(overrides: list[str], config_dir: str | None, dry_run: bool) -> int:
 
 
 def resume(path: str, overrides: list[str], retry_failed: bool) -> int:
-    """Plans again from what was asked, so that a result is kept only if all that it rests on is unchanged."""
+    """Plan again from the original request, so that a result is reused only if its inputs are unchanged."""
     folder = Folder(Path(path))
     earlier = folder.read_manifest()
     settings = override(earlier.settings, overrides, ("select", "check", "timing", "launcher"))
@@ -93,7 +93,7 @@ def _run(folder: Folder, manifest: Manifest, steps: dict[str, Steps], retry_fail
 
 
 def _launcher(folder: Folder, manifest: Manifest) -> Launcher:
-    """On SLURM, it takes over the jobs that an earlier driver left."""
+    """Create the launcher. On SLURM, it takes over the jobs that an earlier driver left."""
     settings = manifest.settings
     slurm = SlurmLauncher(folder, settings)
     if settings.launcher.kind is LauncherKind.local:

@@ -1,4 +1,4 @@
-"""What holds for a whole sweep."""
+"""The settings that apply to a whole sweep."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
@@ -30,8 +30,8 @@ class Check:
     logic_floor: Positive = 1e-3
     update_tolerance: Positive = 0.05
     loss_drift: Positive = 0.02
-    stand_in_tolerance: Positive = 0.03
-    min_cosine: Share | None = None  # if set, the rounding check is this alone
+    stand_in_tolerance: Positive = 0.03  # for a kernel against its fp32 reference implementation
+    min_cosine: Share | None = None  # if set, it replaces the rounding check
     exclude: list[str] = field(default_factory=list)  # patterns of tensors' names, such as *embed*
 
 
@@ -43,15 +43,15 @@ class Select:
 
 @dataclass
 class Timing:
-    steps: Count | None = None  # in a pass; null: 4 on a GPU, 2 on a CPU
+    steps: Count | None = None  # per pass; null: 4 on a GPU, 2 on a CPU
     passes: Annotated[int, Meta(ge=2)] = 2  # after the warm-up; two are the fewest that show the noise
     seconds: NonNegative = 2.0  # quick cells make more passes, to fill this time
-    rematch_seconds: NonNegative = 120.0  # at most, for each heat of a rematch; 0 leaves that out
-    heats: Count = 8  # at most
+    rematch_seconds: NonNegative = 120.0  # the time limit per interleaved re-timing job; 0 turns re-timing off
+    heats: Count = 8  # the maximum number of re-timing jobs
 
     @property
     def extent(self) -> tuple[int, float]:
-        """Results are reused only under the same. The steps are part of the workload's id."""
+        """The settings that must match for a result to be reused. `steps` is already in the workload's id."""
         return self.passes, self.seconds
 
 
@@ -64,7 +64,7 @@ class LauncherKind(StrEnum):
 class Launcher:
     kind: LauncherKind = LauncherKind.local
     timeout_s: Positive = 3600
-    retries: Whole = 2  # of a cell that was preempted or lost, or a search's move that was crowded
+    retries: Whole = 2  # for a preempted or lost cell, or a search's cell that met CPU contention
     # The rest is for SLURM.
     detach: bool = False
     partition: str | None = None
@@ -92,14 +92,14 @@ class DeviceKind(StrEnum):
 class Flag:
     """One flag of a user's own training script."""
 
-    key: str | None = None  # of the setup, for its value; without one, or for a switch or a list, it stands alone
+    key: str | None = None  # the setup key that gives its value; with no key, a bool or a list, a bare flag
     when: str | None = None  # an option that the winner must have, such as checkpointing=above
-    default: Any = None  # the script's own, at which the flag is left out
+    default: Any = None  # the script's own default, at which the flag is left out
 
 
 @dataclass
 class Settings:
-    """What holds for a whole sweep, and so cannot be swept."""
+    """The settings that apply to a whole sweep, and so cannot be swept."""
 
     device: DeviceKind = DeviceKind.auto
     check: Check = field(default_factory=Check)

@@ -1,1 +1,1 @@
-"""From results to verdicts and a winner. Pure functions: no files, and no torch."""
+"""Turn results into verdicts and a winner. Pure functions: no files, and no torch."""

@@ -18,12 +18,12 @@ from sweeper.records.sketches import Sketches, Vector
 
 LOSS = "the loss"
 SAFE_SQUARES = 1e-25, 1e35  # a sum in this range has lost nothing to fp32's underflow or overflow
-NOISE_MARGIN = 1e5  # at the usual tolerance, an honest cell may be thirty times as noisy as the reference
+NOISE_MARGIN = 1e5  # at the default tolerance, a correct cell may be thirty times as noisy as the reference
 
 
 @np.errstate(all="ignore")
 def measure(cell: Sketches, reference: Sketches, between: list[str]) -> Distances:
-    """A gradient that one side lacks counts as zeros."""
+    """Compare a cell's step with the reference's. A gradient that one side lacks counts as zeros."""
     sizes = cell.sizes | reference.sizes
     names = list(reference.sizes | cell.sizes)
     norms, own_norms, gaps, non_finite = [], [], [], []
@@ -48,18 +48,18 @@ def measure(cell: Sketches, reference: Sketches, between: list[str]) -> Distance
 
 
 def without(distances: Distances, patterns: list[str]) -> Distances:
-    """Less the tensors whose names match."""
+    """Drop the tensors whose names match one of the patterns."""
     if not patterns:
         return distances
 
-    def stays(name: str) -> bool:
+    def is_kept(name: str) -> bool:
         return name == LOSS or not any(fnmatchcase(name, pattern) for pattern in patterns)
 
-    kept = list(map(stays, distances.names))
+    kept = list(map(is_kept, distances.names))
     keys = "names", "sizes", "norms", "own_norms", "gaps", "noise"
     lists: dict[str, Any] = {key: list(compress(getattr(distances, key), kept)) for key in keys}
     later = distances.later and without(distances.later, patterns)
-    return replace(distances, non_finite=list(filter(stays, distances.non_finite)), later=later, **lists)
+    return replace(distances, non_finite=list(filter(is_kept, distances.non_finite)), later=later, **lists)
 
 
 def _gradient(sketches: Sketches, name: str, size: int) -> Vector:
@@ -67,7 +67,7 @@ def _gradient(sketches: Sketches, name: str, size: int) -> Vector:
 
 
 def _norm(vector: Vector) -> float:
-    """Widened only if need be, and then without BLAS, whose threads would spin on."""
+    """L2 norm. Upcasts to fp64 only if fp32 is unsafe, and then avoids BLAS, whose threads keep spinning."""
     if vector.dtype == np.float32 and SAFE_SQUARES[0] < (square := vector.dot(vector)) < SAFE_SQUARES[1]:
         return math.sqrt(square)
     return math.sqrt(np.square(vector, dtype=np.float64).sum())
@@ -78,6 +78,7 @@ def _relative(own: Vector, truth: Vector) -> float:
 
 
 def grad_error(distances: Distances) -> float:
+    """Relative error of the whole gradient."""
     return math.hypot(*distances.gaps) / (math.hypot(*distances.norms) or 1)
 
 
@@ -87,8 +88,8 @@ def cosine(distances: Distances) -> float:
 
 
 def tensor_errors(distances: Distances, check: Check, exact: bool) -> NDArray[np.float64]:
-    """Relative errors. A tensor whose true gradient is zero, such as a key bias, holds only rounding noise,
-    so it is measured against at least a small share of a typical gradient of its size.
+    """Relative error per tensor. A gradient that should be zero, such as a key bias's, holds only rounding noise,
+    so the denominator is at least a small fraction of a typical gradient of that size. `exact` means an fp32 cell.
     """
     norms, sizes = np.array(distances.norms), np.array(distances.sizes)
     typical = np.linalg.norm(norms) * np.sqrt(sizes / sizes.sum())

@@ -1,4 +1,4 @@
-"""The checks. Each yields its complaints, the most telling first."""
+"""The equivalence checks. Each yields its failures, the most informative first."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,19 +13,19 @@ from sweeper.records.report import Diagnosis
 from sweeper.records.results import Distances, Result, Speed
 
 NAMED_TENSORS = 10
-# An fp32 forward pass is good to about 1e-6. Past this share of the tolerance, it is where a fault began.
+# An fp32 forward pass is accurate to about 1e-6. An error above this share of the tolerance puts the bug there.
 FORWARD_SHARE = 1 / 20
 
 
 @dataclass
-class Complaint:
-    words: str
+class Failure:
+    message: str
     diagnosis: Diagnosis
-    remedy: tuple[str, float] | None = None  # a key of `check`, and the value at which there would be none
+    passes_at: tuple[str, float] | None = None  # a key of `check`, and the value at which it would pass
 
 
 def unusable(distances: Distances) -> str | None:
-    """Why nothing could pass against these distances' reference."""
+    """Why these distances cannot be judged, or None if they can."""
     if not distances.names:
         return "check.exclude leaves no tensor to compare"
     if not distances.non_finite and not any(distances.norms):
@@ -33,118 +33,118 @@ def unusable(distances: Distances) -> str | None:
     return None
 
 
-def logic(twin: Distances, check: Check) -> Iterator[Complaint]:
-    """In fp32, where nothing but a fault moves a tensor."""
+def logic(twin: Distances, check: Check) -> Iterator[Failure]:
+    """Check an fp32 twin against the reference. In fp32, only a bug moves a tensor beyond the tolerance."""
     tolerance, by_tensor = check.logic_tolerance, tensor_errors(twin, check, exact=True)
     noticeable = FORWARD_SHARE * tolerance
     departs = [error > noticeable for error in (*twin.outputs, twin.token_loss)]
     found = _diagnose("logic", twin, by_tensor / tolerance, departs)
     if twin.non_finite:
-        yield Complaint(_not_finite(twin), replace(found, tensors=twin.non_finite[:NAMED_TENSORS]))
+        yield Failure(_not_finite(twin), replace(found, tensors=twin.non_finite[:NAMED_TENSORS]))
     elif found.tensors:
-        words = _worst_tensor(twin, by_tensor, np.full_like(by_tensor, tolerance))
-        yield Complaint(words, found, ("logic_tolerance", by_tensor.max()))
+        message = _worst_tensor(twin, by_tensor, np.full_like(by_tensor, tolerance))
+        yield Failure(message, found, ("logic_tolerance", by_tensor.max()))
     if (error := max(twin.loss, twin.token_loss)) > tolerance:
-        yield Complaint(_over("the loss", error, tolerance), found, ("logic_tolerance", error))
+        yield Failure(_off_by("the loss", error, tolerance), found, ("logic_tolerance", error))
     if twin.later:
         yield from map(_in_later_step, logic(twin.later, check))
 
 
-def rounding(cell: Distances, yardstick: Distances, check: Check, leeway: float = 1) -> Iterator[Complaint]:
-    """In the cell's own precision, against the rounding that plain bf16 has."""
-    factor, tensor_factor, usual = leeway * check.factor, leeway * check.tensor_factor, grad_error(yardstick)
-    # Luck can favour one of the yardstick's tensors, so none counts as better than its whole gradient.
+def rounding(cell: Distances, yardstick: Distances, check: Check, leeway: float = 1) -> Iterator[Failure]:
+    """Check a cell in its own precision: its error must stay within a multiple of the yardstick's (plain bf16)."""
+    factor, tensor_factor, bf16_error = leeway * check.factor, leeway * check.tensor_factor, grad_error(yardstick)
+    # A yardstick tensor can be accurate by chance, so its error counts as at least the whole gradient's.
     by_name = dict(zip(yardstick.names, tensor_errors(yardstick, check, exact=False), strict=True))
-    usual_by_tensor = np.array([max(usual, by_name.get(name, 0), 1e-12) for name in cell.names])
-    by_tensor, limits = tensor_errors(cell, check, exact=False), tensor_factor * usual_by_tensor + check.grad_slack
+    bf16_by_tensor = np.array([max(bf16_error, by_name.get(name, 0), 1e-12) for name in cell.names])
+    by_tensor, limits = tensor_errors(cell, check, exact=False), tensor_factor * bf16_by_tensor + check.grad_slack
     pairs = zip((*cell.outputs, cell.token_loss), (*yardstick.outputs, yardstick.token_loss), strict=False)
     departs = [own > factor * plain + check.token_loss_slack for own, plain in pairs]
-    found = _diagnose("rounding", cell, by_tensor / (factor * usual_by_tensor + check.grad_slack), departs)
+    found = _diagnose("rounding", cell, by_tensor / (factor * bf16_by_tensor + check.grad_slack), departs)
 
     if cell.non_finite:
-        yield Complaint(_not_finite(cell), replace(found, tensors=cell.non_finite[:NAMED_TENSORS]))
+        yield Failure(_not_finite(cell), replace(found, tensors=cell.non_finite[:NAMED_TENSORS]))
         return
     for what, error, plain, slack in (
-        ("the gradient", grad_error(cell), usual, check.grad_slack),
+        ("the gradient", grad_error(cell), bf16_error, check.grad_slack),
         ("the per-token loss", cell.token_loss, yardstick.token_loss, check.token_loss_slack),
     ):
         if error > (limit := factor * plain + slack):
-            yield Complaint(_over(what, error, limit), found, ("factor", (error - slack) / leeway / (plain or 1e-12)))
-    # Signed errors cancel in a mean, so the yardstick's can be small by luck. Only a gross one counts.
+            yield Failure(_off_by(what, error, limit), found, ("factor", (error - slack) / leeway / (plain or 1e-12)))
+    # Signed errors cancel in a mean, so the yardstick's can be small by chance. Only a gross error fails.
     if cell.loss > (limit := check.gross_loss + yardstick.token_loss):
-        yield Complaint(_over("the mean loss", cell.loss, limit), found, ("gross_loss", cell.loss))
+        yield Failure(_off_by("the mean loss", cell.loss, limit), found, ("gross_loss", cell.loss))
     if (by_tensor > limits).any():
-        needed = (by_tensor / usual_by_tensor).max() / leeway
-        yield Complaint(_worst_tensor(cell, by_tensor, limits), found, ("tensor_factor", needed))
-    if cell.later and yardstick.later and not yardstick.later.non_finite:  # fewer tokens, so more luck
+        needed = (by_tensor / bf16_by_tensor).max() / leeway
+        yield Failure(_worst_tensor(cell, by_tensor, limits), found, ("tensor_factor", needed))
+    if cell.later and yardstick.later and not yardstick.later.non_finite:  # fewer tokens, so noisier
         yield from map(_in_later_step, rounding(cell.later, yardstick.later, check, check.later_factor))
 
 
-def direction(cell: Distances, least: float) -> Iterator[Complaint]:
-    """In place of `rounding`, for an estimate that only has to point the right way."""
+def direction(cell: Distances, minimum: float) -> Iterator[Failure]:
+    """Check only the gradient's cosine similarity. Replaces `rounding` when `check.min_cosine` is set."""
     if cell.non_finite:
-        yield Complaint(_not_finite(cell), Diagnosis("rounding", cell.non_finite[:NAMED_TENSORS]))
-    elif (similarity := cosine(cell)) < least:
-        yield Complaint(f"the cosine with fp32 is {similarity:.4f} (minimum {least:g})", Diagnosis("rounding"))
+        yield Failure(_not_finite(cell), Diagnosis("rounding", cell.non_finite[:NAMED_TENSORS]))
+    elif (similarity := cosine(cell)) < minimum:
+        yield Failure(f"the cosine with fp32 is {similarity:.4f} (minimum {minimum:g})", Diagnosis("rounding"))
     if cell.later:
-        yield from map(_in_later_step, direction(cell.later, least))
+        yield from map(_in_later_step, direction(cell.later, minimum))
 
 
-def conduct(result: Result, baseline: Speed | None, finer_by: int, check: Check) -> Iterator[Complaint]:
-    """What a cell showed of itself, beside its gradients. Its dtype is `finer_by` bits than the baseline's."""
+def runtime_checks(result: Result, baseline: Speed | None, finer_by: int, check: Check) -> Iterator[Failure]:
+    """Check what the worker observed besides gradients. `finer_by` is its mantissa bits less the baseline's."""
     for name, fault in result.faults.items():
-        yield Complaint(fault, Diagnosis(name))
+        yield Failure(fault, Diagnosis(name))
     for kernel, error in result.stand_ins.items():
         if error > check.stand_in_tolerance:
-            words = _over(f"against its fp32 stand-in, {kernel}", error, check.stand_in_tolerance)
-            yield Complaint(words, Diagnosis("kernel"), ("stand_in_tolerance", error))
+            message = _off_by(f"against its fp32 reference implementation, {kernel}", error, check.stand_in_tolerance)
+            yield Failure(message, Diagnosis("kernel"), ("stand_in_tolerance", error))
     if (update := result.update) and update.error > check.update_tolerance:
-        words = _over(f"the change in {update.tensor}", update.error, check.update_tolerance)
-        yield Complaint(words, Diagnosis("update", [update.tensor]), ("update_tolerance", update.error))
+        message = _off_by(f"the change in {update.tensor}", update.error, check.update_tolerance)
+        yield Failure(message, Diagnosis("update", [update.tensor]), ("update_tolerance", update.error))
     if result.speed and baseline and (drift := _drift(result.speed, baseline, finer_by)) > check.loss_drift:
-        words = f"the loss drifts from the baseline's by {drift:.2g} (limit {check.loss_drift:.2g})"
-        yield Complaint(words, Diagnosis("training"), ("loss_drift", drift))
+        message = f"the loss drifts from the baseline's by {drift:.2g} (limit {check.loss_drift:.2g})"
+        yield Failure(message, Diagnosis("training"), ("loss_drift", drift))
 
 
 def _drift(cell: Speed, baseline: Speed, finer_by: int) -> float:
-    """In the last pass that both made. The faster a run learns, the more two honest ones part, so that is allowed."""
+    """Loss gap in the last pass that both ran, less an allowance: correct runs diverge more as they learn more."""
     steps = len(baseline.step_tokens)
     if (end := min(len(cell.losses), len(baseline.losses)) // steps * steps) == 0:
         return 0
     (own_first, own), (first, plain) = (
         (fmean(s.losses[:steps]), fmean(s.losses[end - steps : end])) for s in (cell, baseline)
     )
-    # Weights start on bf16's grid, where autocast rounds the first small updates away. A finer dtype sees them, and
-    # may learn while the baseline stands still. No other cell's allowance rests on its own losses.
+    # Weights start as exact bf16 values, so autocast rounds the first small updates away. A finer dtype keeps them, and
+    # may learn while the baseline does not. Only then do the cell's own losses raise its allowance.
     learnt = max(abs(first - plain), own_first - own if finer_by > 0 else 0)
     allowed = 2 * learnt if finer_by else learnt / 2
     return (abs(own - plain) - allowed) / (abs(first) or 1)
 
 
 def _diagnose(check: str, distances: Distances, excess: NDArray[np.float64], departs: list[bool]) -> Diagnosis:
-    """`excess` is each tensor's error over its limit; `departs` is of each layer's output, and then of the loss."""
+    """Locate a failure. `excess` is error / limit per tensor; `departs` flags each layer's output, then the loss."""
     failing = [distances.names[index] for index in np.argsort(-excess) if excess[index] > 1]
     found = Diagnosis(check, failing[:NAMED_TENSORS])
     if any(departs):
         first = departs.index(True)
         found.direction, found.layer = "forward", first if first < len(departs) - 1 else None
-    elif distances.outputs:  # the backward pass comes from the top
+    elif distances.outputs:  # the backward pass starts at the last layer
         layers = [int(layer) for layer in map(layer_of, failing + distances.non_finite) if layer.isdecimal()]
         found.direction, found.layer = "backward", max(layers, default=None)
     return found
 
 
-def _in_later_step(complaint: Complaint) -> Complaint:
-    return replace(complaint, words=f"in a later step, {complaint.words}")
+def _in_later_step(failure: Failure) -> Failure:
+    return replace(failure, message=f"in a later step, {failure.message}")
 
 
 def _worst_tensor(distances: Distances, by_tensor: NDArray[np.float64], limits: NDArray[np.float64]) -> str:
     worst, failing = int((by_tensor / limits).argmax()), int((by_tensor > limits).sum())
     others = f", with {failing - 1} more of {len(limits)} tensors" if failing > 1 else ""
-    return _over(f"the gradient of {distances.names[worst]}", by_tensor[worst], limits[worst]) + others
+    return _off_by(f"the gradient of {distances.names[worst]}", by_tensor[worst], limits[worst]) + others
 
 
-def _over(what: str, error: float, limit: float) -> str:
+def _off_by(what: str, error: float, limit: float) -> str:
     return f"{what} is off by {error:.2g} (limit {limit:.2g})"
 
 

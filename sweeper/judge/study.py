@@ -1,11 +1,11 @@
-"""Judging one workload."""
+"""Judge one workload: assess its cells, choose the winner, and build its report."""
 
 from collections.abc import Sequence
 
 from sweeper.config.settings import Settings
 from sweeper.judge import findings, selection
-from sweeper.judge.evidence import PENDING, Evidence
-from sweeper.judge.speed import Race
+from sweeper.judge.results import PENDING, StudyResults
+from sweeper.judge.speed import SpeedComparison
 from sweeper.judge.verdicts import assess, labels
 from sweeper.judge.warnings import warnings
 from sweeper.records.config.root import Condition
@@ -13,35 +13,35 @@ from sweeper.records.report import CellReport, WorkloadReport
 from sweeper.records.results import UNFINISHED
 
 DEFAULT_MEMORY_SHARE = 0.9
-QUIET = ("ok", "unsupported", "skipped")  # a helping cell is listed only if it went wrong
+UNLISTED = ("ok", "unsupported", "skipped")  # re-timing and repeat cells with these statuses are not listed
 
 
-def judge(evidence: Evidence, settings: Settings, controls: Sequence[Evidence] = ()) -> WorkloadReport:
-    """`controls` are those that change the workload, each with its own reference."""
-    study, rows = evidence.study, assess_all(evidence, settings)
+def judge(results: StudyResults, settings: Settings, controls: Sequence[StudyResults] = ()) -> WorkloadReport:
+    """Build a workload's report. `controls` are the control studies, which change the workload and its reference."""
+    study, rows = results.study, assess_all(results, settings)
     baseline = next(row for row in rows.values() if "baseline" in row.roles)
-    measured = (evidence.results[row.id].machine for row in (baseline, *rows.values()) if row.tokens_per_s)
+    measured = (results.by_cell[row.id].machine for row in (baseline, *rows.values()) if row.tokens_per_s)
     machine = next(filter(None, measured), study.prepared.machine)
     limit_gb = settings.select.memory_gb or (machine.memory_gb and DEFAULT_MEMORY_SHARE * machine.memory_gb)
 
-    race, field = Race(evidence, baseline), selection.qualify(list(rows.values()), baseline, limit_gb)
-    close = race.too_close(field)
-    race.take_rematch(close)
+    speeds, eligible = SpeedComparison(results, baseline), selection.qualify(list(rows.values()), baseline, limit_gb)
+    close = speeds.too_close(eligible)
+    speeds.apply_retimings(close)
     for row in rows.values():
         row.tokens_per_s_per_gpu = row.tokens_per_s and row.tokens_per_s / row.processes
         same_devices = (row.device, row.processes) == (baseline.device, baseline.processes)
         if row.tokens_per_s and baseline.tokens_per_s and same_devices:
-            ratio = race.ratio(row, baseline)
+            ratio = speeds.ratio(row, baseline)
             row.speedup, row.speedup_interval = ratio.value, (ratio.low, ratio.high)
-    winner = selection.choose(field, baseline, settings.select.min_gain, race.ratio)
-    findings.blame(list(rows.values()))
-    findings.compare_repeats(evidence, rows, race)
-    _add_to_reasons(evidence, rows)
+    winner = selection.choose(eligible, baseline, settings.select.min_gain, speeds.ratio)
+    findings.blame_options(list(rows.values()))
+    findings.compare_repeats(results, rows, speeds)
+    _add_to_reasons(results, rows)
 
-    foreign = [row for other in controls for row in assess_all(other, settings).values()]
-    listed = [row for row in rows.values() if row.roles[0] not in ("rematch", "repeat") or row.status not in QUIET]
-    ranked = selection.rank(listed + [row for row in foreign if "control" in row.roles or row.status != "ok"])
-    base = evidence.results.get(baseline.id, PENDING)
+    control_rows = [row for other in controls for row in assess_all(other, settings).values()]
+    listed = [row for row in rows.values() if row.roles[0] not in ("rematch", "repeat") or row.status not in UNLISTED]
+    ranked = selection.rank(listed + [row for row in control_rows if "control" in row.roles or row.status != "ok"])
+    base = results.by_cell.get(baseline.id, PENDING)
     report = WorkloadReport(
         id=study.prepared.id,
         name=study.name,
@@ -53,24 +53,24 @@ def judge(evidence: Evidence, settings: Settings, controls: Sequence[Evidence] =
         notes=study.prepared.notes,
         warnings=[],
         cells=ranked,
-        awaiting_rematch=[row.id for row in race.next_heat(close, winner, settings)],
+        awaiting_rematch=[row.id for row in speeds.next_retiming(close, winner, settings)],
         blind=any(row.is_control_that_passed for row in ranked),
         unit=study.prepared.model.unit,
-        way=findings.way(evidence, rows, winner) if winner else [],
-        pays_off_after_tokens=findings.pays_off_after_tokens(evidence.results[winner.id], base) if winner else None,
+        way=findings.search_path(results, rows, winner) if winner else [],
+        pays_off_after_tokens=findings.pays_off_after_tokens(results.by_cell[winner.id], base) if winner else None,
     )
-    report.warnings = list(warnings(evidence, report, settings, any(row is baseline for row in field)))
+    report.warnings = list(warnings(results, report, settings, any(row is baseline for row in eligible)))
     return report
 
 
-def assess_all(evidence: Evidence, settings: Settings) -> dict[str, CellReport]:
-    names = labels(evidence.study)
-    rows = {cell.id: assess(cell, names[cell.id], evidence, settings.check) for cell in evidence.study.cells}
-    reference = rows[evidence.study.cells[0].id]
-    unrouted = evidence.study.prepared.model.experts and reference.status not in ("ok", "pending", *UNFINISHED)
-    for cell in evidence.study.cells:
+def assess_all(results: StudyResults, settings: Settings) -> dict[str, CellReport]:
+    names = labels(results.study)
+    rows = {cell.id: assess(cell, names[cell.id], results, settings.check) for cell in results.study.cells}
+    reference = rows[results.study.cells[0].id]
+    lacks_routing = results.study.prepared.model.experts and reference.status not in ("ok", "pending", *UNFINISHED)
+    for cell in results.study.cells:
         row = rows[cell.id]
-        if row.status == "pending" and unrouted:
+        if row.status == "pending" and lacks_routing:
             row.status = "skipped"
             row.reason = f"it needs the routing of the reference, which has no result ({reference.status})"
         elif row.status == "pending" and cell.after and (why := _unmet(cell.choice.when, rows[cell.after])):
@@ -78,16 +78,16 @@ def assess_all(evidence: Evidence, settings: Settings) -> dict[str, CellReport]:
     return rows
 
 
-def _add_to_reasons(evidence: Evidence, rows: dict[str, CellReport]) -> None:
+def _add_to_reasons(results: StudyResults, rows: dict[str, CellReport]) -> None:
     for row in rows.values():
         if row.provisional and row.twin and (twin := rows[row.twin]).status != "pending":
             row.reason = f"provisional: its twin could not run ({twin.status}: {twin.reason})"
-        if row.reason and (speed := evidence.results.get(row.id, PENDING).speed) and speed.stopped_early:
+        if row.reason and (speed := results.by_cell.get(row.id, PENDING).speed) and speed.stopped_early:
             row.reason += "; stopped early, after its first step"
 
 
 def _unmet(condition: Condition | None, row: CellReport) -> str | None:
-    """Why a conditional setup will not run; nothing while it still may."""
+    """Why a conditional setup will not run, or None while it still may."""
     if not condition or row.status == "pending":
         return None
     name, peak = condition.equivalent, row.peak_memory_gb or 0

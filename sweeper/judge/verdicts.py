@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from sweeper.config.settings import Check
 from sweeper.judge import equivalence
 from sweeper.judge.distances import summarise, without
-from sweeper.judge.equivalence import Complaint
-from sweeper.judge.evidence import Evidence, twin_of
-from sweeper.judge.speed import share_of_peak
+from sweeper.judge.equivalence import Failure
+from sweeper.judge.results import StudyResults, twin_of
+from sweeper.judge.speed import mfu
 from sweeper.records.config.setup import Dtype
 from sweeper.records.manifest import Cell, Study
 from sweeper.records.report import CellReport, Diagnosis, Seconds
@@ -16,8 +16,8 @@ from sweeper.records.results import Distances
 MANTISSA_BITS: dict[Dtype | None, int] = {Dtype.bf16: 7, Dtype.fp16: 10, Dtype.fp32: 23}
 
 
-def assess(cell: Cell, label: str, evidence: Evidence, check: Check) -> CellReport:
-    result, choice = evidence.result(cell), cell.choice
+def assess(cell: Cell, label: str, results: StudyResults, check: Check) -> CellReport:
+    result, choice = results.result(cell), cell.choice
     row = CellReport(cell.id, label, choice.name, cell.roles, choice.options, choice.overrides, result.status)
     row.reason, row.log_tail, row.proofs = result.reason, result.log_tail, result.proofs
     row.fingerprints, row.processes = result.fingerprints, cell.processes
@@ -31,95 +31,96 @@ def assess(cell: Cell, label: str, evidence: Evidence, check: Check) -> CellRepo
         row.tokens_per_s, row.first_pass_tokens_per_s = speed.tokens_per_s, speed.first_pass_tokens_per_s
         row.padding, row.seconds.timed = speed.padding, speed.timed_s
         if speed.flops_per_token:
-            row.share_of_peak = share_of_peak(speed.flops_per_token * speed.tokens_per_s / row.processes, row.device)
+            row.share_of_peak = mfu(speed.flops_per_token * speed.tokens_per_s / row.processes, row.device)
     if memory := result.memory:
         row.peak_memory_gb, row.reserved_memory_gb = memory.allocated_gb, memory.reserved_gb
     if result.status == "ok" and cell.is_judged:
-        _check(row, cell, evidence, check)
+        _check(row, cell, results, check)
     return row
 
 
-def _check(row: CellReport, cell: Cell, evidence: Evidence, check: Check) -> None:
+def _check(row: CellReport, cell: Cell, results: StudyResults, check: Check) -> None:
     def distances(of: Cell) -> Distances:
-        return without(evidence.distances[of.id], check.exclude)
+        return without(results.distances[of.id], check.exclude)
 
-    if obstacle := _obstacle(cell, evidence) or equivalence.unusable(distances(cell)):
-        row.reason = f"unchecked: {obstacle}"
+    if why_unchecked := _why_unchecked(cell, results) or equivalence.unusable(distances(cell)):
+        row.reason = f"unchecked: {why_unchecked}"
         return
     exact = cell.choice.setup == twin_of(cell.choice.setup)
     row.errors = summarise(distances(cell), check, exact)
     if "yardstick" in cell.roles:
         return
 
-    complaints: list[Complaint] = []
-    twin = cell if exact else next(iter(evidence.twins(cell)), None)
+    failures: list[Failure] = []
+    twin = cell if exact else next(iter(results.twins(cell)), None)
     row.twin = twin.id if twin else None
-    if twin and not _obstacle(twin, evidence):
-        complaints += equivalence.logic(distances(twin), check)
-        if twin is not cell and (leak := evidence.result(twin).faults.get("packing")):
-            complaints.append(Complaint(leak, Diagnosis("packing")))
-        row.logic = "failed" if complaints else "passed"
-        row.uncovered = evidence.result(twin).uncovered + _uncovered(cell, evidence)
+    if twin and not _why_unchecked(twin, results):
+        failures += equivalence.logic(distances(twin), check)
+        if twin is not cell and (leak := results.result(twin).faults.get("packing")):
+            failures.append(Failure(leak, Diagnosis("packing")))
+        row.logic = "failed" if failures else "passed"
+        row.uncovered = results.result(twin).uncovered + _uncovered(cell, results)
 
     if check.min_cosine is not None and not exact:
-        complaints += equivalence.direction(distances(cell), check.min_cosine)
+        failures += equivalence.direction(distances(cell), check.min_cosine)
     elif not exact:
-        yardstick = evidence.study.find("yardstick")
+        yardstick = results.study.find("yardstick")
         assert yardstick, "planning adds one whenever a cell is not its own twin"
-        if not (obstacle := _obstacle(yardstick, evidence, "the yardstick")):
-            complaints += equivalence.rounding(distances(cell), distances(yardstick), check)
-    complaints += _conduct(cell, evidence, check)
+        if not (why_unchecked := _why_unchecked(yardstick, results, "the yardstick")):
+            failures += equivalence.rounding(distances(cell), distances(yardstick), check)
+    failures += _runtime_failures(cell, results, check)
 
-    complaints.sort(key=lambda complaint: complaint.diagnosis.check not in ("logic", "update"))  # the surest first
-    if complaints:
-        row.verdict, row.reason, row.diagnosis = "different", _reason(complaints[0]), complaints[0].diagnosis
-        row.would_pass = _would_pass(complaints)
-    elif obstacle:
-        row.reason = f"unchecked: {obstacle}"
+    failures.sort(key=lambda failure: failure.diagnosis.check not in ("logic", "update"))  # most certain first
+    if failures:
+        row.verdict, row.reason, row.diagnosis = "different", _reason(failures[0]), failures[0].diagnosis
+        row.would_pass = _would_pass(failures)
+    elif why_unchecked:
+        row.reason = f"unchecked: {why_unchecked}"
     else:
         row.verdict = "equivalent"
 
 
-def _uncovered(cell: Cell, evidence: Evidence) -> list[str]:
-    swapped = [f"{name} was held to its fp32 stand-in, not run in fp32" for name in evidence.result(cell).stand_ins]
-    return swapped + ["fp8 products were checked for rounding only"] * cell.choice.setup.precision.fp8
+def _uncovered(cell: Cell, results: StudyResults) -> list[str]:
+    kernels = results.result(cell).stand_ins
+    swapped = [f"{name} was compared with its fp32 reference implementation, not run in fp32" for name in kernels]
+    return swapped + ["fp8 matmuls were checked for rounding only"] * cell.choice.setup.precision.fp8
 
 
-def _conduct(cell: Cell, evidence: Evidence, check: Check) -> Iterator[Complaint]:
-    """The baseline's losses count only if it runs no user's code, and trains as it should itself."""
-    baseline, losses, finer_by = evidence.study.find("baseline"), None, 0
+def _runtime_failures(cell: Cell, results: StudyResults, check: Check) -> Iterator[Failure]:
+    """Run the runtime checks. Losses are compared with the baseline's only if it has no patch and passes them too."""
+    baseline, losses, finer_by = results.study.find("baseline"), None, 0
     if baseline and not baseline.choice.setup.kernels.patch:
-        result = evidence.result(baseline)
-        losses = None if any(equivalence.conduct(result, None, 0, check)) else result.speed
+        result = results.result(baseline)
+        losses = None if any(equivalence.runtime_checks(result, None, 0, check)) else result.speed
         own_bits, plain_bits = (MANTISSA_BITS[each.choice.setup.precision.dtype] for each in (cell, baseline))
         finer_by = own_bits - plain_bits
-    return equivalence.conduct(evidence.result(cell), losses, finer_by, check)
+    return equivalence.runtime_checks(results.result(cell), losses, finer_by, check)
 
 
-def _reason(complaint: Complaint) -> str:
-    found = complaint.diagnosis
-    words = f"{found.check} check failed: {'in fp32, ' * (found.check == 'logic')}{complaint.words}"
+def _reason(failure: Failure) -> str:
+    found = failure.diagnosis
+    words = f"{found.check} check failed: {'in fp32, ' * (found.check == 'logic')}{failure.message}"
     where = "" if found.layer is None else f", from layer {found.layer}"
     if found.direction == "forward":
         return f"{words}; the forward pass is off{where or ', after the last layer'}"
     return f"{words}; only the backward pass is off{where}" if found.direction else words
 
 
-def _would_pass(complaints: list[Complaint]) -> list[str]:
+def _would_pass(failures: list[Failure]) -> list[str]:
     needed: dict[str, float] = {}
-    for complaint in complaints:
-        if not complaint.remedy:
+    for failure in failures:
+        if not failure.passes_at:
             return []
-        key, value = complaint.remedy
+        key, value = failure.passes_at
         needed[key] = max(value, needed.get(key, 0))
-    return [f"check.{key}={1.01 * value:.3g}" for key, value in needed.items()]  # 1% up, to be past the rounding
+    return [f"check.{key}={1.01 * value:.3g}" for key, value in needed.items()]  # 1% more, in case .3g rounds down
 
 
-def _obstacle(cell: Cell, evidence: Evidence, name: str = "it") -> str | None:
-    """Why this cell cannot be held against the reference."""
-    reference = evidence.study.find("reference")
+def _why_unchecked(cell: Cell, results: StudyResults, name: str = "it") -> str | None:
+    """Why this cell cannot be compared with the reference, or None if it can."""
+    reference = results.study.find("reference")
     assert reference
-    own, truth = evidence.result(cell), evidence.result(reference)
+    own, truth = results.result(cell), results.result(reference)
     if not truth.fingerprints:
         return f"the reference has no result ({truth.status})"
     if not own.fingerprints:
@@ -128,15 +129,15 @@ def _obstacle(cell: Cell, evidence: Evidence, name: str = "it") -> str | None:
         return f"{name} started from other weights than the reference"
     if own.fingerprints.examples != truth.fingerprints.examples:
         return f"{name} saw other examples than the reference"
-    if cell.id not in evidence.distances:
+    if cell.id not in results.distances:
         return "the sketches are missing"
-    if "yardstick" in cell.roles and evidence.distances[cell.id].non_finite:
+    if "yardstick" in cell.roles and results.distances[cell.id].non_finite:
         return "the yardstick or the reference holds NaN or inf"
     return None
 
 
 def labels(study: Study) -> dict[str, str]:
-    """Each cell is named by those of its settings in which the study's cells differ."""
+    """A short name per cell, made of the overrides that not all of the study's cells share."""
     timed = [cell.choice.overrides for cell in study.cells if cell.competes]
     shared = set.intersection(*map(set, timed)) if timed else set()
 
@@ -155,7 +156,7 @@ def labels(study: Study) -> dict[str, str]:
 
 
 def labels_across(studies: list[Study]) -> dict[str, str]:
-    """With the settings in which a cell's workload differs from the others in front."""
+    """Labels for several studies, each prefixed with the overrides that set its workload apart."""
     shared = set.intersection(*(set(study.request.overrides) for study in studies))
     names: dict[str, str] = {}
     for study in studies:

@@ -25,21 +25,21 @@ class Launcher(Protocol):
     def submit(self, cell_ids: list[str]) -> None: ...
 
     def poll(self) -> set[str]:
-        """The cells still queued or running. Every other cell that was started has a result by then."""
+        """Return the cells still queued or running. Every other started cell has a result by then."""
 
     def cancel(self) -> None: ...
 
 
 def prepare(order: Order) -> list[tuple[Prepared, Steps]]:
-    """Works in a temporary folder, so that bad input leaves nothing behind."""
+    """Prepare the workloads in a subprocess, since tokenizers import torch. Bad input leaves no files behind."""
     with tempfile.TemporaryDirectory(prefix="sweeper-") as name:
         scratch = Folder(Path(name))
         order_path, reply_path = scratch.path / "order.json", scratch.path / "reply.json"
         files.write(order_path, order)
         quiet = {"TRANSFORMERS_VERBOSITY": "error", "PYTHONWARNINGS": "ignore"}
-        if order.dry_run or not sys.stderr.isatty():  # only weights are worth a bar, and only a terminal can draw one
+        if order.dry_run or not sys.stderr.isatty():  # show progress bars only for weights, and only on a terminal
             quiet["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-        # What the user's modules print as they are imported belongs with the progress, not with the report.
+        # Send what the user's modules print on import to stderr, since stdout is for the report.
         worker = processes.start("sweeper.worker.prepare", order_path, reply_path, name, env=quiet, stdout=2)
         try:
             code = worker.wait()
@@ -54,6 +54,7 @@ def prepare(order: Order) -> list[tuple[Prepared, Steps]]:
 
 
 def drive(folder: Folder, manifest: Manifest, launcher: Launcher) -> None:
+    """Submit stage after stage and wait for each. An interruption cancels the running cells."""
     with Progress(folder, manifest) as progress:
         try:
             _wait(launcher, progress)  # for jobs that outlived an earlier driver
@@ -80,7 +81,7 @@ def _wait(launcher: Launcher, progress: Progress) -> None:
 
 
 def advance_detached(folder: Folder, manifest: Manifest, launcher: SlurmLauncher) -> int:
-    """Submit what comes next, and return how many cells are then in flight."""
+    """Submit the next stage and a follow-up job, and return the number of cells in flight."""
     if not launcher.poll():
         launcher.submit(stage(folder, manifest))
     if launcher.record.cells:
@@ -89,6 +90,7 @@ def advance_detached(folder: Folder, manifest: Manifest, launcher: SlurmLauncher
 
 
 def follow_up(folder: Folder) -> None:
+    """The small job that runs after each detached stage: it submits the next stage and updates the report."""
     with locks.driving(folder, wait=True):
         manifest = folder.read_manifest()
         launcher = SlurmLauncher(folder, manifest.settings)

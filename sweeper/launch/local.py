@@ -17,7 +17,7 @@ from sweeper.records.machine import Machine
 from sweeper.records.manifest import Cell
 from sweeper.records.results import Result
 
-NEVER_MIN = 10**7  # the supervisor keeps the time, from when the GPU is free
+NO_TIMEOUT_MIN = 10**7  # the supervisor enforces the timeout, counting from when the GPU is free
 
 
 class LocalLauncher:
@@ -37,13 +37,13 @@ class LocalLauncher:
     def poll(self) -> set[str]:
         for cell_id, (job, gpus) in list(self.running.items()):
             if job.done():
-                self._settle(cell_id, job)
+                self._ensure_result(cell_id, job)
                 del self.running[cell_id]
                 self.free += gpus
             elif self.cancelled:
-                _hang_up(job)
+                _stop_supervisor(job)
         while self.queue and (self.free or not self.running):  # without GPUs, one cell at a time
-            # A cell that needs more than there are gets them all, and says so itself.
+            # A cell that needs more than there are gets them all, and its worker reports the shortage.
             needed = min(len(self.gpus), self.queue[0].processes)
             if needed > len(self.free):
                 break
@@ -56,9 +56,9 @@ class LocalLauncher:
         self.cancelled = True
 
     def _start(self, cell_id: str, gpus: list[Gpu]) -> None:
-        # submitit names its files by pid, and a pid can come again.
+        # submitit names its files by pid, and pids are reused.
         executor = submitit.LocalExecutor(self.folder.jobs / cell_id / os.urandom(4).hex(), max_num_timeout=0)
-        executor.update_parameters(timeout_min=NEVER_MIN, stderr_to_stdout=True)
+        executor.update_parameters(timeout_min=NO_TIMEOUT_MIN, stderr_to_stdout=True)
         # submitit's controller inherits the mask, and so does not answer Ctrl-C with a traceback of its own.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
@@ -67,22 +67,24 @@ class LocalLauncher:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
-    def _settle(self, cell_id: str, job: submitit.Job[Any]) -> None:
-        place = self.folder.cell(cell_id)
-        if not place.result.exists():
-            processes.kill_recorded_group(place.pid)
+    def _ensure_result(self, cell_id: str, job: submitit.Job[Any]) -> None:
+        cell_folder = self.folder.cell(cell_id)
+        if not cell_folder.result.exists():
+            with suppress(FileNotFoundError, ValueError):
+                processes.kill_group(int(cell_folder.pid.read_text()))
+                cell_folder.pid.unlink()
             lost = Result("lost", "its job ended without a result", logs.tail(job.paths.stdout))
-            finish(place, CANCELLED if self.cancelled else lost)
+            finish(cell_folder, CANCELLED if self.cancelled else lost)
 
 
 def visible_gpus(machine: Machine) -> list[Gpu]:
-    """An inherited CUDA_VISIBLE_DEVICES is passed on entry by entry, be they indices or UUIDs."""
+    """The GPUs that cells may use. An inherited CUDA_VISIBLE_DEVICES is kept as it is, indices or UUIDs."""
     inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = inherited.split(",") if inherited else map(str, range(len(machine.gpus)))
     return [Gpu(name.strip(), uuid) for name, uuid in zip(names, machine.gpus, strict=False)]
 
 
-def _hang_up(job: submitit.Job[Any]) -> None:
+def _stop_supervisor(job: submitit.Job[Any]) -> None:
     """Signal the supervisor, which is the one child of submitit's controller."""
     with suppress(psutil.NoSuchProcess):
         for supervisor in psutil.Process(int(job.job_id)).children():

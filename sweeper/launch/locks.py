@@ -9,7 +9,7 @@ from pathlib import Path
 from sweeper.errors import BadInput
 from sweeper.records.folder import Folder
 
-# Not the temporary folder: that differs between users and between jobs, who must all find the same lock.
+# Not $TMPDIR, which differs between users and between jobs: they must all find the same GPU lock.
 SHARED = Path("/tmp")
 
 
@@ -41,7 +41,7 @@ def gpu_lock(uuid: str) -> Path:
 
 @contextmanager
 def driving(folder: Folder, wait: bool = False) -> Iterator[None]:
-    """Be the folder's one driver."""
+    """Hold the folder's lock, so that only one driver plans and submits its cells."""
     with opened(folder.lock) as descriptor:
         if wait:
             fcntl.flock(descriptor, fcntl.LOCK_EX)

@@ -1,4 +1,4 @@
-"""The end of a log, and keeping secrets out of files."""
+"""Read the end of a log, and keep the environment's secrets out of written files."""
 
 import mmap
 import os
@@ -44,7 +44,7 @@ def redact(text: str) -> str:
 
 
 def redact_in_place(log: Path) -> None:
-    """Overwrites, so that it needs no room on a full disk, and maps, so that it needs no memory."""
+    """Overwrite a log's secrets through mmap, which needs neither free disk space nor memory for the file."""
     if not log.is_file() or not log.stat().st_size:
         return
     with log.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:

@@ -1,4 +1,4 @@
-"""Starting a process so that neither it nor its descendants outlive us."""
+"""Start and kill subprocesses, so that neither they nor their descendants outlive this process."""
 
 import ctypes
 import os
@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -28,7 +27,7 @@ def start(module: str, *arguments: object, env: dict[str, str], **options: Any) 
 
 
 def adopt_orphans() -> None:
-    """Descendants that leave their parent then become our children, where `kill_descendants` finds them."""
+    """Become the parent of orphaned descendants, so that `kill_descendants` can find them."""
     _prctl(PR_SET_CHILD_SUBREAPER, 1)
 
 
@@ -50,12 +49,6 @@ def is_alive(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-
-
-def kill_recorded_group(pid_file: Path) -> None:
-    with suppress(FileNotFoundError, ValueError):
-        kill_group(int(pid_file.read_text()))
-        pid_file.unlink()
 
 
 def _prctl(option: int, value: int) -> None:

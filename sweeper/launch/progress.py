@@ -1,4 +1,4 @@
-"""Showing a sweep as it runs: live on a terminal, and a plain line for each event elsewhere."""
+"""Show a sweep's progress: live on a terminal, and otherwise as one plain line per event."""
 
 from contextlib import suppress
 from typing import Self
@@ -49,17 +49,17 @@ class Progress:
             self.expect(sorted(adopted))
         total = self.done + len(self.waiting)
         for cell_id, task in list(self.waiting.items()):
-            place, label = self.folder.cell(cell_id), self.labels.get(cell_id, cell_id)
+            cell_folder, label = self.folder.cell(cell_id), self.labels.get(cell_id, cell_id)
             if cell_id not in in_flight:
                 self.done += 1
                 del self.waiting[cell_id]
                 if task is not None:
                     self.live.remove_task(task)
-                if result := place.read_result():
+                if result := cell_folder.read_result():
                     details = outcome(result, self.manifest.studies[0].prepared.model.unit)
                     line = f"[{self.done}/{total}] {label}: {result.status}, {details}".removesuffix(", ")
                     say(self.console, line, STATUS_STYLES.get(result.status))
-            elif doing := phase(place):
+            elif doing := phase(cell_folder):
                 if task is None:
                     self.waiting[cell_id] = task = self.live.add_task("")
                     if not self.console.is_terminal:
@@ -68,9 +68,9 @@ class Progress:
         self.live.update(self.overall, description=f"{self.done} of {total} cells done")
 
 
-def phase(place: CellFolder) -> str:
+def phase(cell_folder: CellFolder) -> str:
     with suppress(FileNotFoundError):
-        return place.phase.read_text()
+        return cell_folder.phase.read_text()
     return ""
 
 

@@ -1,4 +1,4 @@
-"""What the launcher's settings ask of sbatch."""
+"""Validate the launcher's settings, and translate them into sbatch options."""
 
 import math
 import re
@@ -10,9 +10,10 @@ from sweeper.records import files
 from sweeper.records.manifest import Cluster
 
 GRACE_MIN = 2  # past timeout_s, so that the supervisor ends a hung cell and can say what it was doing
-HEADROOM = 1.25
+MEMORY_HEADROOM = 1.25
 FOLLOW_UP = {"time": 30, "cpus_per_task": 1, "mem": "2G", "use_srun": False}
-OURS = ("array", "dependency", "error", "job-name", "ntasks", "ntasks-per-node", "nodes", "output", "requeue", "wait")
+# The options that sweeper sets or relies on, and so refuses in launcher.sbatch.
+OWNED = ("array", "dependency", "error", "job-name", "ntasks", "ntasks-per-node", "nodes", "output", "requeue", "wait")
 # What a follow-up job takes from launcher.sbatch: the rest could ask for GPUs or whole nodes.
 ACCOUNTING = ("comment", "export", "licenses", "reservation", "wckey")
 SLURM_ONLY = ("detach", "partition", "account", "qos", "constraint", "gres", "gpus_per_node", "setup", "sbatch")
@@ -27,8 +28,8 @@ def validate(settings: Settings) -> None:
     if launcher.gres and launcher.gpus_per_node:
         raise BadInput("Set launcher.gres or launcher.gpus_per_node, not both.")
     for key in launcher.sbatch:
-        if not re.fullmatch(r"[a-z][a-z_-]*", key) or key.replace("_", "-") in OURS:
-            raise BadInput(f"launcher.sbatch cannot take {key!r}: give long options but for {', '.join(OURS)}.")
+        if not re.fullmatch(r"[a-z][a-z_-]*", key) or key.replace("_", "-") in OWNED:
+            raise BadInput(f"launcher.sbatch cannot take {key!r}: use long option names, except {', '.join(OWNED)}.")
     # A line break would end the #SBATCH comment, and the rest would run as a command.
     for key, value in [*vars(launcher).items(), *launcher.sbatch.items()]:
         if isinstance(value, str) and not value.isprintable():
@@ -36,7 +37,7 @@ def validate(settings: Settings) -> None:
 
 
 def cluster(settings: Settings) -> Cluster | None:
-    """The compute nodes, known by what is asked of them: the login node's own hardware says nothing."""
+    """Identify the compute nodes by what jobs request, since the login node's hardware may differ. None if local."""
     launcher, kind = settings.launcher, settings.device
     if launcher.kind is LauncherKind.local:
         return None
@@ -47,9 +48,9 @@ def cluster(settings: Settings) -> Cluster | None:
 
 
 def for_cells(settings: Settings, processes: int, host_gb: float = 0) -> dict[str, Any]:
-    """GPUs, CPUs and memory are given for one process. `host_gb` is what a rematch is known to need in its place."""
+    """sbatch options for cells. Settings are per process; a re-timing job's `host_gb` can raise the memory."""
     launcher = settings.launcher
-    mem_gb = launcher.mem_gb and max(launcher.mem_gb, HEADROOM * host_gb)
+    mem_gb = launcher.mem_gb and max(launcher.mem_gb, MEMORY_HEADROOM * host_gb)
     asked = launcher.gres or launcher.gpus_per_node is not None or any("gpus" in key for key in launcher.sbatch)
     gres = launcher.gres if asked or settings.device is DeviceKind.cpu else "gpu:1"
     if gres and processes > 1:
@@ -81,6 +82,6 @@ def _common(launcher: Launcher, others: dict[str, Any]) -> dict[str, Any]:
         "setup": launcher.setup,
         "ntasks_per_node": 1,
         "stderr_to_stdout": True,
-        # A preempted cell is retried by us, a bounded number of times.
+        # A preempted cell is retried by the driver, a bounded number of times.
         "additional_parameters": {"no-requeue": True} | wanted,
     }

@@ -23,7 +23,7 @@ from sweeper.records.results import Result
 
 LARGEST_ARRAY = 1000  # SLURM's default MaxArraySize refuses more
 SQUEUE_EVERY_S = 5  # result files are looked at more often: they cost the controller nothing
-PAUSES_S = (1, 2, 5, 15, 30, 60)  # a busy controller drops requests now and then
+RETRY_PAUSES_S = (1, 2, 5, 15, 30, 60)  # a busy controller drops requests now and then
 
 # A final state, the words that slurmstepd leaves in the log for it, and what it means for the cell.
 ENDINGS = (
@@ -40,7 +40,7 @@ FINAL = {state for state, _, _ in ENDINGS} | {"BOOT_FAIL", "COMPLETED", "DEADLIN
 class Submissions:
     """The content of slurm.json, through which a later process takes over the jobs."""
 
-    cells: dict[str, str] = field(default_factory=dict)  # cell id -> job id, until the cell is settled
+    cells: dict[str, str] = field(default_factory=dict)  # cell id -> job id, until the cell has its final result
     follow_up: str | None = None
     refusal: str | None = None  # why a follow-up job could not submit the next stage
 
@@ -88,7 +88,7 @@ class SlurmLauncher:
             if not result or result.status == "preempted":
                 if states is None or states.get(job_id, "COMPLETED") not in FINAL:
                     continue
-                self._settle(cell_id, job_id, states.get(job_id), result)
+                self._write_result(cell_id, job_id, states.get(job_id), result)
             del self.record.cells[cell_id]
         if len(self.record.cells) != before:
             self.save()
@@ -99,21 +99,21 @@ class SlurmLauncher:
         _run_slurm_command("scancel", f"--name={self.name}")
 
     def cancel_strays(self) -> None:
-        """A driver that died between sbatch and `save` left jobs whose cells will now be submitted again."""
+        """Cancel unrecorded jobs, left by a driver that died between sbatch and `save`. Their cells are resubmitted."""
         if strays := self.live_jobs().keys() - self.record.cells.values():
             _run_slurm_command("scancel", f"--name={self.name}", *sorted(strays))
 
     def save(self) -> None:
         files.write(self.folder.submissions, self.record)
 
-    def _settle(self, cell_id: str, job_id: str, state: str | None, own: Result | None) -> None:
+    def _write_result(self, cell_id: str, job_id: str, state: str | None, own: Result | None) -> None:
         job_log = logs.tail(JobPaths(self.folder.jobs, job_id, task_id=0).stdout)
         lost = Result("lost", f"its SLURM job {job_id} ended without a result")
         result = CANCELLED if self.cancelled else result_of_ending(state, job_log or "") or own or lost
         finish(self.folder.cell(cell_id), replace(result, log_tail=job_log))
 
     def _sbatch(self, tasks: Sequence[Callable[[], None]], options: dict[str, Any]) -> list[str]:
-        """The jobs start after all that are in flight, which keeps `parallelism` across a stage's arrays."""
+        """Submit an array that starts after all jobs in flight, so that `parallelism` holds across arrays."""
         if not (shutil.which("sbatch") and shutil.which("srun")):
             raise SchedulerError("sbatch and srun are not both on PATH: this is not a SLURM cluster's node.")
         earlier = sorted({job_id.partition("_")[0] for job_id in self.record.cells.values()})
@@ -129,7 +129,7 @@ class SlurmLauncher:
 
 @contextmanager
 def _outside_any_allocation() -> Iterator[None]:
-    """A job that inherits its submitter's SLURM_MEM_* is killed. submitit's cure also drops what users set."""
+    """Hide SLURM_* variables, since inheriting SLURM_MEM_* kills a job. Keep those that users set themselves."""
     kept = {name: value for name, value in os.environ.items() if re.match(r"SLURM_CONF|SLURM_JWT|SBATCH_", name)}
     with submitit.helpers.clean_env():
         os.environ.update(kept)
@@ -137,13 +137,13 @@ def _outside_any_allocation() -> Iterator[None]:
 
 
 def job_states(name: str) -> dict[str, str]:
-    """By job id, each task of an array apart."""
+    """State by job id, from squeue: many clusters have no sacct. squeue forgets a job minutes after it ends."""
     listing = _run_slurm_command("squeue", "--noheader", "--array", "--states=all", f"--name={name}", "--format=%i %T")
     return dict(line.split() for line in listing.splitlines())
 
 
 def result_of_ending(state: str | None, log_tail: str) -> Result | None:
-    """How SLURM ended a job, if it did."""
+    """The cell's result if SLURM ended its job, going by the job's state or else its log."""
     for final, words, result in ENDINGS:
         if state == final if state else words in log_tail:
             return result
@@ -151,7 +151,7 @@ def result_of_ending(state: str | None, log_tail: str) -> Result | None:
 
 
 def _run_slurm_command(*command: str) -> str:
-    for pause in (*PAUSES_S, 0):
+    for pause in (*RETRY_PAUSES_S, 0):
         try:
             done = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
         except FileNotFoundError:
@@ -161,4 +161,4 @@ def _run_slurm_command(*command: str) -> str:
         if not any(sign in done.stderr for sign in ("timed out", "Unable to contact", "temporarily")):
             break
         time.sleep(pause)
-    raise SchedulerError(f"{command[0]} failed: {done.stderr.strip()}\nOnce it works, sweeper resume carries on.")
+    raise SchedulerError(f"{command[0]} failed: {done.stderr.strip()}\nOnce it works, run sweeper resume.")

@@ -1,4 +1,4 @@
-"""Getting a folder's next cells ready to be submitted."""
+"""Decide which of a folder's cells to keep, retry or run next, and write their configs."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -15,29 +15,29 @@ from sweeper.report.gather import gather
 
 
 def keep_earlier_cells(folder: Folder, manifest: Manifest) -> None:
-    """Finished cells of the folder's last sweep stay in the report, if they are of a workload that it still has."""
+    """Carry over the finished cells of the folder's previous sweep, for the workloads that this one still has."""
 
-    def holds(cell: Cell) -> bool:
+    def reusable(cell: Cell) -> bool:
         same_timing = not cell.timing or cell.timing.extent == manifest.settings.timing.extent
         return same_timing and _is_finished(folder, cell)
 
     earlier = {study.prepared.id: study.cells for study in folder.read_manifest().studies}
     for study in manifest.studies:
-        carry_over([replace(cell, after=None) for cell in earlier.get(study.prepared.id, []) if holds(cell)], study)
+        carry_over([replace(cell, after=None) for cell in earlier.get(study.prepared.id, []) if reusable(cell)], study)
 
 
 def reopen(folder: Folder, manifest: Manifest, statuses: Collection[Status], in_flight: Collection[str]) -> None:
     """Set aside what must run again: cells with these statuses, half-run ones, and those whose code changed."""
     for cell in manifest.cells:
-        place = folder.cell(cell.id)
-        if cell.id in in_flight or not place.path.exists():
+        cell_folder = folder.cell(cell.id)
+        if cell.id in in_flight or not cell_folder.path.exists():
             continue
-        result = place.read_result()
+        result = cell_folder.read_result()
         if not result or result.status in statuses or is_stale(result):
             folder.set_aside(cell.id)
-    for study in manifest.studies:  # a rematch stands only while its contenders' results do
-        standing = {cell.id for cell in study.cells if folder.cell(cell.id).result.exists()}
-        study.cells = [cell for cell in study.cells if standing.issuperset(cell.contenders)]
+    for study in manifest.studies:  # a re-timing job is valid only while its cells keep their results
+        finished = {cell.id for cell in study.cells if folder.cell(cell.id).result.exists()}
+        study.cells = [cell for cell in study.cells if finished.issuperset(cell.contenders)]
 
 
 def is_stale(result: Result) -> bool:
@@ -45,7 +45,7 @@ def is_stale(result: Result) -> bool:
 
 
 def stage(folder: Folder, manifest: Manifest) -> list[str]:
-    """Write the configs of the cells to run next, and return their ids. None are left when the sweep is done."""
+    """Write the configs of the cells to run next, and return their ids. An empty list means the sweep is done."""
     jobs = _retries(folder, manifest)
     if not jobs:
         for study in manifest.studies:
@@ -60,7 +60,7 @@ def stage(folder: Folder, manifest: Manifest) -> list[str]:
 
 
 def _next_to_run(folder: Folder, study: Study, settings: Settings) -> list[Cell]:
-    """New cells join the study. An older sweep into this folder may have finished some of them already."""
+    """Add the next stage's cells to the study, and return them. Skips any that an earlier sweep here finished."""
     while True:
         cells, known = next_stage(gather(folder, study), settings), {cell.id for cell in study.cells}
         new = [cell for cell in cells if cell.id not in known]
@@ -81,9 +81,10 @@ def _is_finished(folder: Folder, cell: Cell) -> bool:
 def _retries(folder: Folder, manifest: Manifest) -> list[Job]:
     jobs = []
     for cell in manifest.cells:
-        place = folder.cell(cell.id)
-        if (result := place.read_result()) and (result.status in INTERRUPTED or _would_mislead(folder, cell, result)):
-            job = place.read_job()
+        cell_folder = folder.cell(cell.id)
+        result = cell_folder.read_result()
+        if result and (result.status in INTERRUPTED or _would_mislead(folder, cell, result)):
+            job = cell_folder.read_job()
             if job.attempt <= manifest.settings.launcher.retries:
                 job.attempt += 1
                 jobs.append(job)
@@ -91,7 +92,7 @@ def _retries(folder: Folder, manifest: Manifest) -> list[Job]:
 
 
 def _would_mislead(folder: Folder, cell: Cell, result: Result) -> bool:
-    """A search would turn down a move that was crowded while its parent was not, and all that builds on it."""
+    """Whether CPU contention slowed a search's cell but not its parent, which would wrongly reject the move."""
     if not (cell.parent and result.speed and result.speed.crowded):
         return False
     parent = folder.cell(cell.parent).read_result()

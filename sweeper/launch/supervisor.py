@@ -16,7 +16,7 @@ import psutil
 from sweeper.launch import locks, logs, processes
 from sweeper.records import files
 from sweeper.records.folder import CellFolder, Folder
-from sweeper.records.results import PREEMPTED, Result, death
+from sweeper.records.results import PREEMPTED, Result, result_of_exit
 
 POLL_S = 0.25
 STOP_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGTERM)
@@ -34,11 +34,11 @@ class Supervisor:
     folder: Folder
     cell_id: str
     timeout_s: float
-    gpus: Sequence[Gpu] = ()  # a scheduler sets them itself
+    gpus: Sequence[Gpu] = ()  # empty on SLURM, which assigns GPUs itself
     driver_pid: int | None = None  # a local job ends with its driver
 
     def __call__(self) -> None:
-        self.place = self.folder.cell(self.cell_id)
+        self.cell_folder = self.folder.cell(self.cell_id)
         self.stop: Result | None = None
         self.driver = psutil.Process(self.driver_pid) if self.driver_pid else None
         for number in STOP_SIGNALS:
@@ -51,38 +51,38 @@ class Supervisor:
             for gpu in sorted(self.gpus, key=lambda gpu: gpu.uuid):  # in one order, or two sweeps could deadlock
                 lock = stack.enter_context(locks.opened(locks.gpu_lock(gpu.uuid), mode=0o666))
                 while not locks.try_lock(lock) and not self._stopped():
-                    self.place.phase.write_text("waiting for another sweep to leave the GPU")
+                    self.cell_folder.phase.write_text("waiting for another sweep to leave the GPU")
                     time.sleep(POLL_S)
-            finish(self.place, self._stopped() or self._run_alone())
+            finish(self.cell_folder, self._stopped() or self._run_and_check_gpu_use())
 
-    def _run_alone(self) -> Result:
-        strangers = [pid for gpu in self.gpus for pid in processes_on(gpu)]
+    def _run_and_check_gpu_use(self) -> Result:
+        other_pids = [pid for gpu in self.gpus for pid in processes_on(gpu)]
         start = time.monotonic()
         result = self._run(start + self.timeout_s)
         result.total_s = time.monotonic() - start
         if result.speed:
-            strangers += [pid for gpu in self.gpus for pid in processes_on(gpu) if pid != self.worker_pid]
-        if strangers and result.speed:
+            other_pids += [pid for gpu in self.gpus for pid in processes_on(gpu) if pid != self.worker_pid]
+        if other_pids and result.speed:
             result.warnings.append(
-                f"another process (pid {strangers[0]}) was on its GPU, so it may be faster than it looks. "
-                "Choose a free one with CUDA_VISIBLE_DEVICES."
+                f"another process (pid {other_pids[0]}) was on its GPU, so it may be faster than it looks. "
+                "Choose a free GPU with CUDA_VISIBLE_DEVICES."
             )
         return result
 
     def _run(self, deadline: float) -> Result:
-        self.place.phase.write_text("starting")
+        self.cell_folder.phase.write_text("starting")
         env = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.visible_as for gpu in self.gpus)} if self.gpus else {}
-        with self.place.log.open("ab") as log:
+        with self.cell_folder.log.open("ab") as log:
             arguments = self.folder.path, self.cell_id
             worker = processes.start("sweeper.worker.worker", *arguments, env=env, stdout=log, stderr=log)
         self.worker_pid = str(worker.pid)
         try:
-            self.place.pid.write_text(self.worker_pid)
+            self.cell_folder.pid.write_text(self.worker_pid)
             while worker.poll() is None:
                 if stop := self._stopped():
                     return stop
                 if time.monotonic() > deadline:
-                    doing = self.place.phase.read_text()
+                    doing = self.cell_folder.phase.read_text()
                     return Result("timeout", f"still {doing} after {self.timeout_s:g} s; raise launcher.timeout_s")
                 with suppress(subprocess.TimeoutExpired):
                     worker.wait(POLL_S)
@@ -90,8 +90,8 @@ class Supervisor:
             processes.kill_group(worker.pid)
             worker.wait()
             processes.kill_descendants()
-        outcome = files.read_if_there(self.place.outcome, Result)
-        return outcome or self._stopped() or death(worker.returncode)
+        outcome = files.read_if_there(self.cell_folder.outcome, Result)
+        return outcome or self._stopped() or result_of_exit(worker.returncode)
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         self.stop = self.stop or (PREEMPTED if number == signal.SIGTERM else CANCELLED)
@@ -101,7 +101,7 @@ class Supervisor:
 
 
 def processes_on(gpu: Gpu) -> list[str]:
-    """The pids that compute on it; none if nvidia-smi cannot say."""
+    """The pids of the processes computing on this GPU; empty if nvidia-smi fails."""
     query = ["nvidia-smi", "--query-compute-apps=gpu_uuid,pid", "--format=csv,noheader"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout
@@ -111,13 +111,13 @@ def processes_on(gpu: Gpu) -> list[str]:
     return [pid for uuid, _, pid in rows if uuid == gpu.uuid]
 
 
-def finish(place: CellFolder, result: Result) -> None:
+def finish(cell_folder: CellFolder, result: Result) -> None:
     """Write the cell's result, which marks it as done."""
-    logs.redact_in_place(place.log)
+    logs.redact_in_place(cell_folder.log)
     result = replace(result, reason=result.reason and logs.redact(result.reason))
-    result.sources = result.sources or files.read_if_there(place.sources, dict[str, str]) or {}
+    result.sources = result.sources or files.read_if_there(cell_folder.sources, dict[str, str]) or {}
     if result.status not in ("ok", "unsupported"):
-        result.log_tail = logs.tail(place.log) or result.log_tail
-    files.write(place.result, result)
-    for path in (place.outcome, place.phase, place.pid, place.sources):
+        result.log_tail = logs.tail(cell_folder.log) or result.log_tail
+    files.write(cell_folder.result, result)
+    for path in (cell_folder.outcome, cell_folder.phase, cell_folder.pid, cell_folder.sources):
         path.unlink(missing_ok=True)

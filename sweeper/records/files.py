@@ -1,4 +1,4 @@
-"""Reading and writing records. A file is either whole or absent, whenever the writer dies."""
+"""Read and write records. Writes are atomic, so a killed writer never leaves a partial file."""
 
 import hashlib
 import os
@@ -63,7 +63,7 @@ def file_digest(path: Path) -> str | None:
 
 
 def flatten(record: object, prefix: str = "") -> dict[str, Any]:
-    """Its values, by dotted key."""
+    """A nested record's values, by dotted key."""
     flat: dict[str, Any] = {}
     for key, value in msgspec.to_builtins(record).items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}

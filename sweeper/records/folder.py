@@ -80,14 +80,14 @@ class Folder:
         files.write_bytes(self.workload(workload_id) / "examples.safetensors", steps.to_bytes())
 
     def set_aside(self, cell_id: str) -> None:
-        """Make way for another run of a cell, and keep what the last one left."""
-        places = (self._child("superseded", f"{cell_id}.{n}") for n in count(1))
-        place = next(place for place in places if not place.exists())
-        place.parent.mkdir(exist_ok=True)
-        self.cell(cell_id).path.rename(place)
+        """Move a cell's folder into superseded/, so that the cell can run again."""
+        targets = (self._child("superseded", f"{cell_id}.{n}") for n in count(1))
+        target = next(target for target in targets if not target.exists())
+        target.parent.mkdir(exist_ok=True)
+        self.cell(cell_id).path.rename(target)
 
     def _child(self, kind: str, name: str) -> Path:
-        # Ids come from sweep.json, which a stranger may have written.
+        # Ids come from sweep.json, which may be untrusted.
         if not re.fullmatch(r"\w[\w.-]*", name):
             raise BadInput(f"{self.manifest} is damaged: {name!r} is not an id.")
         return self.path / kind / name

@@ -16,7 +16,7 @@ Logic = Literal["passed", "failed", "not_run"]
 
 @dataclass
 class Errors:
-    """Relative to the reference."""
+    """A cell's errors, relative to the reference."""
 
     loss: float
     token_loss: float
@@ -29,13 +29,13 @@ class Errors:
 
 @dataclass
 class Diagnosis:
-    """Where a different cell goes wrong."""
+    """Where a cell with the verdict `different` goes wrong."""
 
     check: str  # logic, rounding, update, kernel, packing or training
     tensors: list[str] = field(default_factory=list)  # the worst first
     direction: Literal["forward", "backward"] | None = None
-    layer: int | None = None  # the first to depart, in that direction
-    options: list[str] = field(default_factory=list)  # that only failing cells have
+    layer: int | None = None  # the first layer that differs, in that direction
+    options: list[str] = field(default_factory=list)  # the overrides that only failing cells have
 
 
 @dataclass
@@ -66,21 +66,21 @@ class CellReport:
     tokens_per_s_per_gpu: float | None = None
     first_pass_tokens_per_s: float | None = None
     padding: float | None = None
-    share_of_peak: float | None = None  # of the device's 16-bit arithmetic
+    share_of_peak: float | None = None  # MFU, against the device's dense 16-bit peak
     speedup: float | None = None
     speedup_interval: tuple[float, float] | None = None
-    retimed: bool = False  # its speed is from a rematch
+    retimed: bool = False  # its speed comes from interleaved re-timing
     peak_memory_gb: float | None = None
     reserved_memory_gb: float | None = None
     errors: Errors | None = None
     seconds: Seconds = field(default_factory=Seconds)
     device: str | None = None
     fingerprints: Fingerprints | None = None
-    bit_exact: bool | None = None  # whether a deterministic cell's two runs were
-    determinism_cost: float | None = None  # the share of speed lost, against the same setup without
+    bit_exact: bool | None = None  # whether a deterministic cell's two runs matched bit for bit
+    determinism_cost: float | None = None  # the share of speed lost, against the same setup without determinism
     determinism_cost_interval: tuple[float, float] | None = None
     proofs: list[str] = field(default_factory=list)
-    uncovered: list[str] = field(default_factory=list)
+    uncovered: list[str] = field(default_factory=list)  # what its logic check did not cover
     log: str | None = None  # relative to the output folder
     log_tail: str | None = None
 
@@ -94,8 +94,8 @@ class CellReport:
 
 
 @dataclass
-class Stride:
-    """One change on the way from the baseline to the winner."""
+class SearchStep:
+    """One change on a search's path from the baseline to the winner."""
 
     change: str
     tokens_per_s: float
@@ -114,11 +114,11 @@ class WorkloadReport:
     notes: list[str]
     warnings: list[str]
     cells: list[CellReport]  # ranked
-    awaiting_rematch: list[str] = field(default_factory=list)
-    blind: bool = False  # a control passed
+    awaiting_rematch: list[str] = field(default_factory=list)  # the cells that still need re-timing
+    blind: bool = False  # a control passed, so the check cannot be trusted
     unit: str = "tokens"
-    flags: str | None = None  # the winner, for the user's own script
-    way: list[Stride] = field(default_factory=list)
+    flags: str | None = None  # the winner as flags for the user's own script
+    way: list[SearchStep] = field(default_factory=list)  # the search path
     pays_off_after_tokens: float | None = None  # for a winner that is slower to start than the baseline
 
     def cell(self, cell_id: str) -> CellReport:
@@ -168,14 +168,14 @@ class CellChange:
     memory_ratio: float | None = None
     grad_distance: float | None = None  # relative; only where weights and examples agree
     regression: str | None = None
-    crowded: bool = False  # other work took the cores during either timing
+    crowded: bool = False  # there was CPU contention during either timing
 
 
 @dataclass
 class WorkloadChange:
     name: str
     differences: list[Difference]
-    winner_before: str | None  # their overrides
+    winner_before: str | None  # the winners' overrides
     winner_after: str | None
     winner_changed: bool
     cells: list[CellChange]

@@ -1,4 +1,4 @@
-"""What became of one cell: the content of its result.json and distances.json."""
+"""One cell's measurements: the content of its result.json and distances.json."""
 
 import signal
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ INTERRUPTED: tuple[Status, ...] = ("lost", "preempted")
 UNFINISHED: tuple[Status, ...] = ("cancelled", *INTERRUPTED)
 FAILED: tuple[Status, ...] = ("crashed", "timeout", "oom")
 
-# How a worker says that it had no room for its result. From sysexits.h: cannot create output.
+# A worker's exit status when the disk is too full for its result. From sysexits.h: cannot create output.
 EXIT_DISK_FULL = 73
 
 
@@ -29,11 +29,11 @@ class Speed:
     step_tokens: list[int]  # real tokens, without padding
     first_pass_s: list[float]  # by step
     passes_s: list[list[float]]  # by pass, then by step
-    padding: float  # its share of the tokens computed
+    padding: float  # the fraction of computed tokens that are padding
     losses: list[float] = field(default_factory=list)  # of the first steps, the warm-up's included
     flops_per_token: float | None = None
     stopped_early: bool = False  # a clear loser of a search, timed on its first step alone
-    crowded: bool = False  # other work took its cores, so it may be many times faster than this
+    crowded: bool = False  # it met CPU contention, so it may really be many times faster
 
     @property
     def timed_s(self) -> float:
@@ -52,13 +52,13 @@ class Speed:
 class Memory:
     allocated_gb: float  # on a CPU, resident
     reserved_gb: float | None
-    host_gb: float = 0  # what the process holds of the host's memory between steps
-    resting_gb: float | None = None  # and of a GPU's
+    host_gb: float = 0  # host memory held between steps
+    resting_gb: float | None = None  # GPU memory held between steps
 
 
 @dataclass
 class Update:
-    """The tensor whose change was farthest from what a plain fp32 optimizer makes of the same gradient."""
+    """The tensor whose update differs most from a plain fp32 optimizer's, given the same gradient."""
 
     tensor: str
     error: float
@@ -74,24 +74,24 @@ class Result:
     speed: Speed | None = None
     memory: Memory | None = None
     update: Update | None = None
-    noise: dict[str, float] = field(default_factory=dict)  # the reference's own, by tensor, over its whole gradient
-    rounds: dict[str, list[float]] = field(default_factory=dict)  # a rematch's seconds, by cell and then by round
-    cycle: int = 1  # of its rounds, after which the same steps come again
+    noise: dict[str, float] = field(default_factory=dict)  # reference only: rounding noise per tensor / gradient norm
+    rounds: dict[str, list[float]] = field(default_factory=dict)  # a re-timing job's seconds, by cell and round
+    cycle: int = 1  # the number of rounds after which the same steps repeat
     startup_s: float | None = None
     total_s: float | None = None
-    proofs: list[str] = field(default_factory=list)  # that each option acted
+    proofs: list[str] = field(default_factory=list)  # evidence that each option took effect
     uncovered: list[str] = field(default_factory=list)  # what a twin had to leave out
     warnings: list[str] = field(default_factory=list)
     faults: dict[str, str] = field(default_factory=dict)  # by check: what went wrong, whatever the thresholds
-    stand_ins: dict[str, float] = field(default_factory=dict)  # each kernel's distance from its fp32 stand-in
+    stand_ins: dict[str, float] = field(default_factory=dict)  # by kernel: error against its reference implementation
     sources: dict[str, str] = field(default_factory=dict)  # the user's code that ran: path -> digest
 
 
 PREEMPTED = Result("preempted", "it was told to stop (SIGTERM)")
 
 
-def death(code: int) -> Result:
-    """Of a process that ended with this status, or minus this signal, and left no account of itself."""
+def result_of_exit(code: int) -> Result:
+    """The result of a process that exited without writing one. A negative `code` is the signal that killed it."""
     if code == -signal.SIGKILL:
         return Result("oom", "killed by SIGKILL, which is how the kernel ends a process when memory runs out")
     if code == -signal.SIGTERM:
@@ -117,5 +117,5 @@ class Distances:
     own_norms: list[float]
     gaps: list[float]  # norms of the differences
     non_finite: list[str]  # left out of the figures above
-    later: "Distances | None" = None  # the same, of the later step
-    noise: list[float] = field(default_factory=list)  # the reference's, in the order of `names`; none if unknown
+    later: "Distances | None" = None  # the same distances for the later step
+    noise: list[float] = field(default_factory=list)  # the reference's rounding noise per tensor; empty if unknown

@@ -26,7 +26,7 @@ class Sketches:
     token_losses: Vector
     gradients: dict[str, Vector]  # each of at most BUCKETS values
     sizes: dict[str, int]  # of the tensors sketched
-    outputs: Vector = field(default_factory=lambda: np.zeros((0, 0)))  # one row a layer, to locate a fault
+    outputs: Vector = field(default_factory=lambda: np.zeros((0, 0)))  # one row per layer, to locate a fault
 
     def to_bytes(self) -> bytes:
         # One array for all tensors: a thousand cells of five hundred tensors are then quick to read.

@@ -1,1 +1,1 @@
-"""Reading an output folder, and showing what it holds."""
+"""Read an output folder, and present its results."""

@@ -1,4 +1,4 @@
-"""The page's charts, as Plotly figures. Plain dictionaries: Plotly's Python classes take seconds to check them."""
+"""The HTML charts, as plain Plotly dictionaries: Plotly's Python classes take seconds to validate them."""
 
 import math
 from html import escape
@@ -36,7 +36,7 @@ def speed_against_memory(workload: WorkloadReport) -> Figure:
             "text": [_text(row.name or "") for row in rows],
             "textposition": "top center",
             "hovertext": [_text(row.label) for row in rows],
-            "hovertemplate": "%{hovertext}<br>%{y:,.0f} a second, %{x:.3g} GB<extra></extra>",
+            "hovertemplate": "%{hovertext}<br>%{y:,.0f} per second, %{x:.3g} GB<extra></extra>",
             "cliponaxis": False,
         }
         for kind, rows in groups.items()
@@ -46,9 +46,8 @@ def speed_against_memory(workload: WorkloadReport) -> Figure:
     if (limit := workload.memory_limit_gb) and timed:
         peaks = [row.peak_memory_gb or 0 for row in timed]
         line = {"color": RED, "dash": "dash", "width": 1.5}
-        marked = {"name": f"limit, {limit:.3g} GB", "showlegend": True}
-        layout["shapes"] = [{"type": "line", "x0": limit, "x1": limit, "y0": 0, "y1": 1, "yref": "paper", "line": line}]
-        layout["shapes"][0] |= marked
+        vertical = {"type": "line", "x0": limit, "x1": limit, "y0": 0, "y1": 1, "yref": "paper", "line": line}
+        layout["shapes"] = [vertical | {"name": f"limit, {limit:.3g} GB", "showlegend": True}]
         layout["xaxis"]["range"] = [0, 1.08 * max(limit, *peaks)]
         if limit > FARTHEST_LIMIT * max(peaks):
             ends = [math.log10(min(peaks) / 1.5), math.log10(limit * 1.3)]
@@ -57,7 +56,7 @@ def speed_against_memory(workload: WorkloadReport) -> Figure:
 
 
 def error_by_layer(workload: WorkloadReport) -> Figure:
-    """One trace a cell, in the order of `with_errors`. The page chooses which to draw."""
+    """One trace per cell, in the order of `with_errors`. The page chooses which to draw."""
     traces = [
         {
             "name": _text(row.label),
@@ -78,7 +77,7 @@ def error_by_layer(workload: WorkloadReport) -> Figure:
 
 
 def with_errors(workload: WorkloadReport) -> list[CellReport]:
-    """An error of zero has no place on a log scale."""
+    """The cells with a non-zero gradient error, since zero cannot be drawn on a log scale."""
     return [row for row in workload.cells if row.errors and row.errors.grad]
 
 
@@ -94,7 +93,7 @@ def speed_changes(workload: WorkloadChange) -> Figure:
             "arrayminus": [ratio - low for _, ratio, (low, _) in cells],
             "color": GREY,
         },
-        "hovertext": [_text(wording.change(cell)[2]) for cell, _, _ in cells],
+        "hovertext": [_text(wording.change_row(cell)[2]) for cell, _, _ in cells],
         "hoverinfo": "text",
     }
     layout = _layout("change in tokens/s", "")
@@ -117,5 +116,5 @@ def _layout(x: str, y: str) -> Figure:
 
 
 def _text(words: str) -> str:
-    """Plotly reads tags, links among them, in any label."""
+    """Escape a label, since Plotly interprets HTML tags in it, including links."""
     return escape(words, quote=False)

@@ -1,4 +1,4 @@
-"""Matching two sweeps' cells by setup, and finding what changed."""
+"""Match two sweeps' cells by setup, and find what changed."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -6,14 +6,14 @@ from typing import Any, Self
 from sweeper import statistics
 from sweeper.errors import BadInput
 from sweeper.judge import distances
-from sweeper.judge.evidence import Evidence
+from sweeper.judge.results import StudyResults
 from sweeper.judge.study import judge
 from sweeper.records import files
 from sweeper.records.folder import Folder
 from sweeper.records.report import CellChange, CellReport, Difference, SweepChange, WorkloadChange, WorkloadReport
 from sweeper.records.sketches import Sketches
 from sweeper.report.gather import gather
-from sweeper.report.wording import standing
+from sweeper.report.wording import status_word
 
 
 @dataclass
@@ -21,18 +21,18 @@ class Side:
     """One workload of one sweep."""
 
     folder: Folder
-    evidence: Evidence
+    results: StudyResults
     report: WorkloadReport
 
     @classmethod
     def all_in(cls, folder: Folder) -> list[Self]:
         manifest = folder.read_manifest()
         gathered = [gather(folder, study) for study in manifest.studies if not study.request.control_of]
-        return [cls(folder, evidence, judge(evidence, manifest.settings)) for evidence in gathered]
+        return [cls(folder, results, judge(results, manifest.settings)) for results in gathered]
 
     def by_setup(self) -> dict[str, CellReport]:
-        """The reference is there too: if its gradient moved, the libraries changed the maths for everyone."""
-        setups = {cell.id: files.digest(cell.choice.setup) for cell in self.evidence.study.cells}
+        """Rows by setup digest, plus the reference: if its gradient moved, a library changed the maths."""
+        setups = {cell.id: files.digest(cell.choice.setup) for cell in self.results.study.cells}
         rows = {setups[row.id]: row for row in self.report.cells if row.competes}
         return rows | {"reference": next(row for row in self.report.cells if "reference" in row.roles)}
 
@@ -40,7 +40,7 @@ class Side:
         return " ".join(self.report.cell(self.report.winner).overrides) if self.report.winner else None
 
     def facts(self) -> dict[str, Any]:
-        machine, prepared = self.report.machine, self.evidence.study.prepared
+        machine, prepared = self.report.machine, self.results.study.prepared
         weights = next((row.fingerprints.weights for row in self.report.cells if row.fingerprints), None)
         hardware = {"device": machine.device, "driver": machine.driver}
         inputs = {"commit": machine.commit, "weights": weights, "data": prepared.examples}
@@ -48,7 +48,7 @@ class Side:
 
 
 def compare_sweeps(before: list[Side], after: list[Side], threshold: float | None) -> SweepChange:
-    """Workloads match by name. Two sweeps of one workload each always do, and the differences are listed."""
+    """Compare workloads of the same name. If each sweep has only one, they are compared whatever their names."""
     change = SweepChange(str(before[0].folder.path), str(after[0].folder.path))
     later = {side.report.name: side for side in after}
     if len(before) == len(after) == 1:
@@ -89,7 +89,7 @@ def _workload(before: Side, after: Side, threshold: float | None) -> WorkloadCha
 def _measure(cell: CellChange, before: Side, after: Side) -> None:
     if not (cell.before and cell.after and cell.before.fingerprints and cell.after.fingerprints):
         return
-    old, new = before.evidence.results[cell.before.id], after.evidence.results[cell.after.id]
+    old, new = before.results.by_cell[cell.before.id], after.results.by_cell[cell.after.id]
     if old.speed and new.speed:
         ratio = statistics.speedup(new.speed, old.speed, after.report.machine.kind)
         cell.speed_ratio, cell.speed_interval = ratio.value, (ratio.low, ratio.high)
@@ -109,7 +109,7 @@ def _regression(cell: CellChange, old_winner: str | None, threshold: float) -> s
     if not cell.after:
         return "the winner was not run again" if cell.before.id == old_winner else None
     if cell.after.verdict != "equivalent":
-        return f"was equivalent, and is {standing(cell.after)}"
+        return f"was equivalent, and is {status_word(cell.after)}"
     if cell.speed_ratio and cell.speed_interval and cell.speed_ratio < 1 - threshold and cell.speed_interval[1] < 1:
         return f"{1 - cell.speed_ratio:.0%} slower"
     if cell.memory_ratio and cell.memory_ratio > 1 + threshold:

@@ -1,4 +1,4 @@
-"""Printing. Users' text is only ever text: never markup, and never a command to the terminal."""
+"""Terminal output. Users' text is printed literally, never as markup or as escape sequences."""
 
 import re
 
@@ -37,7 +37,7 @@ def text(content: str, style: str | None = None) -> Text:
 
 
 def say(out: Console, content: str, style: str | None = None) -> None:
-    """Unwrapped, so that a path or a command can be copied."""
+    """Print a line without wrapping it, so that a path or a command can be copied."""
     out.print(text(content, style), soft_wrap=True)
 
 
@@ -50,7 +50,7 @@ def new_table(*headings: str, figures: tuple[str, ...] = ()) -> Table:
 
 
 def show_table(out: Console, table: Table) -> None:
-    """Without the padding at the ends of lines, which would clutter a log."""
+    """Print a table without trailing spaces, which would clutter a log."""
     for segments in out.render_lines(table, pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()

@@ -44,11 +44,11 @@ def write(folder: Folder, manifest: Manifest, report: Report) -> None:
     current: set[Path] = set()
     studies = [study for study in manifest.studies if not study.request.control_of]
     for study, workload in zip(studies, report.workloads, strict=True):
-        home = folder.path if len(studies) == 1 else folder.workload(workload.id)
+        parent = folder.path if len(studies) == 1 else folder.workload(workload.id)
         if workload.winner:
-            current.add(home / "winner.yaml")
-            files.write(home / "winner.yaml", _winner(study, workload))
-    # An earlier winner must not outlive the verdict that made it one.
+            current.add(parent / "winner.yaml")
+            files.write(parent / "winner.yaml", _winner(study, workload))
+    # Remove the winner.yaml of any workload that no longer has a winner.
     for path in {*folder.path.glob("winner.yaml"), *folder.path.glob("workloads/*/winner.yaml")} - current:
         path.unlink()
 
@@ -105,5 +105,5 @@ def _csv_row(cell: CellReport, workload: WorkloadReport) -> dict[str, Any]:
 
 
 def _escape_formula(value: Any) -> Any:
-    """A spreadsheet would run a text that starts like a formula."""
+    """Prefix a quote to text that a spreadsheet would run as a formula."""
     return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(FORMULA_STARTS) else value

@@ -1,4 +1,4 @@
-"""The report, for a terminal."""
+"""Print the report and the dry-run plan in a terminal."""
 
 import shlex
 from pathlib import Path
@@ -19,15 +19,15 @@ LOG_LINES = 4
 
 
 def show(report: Report, folder: Path, overrides: list[str]) -> None:
-    """`overrides` are those that the folder was judged with, beyond its own."""
+    """Print the report. `overrides` are those given to `sweeper report`, repeated in the hint to resume."""
     out = console()
     for workload in report.workloads:
         say(out, "")
-        say(out, wording.setting(workload), "bold")
+        say(out, wording.heading(workload), "bold")
         show_table(out, _table(workload, report.check, wide=out.width >= ROOM_FOR_REASONS))
         say(out, "")
         _show_failures(out, workload, folder)
-        _show_way(out, workload)
+        _show_search_path(out, workload)
         for finding in wording.findings(workload):
             say(out, finding)
         for note in workload.notes:
@@ -55,33 +55,33 @@ def show_plan(studies: list[Study]) -> None:
             say(out, line)
         for note in study.prepared.notes:
             say(out, f"Note: {note}", "dim")
-    say(out, f"{sum(len(study.cells) for study in studies)} cells, and fp32 twins as the results call for them.")
+    say(out, f"{sum(len(study.cells) for study in studies)} cells, and fp32 twins where the results need them.")
 
 
 def _table(workload: WorkloadReport, check: Check, wide: bool) -> Table:
-    figures = wording.figures(workload, check)
+    figures = wording.number_columns(workload, check)
     table = new_table("setup", *figures, "verdict", *(["reason"] if wide else []), figures=tuple(figures))
     table.columns[1 + len(figures)].no_wrap = True
     for row in workload.cells:
-        standing, remark = wording.standing(row), wording.remark(row, workload)
+        status, reason = wording.status_word(row), wording.reason(row, workload)
         title = text(wording.title(row))
-        if remark and not wide:
-            title.append_text(text(f"\n  {remark}", "dim"))
+        if reason and not wide:
+            title.append_text(text(f"\n  {reason}", "dim"))
         table.add_row(
             title,
             *(describe(row) for describe in figures.values()),
-            text(standing, STATUS_STYLES.get(standing)),
-            *([text(remark)] if wide else []),
+            text(status, STATUS_STYLES.get(status)),
+            *([text(reason)] if wide else []),
             style="bold" if row.id == workload.winner else None if row.competes else "dim",
         )
     return table
 
 
-def _show_way(out: Console, workload: WorkloadReport) -> None:
+def _show_search_path(out: Console, workload: WorkloadReport) -> None:
     if workload.way:
         table = new_table("from baseline to winner", "tokens/s", "gain", figures=("tokens/s", "gain"))
-        for stride in workload.way:
-            table.add_row(text(stride.change), f"{stride.tokens_per_s:,.0f}", f"{stride.gain:.2f}x")
+        for step in workload.way:
+            table.add_row(text(step.change), f"{step.tokens_per_s:,.0f}", f"{step.gain:.2f}x")
         show_table(out, table)
         say(out, "")
 

@@ -1,4 +1,4 @@
-"""The phrases that the terminal and the page share."""
+"""The text that the terminal and the HTML page share."""
 
 from collections.abc import Callable, Iterator
 
@@ -8,8 +8,8 @@ from sweeper.records.report import CellChange, CellReport, Comparison, WorkloadC
 CHANGE_COLUMNS = ("setup", "tokens/s", "change (95% interval)", "peak GB", "grad distance", "verdict", "regression")
 
 
-def standing(row: CellReport) -> str:
-    """One word for a cell."""
+def status_word(row: CellReport) -> str:
+    """The verdict column's word: the verdict, or the status of a cell that has none."""
     if row.status != "ok":
         return row.status
     if row.provisional:
@@ -17,7 +17,7 @@ def standing(row: CellReport) -> str:
     return row.verdict if row.competes or {"twin", "control"} & set(row.roles) else "-"
 
 
-def remark(row: CellReport, workload: WorkloadReport) -> str:
+def reason(row: CellReport, workload: WorkloadReport) -> str:
     return "winner" if row.id == workload.winner else row.reason or ""
 
 
@@ -39,7 +39,7 @@ def conclusion(workload: WorkloadReport) -> str:
 
 
 def findings(workload: WorkloadReport) -> Iterator[str]:
-    """What else the sweep showed, a sentence each."""
+    """Yield one sentence for each notable result besides the winner."""
     winner = workload.cell(workload.winner) if workload.winner else None
     winning_rate = (winner and winner.tokens_per_s) or 0
     for row in workload.cells:
@@ -53,7 +53,7 @@ def findings(workload: WorkloadReport) -> Iterator[str]:
         minutes = tokens / (winner.tokens_per_s or 1) / 60
         yield f"The winner starts slower, and pays off after {tokens:,.0f} {workload.unit} ({minutes:.1f} min)."
     if winner and winner.uncovered:
-        yield f"Of the winner's logic check: {'; '.join(winner.uncovered)}."
+        yield f"Limits of the winner's logic check: {'; '.join(winner.uncovered)}."
 
 
 def _cost_of_determinism(row: CellReport) -> str:
@@ -63,37 +63,37 @@ def _cost_of_determinism(row: CellReport) -> str:
     return f", at {-row.determinism_cost:+.0%} in speed ({-most:+.0%} to {-least:+.0%})"
 
 
-def setting(workload: WorkloadReport) -> str:
+def heading(workload: WorkloadReport) -> str:
     limit = f", memory limit {workload.memory_limit_gb:.3g} GB" if workload.memory_limit_gb else ""
     return f"{workload.name} on {workload.machine.device or workload.machine.kind}{limit}"
 
 
-def figure(value: float | None, pattern: str, unit: str = "") -> str:
+def number(value: float | None, pattern: str, unit: str = "") -> str:
     return "-" if value is None else f"{value:{pattern}}{unit}"
 
 
 def gigabytes(value: float | None) -> str:
-    return figure(value, ".1f" if (value or 0) >= 10 else ".2f")
+    return number(value, ".1f" if (value or 0) >= 10 else ".2f")
 
 
-def figures(workload: WorkloadReport, check: Check) -> dict[str, Callable[[CellReport], str]]:
-    """The table's columns of numbers, less those that would say nothing of this workload."""
+def number_columns(workload: WorkloadReport, check: Check) -> dict[str, Callable[[CellReport], str]]:
+    """A formatter for each numeric column, leaving out the columns that do not apply to this workload."""
     columns: dict[str, Callable[[CellReport], str]] = {}
-    columns[f"{workload.unit}/s"] = lambda row: figure(row.tokens_per_s, ",.0f")
+    columns[f"{workload.unit}/s"] = lambda row: number(row.tokens_per_s, ",.0f")
     if any(row.processes > 1 for row in workload.cells):
-        columns["per device"] = lambda row: figure(row.tokens_per_s_per_gpu, ",.0f")
-    columns["speed-up"] = lambda row: figure(row.speedup, ".2f", "x")
+        columns["per device"] = lambda row: number(row.tokens_per_s_per_gpu, ",.0f")
+    columns["speed-up"] = lambda row: number(row.speedup, ".2f", "x")
     if any(row.share_of_peak for row in workload.cells):
-        columns["of peak"] = lambda row: figure(row.share_of_peak, ".0%")
+        columns["MFU"] = lambda row: number(row.share_of_peak, ".0%")
     columns["peak GB"] = lambda row: gigabytes(row.peak_memory_gb)
-    columns["grad error"] = lambda row: figure(row.errors.grad if row.errors else None, ".2g")
+    columns["grad error"] = lambda row: number(row.errors.grad if row.errors else None, ".2g")
     if check.min_cosine is not None:
-        columns["cosine"] = lambda row: figure(row.errors.cosine if row.errors else None, ".5f")
+        columns["cosine"] = lambda row: number(row.errors.cosine if row.errors else None, ".5f")
     return columns
 
 
-def change(cell: CellChange) -> list[str]:
-    """One text for each of CHANGE_COLUMNS."""
+def change_row(cell: CellChange) -> list[str]:
+    """A row of the comparison table, with one string for each of CHANGE_COLUMNS."""
 
     def both(describe: Callable[[CellReport], str]) -> str:
         was, now = (describe(row) if row else "absent" for row in (cell.before, cell.after))
@@ -103,9 +103,10 @@ def change(cell: CellChange) -> list[str]:
     if cell.speed_ratio and cell.speed_interval:
         low, high = cell.speed_interval
         speed = f"{cell.speed_ratio - 1:+.1%} ({low - 1:+.1%} to {high - 1:+.1%})"
-        speed += ", but other work took the cores" * cell.crowded
-    rates, memory = both(lambda row: figure(row.tokens_per_s, ",.0f")), both(lambda row: gigabytes(row.peak_memory_gb))
-    return [cell.label, rates, speed, memory, figure(cell.grad_distance, ".2g"), both(standing), cell.regression or ""]
+        speed += ", under CPU contention" * cell.crowded
+    rates, memory = both(lambda row: number(row.tokens_per_s, ",.0f")), both(lambda row: gigabytes(row.peak_memory_gb))
+    distance = number(cell.grad_distance, ".2g")
+    return [cell.label, rates, speed, memory, distance, both(status_word), cell.regression or ""]
 
 
 def winners(workload: WorkloadChange) -> str:

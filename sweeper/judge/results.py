@@ -1,4 +1,4 @@
-"""All that is known of one workload's cells."""
+"""The results of one workload's cells, and look-ups across them."""
 
 from dataclasses import dataclass, replace
 
@@ -11,14 +11,14 @@ PENDING = Result("pending")
 
 
 def twin_of(setup: Setup) -> Setup:
-    """fla's kernels have no exact fp32 form, so a twin takes transformers' own in their place."""
+    """The same setup in fp32. fla's kernels have no exact fp32 form, so a twin uses transformers' own instead."""
     return replace(setup, precision=Precision(Dtype.fp32), kernels=replace(setup.kernels, fla=False))
 
 
 @dataclass
-class Evidence:
+class StudyResults:
     study: Study
-    results: dict[str, Result]
+    by_cell: dict[str, Result]
     distances: dict[str, Distances]
 
     def __post_init__(self) -> None:
@@ -28,18 +28,18 @@ class Evidence:
                 self._by_setup.setdefault(files.digest(cell.choice.setup), []).append(cell)
 
     def result(self, cell: Cell) -> Result:
-        return self.results.get(cell.id, PENDING)
+        return self.by_cell.get(cell.id, PENDING)
 
     def twins(self, cell: Cell) -> list[Cell]:
-        """The cells that can settle this one's logic check, measured ones first."""
+        """The cells that can serve as this one's fp32 twin, those already measured first."""
         found = self._by_setup.get(files.digest(twin_of(cell.choice.setup)), [])
         return sorted(found, key=lambda twin: twin.id not in self.distances)
 
-    def heats(self, cell_ids: list[str]) -> list[Result]:
-        """Each finished heat that all these cells took part in."""
-        return [heat for heat in map(self.result, self.study.cells) if cell_ids and heat.rounds.keys() >= set(cell_ids)]
+    def retimings(self, cell_ids: list[str]) -> list[Result]:
+        """The results of the finished re-timing jobs that included all of these cells."""
+        return [job for job in map(self.result, self.study.cells) if cell_ids and job.rounds.keys() >= set(cell_ids)]
 
     def out_of_time(self) -> bool:
-        """Whether a search has used up its allowance."""
+        """Whether a search has used up `search.minutes`."""
         minutes = self.study.request.search.minutes if self.study.request.search else None
-        return minutes is not None and sum(result.total_s or 0 for result in self.results.values()) > 60 * minutes
+        return minutes is not None and sum(result.total_s or 0 for result in self.by_cell.values()) > 60 * minutes
