@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from planted import BUDGET, CASES
 
 from sweeper.config.settings import Check
-from sweeper.judge import errors
+from sweeper.judge.distances import grad_error, tensor_errors
 from sweeper.report.gather import gather
 
 PLAIN_FACTOR = 1.5
@@ -35,9 +35,9 @@ def run_cases(lab, model_type, *overrides, names=CASES):
         assert row.verdict != "unchecked", (row.name, row.status, row.reason)
         evidence = next(evidence for evidence in gathered if row.id in evidence.distances)
         own, plain = (evidence.distances[key] for key in (row.id, evidence.study.find("yardstick").id))
-        ratio = errors.whole(own) / errors.whole(plain)
+        ratio = grad_error(own) / grad_error(plain)
         rejects = bool(own.non_finite) or ratio > PLAIN_FACTOR or own.loss > PLAIN_FACTOR * plain.loss
         twin = evidence.distances.get(row.twin)
-        change = twin and max(errors.by_tensor(step, Check(), exact=True).max() for step in (twin, twin.later))
+        change = twin and max(tensor_errors(step, Check(), exact=True).max() for step in (twin, twin.later))
         check = row.diagnosis and row.diagnosis.check
         yield Outcome(row.name, cases[row.name].faulty, check, rejects, change, ratio, row.reason)

@@ -63,7 +63,7 @@ def test_a_moved_folder_is_judged_again_under_new_limits(swept, tmp_path):
     folder = shutil.copytree(swept[0], tmp_path / "moved")
     done = run("report", folder, "select.memory_gb=0.001")
     assert done.returncode == 1
-    assert "THE BASELINE CANNOT STAY" in done.stdout
+    assert "THE BASELINE IS NOT ELIGIBLE" in done.stdout
     assert not (folder / "winner.yaml").exists()
     assert run("report", folder).returncode == 0
     assert report_in(folder) == report_in(swept[0])

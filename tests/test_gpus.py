@@ -7,10 +7,10 @@ import uuid
 import pytest
 
 from sweeper.config.settings import DeviceKind
-from sweeper.launch import gpus, locks
-from sweeper.launch.gpus import Gpu
-from sweeper.launch.local import LocalLauncher
+from sweeper.launch import locks
+from sweeper.launch.local import LocalLauncher, visible_gpus
 from sweeper.launch.stages import stage
+from sweeper.launch.supervisor import Gpu
 from sweeper.records.machine import Machine
 
 
@@ -28,7 +28,7 @@ def test_an_inherited_choice_of_gpus_is_passed_on(monkeypatch, inherited, names)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if inherited:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", inherited)
-    assert gpus.visible(Machine(DeviceKind.cuda, gpus=["a", "b"])) == [Gpu(names[0], "a"), Gpu(names[1], "b")]
+    assert visible_gpus(Machine(DeviceKind.cuda, gpus=["a", "b"])) == [Gpu(names[0], "a"), Gpu(names[1], "b")]
 
 
 def test_two_sweeps_take_turns_on_a_card_and_a_stranger_is_reported(lab, card, monkeypatch):

@@ -12,7 +12,7 @@ from lab import Lab, row
 
 from sweeper import statistics
 from sweeper.config.settings import DeviceKind, Launcher, LauncherKind, Settings, Timing
-from sweeper.judge.evidence import Evidence
+from sweeper.judge.results import StudyResults
 from sweeper.judge.study import judge
 from sweeper.launch import sbatch
 from sweeper.plan.cells import plan_study
@@ -70,10 +70,10 @@ def winners(tmp_path_factory):
         exact = dict.fromkeys(ids, Distances([], 0, 0, [], ["w"], [1], [1], [1], [0], []))
         for seed in range(sweeps):
             machine = Machine(seed, luck)
-            evidence = Evidence(plan_study(planned.request, planned.prepared, settings), {}, exact)
+            evidence = StudyResults(plan_study(planned.request, planned.prepared, settings), {}, exact)
             while cells := next_stage(evidence, settings):
                 evidence.study.cells += [cell for cell in cells if cell.contenders]
-                evidence.results |= {cell.id: machine.run(cell, speeds, planned.prepared) for cell in cells}
+                evidence.by_cell |= {cell.id: machine.run(cell, speeds, planned.prepared) for cell in cells}
             yield ids.index(judge(evidence, settings).winner)
 
     return simulate
@@ -138,7 +138,7 @@ def test_heats_go_on_only_while_a_lead_is_passed_over_as_noise(close_race, gains
         assert len(heat.contenders) == (2 if index else 3)  # the other candidate has shown no lead
         evidence.study.cells.append(heat)
         rounds = {key: [1 / gain if key == candidate else 1] * 4 for key in heat.contenders}
-        evidence.results[heat.id] = Result("ok", rounds=rounds)
+        evidence.by_cell[heat.id] = Result("ok", rounds=rounds)
     assert not next_stage(evidence, settings)
     workload = judge(evidence, settings)
     assert (workload.winner == candidate, workload.awaiting_rematch) == (wins, [])
@@ -157,7 +157,7 @@ def test_a_wide_lead_is_timed_again_only_if_a_timing_was_unsteady_or_crowded(lab
     assert not with_baseline().warnings
     assert len(with_baseline(passes_s=[[1], [2], [9]]).awaiting_rematch) == 2
     assert len(with_baseline(crowded=True).awaiting_rematch) == 2
-    assert any("Other work took the cores" in warning for warning in with_baseline(crowded=True).warnings)
+    assert any("CPU contention slowed" in warning for warning in with_baseline(crowded=True).warnings)
 
 
 def test_a_rematch_restores_the_speed_of_a_crowded_baseline(lab):
@@ -167,7 +167,7 @@ def test_a_rematch_restores_the_speed_of_a_crowded_baseline(lab):
     evidence = gather(lab.folder, lab.manifest.studies[0])
     lab.manifest.settings.timing.rematch_seconds = 1
     evidence.study.cells += (due := next_stage(evidence, lab.manifest.settings))
-    evidence.results[due[0].id] = Result("ok", rounds={key: [1] * 4 for key in due[0].contenders})
+    evidence.by_cell[due[0].id] = Result("ok", rounds={key: [1] * 4 for key in due[0].contenders})
     workload = judge(evidence, lab.manifest.settings)
     assert workload.winner == workload.baseline
     assert workload.cell(workload.baseline).tokens_per_s == pytest.approx(1000)
@@ -213,7 +213,7 @@ def test_a_contender_that_fails_is_named_and_the_first_timings_stand(lab):
     rematch = row(workload, role="rematch")
     assert (rematch.status, rematch.reason.partition(":")[0]) == ("oom", row(workload).id)
     assert workload.winner == workload.baseline
-    assert any("were not timed again" in warning for warning in workload.warnings)
+    assert any("were not re-timed" in warning for warning in workload.warnings)
 
 
 def rematched(lab):

@@ -5,9 +5,9 @@ from lab import row, rows
 
 from sweeper.config.settings import Launcher, LauncherKind, Settings
 from sweeper.launch import sbatch
-from sweeper.launch.gpus import Gpu
 from sweeper.launch.local import LocalLauncher
 from sweeper.launch.stages import stage
+from sweeper.launch.supervisor import Gpu
 
 
 def test_unequal_ranks_match_the_one_process_reference(lab):

@@ -6,7 +6,7 @@ from lab import row, rows
 
 from sweeper.cli import main
 from sweeper.errors import BadInput
-from sweeper.judge.labels import labels_across
+from sweeper.judge.verdicts import labels_across
 from sweeper.plan.options import Options
 from sweeper.records.config.setup import Dtype
 

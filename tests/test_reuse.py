@@ -33,7 +33,7 @@ def test_nor_do_other_libraries_or_devices(lab, monkeypatch, name, value):
 
 
 @pytest.mark.parametrize(
-    ("module", "stale"), [("new/nested/module.py", True), ("statistics.py", True), ("report/page.py", False)]
+    ("module", "stale"), [("new/nested/module.py", True), ("statistics.py", True), ("report/outputs.py", False)]
 )
 def test_a_change_to_any_source_outside_the_driver_makes_results_stale(tmp_path, module, stale):
     for version in ("before", "after"):

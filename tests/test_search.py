@@ -9,7 +9,7 @@ import pytest
 from lab import InProcess, Lab, row
 
 from sweeper.config.settings import DeviceKind, Select
-from sweeper.judge.evidence import Evidence
+from sweeper.judge.results import StudyResults
 from sweeper.judge.study import judge
 from sweeper.launch.stages import stage
 from sweeper.plan.cells import plan_study
@@ -76,7 +76,7 @@ class World:
                 self.timed.append(setup)
                 result.speed = Speed([1000], [seconds], [[noisy()], [noisy()]], 0)
                 result.memory = Memory(gb, gb, resting_gb=self.resting_gb)
-        evidence.results[cell.id] = result
+        evidence.by_cell[cell.id] = result
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +91,7 @@ def search(tmp_path_factory):
         prepared = replace(planned.prepared, machine=CARD, model=model, workload=workload)
         settings = replace(lab.manifest.settings, select=Select(limit_gb))
         request = replace(planned.request, search=replace(planned.request.search, minutes=minutes))
-        evidence = Evidence(plan_study(request, prepared, settings), {}, {})
+        evidence = StudyResults(plan_study(request, prepared, settings), {}, {})
         while cells := next_stage(evidence, settings):
             evidence.study.cells += [cell for cell in cells if cell not in evidence.study.cells]
             for cell in cells:

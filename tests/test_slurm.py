@@ -9,7 +9,7 @@ import pytest
 from command import ROOT, report_in, run, start, wait_for
 from lab import QUICK, head_start, row
 
-from sweeper.launch import squeue
+from sweeper.launch.slurm import result_of_ending
 
 SLURM = *QUICK, "launcher=slurm", "launcher.partition=gpu", "launcher.cpus=1", "hydra.sweep.dir=my out"
 HANGS = "kernels=custom", "kernels.patch=mishaps.hangs"
@@ -151,4 +151,4 @@ def test_a_refusal_by_slurm_is_bad_input(cluster, tmp_path):
     ],
 )
 def test_the_log_tells_how_a_forgotten_job_ended(line, status):
-    assert squeue.ending(None, f"slurmstepd: error: {line}").status == status
+    assert result_of_ending(None, f"slurmstepd: error: {line}").status == status

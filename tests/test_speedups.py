@@ -10,7 +10,7 @@ from test_setups import example, layer_calls, saved_bytes
 from torch.utils.flop_counter import FlopCounterMode
 
 from sweeper.errors import Unsupported
-from sweeper.judge.peaks import share_of_peak
+from sweeper.judge.speed import mfu
 from sweeper.setups import budget, recurrent, varlen
 from sweeper.setups.batching import BOUNDS, Bounds
 from sweeper.setups.stand_ins import StandIns
@@ -209,8 +209,8 @@ def test_flops_agree_with_torchs_own_count(lab, adapter):
 
 
 def test_an_unknown_device_has_no_peak():
-    assert share_of_peak(494.5e12, "NVIDIA H100 80GB HBM3") == 0.5
-    assert share_of_peak(494.5e12, "NVIDIA H999") is None
+    assert mfu(494.5e12, "NVIDIA H100 80GB HBM3") == 0.5
+    assert mfu(494.5e12, "NVIDIA H999") is None
 
 
 @given(st.lists(st.integers(2, 3000), min_size=1, max_size=60), st.integers(1, 5000))

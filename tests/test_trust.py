@@ -8,7 +8,7 @@ from lab import SHAPES, row, rows
 
 from sweeper.cli import main
 from sweeper.config.settings import Check
-from sweeper.judge.equivalence import conduct
+from sweeper.judge.equivalence import runtime_checks
 from sweeper.records.results import Result, Speed
 from sweeper.report import wording
 from sweeper.setups.widening import widen_on_use
@@ -57,7 +57,7 @@ BF16, FP32, PLUNGING = [10.955, 10.806, 10.757], [10.745, 10.506, 10.306], [10.7
 )
 def test_only_a_finer_precision_may_learn_sooner_than_the_baseline(own, baselines, finer_by, drifts):
     own, baselines = (Speed([1], [1], [[1]], 0, losses) for losses in (own, baselines))
-    assert any(conduct(Result("ok", speed=own), baselines, finer_by, Check())) == drifts
+    assert any(runtime_checks(Result("ok", speed=own), baselines, finer_by, Check())) == drifts
 
 
 def test_pure_bf16_is_different_where_it_loses_its_updates_and_only_there(lab):
@@ -125,7 +125,7 @@ def test_a_control_that_passes_means_that_the_check_is_blind(lab, capsys):
     lab.option("experiment", "mine", {"controls": {"pure": {"use": ["precision=bf16-pure"]}}}, GLOBAL)
     lab.sweep("+experiment=mine", "check.update_tolerance=10", "check.factor=10")
     assert main(["report", str(lab.folder.path)]) == 1
-    assert "THE CHECK IS BLIND: control: pure" in capsys.readouterr().out
+    assert "A CONTROL PASSED: control: pure" in capsys.readouterr().out
 
 
 def test_a_yardstick_so_noisy_that_little_could_fail_gives_a_warning(lab):

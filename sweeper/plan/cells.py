@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from sweeper.config.settings import DeviceKind, Settings, Timing
-from sweeper.judge.evidence import Evidence, twin_of
+from sweeper.judge.results import StudyResults, twin_of
 from sweeper.plan.defaults import resolve
 from sweeper.records import files
 from sweeper.records.config.setup import SETUP_GROUPS, Budget, Dtype, Precision, Setup
@@ -58,11 +58,11 @@ def make_repeat(cell: Cell) -> Cell:
     return replace(cell, id=cell.id + REPEAT, roles=["repeat"])
 
 
-def make_rematch(contenders: list[Cell], evidence: Evidence, timing: Timing) -> Cell:
+def make_rematch(contenders: list[Cell], evidence: StudyResults, timing: Timing) -> Cell:
     """Their next heat. Its id changes if a contender is run again."""
     cell_ids, results = [cell.id for cell in contenders], [evidence.result(cell) for cell in contenders]
     runs = sorted((key, result.total_s, result.startup_s) for key, result in zip(cell_ids, results, strict=True))
-    identity = files.digest(runs, len(evidence.heats(cell_ids)))
+    identity = files.digest(runs, len(evidence.retimings(cell_ids)))
     rematch = Cell(f"rematch-{identity[:8]}", ["rematch"], replace(contenders[0].choice, name=None, when=None), timing)
     rematch.contenders = cell_ids
     memories = [result.memory for result in results if result.memory]

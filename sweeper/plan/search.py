@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from sweeper.config.settings import Settings
 from sweeper.errors import Unsupported
-from sweeper.judge.evidence import Evidence
+from sweeper.judge.results import StudyResults
 from sweeper.plan import fitting
 from sweeper.plan.cells import make_cell
 from sweeper.plan.defaults import resolve
@@ -29,7 +29,7 @@ class _NotRun(Exception):
         self.cells = cells
 
 
-def next_cells(evidence: Evidence, report: WorkloadReport, settings: Settings) -> list[Cell]:
+def next_cells(evidence: StudyResults, report: WorkloadReport, settings: Settings) -> list[Cell]:
     if not (space := evidence.study.request.search) or evidence.out_of_time():
         return []
     try:
@@ -40,7 +40,7 @@ def next_cells(evidence: Evidence, report: WorkloadReport, settings: Settings) -
 
 
 class _Climb:
-    def __init__(self, evidence: Evidence, report: WorkloadReport, settings: Settings, space: SearchSpace) -> None:
+    def __init__(self, evidence: StudyResults, report: WorkloadReport, settings: Settings, space: SearchSpace) -> None:
         self.evidence, self.space, self.timing = evidence, space, settings.timing
         self.prepared, self.limit_gb = evidence.study.prepared, report.memory_limit_gb
         self.rows = {row.id: row for row in report.cells}

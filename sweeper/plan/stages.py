@@ -1,7 +1,7 @@
 """What to run next, given the results so far."""
 
 from sweeper.config.settings import LogicScope, Settings
-from sweeper.judge.evidence import Evidence
+from sweeper.judge.results import StudyResults
 from sweeper.judge.study import assess_all, judge
 from sweeper.plan import search
 from sweeper.plan.cells import make_rematch, make_twin
@@ -9,7 +9,7 @@ from sweeper.records.manifest import Cell
 from sweeper.records.report import CellReport, WorkloadReport
 
 
-def next_stage(evidence: Evidence, settings: Settings) -> list[Cell]:
+def next_stage(evidence: StudyResults, settings: Settings) -> list[Cell]:
     """Nothing once the workload is settled. Some of the cells may be new to the study."""
     study, rows = evidence.study, assess_all(evidence, settings)
     pending = [cell for cell in study.cells if rows[cell.id].status == "pending"]
@@ -36,7 +36,7 @@ def next_stage(evidence: Evidence, settings: Settings) -> list[Cell]:
     return moves or _last_checks(evidence, report, settings, twins)
 
 
-def _last_checks(evidence: Evidence, report: WorkloadReport, settings: Settings, twins: list[Cell]) -> list[Cell]:
+def _last_checks(evidence: StudyResults, report: WorkloadReport, settings: Settings, twins: list[Cell]) -> list[Cell]:
     """Twins that are due anyway can thin the leaders out; a rematch then says whose twin is worth running."""
     cells = {cell.id: cell for cell in evidence.study.cells}
     if report.awaiting_rematch and settings.timing.rematch_seconds:
@@ -55,7 +55,7 @@ def _needs_logic(cell: Cell, row: CellReport, settings: Settings) -> bool:
     return ("baseline" in cell.roles or "control" in cell.roles) and row.verdict == "equivalent"
 
 
-def _twins(cells: list[Cell], rows: dict[str, CellReport], evidence: Evidence) -> list[Cell]:
+def _twins(cells: list[Cell], rows: dict[str, CellReport], evidence: StudyResults) -> list[Cell]:
     """A timed fp32 cell that failed does not settle it: a twin can make do with less memory."""
     lacking = [
         cell

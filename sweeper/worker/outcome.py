@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Callable
 
 from sweeper.errors import Unsupported, is_disk_full, is_out_of_memory, summary
-from sweeper.records.results import EXIT_DISK_FULL, Result, death
+from sweeper.records.results import EXIT_DISK_FULL, Result, result_of_exit
 from sweeper.setups import determinism
 
 
@@ -15,7 +15,7 @@ def attempt(work: Callable[[], Result]) -> Result:
         return Result("unsupported", str(error))
     except Exception as error:
         if is_disk_full(error):
-            return death(EXIT_DISK_FULL)
+            return result_of_exit(EXIT_DISK_FULL)
         traceback.print_exc()
         if is_out_of_memory(error):
             return Result("oom", summary(error))

@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from sweeper.records.results import Result, death
+from sweeper.records.results import Result, result_of_exit
 from sweeper.worker.outcome import attempt
 from sweeper.worker.process import leave
 
@@ -61,7 +61,7 @@ def _receive(line: Any, process: BaseProcess) -> Result:
         return line.recv()
     except (EOFError, ConnectionError):
         process.join()
-        result = death(process.exitcode or 0)
+        result = result_of_exit(process.exitcode or 0)
         return replace(result, reason=f"{process.name}: {result.reason}")
 
 
