@@ -1,1 +1,1 @@
-"""From files to examples. Nothing here imports torch."""
+"""Reads data files and turns them into tokenised examples. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""The tokenizer of models that are built from a shape."""
+"""A byte-level tokenizer, for models that are built from a config and have no tokenizer of their own."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ BOS, EOS = "<s>", "</s>"
 
 
 def byte_tokenizer() -> Any:
-    from transformers import PreTrainedTokenizerFast  # takes seconds, and refusing bad data must not
+    from transformers import PreTrainedTokenizerFast  # imported late, so that bad data is refused quickly
 
     symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), BOS, EOS]
     tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, merges=[]))

@@ -1,23 +1,29 @@
-"""A data setting's way from file to usable examples, with an account of what was changed on the way."""
+"""Encodes a sample of the data into examples, with notes on what was changed and a preview for dry runs."""
 
+import re
 from dataclasses import dataclass
+from itertools import groupby
+from statistics import median_low
 from typing import Any
 
 from sweeper.config.workload import Workload
-from sweeper.data import preview, windows
-from sweeper.data.oddities import oddity_notes
-from sweeper.data.passages import Passage
 from sweeper.data.reading import Source, read
-from sweeper.data.rows import Tokens
-from sweeper.data.shards import Shard
-from sweeper.data.synthetic import Length, synthesise
-from sweeper.data.tokenising import template_notes, tokenise
+from sweeper.data.rows import Chat, Completion, Length, Tokens
+from sweeper.data.streams import DEFAULT_WINDOW_TOKENS, Passage, Shard, shard_windows, text_windows
+from sweeper.data.tokenising import synthesise, template_notes, tokenise
 from sweeper.errors import BadInput
 from sweeper.records.examples import Example
 
 __all__ = ["Dataset", "Source", "encode", "read"]
 
 UINT16_IDS = 1 << 16
+PREVIEW_CHARACTERS, PREVIEW_PARTS = 160, 6
+UNUSUAL_CHARACTERS = {
+    "no-break spaces": re.compile("[\u00a0\u2007\u202f]"),
+    "curly quotes": re.compile("[\u2018\u2019\u201c\u201d]"),
+    "control characters": re.compile(r"[\x00-\x08\x0e-\x1f]"),
+    "stray spaces": re.compile(r"\A | $", re.MULTILINE),
+}
 
 
 @dataclass
@@ -35,17 +41,20 @@ def encode(source: Source, workload: Workload, tokenizer: Any, vocabulary: int, 
     if given == 1:
         raise BadInput("data.max_length=1 leaves no token to predict. It must be at least 2.")
     if isinstance(source.rows.shuffled[0], Passage | Shard):
-        length = given or min(context or windows.DEFAULT_TOKENS, windows.DEFAULT_TOKENS)
+        length = given or min(context or DEFAULT_WINDOW_TOKENS, DEFAULT_WINDOW_TOKENS)
         data, count = _encode_stream(source, workload.seed, tokenizer, vocabulary, length)
     else:
         data = _encode_rows(source, workload, tokenizer, vocabulary, given or context)
         count = f"{source.rows.total + source.dropped:,} rows"
-    data.notes += oddity_notes(source.rows.shuffled + source.rows.longest)
-    shown = preview.show(data.shuffled[0], tokenizer if source.needs_tokenizer else None)
+    data.notes += _character_notes(source.rows.shuffled + source.rows.longest)
+    # The longest rows are not a random sample, so they count only towards the maximum.
+    sizes, most = list(map(len, data.shuffled)), max(map(len, data.shuffled + data.longest))
+    share = sum(example.labels for example in data.shuffled) / sum(sizes)
+    shown = _show(data.shuffled[0], tokenizer if source.needs_tokenizer else None)
     data.preview = [
         f"{source.name}: {source.container}, holding {source.form}",
-        f"{count}: {preview.lengths(data.shuffled, data.longest)}",
-        f"An example, with the loss on {preview.OPEN}this{preview.CLOSE}: {shown}",
+        f"{count}: {min(sizes):,} to {most:,} tokens, median {median_low(sizes):,}, {share:.0%} labelled",
+        f"An example, with the loss on ⟦this⟧: {shown}",
     ]
     return data
 
@@ -58,7 +67,7 @@ def _encode_rows(source: Source, workload: Workload, tokenizer: Any, vocabulary:
     else:
         examples = [row.example if isinstance(row, Tokens) else tokenise(row, tokenizer, limit) for row in rows]
         for row, example in zip(rows, examples, strict=True):
-            _require_known(example, vocabulary, str(row.place), tokenised=not isinstance(row, Tokens))
+            _check_vocabulary(example, vocabulary, str(row.where), tokenised=not isinstance(row, Tokens))
     if len(rows) < source.rows.total:
         notes.append(f"Of {source.rows.total:,} rows, {len(rows):,} were used: a sample, and the longest.")
 
@@ -80,18 +89,18 @@ def _encode_stream(source: Source, seed: int, tokenizer: Any, vocabulary: int, l
     parts, notes = source.rows.shuffled, []
     tokenised = source.needs_tokenizer
     if tokenised:
-        examples, count = windows.text_windows(parts, tokenizer, length, seed)
+        examples, count = text_windows(parts, tokenizer, length, seed)
     else:
-        examples, count = windows.shard_windows(parts, length, seed)
+        examples, count = shard_windows(parts, length, seed)
         if vocabulary > UINT16_IDS and any(shard.id_bytes == 2 for shard in parts):
             notes.append(
                 f"{source.name} holds 16-bit ids, but the model has {vocabulary:,}: "
-                "either another tokenizer made it, or its ids above 65,535 were wrapped round."
+                "either another tokenizer made it, or its ids above 65,535 were wrapped around."
             )
     if not examples:
         raise BadInput(f"{source.name} holds fewer than two tokens, so there is nothing to predict.")
     for example in examples:
-        _require_known(example, vocabulary, source.name, tokenised=tokenised)
+        _check_vocabulary(example, vocabulary, source.name, tokenised=tokenised)
     whole = len(parts) == source.rows.total
     counted = f"{count:,} windows" if whole else f"about {count * source.rows.total // len(parts):,} windows"
     if len(examples) < count or not whole:
@@ -99,8 +108,32 @@ def _encode_stream(source: Source, seed: int, tokenizer: Any, vocabulary: int, l
     return Dataset(examples, [], notes, []), counted
 
 
-def _require_known(example: Example, vocabulary: int, where: str, *, tokenised: bool) -> None:
+def _check_vocabulary(example: Example, vocabulary: int, where: str, *, tokenised: bool) -> None:
     if (top := example.ids.max(initial=0)) >= vocabulary:
         if tokenised:
             raise BadInput(f"The tokenizer gives id {top} for {where}, but the model has {vocabulary} ids.")
         raise BadInput(f"{where}: holds id {top}, but the model has {vocabulary} ids. Use the model it was made for.")
+
+
+def _character_notes(rows: list[Any]) -> list[str]:
+    """Name characters that editors and exports leave in text. They are kept, as the user's trainer sees them too."""
+    texts = [message["content"] for row in rows if isinstance(row, Chat) for message in row.messages]
+    texts += [row.prompt + row.completion for row in rows if isinstance(row, Completion)]
+    texts += [row.text.strip(" ") for row in rows if isinstance(row, Passage)]  # a passage can end within a line
+    found = [name for name, pattern in UNUSUAL_CHARACTERS.items() if any(map(pattern.search, texts))]
+    return [f"The text is kept as typed, with its {', '.join(found)}."] if found else []
+
+
+def _show(example: Example, tokenizer: Any) -> str:
+    """Render an example on one line, with its labelled parts in brackets. Without a tokenizer, show the ids."""
+    parts = []
+    for labelled, run in groupby(range(len(example)), key=lambda index: example.labelled[index]):
+        ids = example.ids[list(run)].tolist()
+        text = tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids))
+        if len(text) > PREVIEW_CHARACTERS:
+            text = f"{text[: PREVIEW_CHARACTERS // 2]} … {text[-PREVIEW_CHARACTERS // 2 :]}"
+        text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)  # keep control codes off the terminal
+        parts.append(f"⟦{text}⟧" if labelled else text)
+    if len(parts) > PREVIEW_PARTS:
+        parts[PREVIEW_PARTS - 2 : -2] = [" … "]
+    return ("" if tokenizer else " ").join(parts)

@@ -1,31 +1,49 @@
-"""From a data setting to a sample of what it names. That needs no tokenizer, so bad files are refused quickly."""
+"""Reads and samples the data that a setting names. This needs no tokenizer, so bad files are refused quickly."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 from sweeper.config.workload import Data
-from sweeper.data import hub
-from sweeper.data.containers import STREAMS, Container, identify, read_records
-from sweeper.data.forms import Forms
-from sweeper.data.passages import Passage, read_passages
-from sweeper.data.rows import Chat, Completion, Tally, recognise
+from sweeper.data import files
+from sweeper.data.files import Location
+from sweeper.data.forms import Forms, describe_type, is_blank
+from sweeper.data.json_rows import read_json
+from sweeper.data.rows import Chat, Completion, Tokens, has_answer, parse_row
 from sweeper.data.sampling import Sample, sample
-from sweeper.data.shards import open_shard
-from sweeper.data.sources import Place, locate
-from sweeper.data.synthetic import read_lengths
+from sweeper.data.streams import Passage, open_shard, read_passages
+from sweeper.data.tables import find_header, read_csv, read_lengths, read_parquet
 from sweeper.errors import BadInput
+
+MAX_HUB_ROWS = 100_000  # a Hub data set can hold terabytes
+TEXT, SHARD = "plain text", "token shard"
+TABLE_READERS = {"CSV": read_csv, "TSV": read_csv, "Parquet": read_parquet}
+UNSUPPORTED = {
+    rb"PK\x03\x04": "a zip archive, a workbook or a torch file",
+    rb"\xd0\xcf\x11\xe0": "an old Office file",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd",
+    rb"\xfd7zXZ": "compressed with xz",
+    rb"BZh91AY": "compressed with bzip2",
+    rb"\x93NUMPY": "a NumPy file",
+    rb"%PDF-": "a PDF file",
+    rb"ARROW1|\xff{4}": "an Arrow file or stream",
+    rb"(?s).{257}ustar *\x00": "a tar archive",
+    rb"version https://git-lfs": "a Git LFS pointer whose data was not fetched",
+}
 
 
 @dataclass
 class Source:
-    """Data that has been read and found sound."""
+    """A sample of data that has been read and validated, but not yet tokenised."""
 
     name: str
     container: str
     form: str
     rows: Sample[Any]  # of rows, lengths, passages or shards
-    dropped: int = 0  # before sampling
+    dropped: int = 0  # rows without an answer, which were left out before sampling
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -37,70 +55,109 @@ def read(data: Data, seed: int) -> Source:
     if bool(data.path) == bool(data.lengths):
         raise BadInput("Set exactly one of data.path and data.lengths.")
     name = data.path or data.lengths or ""
-    if data.path and name.startswith(hub.HUB):
-        source = _read_hub(name, data, seed)
+    if data.path and name.startswith("hub:"):
+        notes: list[str] = []
+        source = _sample_rows(name, "Hub data set", _read_hub(name, data, notes), Forms(data.columns), seed)
+        source.notes += notes
     elif data.subset or data.split != Data.split:
-        raise BadInput(f"data.subset and data.split are for data=hub:ORG/NAME. Of {name}, name the files you want.")
+        raise BadInput(f"data.subset and data.split are for data=hub:ORG/NAME. For {name}, name the files you want.")
     elif data.path:
         source = _read_files(name, data, seed)
     else:
-        lengths = (length for path in locate(name) for length in read_lengths(path))
+        lengths = (length for path in files.find_files(name) for length in read_lengths(path))
         source = Source(name, "list of lengths", "synthetic ids", sample(lengths, seed))
     if not source.rows.total:
         raise BadInput(f"The data file {name} is empty.")
     return source
 
 
-def _read_hub(name: str, data: Data, seed: int) -> Source:
-    last = 0
-
-    def records() -> Iterable[tuple[Place, Any]]:
-        nonlocal last
-        for place, record in hub.read_hub(name, data.subset, data.split):
-            last = place.number
-            yield place, record
-
-    source = _read_rows(name, "Hub data set", records(), Forms(data.columns), seed)
-    if last == hub.MAX_ROWS:
-        source.notes.append(f"Only the first {hub.MAX_ROWS:,} rows of {name} were read: longer ones may follow.")
-    return source
+def _read_hub(name: str, data: Data, notes: list[str]) -> Iterator[tuple[Location, Any]]:
+    try:
+        import datasets
+    except ImportError as error:
+        raise BadInput(f"{name} needs the `datasets` package. Install it with: pip install 'sweeper[hub]'") from error
+    try:
+        records = datasets.load_dataset(name.removeprefix("hub:"), data.subset, split=data.split, streaming=True)
+        for number, record in enumerate(islice(records, MAX_HUB_ROWS), start=1):
+            yield Location(name, number, "row"), record
+            if number == MAX_HUB_ROWS:
+                notes.append(f"Only the first {MAX_HUB_ROWS:,} rows of {name} were read: longer ones may follow.")
+    except Exception as error:  # `datasets` passes on the errors of every format and file system that it uses
+        chosen = f"data.split={data.split}" + (f", data.subset={data.subset}" if data.subset else "")
+        raise BadInput(f"{name} ({chosen}) cannot be read: {error or type(error).__name__}") from error
 
 
 def _read_files(name: str, data: Data, seed: int) -> Source:
     forms = Forms(data.columns)
-    files = {path: identify(path, forms) for path in locate(name)}
-    (first, container), *others = files.items()
+    containers = {path: _identify(path, forms) for path in files.find_files(name)}
+    (first, container), *others = containers.items()
     for path, other in others:
-        if other is not container and (other in STREAMS or container in STREAMS):
+        if other != container and {other, container} & {TEXT, SHARD}:
             raise BadInput(
                 f"{name} mixes {container} ({first.name}) with {other} ({path.name}). "
                 f"Choose one kind with a pattern, such as {first.parent / ('*' + first.suffix)}."
             )
-    described = " and ".join(dict.fromkeys(files.values())) + (f", {len(files):,} files" if others else "")
-    if container not in STREAMS:
-        records = (record for path in files for record in read_records(path, files[path], forms))
-        return _read_rows(name, described, records, forms, seed)
+    described = " and ".join(dict.fromkeys(containers.values())) + (f", {len(containers):,} files" if others else "")
+    if container not in (TEXT, SHARD):
+        readers = (TABLE_READERS[c](p, forms) if c in TABLE_READERS else read_json(p) for p, c in containers.items())
+        return _sample_rows(name, described, chain.from_iterable(readers), forms, seed)
     if data.columns:
         raise BadInput(f"data.columns is set, but {name} was read as {container}, which has no columns.")
-    if container is Container.text:
-        return Source(name, described, "running text", sample(read_passages(list(files)), seed))
-    shards = [shard for shard in map(open_shard, files) if shard.tokens]
-    form = " and ".join(dict.fromkeys(shard.form for shard in shards))
-    return Source(name, described, form, Sample(shards, [], len(shards)))
+    if container == TEXT:
+        return Source(name, described, "continuous text", sample(read_passages(list(containers)), seed))
+    shards = [shard for shard in map(open_shard, containers) if shard.tokens]
+    return Source(name, described, " and ".join(dict.fromkeys(s.form for s in shards)), Sample(shards, [], len(shards)))
 
 
-def _read_rows(name: str, container: str, records: Iterable[tuple[Place, Any]], forms: Forms, seed: int) -> Source:
-    tally = Tally()
-    rows = sample(recognise(records, forms, tally), seed)
-    total = rows.total + tally.unanswered
-    if tally.unanswered and not rows.total:
+def _identify(path: Path, forms: Forms) -> str:
+    """Name a file's container, from its content where that is unambiguous and otherwise from its ending."""
+    with files.open_bytes(path) as file:
+        head = file.read(512)
+    for signature, what in UNSUPPORTED.items():
+        if re.match(signature, head):
+            raise BadInput(f"{path} is {what}. Valid endings, also with .gz: {', '.join(files.SUFFIXES)}.")
+    ending = files.suffix(path)
+    if ending == ".parquet" or head.startswith(b"PAR1\x15"):
+        return "Parquet"
+    if ending == ".bin":
+        return SHARD
+    start = files.read_head(path).lstrip()
+    if ending in files.JSON_SUFFIXES or re.match(r'(\[\s*)?\{\s*"', start):
+        return "JSON array" if start.startswith("[") else "JSONL"
+    header, is_table = find_header(path, forms), ending in files.TABLE_SUFFIXES
+    # Spreadsheets save tab-separated tables as .txt, but a line of prose can hold the word "text" too.
+    if header and (is_table or (header.width > 1 and (header.line == 1 or header.separator == "\t"))):
+        return "TSV" if header.separator == "\t" else "CSV"
+    return "CSV" if is_table else TEXT
+
+
+def _sample_rows(name: str, container: str, records: Iterable[tuple[Location, Any]], forms: Forms, seed: int) -> Source:
+    """Validate every record, and sample those with an answer. The others must not affect which rows are drawn."""
+    titles: dict[str, None] = {}
+    dropped, first_dropped, inferred = 0, None, 0
+
+    def answered() -> Iterator[Completion | Chat | Tokens]:
+        nonlocal dropped, first_dropped, inferred
+        for where, record in records:
+            if not isinstance(record, dict | None):
+                raise where.error(f"expected an object, such as one with `text`, but found {describe_type(record)}.")
+            if not record or all(map(is_blank, record.values())):
+                continue
+            form, values = forms.choose(where, record)
+            if has_answer(row := parse_row(where, form, values)):
+                titles[form.title] = None
+                inferred += isinstance(row, Chat) and row.roles_inferred
+                yield row
+            else:
+                dropped, first_dropped = dropped + 1, first_dropped or where
+
+    rows, notes = sample(answered(), seed), []
+    if dropped and not rows.total:
         raise BadInput(f"No row of {name} has an answer to learn from: each is empty, null or not an assistant's.")
-    notes = []
-    if tally.unanswered:
-        notes.append(
-            f"{tally.unanswered:,} of {total:,} rows were dropped: they have no answer to learn from. "
-            f"The first is {tally.first_unanswered}."
-        )
-    if tally.roles_inferred:
-        notes.append(f"{tally.roles_inferred:,} of {total:,} rows lack a role, which was inferred from the turns.")
-    return Source(name, container, " and ".join(tally.forms), rows, tally.unanswered, notes)
+    of_all = f"of {rows.total + dropped:,} rows"
+    if dropped:
+        why = f"they have no answer to learn from. The first is {first_dropped}"
+        notes.append(f"{dropped:,} {of_all} were dropped: {why}.")
+    if inferred:
+        notes.append(f"{inferred:,} {of_all} lack a role, which was inferred from the turns.")
+    return Source(name, container, " and ".join(titles), rows, dropped, notes)

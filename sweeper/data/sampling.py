@@ -1,4 +1,4 @@
-"""Choosing the rows worth tokenising, in one pass and in bounded memory."""
+"""Draws a random sample of rows and keeps the longest ones, in one pass and in bounded memory."""
 
 import heapq
 import random
@@ -9,9 +9,9 @@ from typing import Generic, TypeVar
 T = TypeVar("T", bound=Sized)
 
 MAX_ROWS = 20_000
-MAX_CHARACTERS = 8_000_000  # some sixty steps of 32,768 tokens
+MAX_CHARACTERS = 8_000_000  # about sixty steps of 32,768 tokens
 LONGEST = 64  # characters only approximate tokens, so keep more than one
-MAX_LONG_CHARACTERS = 32_000_000  # or rows near the limit on a line would fill the memory
+MAX_LONG_CHARACTERS = 32_000_000  # bounds the memory when many rows are near the line limit
 
 
 @dataclass
@@ -25,18 +25,18 @@ def sample(rows: Iterable[T], seed: int) -> Sample[T]:
     draw = random.Random(seed).random
     kept: list[tuple[float, int, T]] = []
     longest: list[tuple[int, int, T]] = []
-    total, characters, long_characters, bar = 0, 0, 0, 0.0
+    total, characters, long_characters, threshold = 0, 0, 0, 0.0
     for total, row in enumerate(rows, start=1):
         heapq.heappush(longest, (size := len(row), total, row))
         long_characters += size
         while len(longest) > LONGEST or (long_characters > MAX_LONG_CHARACTERS and len(longest) > 1):
             long_characters -= heapq.heappop(longest)[0]
-        # The bar only rises, or short rows would slip into the room that long ones leave.
-        if (ticket := draw()) >= bar:
-            heapq.heappush(kept, (ticket, total, row))
+        # The threshold never falls. Otherwise short rows would fill the room left by long ones and bias the sample.
+        if (priority := draw()) >= threshold:
+            heapq.heappush(kept, (priority, total, row))
             characters += size
             while len(kept) > MAX_ROWS or (characters > MAX_CHARACTERS and len(kept) > 1):
-                bar, _, dropped = heapq.heappop(kept)
+                threshold, _, dropped = heapq.heappop(kept)
                 characters -= len(dropped)
     numbers = {number for _, number, _ in kept}
     missed = [row for _, number, row in sorted(longest) if number not in numbers]

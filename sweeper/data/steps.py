@@ -1,4 +1,4 @@
-"""Cutting examples into the steps that every cell trains on."""
+"""Groups examples into the steps that every cell trains on."""
 
 import math
 from collections.abc import Iterator
@@ -9,16 +9,16 @@ from sweeper.records.examples import Example, Item, Steps
 
 T = TypeVar("T", Example, Item)
 
-LATER_SHARE = 8  # the later checked step looks for stale state, which a small step shows as well
+LATER_SHARE = 8  # the later checked step is this many times smaller: it only has to expose stale state
 LENGTH_RESOLUTION = 1.02  # the worst micro-batch is then found to within 2% of its tokens
 
 
 def make_steps(shuffled: list[T], extra: list[T], step_tokens: int, timed_steps: int) -> Steps:
-    """`extra` examples can be the longest, but are no fair sample of the data, so they are not timed."""
+    """Build the checked and timed steps. `extra` holds long examples outside the random sample; they are not timed."""
     everything = sorted(shuffled + extra, key=lambda example: (len(example), example.labels))
     longest = everything[-1]
     others = [example for example in shuffled if example is not longest] or shuffled
-    # Even if the longest example fills a step alone, it gets company: padding must be checked too.
+    # Even if the longest example fills a step alone, others are added, so that padding is checked too.
     check = next(_cut(chain([longest], cycle(others)), step_tokens, at_least=3))
     # One of each length, so that a micro-batch of them has padding.
     unequal = list({len(example): example for example in shuffled}.values())
@@ -31,7 +31,7 @@ def make_steps(shuffled: list[T], extra: list[T], step_tokens: int, timed_steps:
 
 
 def _cut(examples: Iterator[T], step_tokens: int, at_least: int) -> Iterator[list[T]]:
-    """Each step ends at the boundary between examples that is nearest to `step_tokens`."""
+    """Yield steps, each ending at the boundary between examples that is nearest to `step_tokens`."""
     step: list[T] = []
     tokens = 0
     for example in examples:

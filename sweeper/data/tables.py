@@ -1,97 +1,126 @@
-"""CSV and TSV files, as spreadsheets save them. Every cell is text."""
+"""Streams the rows of CSV, TSV and Parquet files, and of tables of example lengths."""
 
 import csv
+import gzip
+import re
+import shutil
+import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from sweeper.data import decoding
-from sweeper.data.forms import Forms, plain
-from sweeper.data.sources import Place, suffix
+from sweeper.data import files
+from sweeper.data.files import Location
+from sweeper.data.forms import Forms, normalise
+from sweeper.data.rows import Length
+from sweeper.errors import BadInput, summary
 
-SEPARATORS = ",\t;|"
 HEADER_LINES = 30  # room for a title and an export's details
-HEADER_CHARACTERS = 100_000
+PARQUET_BATCH_ROWS = 128
+PARQUET_BUFFER_BYTES = 1 << 20  # without a buffer, pyarrow loads a whole row group, which can be the whole file
 
 
-@dataclass
-class Header:
+class Header(NamedTuple):
     line: int
     text: str
     separator: str
-
-    @property
-    def names(self) -> list[str]:
-        return next(csv.reader([self.text], delimiter=self.separator, skipinitialspace=True), [])
-
-    @property
-    def width(self) -> int:
-        return sum(bool(name.strip()) for name in self.names)
+    names: list[str]
+    width: int  # the number of names that are not blank
 
 
 def find_header(path: Path, forms: Forms) -> Header | None:
-    """The line that names the most columns of a form, which a title above it does not."""
+    """Find the line and separator that name the most columns of a form. This skips a title above the header."""
     best, most = None, 0
-    candidates = _candidates(path)
+    candidates = list(_header_candidates(path))
     for header in candidates:
-        named = max((len(form.required) for form in forms.fitting(header.names)), default=0)
-        # Below a header of other names, a cell that says "text" is data.
+        named = max((len(form.required) for form in forms.matching(header.names)), default=0)
+        # Below a header with unknown names, a cell that says "text" is data.
         above = (other for other in candidates if (other.line, other.separator) == (header.line - 1, header.separator))
         if named > most and not (named == 1 and any(other.width >= header.width > 1 for other in above)):
             best, most = header, named
     return best
 
 
-def read_table(path: Path, forms: Forms) -> Iterator[tuple[Place, Any]]:
+def _header_candidates(path: Path) -> Iterator[Header]:
+    csv.field_size_limit(files.MAX_LINE_CHARACTERS)
+    for number, line in enumerate(files.read_head(path).split("\n")[:HEADER_LINES], start=1):
+        # A header of one column shows no separator, so the first of these is taken.
+        for separator in "\t,;|" if files.suffix(path) == ".tsv" else ",\t;|":
+            names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            if width := sum(bool(name.strip()) for name in names):
+                yield Header(number, line, separator, names, width)
+
+
+def read_csv(path: Path, forms: Forms) -> Iterator[tuple[Location, Any]]:
     if not (header := find_header(path, forms)):
-        if filled := [header for header in _candidates(path) if header.width]:
-            # A title has one cell, and a blank line below it.
-            lines = {header.line for header in filled}
-            likeliest = min(filled, key=lambda h: (h.width < 2 and h.line + 1 not in lines, h.line, -h.width))
-            raise forms.mismatch(Place(path, likeliest.line), filter(None, likeliest.names))
+        if candidates := list(_header_candidates(path)):
+            # Report the first line that is not a title. A title has one cell, and a blank line below it.
+            lines = {header.line for header in candidates}
+            likeliest = min(candidates, key=lambda h: (h.width < 2 and h.line + 1 not in lines, h.line, -h.width))
+            raise forms.mismatch(Location(path, likeliest.line), filter(None, likeliest.names))
         return
     names = header.names
-    forms.require_distinct(Place(path, header.line), names)
+    forms.check_columns(Location(path, header.line), names)
     width = max(index for index, name in enumerate(names, start=1) if name.strip())
-    for place, cells in _rows(path, header):
-        # Shards that were joined repeat their header.
-        if not "".join(cells).strip() or (width > 1 and cells[1:] == names[1:] and plain(cells[0]) == plain(names[0])):
+    for where, cells in _csv_rows(path, header):
+        repeats_header = width > 1 and cells[1:] == names[1:] and normalise(cells[0]) == normalise(names[0])
+        if repeats_header or not "".join(cells).strip():  # concatenated files repeat their header
             continue
         if len(cells) < width or "".join(cells[len(names) :]).strip():
-            raise place.error(
+            raise where.error(
                 f"has {len(cells)} cells, but the header on line {header.line} has {width}. "
                 f"A cell that holds {header.separator!r} or a line break must be in double quotes."
             )
-        yield place, dict(zip(names, cells, strict=False))
+        yield where, dict(zip(names, cells, strict=False))
 
 
-def _candidates(path: Path) -> list[Header]:
-    csv.field_size_limit(decoding.MAX_LINE_CHARACTERS)
-    with decoding.open_text(path) as text:
-        lines = text.read(HEADER_CHARACTERS).split("\n")[:HEADER_LINES]
-    # A header of one column shows no separator, so the order decides.
-    separators = sorted(SEPARATORS, key=lambda separator: suffix(path) == ".tsv" and separator != "\t")
-    return [Header(number, line, separator) for number, line in enumerate(lines, start=1) for separator in separators]
-
-
-def _rows(path: Path, header: Header) -> Iterator[tuple[Place, list[str]]]:
-    lines: Iterator[str] = islice(decoding.read_lines(path), header.line, None)
+def _csv_rows(path: Path, header: Header) -> Iterator[tuple[Location, list[str]]]:
+    lines = (line for _, line in islice(files.read_lines(path), header.line, None))
     # Spaces around cells are part of the data, unless the header has them too.
     first, *others = header.text.split(header.separator)
     spaced = bool(others) and all(name.startswith(" ") for name in others)
     if others and others[-1].endswith(" ") and not first.endswith(" "):
         lines = (line.removesuffix("\n").removesuffix(" ") + "\n" for line in lines)
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=spaced, strict=True)
-    place = Place(path, header.line + 1)
+    where = Location(path, header.line + 1)
     try:
         for cells in reader:
-            yield place, cells
-            place = Place(path, header.line + reader.line_num + 1)
+            yield where, cells
+            where = Location(path, header.line + reader.line_num + 1)
     except csv.Error as error:
-        if "field limit" in str(error):
-            raise decoding.too_long(place) from None
-        raise place.error(
-            f"a cell's quotes do not pair up ({error}). Close the quote, and double each quote inside a quoted cell."
-        ) from None
+        problem = f"a cell's quotes do not pair up ({error}). Close the quote, and double each quote inside the cell."
+        raise where.too_long() if "field limit" in str(error) else where.error(problem) from None
+
+
+def read_parquet(path: Path, forms: Forms) -> Iterator[tuple[Location, Any]]:
+    import pyarrow.parquet  # slow to import, and only Parquet needs it
+
+    with ExitStack() as stack:
+        file = stack.enter_context(files.open_bytes(path))
+        if isinstance(file, gzip.GzipFile):  # Parquet needs random access, which is very slow in gzip
+            shutil.copyfileobj(file, unpacked := stack.enter_context(tempfile.TemporaryFile()))
+            file = unpacked
+        try:
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=PARQUET_BUFFER_BYTES, pre_buffer=False)
+            forms.check_columns(Location(path, 1, "row"), table.schema_arrow.names)
+            used = [name for name in table.schema_arrow.names if normalise(name) in forms.names]
+            batches = table.iter_batches(PARQUET_BATCH_ROWS, columns=used, use_threads=False)
+            for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), start=1):
+                yield Location(path, number, "row"), record
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise BadInput(f"The Parquet file {path} is damaged or cut short ({summary(error)}).") from error
+
+
+def read_lengths(path: Path) -> Iterator[Length]:
+    lines = ((where, line) for where, line in files.read_lines(path) if line.strip())
+    for index, (where, line) in enumerate(lines):
+        fields = re.split("[,;\t]", line.strip().replace(" ", "").lower())
+        if index == 0:
+            if ",".join(fields) != "tokens,labelled_last":
+                raise where.error("expected the header `tokens,labelled_last`.")
+        elif len(fields) == 2 and all(map(str.isdecimal, fields)) and int(fields[1]) <= int(fields[0]):
+            yield Length(int(fields[0]), int(fields[1]))
+        else:
+            raise where.error("expected a number of tokens, and how many of the last ones are labelled.")

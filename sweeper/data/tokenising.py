@@ -1,4 +1,4 @@
-"""From rows to examples, with the loss on the answers only."""
+"""Turns rows into examples: text is tokenised with the loss on its answers, and lengths get random ids."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from jinja2 import TemplateError
 
-from sweeper.data.messages import Message
-from sweeper.data.rows import Chat, Completion, is_answer
+from sweeper.data.rows import Chat, Completion, Length, Message, is_answer
 from sweeper.records.examples import Example
 
 PLAIN_TEMPLATE = (
@@ -16,24 +15,21 @@ PLAIN_TEMPLATE = (
     "{{ eos_token or '' if message.role == 'assistant' }}{{ '\n' }}{% endfor %}"
     "{{ 'assistant:\n' if add_generation_prompt }}"
 )
-MARK = "\ue000answer\ue000"  # private-use characters, which no template treats specially
-CHARACTERS_A_TOKEN = 6  # a first guess, a little above English
+MARKER = "\ue000answer\ue000"  # private-use characters, which no template treats specially
+CHARACTERS_PER_TOKEN = 6  # a first guess, a little above English
 MARGIN_TOKENS = 256  # cutting a text changes only the tokens next to the cut
 
 Span = tuple[int, int]
 
 
 def tokenise(row: Completion | Chat, tokenizer: Any, limit: int | None) -> Example:
-    """The whole text is tokenised at once, as in training; its answers are then found by character.
-
-    Of a row that is longer than `limit`, one token more is returned, which shows that it was.
-    """
+    """Tokenise the whole row at once, as training does. Keep `limit + 1` tokens, so that truncation can be counted."""
     text, answers = _render_chat(row, tokenizer) if isinstance(row, Chat) else _render(row, tokenizer)
     # A chat template brings its own BOS, and so may a text: a second one would be wrong.
     has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
     add_special = isinstance(row, Completion) and not has_bos
-    # A tokenizer takes hundreds of bytes a token, so a huge row is read only to well past the limit.
-    reach = (limit + MARGIN_TOKENS) * CHARACTERS_A_TOKEN if limit else len(text)
+    # A tokenizer takes hundreds of bytes per token, so only the start of a huge row is tokenised.
+    reach = (limit + MARGIN_TOKENS) * CHARACTERS_PER_TOKEN if limit else len(text)
     while True:
         encoded = tokenizer(text[:reach], add_special_tokens=add_special, return_offsets_mapping=True, verbose=False)
         if not limit or reach >= len(text) or len(encoded["input_ids"]) > limit + MARGIN_TOKENS:
@@ -50,12 +46,25 @@ def tokenise(row: Completion | Chat, tokenizer: Any, limit: int | None) -> Examp
     return Example(np.array(encoded["input_ids"][kept], dtype=np.int64), labelled)
 
 
+def synthesise(lengths: list[Length], vocabulary: int, shrink: int, seed: int) -> list[Example]:
+    """Generate one example per length. Ids follow Zipf's law, as words do."""
+    generator = np.random.default_rng(seed)
+    cumulative = np.cumsum(1 / np.arange(1, vocabulary + 1))
+    examples = []
+    for length in lengths:
+        tokens = max(2, length.tokens // shrink)
+        first_labelled = max(1, tokens + length.labelled_last // -shrink)
+        ids = np.searchsorted(cumulative, generator.random(tokens) * cumulative[-1])
+        examples.append(Example(ids.astype(np.int64), np.arange(tokens) >= first_labelled))
+    return examples
+
+
 def template_notes(rows: list[Any], tokenizer: Any) -> list[str]:
     chats = [row for row in rows if isinstance(row, Chat)]
     if chats and not tokenizer.chat_template:
         return ["The tokenizer has no chat template, so messages were laid out by a plain one."]
-    if spelled := sum(_spell_out_tools(chat, tokenizer) != chat.messages for chat in chats):
-        return [f"The chat template has no place for tools, so in {spelled:,} rows they were written out as JSON."]
+    if inlined := sum(_inline_tools(chat, tokenizer) != chat.messages for chat in chats):
+        return [f"The chat template has no place for tools, so in {inlined:,} rows they were written out as JSON."]
     return []
 
 
@@ -73,28 +82,28 @@ def _render_chat(row: Chat, tokenizer: Any) -> tuple[str, Iterable[Span]]:
         try:
             return tokenizer.apply_chat_template(messages, tools=tools, chat_template=template, tokenize=False)
         except (TemplateError, TypeError, ValueError) as error:
-            raise row.place.error(f"the model's chat template refuses these messages: {error}") from None
+            raise row.where.error(f"the model's chat template refuses these messages: {error}") from None
 
     def answers() -> Iterator[Span]:
         for index, message in enumerate(messages):
             if not is_answer(message):
                 continue
             # Templates rewrite earlier turns, so a shorter chat is not a prefix of this one. Swapping the
-            # answer, tool calls included, for a mark shows what lies on either side of it.
-            marked = [*messages[:index], {"role": "assistant", "content": MARK}, *messages[index + 1 :]]
-            before, found, after = render(marked).partition(MARK)
+            # answer, tool calls included, for a marker shows where it starts and ends.
+            marked = [*messages[:index], {"role": "assistant", "content": MARKER}, *messages[index + 1 :]]
+            before, found, after = render(marked).partition(MARKER)
             if found:
                 start = _common_length(text, before)
                 end = max(start, len(text) - _common_length(text[::-1], after[::-1]))
                 yield start, end + _end_of_turn(text[end:], tokenizer)
 
-    messages = _spell_out_tools(row, tokenizer)
+    messages = _inline_tools(row, tokenizer)
     text = render(messages)
     return text, answers()
 
 
-def _spell_out_tools(row: Chat, tokenizer: Any) -> list[Message]:
-    """A template that knows no tools would leave them out without a word, and the row would seem short."""
+def _inline_tools(row: Chat, tokenizer: Any) -> list[Message]:
+    """Write tools and tool calls into the content as JSON, if the chat template would silently omit them."""
     template = str(tokenizer.chat_template)
     messages = []
     for message in row.messages:
@@ -110,12 +119,11 @@ def _spell_out_tools(row: Chat, tokenizer: Any) -> list[Message]:
 
 
 def _common_length(a: str, b: str) -> int:
-    pairs = enumerate(zip(a, b, strict=False))
-    return next((index for index, (x, y) in pairs if x != y), min(len(a), len(b)))
+    return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 def _end_of_turn(rest: str, tokenizer: Any) -> int:
-    """The length of the special token that closes an answer: the model must learn to say it."""
+    """Return the length of the special token that closes an answer. It is labelled, so the model learns to stop."""
     stripped = rest.lstrip()
     closers = [
         token.content

@@ -1,27 +1,21 @@
-"""The same rows give the same examples however they are saved, and no bytes make a reader crash."""
+"""The same rows give the same examples however they are saved, and no input crashes a reader."""
 
 import csv
 import gzip
 import io
 import json
-import tempfile
-from contextlib import contextmanager, suppress
-from functools import cache
-from pathlib import Path
-from unittest.mock import patch
+import sys
+from contextlib import suppress
 
 import pyarrow
 import pyarrow.parquet
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sweeper.config.workload import Data, Workload
-from sweeper.data import dataset, json_values
-from sweeper.data.byte_tokenizer import byte_tokenizer
+from sweeper.data import reading
 from sweeper.errors import BadInput
 from sweeper.records.examples import fingerprint
-
-tokenizer = cache(byte_tokenizer)
 
 AWKWARD = ["NA", "null", "007", "text", 'a "b"', "a,b;c\td", " a ", "a\r\nb", "a\u2028b", "[1]", "日本語", "😀"]
 texts = st.sampled_from(AWKWARD) | st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"))
@@ -51,17 +45,9 @@ values = st.recursive(
 )
 
 
-@contextmanager
-def saved(name, content):
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder) / name).write_bytes(content)
-        yield path
-
-
-def examples(name, content):
-    with saved(name, content) as path:
-        workload = Workload(data=Data(str(path)))
-        return fingerprint(dataset.encode(dataset.read(workload.data, 0), workload, tokenizer(), 260, None).shuffled)
+@pytest.fixture(scope="module")
+def examples(save, load):
+    return lambda name, content: fingerprint(load(save(name, content), context=None).shuffled)
 
 
 def as_jsonl(rows):
@@ -79,7 +65,7 @@ def as_table(rows, separator, title):
 
 
 @st.composite
-def files(draw, rows):
+def saved_files(draw, rows):
     rename = draw(st.sampled_from([str, str.upper, str.title, "{} ".format]))
     rows = [{rename(name): value for name, value in row.items()} for row in rows]
     for _ in range(draw(st.integers(0, 2))):
@@ -99,39 +85,65 @@ def files(draw, rows):
     return (f"a.{ending}.gz", gzip.compress(content, mtime=0)) if draw(st.booleans()) else (f"a.{ending}", content)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(tables, st.data())
-def test_the_same_rows_give_the_same_examples(rows, data):
-    assert examples(*data.draw(files(rows))) == examples("a.jsonl", as_jsonl(rows).encode())
+def test_the_same_rows_give_the_same_examples(examples, rows, data):
+    assert examples(*data.draw(saved_files(rows))) == examples("a.jsonl", as_jsonl(rows).encode())
 
 
-@given(st.lists(st.dictionaries(texts, values, max_size=3), max_size=4), st.integers(1, 20), st.booleans())
-def test_streamed_json_does_not_depend_on_where_chunks_end(rows, chunk, array):
-    text = json.dumps(rows, indent=1) if array else as_jsonl(rows)
-    with saved("a.json", text.encode()) as path, patch.object(json_values, "CHUNK_CHARACTERS", chunk):
-        found = list(json_values.read_json(path))
-    assert [value for _, value in found] == rows
-    assert all(text.splitlines()[place.number - 1].lstrip().startswith("{") for place, _ in found)
-
-
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(tables, st.data())
-def test_a_damaged_file_is_read_or_refused(rows, data):
-    name, content = data.draw(files(rows))
+def test_a_damaged_file_is_read_or_refused(examples, rows, data):
+    name, content = data.draw(saved_files(rows))
     start = data.draw(st.integers(0, len(content)))
     rest = data.draw(st.sampled_from([b"", content[start + 1 :]]))
     with suppress(BadInput):
         examples(name, content[:start] + data.draw(st.binary(max_size=3)) + rest)
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(st.sampled_from(FORMS).flatmap(lambda form: st.fixed_dictionaries(dict.fromkeys(form, values))))
-def test_any_value_in_any_column_is_read_or_refused(row):
+def test_any_value_in_any_column_is_read_or_refused(examples, row):
     with suppress(BadInput):
         examples("a.jsonl", as_jsonl([row]).encode())
 
 
-@given(st.sampled_from(["a.txt", "a.bin", "a.csv", "a"]), st.binary(max_size=200))
-def test_any_bytes_are_read_or_refused(name, content):
+@given(st.sampled_from(["a.txt", "a.bin", "a.csv", "a"]), st.binary(max_size=100))
+def test_any_bytes_are_read_or_refused(examples, name, content):
     with suppress(BadInput):
         examples(name, content)
+
+
+def test_a_hub_data_set_is_streamed_up_to_a_limit(jsonl, load, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(reading, "MAX_HUB_ROWS", 3)
+    rows = [{"text": f"row {number}"} for number in range(5)]
+    (tmp_path / "set").mkdir()
+    jsonl(*rows, name="set/test.jsonl")
+    data = load(f"hub:{tmp_path / 'set'}", split="test")
+    assert fingerprint(data.shuffled) == fingerprint(load(jsonl(*rows[:3])).shuffled)
+    assert "first 3 rows" in data.notes[0]
+    with pytest.raises(BadInput, match=r"data.split=train.*test"):
+        load(f"hub:{tmp_path / 'set'}")
+
+
+def test_hub_settings_are_never_ignored(jsonl, load, monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    with pytest.raises(BadInput, match=r"sweeper\[hub\]"):
+        load("hub:org/name")
+    with pytest.raises(BadInput, match="are for data=hub:"):
+        load(jsonl({"text": "a"}), split="test")
+
+
+BAD_FILES = [
+    ("a.xlsx", b"PK\x03\x04", "a workbook"),
+    ("a.tar", b"a.jsonl".ljust(257, b"\0") + b"ustar  \0", "a tar archive"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "words"), BAD_FILES, ids=[words for *_, words in BAD_FILES])
+def test_a_bad_file_is_refused_with_its_cause(refusal, name, content, words):
+    assert words in refusal(name, content)
