@@ -1,4 +1,4 @@
-# Every key, with its type and default, is in sweeper/records/config/.
+# Every key, with its type and default, is in sweeper/config/ or sweeper/options/.
 defaults:
   - schema
   - _self_

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from sweeper.config.workload import Data, Workload
+from sweeper.config import Data, Workload
 from sweeper.data import dataset
 
 LIMIT_MB = 500

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from sweeper.options.budget import Budget
 from sweeper.records import files
-from sweeper.records.config.setup import Budget
 from sweeper.records.folder import Folder
 from sweeper.records.sketches import BUCKETS, Sketches
 
@@ -45,8 +45,7 @@ def enlarge(small: Folder, path: Path, cells: int) -> Folder:
         folder.cell(cell.id).later_sketches.write_bytes(sketches.to_bytes())
         folder.cell(cell.id).distances.unlink(missing_ok=True)
     for tokens in range(1000, 1000 + cells):
-        setup, options = replace(baseline.choice.setup, budget=Budget(tokens)), {"budget": str(tokens)}
-        choice = replace(baseline.choice, setup=setup, options=baseline.choice.options | options)
+        choice = baseline.choice.with_option("budget", Budget(tokens))
         manifest.studies[0].cells.append(replace(baseline, id=f"cell-{tokens}", roles=["candidate"], choice=choice))
         shutil.copytree(folder.cell(baseline.id).path, folder.cell(f"cell-{tokens}").path, copy_function=os.link)
     files.write(folder.manifest, manifest)
@@ -62,7 +61,7 @@ def report(folder: Folder) -> str:
 
 
 with tempfile.TemporaryDirectory() as name:
-    print(f"launch: {launch_overhead(Path(name)):.2f} s a cell")
+    print(f"launch: {launch_overhead(Path(name)):.2f} s per cell")
     small = sweep(Path(name, "small"))
     for count in (100, 1000):
         large = enlarge(small, Path(name, str(count)), count)

@@ -18,9 +18,9 @@ from sweeper.records.report import Report
 
 # A step is smaller than any of these budgets, so all four compute the same micro-batches.
 IDENTICAL = ["device=cpu", "budget=5000,5001,5002", "baseline.budget=5003"]
-# Nearly all of its time goes into large logits, and so into page faults, whose number is a process's luck.
-FICKLE = ["model=gpt2-124m", "data=shards", "data.max_length=16", "adapter=full", "step_tokens=48"]
-FICKLE += [f"model.shape.{key}" for key in ("hidden_size=24", "num_hidden_layers=2", "num_attention_heads=2")]
+# Nearly all of its time goes into large logits, and so into page faults, whose number varies between processes.
+PAGE_FAULTS = ["model=gpt2-124m", "data=shards", "data.max_length=16", "adapter=full", "step_tokens=48"]
+PAGE_FAULTS += [f"model.shape.{key}" for key in ("hidden_size=24", "num_hidden_layers=2", "num_attention_heads=2")]
 
 
 def come_and_go(seed: int) -> None:
@@ -40,9 +40,12 @@ def sweep(overrides: list[str]) -> bool:
         folder = Folder(Path(name))
         (workload,) = files.read(folder.path / "report.json", Report).workloads
         first = [folder.cell(row.id).read_result().speed.tokens_per_s for row in workload.cells if row.competes]
-        heats = sum(bool(cell.contenders) for cell in folder.read_manifest().cells)
+        jobs = sum(bool(cell.contenders) for cell in folder.read_manifest().cells)
     stayed = workload.winner == workload.baseline
-    print(f"first timings {max(first) / min(first):.2f}x apart; heats: {heats}; baseline stayed: {stayed}", flush=True)
+    print(
+        f"first timings {max(first) / min(first):.2f}x apart; re-timing jobs: {jobs}; baseline stayed: {stayed}",
+        flush=True,
+    )
     return stayed
 
 
@@ -50,9 +53,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--sweeps", type=int, default=10)
     parser.add_argument("--busy", action="store_true", help="beside a process that takes a core half of the time")
-    parser.add_argument("--fickle", action="store_true", help="with a workload whose speed differs between processes")
+    parser.add_argument(
+        "--page-faults", action="store_true", help="with a workload whose speed differs between processes"
+    )
     options = parser.parse_args()
     if options.busy:
         multiprocessing.Process(target=come_and_go, args=(0,), daemon=True).start()
-    stays = sum(sweep(IDENTICAL + FICKLE * options.fickle) for _ in range(options.sweeps))
+    stays = sum(sweep(IDENTICAL + PAGE_FAULTS * options.page_faults) for _ in range(options.sweeps))
     print(f"the baseline stayed in {stays} of {options.sweeps} sweeps")

@@ -16,16 +16,13 @@ import torch
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback, TrainingArguments
 
 import sweeper
-from sweeper.data.byte_tokenizer import byte_tokenizer
-from sweeper.records.arguments import precision_arguments
+from sweeper.models.byte_tokenizer import byte_tokenizer
 from sweeper.records.folder import Folder
-from sweeper.setups import precision
-from sweeper.worker.building import build
+from sweeper.worker.build import build, seed_trainable
 from sweeper.worker.timing import Stopwatch
-from sweeper.workloads.adapter import add_adapter, seed_trainable
-from sweeper.workloads.model import load_model
+from sweeper.workloads.model import add_lora, load_model
 
-# Examples a batch; whether layers are checkpointed; whether the batches are evened.
+# Examples per batch; whether layers are checkpointed; whether the batches are evened.
 STOCK = [(4, True, False), (1, False, False), (2, False, True), (4, True, True), (8, True, True), (16, True, True)]
 EPOCH_STEPS = 8  # of the mixin's
 
@@ -39,7 +36,7 @@ tokenizer.pad_token = tokenizer.eos_token
 
 
 class Clock(TrainerCallback):
-    """Tokens a second in the last epoch."""
+    """Tokens per second in the last epoch."""
 
     def __init__(self, model):
         self.tokens = 0
@@ -64,8 +61,12 @@ def new_model():
     gc.collect()
     torch.cuda.empty_cache()  # or the new weights would be strewn over the last model's blocks, and pin them
     model = load_model(winner.workload, prepared.model.folder, device)
-    add_adapter(model, winner.workload.adapter)
-    precision.cast(model, winner.setup.precision, device, frozen_too=True)
+    add_lora(model, winner.workload.adapter)
+    for weight in model.parameters():
+        weight.data = weight.data.to(
+            device, torch.float32 if weight.requires_grad else winner.setup.precision.torch_dtype
+        )
+    model.to(device)
     seed_trainable(model, winner.workload.seed, winner.workload.opened_std)
     return model
 
@@ -77,7 +78,10 @@ def as_a_cell():
 
 def last_epoch(kind, model, data, size, epochs=1, **arguments):
     """Steps are as large as the sweep's, on average."""
-    arguments |= precision_arguments(winner.setup) | {"per_device_train_batch_size": size, "num_train_epochs": epochs}
+    arguments |= winner.setup.precision.training_arguments | {
+        "per_device_train_batch_size": size,
+        "num_train_epochs": epochs,
+    }
     arguments["gradient_accumulation_steps"] = -(-len(rows) // (size * len(steps)))
     arguments |= {"dataloader_num_workers": 2, "dataloader_prefetch_factor": 16}
     arguments["dataloader_persistent_workers"] = True  # or ending them would be a part of each short epoch

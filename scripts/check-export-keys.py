@@ -13,11 +13,12 @@ from pathlib import Path
 
 from transformers import TrainingArguments
 
-from sweeper.config.settings import DeviceKind
-from sweeper.config.workload import Workload
-from sweeper.export.targets import TARGETS
-from sweeper.records.config.setup import Attention, Backend, Budget, Kernels, LigerKernel, Setup
-from sweeper.records.manifest import Lengths
+from sweeper.config import DeviceKind, Lengths, Workload
+from sweeper.integrations.exports import export
+from sweeper.options.attention import Attention, Backend
+from sweeper.options.budget import Budget
+from sweeper.options.kernels import Kernels, LigerKernel
+from sweeper.options.setup import Setup
 from sweeper.records.report import Winner
 
 SCHEMAS = {
@@ -51,7 +52,7 @@ for requirement in sys.argv[1:] or ["axolotl==0.21.0", "llamafactory==0.9.5"]:
     target, (keys, constants) = requirement.partition("=")[0], declared(requirement)
     if target == "llamafactory":  # its arguments extend transformers'
         keys |= {field.name for field in fields(TrainingArguments)}
-    written = [item for backend in Backend for item in TARGETS[target](winner(backend)).settings.items()]
+    written = [item for backend in Backend for item in export(winner(backend), target).settings.items()]
     unknown = {key for key, value in written if key not in keys or (key in NAMES_A_CHOICE and value not in constants)}
     print(f"{requirement}: {len(dict(written))} keys, unknown: {', '.join(sorted(unknown)) or 'none'}")
     failed |= bool(unknown)

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from triton.runtime.autotuner import Autotuner
 
-# Without a GPU there is nothing to tune on, no device to enter and no processors to count.
+# Without a GPU there is nothing to tune on, no device to enter_cwd and no processors to count.
 tuner = Autotuner.__init__
 Autotuner.__init__ = lambda own, fn, names, configs, _, *a, **k: tuner(own, fn, names, configs[:1], [], *a, **k)
 torch.cpu.device = lambda _: nullcontext()
@@ -28,9 +28,9 @@ import fla  # noqa: E402
 from fla.ops.common import chunk_delta_h  # noqa: E402
 from lab import Lab  # noqa: E402
 
-from sweeper.config.settings import Check  # noqa: E402
+from sweeper.config import Check  # noqa: E402
 from sweeper.worker.check import checked_step  # noqa: E402
-from sweeper.worker.process import leave  # noqa: E402
+from sweeper.worker.process import exit_now  # noqa: E402
 
 MODEL = "model=qwen3.5", "model.shape.linear_key_head_dim=16", "model.shape.linear_value_head_dim=16"
 
@@ -56,7 +56,7 @@ with tempfile.TemporaryDirectory() as home:
         training, _ = lab.build(*MODEL, f"batching={batching}", "kernels=fla", "checkpointing=none")
         found = checked_step(training, steps.check[:3]).gradients
         worst = max(np.linalg.norm(found[name] - true) / np.linalg.norm(true) for name, true in expected.items())
-        errors = {"the worst gradient": worst, **training.recipe.stand_ins.errors}
+        errors = {"the worst gradient": worst, **training.applied.checks.errors}
         print(f"fla {fla.__version__}, {batching}:", ", ".join(f"{what} {error:.0e}" for what, error in errors.items()))
         assert max(errors.values()) < Check.logic_tolerance
-leave()
+exit_now()

@@ -12,7 +12,7 @@ from pathlib import Path
 from sweeper.records import files
 from sweeper.records.folder import Folder
 from sweeper.records.report import Winner
-from sweeper.worker.process import before_torch, enter, leave, quick_imports, share_caches
+from sweeper.worker.process import before_import, enter_cwd, exit_now, quick_imports, share_caches
 
 ROWS = 25
 # CUDA's own calls and waits. The profiler credits one with the kernels of whichever operator has the same id.
@@ -20,19 +20,19 @@ NOT_OPERATORS = ("cuda", "cuLaunch", "Command Buffer Full")
 
 folder = Folder(Path(sys.argv[1]).resolve())
 job = folder.cell(sys.argv[2] if sys.argv[2:] else files.read(folder.path / "winner.yaml", Winner).cell).read_job()
-enter(job.cwd)
+enter_cwd(job.cwd)
 share_caches()
-before_torch(job.cell.choice.setup)
+before_import(job.cell.choice.setup)
 with quick_imports():
     from torch.autograd import DeviceType
     from torch.profiler import ProfilerActivity, profile
 
-    from sweeper.worker.building import build
+    from sweeper.worker.build import build
     from sweeper.worker.timing import Stopwatch
 
 stopwatch, steps = Stopwatch(build(job)[0]), folder.read_steps(job.prepared.id).timed[:1]
 _, plain_s = stopwatch.time(steps * 2)
-on_gpu = stopwatch.training.recipe.device.type == "cuda"
+on_gpu = stopwatch.training.applied.device.type == "cuda"
 with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
     stopwatch.time(steps)
 
@@ -43,4 +43,4 @@ busy_s = sum(seconds.values())
 print(f"{job.cell.id}: a step takes {plain_s:.3f} s, and its kernels {busy_s:.3f} s under the profiler")
 for event in sorted(events, key=seconds.get, reverse=True)[:ROWS]:
     print(f"{seconds[event] / busy_s:6.1%} {event.count:7,} calls  {event.key[:100]}")
-leave()
+exit_now()

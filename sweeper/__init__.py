@@ -8,21 +8,22 @@ if TYPE_CHECKING:
     from sweeper.integrations.api import load_winner as load_winner
     from sweeper.integrations.mixin import WinnerMixin as WinnerMixin
     from sweeper.integrations.mixin import with_winner as with_winner
+    from sweeper.options.base import Export as Export
+    from sweeper.options.base import Option as Option
     from sweeper.workloads.task import Task as Task
 
 __version__ = "0.1.0"
 
-# Imported on first use: they need torch, and the command line must not.
-_HOMES = {
+# Imported on first use: most need torch, and the command line must not.
+_MODULES = {
+    **dict.fromkeys(("apply", "load_winner"), "integrations.api"),
+    **dict.fromkeys(("WinnerMixin", "with_winner"), "integrations.mixin"),
+    **dict.fromkeys(("Export", "Option"), "options.base"),
     "Task": "workloads.task",
-    "apply": "integrations.api",
-    "load_winner": "integrations.api",
-    "WinnerMixin": "integrations.mixin",
-    "with_winner": "integrations.mixin",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'sweeper' has no attribute {name!r}")
-    return getattr(import_module(f"sweeper.{_HOMES[name]}"), name)
+    return getattr(import_module(f"sweeper.{_MODULES[name]}"), name)

@@ -11,10 +11,10 @@ EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
 
 COMMANDS = {  # name -> its module in sweeper.commands, and its description
-    "report": ("report", "Judge a folder again, without running anything."),
+    "report": ("folder", "Judge a folder again, without running anything."),
     "resume": ("sweep", "Run the cells that a folder still lacks."),
-    "status": ("control", "Show a sweep's progress."),
-    "cancel": ("control", "Stop a sweep, and keep its finished cells."),
+    "status": ("folder", "Show a sweep's progress."),
+    "cancel": ("folder", "Stop a sweep, and keep its finished cells."),
     "compare": ("compare", "Show what changed from the first folder to each of the others."),
     "export": ("export", "Print the winner as another trainer's settings."),
 }
@@ -107,7 +107,7 @@ def _command(name: str, arguments: list[str]) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    from sweeper.report.console import console, say
+    from sweeper.report.terminal import console, say
 
     say(console(stderr=True), f"Error: {message}")
     return status

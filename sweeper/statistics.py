@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from statistics import NormalDist, fmean
+from statistics import fmean
 
 import numpy as np
 
-from sweeper.config.settings import DeviceKind
-from sweeper.records.results import Result, Speed
+from sweeper.config import DeviceKind
+from sweeper.records import Result, Speed
 
 CONFIDENCE = 0.95
 
@@ -64,21 +64,11 @@ def settled(job: Result, device: DeviceKind, out_of_time: bool = False) -> bool:
 
 def _ratio(logarithm: float, *noises: tuple[float, float]) -> Ratio:
     """Build a ratio and its interval from its logarithm. Each noise is a variance and its degrees of freedom."""
+    from scipy.special import stdtrit  # Student's t quantile; every cell's worker imports this module
+
     tail = (1 + CONFIDENCE) / 2
-    margin = math.sqrt(sum(student_t(tail, freedom) ** 2 * variance for variance, freedom in noises))
+    margin = math.sqrt(sum(stdtrit(freedom, tail) ** 2 * variance for variance, freedom in noises))
     return Ratio(math.exp(logarithm), math.exp(logarithm - margin), math.exp(logarithm + margin))
-
-
-def student_t(probability: float, freedom: float) -> float:
-    """A quantile of Student's t, by Fisher's series: within 1% from 2 degrees of freedom."""
-    z = NormalDist().inv_cdf(probability)
-    terms = (
-        (z**3 + z) / 4,
-        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
-        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
-        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
-    )
-    return z + sum(term / freedom**power for power, term in enumerate(terms, start=1))
 
 
 def _log_ratio(job: Result, cell: str, baseline: str) -> tuple[float, float, int]:

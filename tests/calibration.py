@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from planted import BUDGET, CASES
 
-from sweeper.config.settings import Check
+from sweeper.config import Check
 from sweeper.judge.distances import grad_error, tensor_errors
-from sweeper.report.gather import gather
+from sweeper.report.outputs import gather
 
 PLAIN_FACTOR = 1.5
 

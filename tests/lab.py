@@ -6,6 +6,8 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+import torch
+
 from sweeper.launch import sbatch
 from sweeper.launch.driver import drive
 from sweeper.launch.supervisor import finish
@@ -14,11 +16,11 @@ from sweeper.plan.cells import plan_study
 from sweeper.plan.composer import composing
 from sweeper.records import files
 from sweeper.records.folder import Folder
-from sweeper.records.manifest import Job, Manifest, Order
+from sweeper.records.manifest import Job, Manifest, PrepareRequest
 from sweeper.records.results import Speed
 from sweeper.report import outputs
-from sweeper.worker import worker
-from sweeper.worker.building import build
+from sweeper.worker import main as worker
+from sweeper.worker.build import build
 from sweeper.worker.prepare import prepare_all
 
 QUICK = ["device=cpu", "step_tokens=400", "timing.seconds=0", "timing.steps=1", "adapter.rank=4", "adapter.alpha=8"]
@@ -60,6 +62,7 @@ class InProcess:
         for cell_id in cell_ids:
             place = self.folder.cell(cell_id)
             finish(place, worker.run(job := place.read_job(), self.folder))
+            torch.use_deterministic_algorithms(False)  # a worker counts on its exit for this too
             if job.prepared.model.parameters > 10**7:  # a worker counts on its exit to free the model
                 gc.unfreeze()
                 gc.collect()
@@ -91,7 +94,9 @@ class Lab:
     def plan(self, *overrides):
         asked = self.ask(*QUICK, *overrides)
         self.folder = Folder(self.path / f"out{next(self.numbers)}")
-        order = Order(asked.requests, asked.settings, str(self.path), [], False, sbatch.cluster(asked.settings))
+        order = PrepareRequest(
+            asked.requests, asked.settings, str(self.path), [], False, sbatch.cluster(asked.settings)
+        )
         prepared = prepare_all(order, self.folder)
         studies = [plan_study(*pair, asked.settings) for pair in zip(asked.requests, prepared, strict=True)]
         self.manifest = Manifest(list(overrides), str(self.path), asked.settings, studies)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from sweeper.setups.batching import BOUNDS, Bounds
+from sweeper.kernels.varlen import BOUNDS, Bounds
 
 BUDGET = 512
 DENSE = ("llama", "qwen2", "mixtral")

@@ -4,13 +4,12 @@ import pytest
 import torch
 from lab import DENSE, SMALL, row
 from test_models import save
-from test_setups import example
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sweeper.errors import BadInput
+from sweeper.models.flops import step_flops
 from sweeper.records import files
 from sweeper.records.results import Result
-from sweeper.worker.flops import step_flops
 
 HEADLESS = {"hidden_size": 32, "num_hidden_layers": 2, "vocab_size": 260}
 EXPERTS = {"intermediate_size": 48, "num_key_value_heads": 2, "num_local_experts": 4}
@@ -81,7 +80,7 @@ def test_a_model_is_refused_if_and_only_if_it_looks_ahead(lab, name, changes):
 
 def test_a_shape_may_have_a_key_that_only_its_model_reads(lab):
     training, _ = lab.build("model=qwen2", "+model.shape.head_dim=16")
-    assert training.recipe.model.model.layers[0].self_attn.head_dim == 16
+    assert training.applied.model.model.layers[0].self_attn.head_dim == 16
 
 
 @pytest.mark.parametrize(("model", "key"), [("qwen2", "head_dims"), ("gpt2", "head_dim")])
@@ -103,7 +102,7 @@ def test_an_encoder_decoder_is_refused(lab):
 def test_attention_is_counted_at_each_layers_own_width(name, widths):
     """Joining two examples of 8 tokens adds 64 pairs, at 6 operations for each of 4 heads, and one label."""
     model = build(name)
-    joined, apart = step_flops(model, [example(16)]), step_flops(model, [example(8), example(8)])
+    joined, apart = step_flops(model, [16], 15), step_flops(model, [8, 8], 14)
     assert joined - apart == 64 * 6 * 4 * widths + 6 * model.get_output_embeddings().weight.numel()
 
 

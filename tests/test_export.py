@@ -11,11 +11,10 @@ from transformers import TrainingArguments
 from trl import SFTConfig
 
 from sweeper.cli import main
-from sweeper.config.settings import DeviceKind
-from sweeper.config.workload import Workload
-from sweeper.export.targets import TARGETS
-from sweeper.records.config.setup import Backend
-from sweeper.records.manifest import Lengths
+from sweeper.config import DeviceKind, Lengths, Workload
+from sweeper.integrations.exports import export
+from sweeper.options.attention import Backend
+from sweeper.options.base import TRAINERS
 from sweeper.records.report import Winner
 
 GLOBAL = "# @package _global_\n"
@@ -36,31 +35,31 @@ def winner(lab):
 
 @pytest.mark.parametrize(("target", "kind"), [("trainer", TrainingArguments), ("trl", SFTConfig)])
 def test_every_key_is_one_of_the_trainers_own(winner, target, kind):
-    settings = TARGETS[target](winner(*D, "compile=autotune", "batching=packed")).settings
+    settings = export(winner(*D, "compile=autotune", "batching=packed"), target).settings
     assert settings.keys() <= {field.name for field in fields(kind)}
 
 
 def test_false_values_are_written_and_unchosen_liger_kernels_are_off(winner):
-    settings = TARGETS["trainer"](winner(*D, "compile=layers")).settings
+    settings = export(winner(*D, "compile=layers"), "trainer").settings
     assert (settings["bf16"], settings["fp16"], settings["tf32"]) == (True, False, False)
     assert {name for name, on in settings["liger_kernel_config"].items() if on} == {"rms_norm", "swiglu", "geglu"}
     assert settings["liger_kernel_config"]["rope"] is False
-    axolotl = TARGETS["axolotl"](winner(*D)).settings
+    axolotl = export(winner(*D), "axolotl").settings
     assert (axolotl["liger_glu_activation"], axolotl["liger_rope"], axolotl["lora_mlp_kernel"]) == (True, False, False)
-    assert "all or nothing" in TARGETS["llamafactory"](winner(*D)).gaps["kernels"]
+    assert "all or nothing" in export(winner(*D), "llamafactory").gaps["kernels"]
 
 
 @pytest.mark.parametrize(("longest", "expected"), [(9654, (1, 33, True)), (2000, (4, 8, False))])
 def test_the_nearest_batch_keeps_the_longest_example_within_what_was_measured(winner, longest, expected):
-    settings = TARGETS["trainer"](winner(*D, longest=longest)).settings
+    settings = export(winner(*D, longest=longest), "trainer").settings
     keys = "per_device_train_batch_size", "gradient_accumulation_steps", "gradient_checkpointing"
     assert tuple(settings[key] for key in keys) == expected
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", TRAINERS)
 def test_fixed_batches_lose_nothing_and_a_budget_always_does(winner, target):
-    assert not TARGETS[target](winner("precision=bf16", "batching=fixed", "budget=8k")).gaps
-    assert TARGETS[target](winner(*D)).gaps.keys() >= {"budget", "checkpointing"}
+    assert not export(winner("precision=bf16", "batching=fixed", "budget=8k"), target).gaps
+    assert export(winner(*D), target).gaps.keys() >= {"budget", "checkpointing"}
 
 
 def test_what_is_lost_is_named_on_stderr_with_its_measured_cost(lab, capsys):

@@ -6,12 +6,11 @@ import uuid
 
 import pytest
 
-from sweeper.config.settings import DeviceKind
+from sweeper.config import DeviceKind, Machine
 from sweeper.launch import locks
 from sweeper.launch.local import LocalLauncher, visible_gpus
 from sweeper.launch.stages import stage
 from sweeper.launch.supervisor import Gpu
-from sweeper.records.machine import Machine
 
 
 @pytest.fixture

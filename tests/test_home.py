@@ -23,8 +23,8 @@ from trl import SFTConfig, SFTTrainer
 
 import sweeper
 from sweeper.cli import main
-from sweeper.data.byte_tokenizer import byte_tokenizer
 from sweeper.errors import BadInput
+from sweeper.models.byte_tokenizer import byte_tokenizer
 
 pytestmark = pytest.mark.xdist_group("home")
 TUNED = "batching=packed", "fusion=all", "checkpointing=partial", "budget=250"

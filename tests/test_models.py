@@ -7,8 +7,8 @@ import torch
 from lab import SHAPES, row
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from sweeper.data.byte_tokenizer import byte_tokenizer
 from sweeper.errors import BadInput
+from sweeper.models.byte_tokenizer import byte_tokenizer
 
 OWN_CODE = """
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -46,7 +46,7 @@ def test_the_text_tower_of_a_multimodal_checkpoint(lab, tmp_path):
         AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
     )
     training, _ = lab.build(f"model={save(whole, tmp_path / 'model')}")
-    model = training.recipe.model
+    model = training.applied.model
     assert torch.equal(model.get_input_embeddings().weight, whole.get_input_embeddings().weight)
     assert not any("visual" in name for name, _ in model.named_parameters())
 

@@ -11,7 +11,7 @@ import pytest
 from lab import Lab, row
 
 from sweeper import statistics
-from sweeper.config.settings import DeviceKind, Launcher, LauncherKind, Settings, Timing
+from sweeper.config import DeviceKind, Launcher, LauncherKind, Settings, Timing
 from sweeper.judge.results import StudyResults
 from sweeper.judge.study import judge
 from sweeper.launch import sbatch
@@ -19,10 +19,9 @@ from sweeper.plan.cells import plan_study
 from sweeper.plan.stages import next_stage
 from sweeper.records.manifest import Job
 from sweeper.records.results import Distances, Fingerprints, Memory, Result, Speed
-from sweeper.report.gather import gather
-from sweeper.worker.contender import Contender
-from sweeper.worker.crowding import Crowding
-from sweeper.worker.ranks import Rank
+from sweeper.report.outputs import gather
+from sweeper.worker.process import Rank
+from sweeper.worker.timing import CpuContention, RetimedCell
 
 SWEEPS = 400
 
@@ -178,11 +177,11 @@ def test_waiting_for_a_core_counts_as_crowding_and_sleeping_does_not():
     os.sched_setaffinity(0, {min(cores)})
     other = subprocess.Popen(["sh", "-c", "while :; do :; done"])  # it inherits the one core
     try:
-        crowding, end = Crowding(), time.monotonic() + 1
+        crowding, end = CpuContention(), time.monotonic() + 1
         while time.monotonic() < end:
             pass
         assert crowding.seen()
-        crowding = Crowding()
+        crowding = CpuContention()
         time.sleep(1)
         assert not crowding.seen()
     finally:
@@ -193,7 +192,7 @@ def test_waiting_for_a_core_counts_as_crowding_and_sleeping_does_not():
 
 @pytest.mark.parametrize("parallel", ["none", "zero"])
 def test_a_real_rematch_undoes_a_first_timing_that_misled(lab, parallel, monkeypatch):
-    monkeypatch.setattr("sweeper.worker.rematch.SHORTEST_TURN_S", 0.01)
+    monkeypatch.setattr("sweeper.worker.retiming.SHORTEST_TURN_S", 0.01)
     workload = lab.sweep("kernels.patch=patches.sleeps", f"parallel={parallel}", f"baseline.parallel={parallel}")
     lab.retime(workload.baseline, 1.5)
     lab.retime(row(workload).id, 1)
@@ -224,10 +223,10 @@ def rematched(lab):
 def test_a_parked_contender_holds_no_weights_and_trains_as_if_it_had_stayed(lab):
     study = lab.plan("model=qwen3", "adapter=full", "optimizer.lr=0.01")  # with tied weights
     job, steps = Job(study.find("baseline"), study.prepared, "", ""), lab.folder.read_steps(study.prepared.id).timed
-    stays, parks = (Contender(job, steps, Rank(0, 1, ""), park) for park in (False, True))
+    stays, parks = (RetimedCell(job, steps, Rank(0, 1, ""), park) for park in (False, True))
     for contender in (stays, parks) * 3:
         contender.take_turn(range(1))
-    losses = [[vitals.loss.item() for vitals in contender.stopwatch.vitals] for contender in (stays, parks)]
+    losses = [[vitals.loss.item() for vitals in contender.stopwatch.metrics] for contender in (stays, parks)]
     assert losses[0] == losses[1]
     assert len(set(losses[0])) == 4
     assert not any(weight.untyped_storage().nbytes() for weight in parks.stopwatch.training.weights.values())

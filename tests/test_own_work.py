@@ -67,7 +67,6 @@ def test_other_optimizers_pass_the_update_check_and_can_fail_it(lab, overrides):
 
 def test_a_run_that_does_not_repeat_itself_is_reported(lab):
     workload = lab.sweep("deterministic=true,false", "kernels.patch=patches.honest_norm,patches.faint_noise")
-    torch.use_deterministic_algorithms(False)
     exact = {cell.overrides[-1]: cell.bit_exact for cell in rows(workload, "deterministic=true")}
     assert exact == {"kernels.patch=patches.honest_norm": True, "kernels.patch=patches.faint_noise": False}
     assert sum("in speed" in finding and "it-exact" in finding for finding in wording.findings(workload)) == 2
@@ -82,7 +81,6 @@ def example(lab, monkeypatch):
     def sweep(name, *overrides):
         with torch.compiler.set_stance("force_eager"):
             lab.sweep(f"+experiment={name}", *overrides)
-        torch.use_deterministic_algorithms(False)
         return outputs.build(lab.folder, lab.manifest).workloads
 
     return sweep

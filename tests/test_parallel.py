@@ -3,7 +3,7 @@
 import pytest
 from lab import row, rows
 
-from sweeper.config.settings import Launcher, LauncherKind, Settings
+from sweeper.config import Launcher, LauncherKind, Settings
 from sweeper.launch import sbatch
 from sweeper.launch.local import LocalLauncher
 from sweeper.launch.stages import stage

@@ -7,11 +7,11 @@ from lab import row, rows
 from sweeper.cli import main
 from sweeper.errors import BadInput
 from sweeper.judge.verdicts import labels_across
-from sweeper.plan.options import Options
-from sweeper.records.config.setup import Dtype
+from sweeper.options.precision import Dtype
+from sweeper.plan.presets import Presets
 
 GLOBAL = "# @package _global_\n"
-EVERY_OPTION = [f"{group}={option}" for group in Options().groups for option in Options().presets(group)]
+EVERY_OPTION = [f"{group}={option}" for group in Presets().groups for option in Presets().standalone(group)]
 
 
 def options(request, group):

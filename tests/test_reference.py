@@ -8,7 +8,6 @@ from lab import SHAPES
 from peft import LoraConfig, inject_adapter_in_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from sweeper.setups import head
 from sweeper.worker.check import checked_step
 
 
@@ -34,10 +33,10 @@ def plain_step(model, examples):
 
 @pytest.mark.parametrize("adapter", ["lora", "full"])
 @pytest.mark.parametrize("name", SHAPES)
-def test_reference_is_the_plain_loop(lab, monkeypatch, name, adapter):
-    monkeypatch.setattr(head, "CHUNK", 16)
+def test_reference_is_the_plain_loop(lab, name, adapter):
     training, steps = lab.build(f"model={name}", f"adapter={adapter}", role="reference")
-    model = plain_model(SHAPES[name], adapter, training.recipe.model.state_dict())
+    training.applied.loss_chunk = 16
+    model = plain_model(SHAPES[name], adapter, training.applied.model.state_dict())
     expected = plain_step(model, steps.check)
 
     sketches = checked_step(training, steps.check)
@@ -61,4 +60,4 @@ def test_dropout_is_off_for_the_check_and_on_again_after(lab):
     training, steps = lab.build("model=gpt2", "adapter.dropout=0.5")
     first = checked_step(training, steps.check).loss
     assert checked_step(training, steps.check).loss == first
-    assert sum(part.share.item() for _, part in training.backward(training.recipe.split(steps.check))) != first
+    assert sum(part.share.item() for _, part in training.backward(training.applied.split(steps.check))) != first

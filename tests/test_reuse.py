@@ -2,7 +2,7 @@
 
 import pytest
 
-from sweeper.config.settings import Launcher, LauncherKind, Settings
+from sweeper.config import Launcher, LauncherKind, Settings
 from sweeper.launch import sbatch
 from sweeper.worker import machine
 from sweeper.worker.prepare import source_digest

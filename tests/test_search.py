@@ -8,14 +8,18 @@ from itertools import product
 import pytest
 from lab import InProcess, Lab, row
 
-from sweeper.config.settings import DeviceKind, Select
+from sweeper.config import DeviceKind, Machine, Select
 from sweeper.judge.results import StudyResults
 from sweeper.judge.study import judge
 from sweeper.launch.stages import stage
+from sweeper.options.attention import Backend
+from sweeper.options.budget import Budget
+from sweeper.options.checkpointing import CheckpointMode
+from sweeper.options.fusion import LoraPath
+from sweeper.options.kernels import LigerKernel
+from sweeper.options.precision import Dtype
 from sweeper.plan.cells import plan_study
 from sweeper.plan.stages import next_stage
-from sweeper.records.config.setup import Backend, Budget, CheckpointMode, Dtype, LigerKernel, LoraPath
-from sweeper.records.machine import Machine
 from sweeper.records.results import Distances, Fingerprints, Memory, Result, Speed
 
 CARD = Machine(DeviceKind.cuda, "a card", 80)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sweeper import statistics
-from sweeper.config.settings import DeviceKind
+from sweeper.config import DeviceKind
 from sweeper.judge import selection
 from sweeper.records.report import CellReport
 from sweeper.records.results import Speed
@@ -85,9 +85,9 @@ def test_a_cell_timed_on_another_device_never_wins(table):
     assert choose(table, table[0], LIMIT_GB, MIN_GAIN) is (table[0] if qualifies(table[0]) else None)
 
 
-@pytest.mark.parametrize(("freedom", "tabled"), [(2, 4.303), (4, 2.776), (10, 2.228), (100, 1.984)])
-def test_students_t(freedom, tabled):
-    assert statistics.student_t(0.975, freedom) == pytest.approx(tabled, rel=0.01)
+@pytest.mark.parametrize(("freedom", "tabled"), [(2, 4.303), (4, 2.776), (10, 2.228), (100, 1.984), (np.inf, 1.96)])
+def test_intervals_follow_students_t(freedom, tabled):
+    assert np.log(statistics._ratio(0, (1, freedom)).high) == pytest.approx(tabled, rel=1e-3)
 
 
 def test_the_interval_holds_the_true_speedup_as_often_as_it_says():

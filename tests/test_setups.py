@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lab import SHAPES, row, rows
 
-from sweeper.config.settings import Timing
+from sweeper.config import Timing
+from sweeper.options import budget
 from sweeper.records.examples import Example
-from sweeper.setups import budget, head
 from sweeper.worker.check import checked_step
 from sweeper.worker.timing import Stopwatch
 
@@ -23,13 +23,13 @@ def example(length):
 def saved_bytes(training, batch):
     sizes = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
-        training.recipe.loss(batch, 1)
+        training.applied.loss(batch, 1)
     return sum(sizes)
 
 
 def layer_calls(training, batch):
     calls = []
-    with training.recipe.model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1)):
+    with training.applied.model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1)):
         training.backward([batch])
     return len(calls)
 
@@ -54,7 +54,7 @@ def test_setups_match_the_reference_on_each_architecture(lab, name):
 )
 def test_precision_sets_weights_and_arithmetic_but_spares_buffers(lab, option, frozen, trained, computed):
     training, steps = lab.build(f"precision={option}")
-    model, seen = training.recipe.model, []
+    model, seen = training.applied.model, []
     model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: seen.append(output.dtype))
     training.step(steps.timed[0])
     assert {(weight.requires_grad, weight.dtype) for weight in model.parameters()} == {(False, frozen), (True, trained)}
@@ -83,11 +83,11 @@ def test_checkpointing_trades_work_for_memory_only_where_it_should(lab):
     assert saved_bytes(cells["above"], long) == saved_bytes(cells["full"], long) < saved_bytes(cells["none"], long) / 5
 
 
-def test_full_logits_never_exist(lab, monkeypatch):
-    monkeypatch.setattr(head, "CHUNK", 32)
+def test_full_logits_never_exist(lab):
     training, _ = lab.build()
+    training.applied.loss_chunk = 32
     positions = []
-    training.recipe.model.lm_head.register_forward_hook(
+    training.applied.model.lm_head.register_forward_hook(
         lambda m, a, logits: positions.append(logits.shape[:-1].numel())
     )
     training.backward([[example(300)]])
@@ -118,14 +118,14 @@ def test_a_split_groups_by_length():
 
 def test_the_memory_probe_finds_the_largest_batch_that_escapes_checkpointing(lab):
     training, _ = lab.build("checkpointing=above", "checkpointing.threshold=200", "budget=600")
-    batches = training.recipe.worst_batches([example(n) for n in (30, 100, 150, 290, 700)], step_tokens=1000)
+    batches = training.applied.worst_batches([example(n) for n in (30, 100, 150, 290, 700)], step_tokens=1000)
     assert {(len(batch), len(batch[0])) for batch in batches} == {(1, 700), (4, 150), (1, 150), (2, 100)}
 
 
 def test_tokens_per_second_agree_with_a_stopwatch(lab):
     training, _ = lab.build("budget=1000")
     steps = [[example(60), example(50)], [example(90)]]
-    model = training.recipe.model
+    model = training.applied.model
     entries, updates = [], []
     model.register_forward_pre_hook(lambda *_: entries.append(time.perf_counter()) or time.sleep(0.1))
     training.optimizers[0].register_step_post_hook(lambda *_: updates.append(time.perf_counter()))

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from sweeper.judge import distances
+from sweeper.kernels import noise
 from sweeper.records.sketches import BUCKETS, Sketches
 from sweeper.worker.sketch import checksum, sketch
-from sweeper.workloads import noise
 
 CPU = torch.device("cpu")
 

@@ -10,11 +10,13 @@ from test_setups import example, layer_calls, saved_bytes
 from torch.utils.flop_counter import FlopCounterMode
 
 from sweeper.errors import Unsupported
-from sweeper.judge.speed import mfu
-from sweeper.setups import budget, recurrent, varlen
-from sweeper.setups.batching import BOUNDS, Bounds
-from sweeper.setups.stand_ins import StandIns
-from sweeper.worker.flops import step_flops
+from sweeper.judge.selection import mfu
+from sweeper.kernels import fla, varlen
+from sweeper.kernels.checks import KernelChecks
+from sweeper.kernels.varlen import BOUNDS, Bounds
+from sweeper.models import recurrent
+from sweeper.models.flops import step_flops
+from sweeper.options import budget
 
 ARCHITECTURES = ["llama", "qwen3", "qwen3.5", "gemma", "gpt2", "moe"]
 # Each setup, and the words with which it must prove that it acted.
@@ -76,10 +78,10 @@ def test_flex_attention_may_not_fall_back_to_eager(lab):
     with torch.compiler.set_stance("force_eager"):
         training, _ = lab.build("attention=flex")
     with pytest.raises(Unsupported, match="fell back to eager"):
-        training.recipe.compiler.prove()
+        training.applied.changes["attention"].prove_step()
     with torch.compiler.set_stance(force_backend="eager"), torch.no_grad():
-        training.recipe.loss([example(20)], 1)
-    assert training.recipe.compiler.prove().startswith("compile: flex attention ran as")
+        training.applied.loss([example(20)], 1)
+    assert training.applied.changes["attention"].prove_step()[0].startswith("compile: flex attention ran as")
 
 
 @pytest.mark.parametrize("overrides", [["adapter=full"], ["adapter.targets=[q_proj,lm_head]"]])
@@ -92,14 +94,14 @@ def test_the_fused_loss_trains_the_head_too(lab, overrides):
 def test_lora_layers_compute_as_one_only_while_that_is_right(lab, upset):
     def outputs_and_gradients(fusion):
         training, _ = lab.build("model=qwen2", f"fusion={fusion}")
-        attention = training.recipe.model.model.layers[0].self_attn
+        attention = training.applied.model.model.layers[0].self_attn
         x = torch.linspace(-1, 1, 96).view(1, 3, 32).requires_grad_()
         attention.k_proj.scale_layer(3 if upset == "scale" else 1)
         attention.k_proj.enable_adapters(upset != "adapter")
         outputs = attention.q_proj(x), attention.k_proj(2 * x if upset == "input" else x), attention.v_proj(x)
         torch.cat(outputs, -1).sin().sum().backward()
         gradients = [weight.grad for weight in attention.parameters() if weight.grad is not None]
-        return training.recipe.proofs, [*outputs, x.grad, *gradients]
+        return training.applied.proofs, [*outputs, x.grad, *gradients]
 
     (proofs, fused), (_, plain) = map(outputs_and_gradients, ("lora", "none"))
     assert any("4 groups of LoRA layers share an input" in proof for proof in proofs)
@@ -107,7 +109,7 @@ def test_lora_layers_compute_as_one_only_while_that_is_right(lab, upset):
 
 
 def test_flas_kernels_are_not_tuned_on_the_probe(lab, monkeypatch):
-    monkeypatch.setattr(recurrent, "_from_fla", lambda kernel: pytest.fail(f"{kernel} ran"))
+    monkeypatch.setattr(fla, "_load", lambda kernel: pytest.fail(f"{kernel} ran"))
     training, steps = lab.build("model=qwen3.5", "batching=packed", "kernels=fla")
     with pytest.raises(pytest.fail.Exception, match="causal_conv1d ran"):
         training.backward([steps.later])
@@ -120,11 +122,11 @@ def test_fla_gets_a_padded_batch_as_one_row_with_the_same_bounds_in_every_layer(
         calls.append((value.shape[:2], cu_seqlens, cu_seqlens_cpu))
         return [value * 2]
 
-    monkeypatch.setattr(recurrent, "_from_fla", lambda _: kernel)
+    monkeypatch.setattr(fla, "_load", lambda _: kernel)
     x, gate = torch.randn(3, 5, 2, 4), torch.randn(3, 5, 2)
     for inferring in (True, False, False):
         with torch.inference_mode(inferring):
-            assert torch.equal(recurrent._delta_rule(None, StandIns(), x, x, x, g=gate, beta=gate)[0], x * 2)
+            assert torch.equal(recurrent._delta_rule(None, KernelChecks(), x, x, x, g=gate, beta=gate)[0], x * 2)
     _, (shape, *first), (_, *second) = calls
     assert not any(offsets.is_inference() for offsets in first)
     assert shape == (1, 15)
@@ -156,9 +158,11 @@ def test_flas_convolution_gets_its_gradient_contiguous(monkeypatch):
         forward = staticmethod(lambda ctx, x: x.contiguous())
         backward = staticmethod(lambda ctx, gradient: gradient.as_strided(gradient.shape, (30, 5, 1)))
 
-    monkeypatch.setattr(recurrent, "_from_fla", lambda _: lambda x, *_, **__: [Copy.apply(x)])
+    monkeypatch.setattr(fla, "_load", lambda _: lambda x, *_, **__: [Copy.apply(x)])
     x, upstream = torch.randn(1, 5, 6, requires_grad=True), torch.randn(1, 5, 6)
-    recurrent._convolution(None, StandIns(), x, torch.ones(5, 4), **{BOUNDS: Bounds([6], x.device)}).backward(upstream)
+    recurrent._convolution(None, KernelChecks(), x, torch.ones(5, 4), **{BOUNDS: Bounds([6], x.device)}).backward(
+        upstream
+    )
     assert torch.equal(x.grad, upstream)
 
 
@@ -185,7 +189,7 @@ def test_partial_checkpointing_keeps_memory_level_past_the_budget(lab):
     at_budget = saved_bytes(training, [example(100)])
     for tokens, layers in ((101, 1), (200, 4), (400, 6)):
         assert 0.8 * at_budget < saved_bytes(training, [example(tokens)]) < 1.25 * at_budget
-        assert training.recipe.checkpointer.active == layers
+        assert training.applied.layers[0].forward.func.__self__.active == layers
 
 
 def test_selective_checkpointing_does_not_repeat_the_large_products(lab):
@@ -205,7 +209,7 @@ def test_flops_agree_with_torchs_own_count(lab, adapter):
     )
     with FlopCounterMode(display=False) as counter:
         training.backward([[example(8)]])
-    assert step_flops(training.recipe.model, [example(8)]) == pytest.approx(counter.get_total_flops(), rel=0.03)
+    assert step_flops(training.applied.model, [8], 7) == pytest.approx(counter.get_total_flops(), rel=0.03)
 
 
 def test_an_unknown_device_has_no_peak():
@@ -232,8 +236,8 @@ def test_the_stand_in_is_attention_within_each_sequence(window, cap):
 
 
 def test_a_kernel_with_a_wrong_backward_pass_departs_from_its_stand_in():
-    stand_ins = StandIns()
-    stand_ins.watching = True
+    stand_ins = KernelChecks()
+    stand_ins.recording = True
     stand_ins.run("honest", torch.sin, torch.sin, torch.randn(99).bfloat16())
     stand_ins.run("faulty", lambda x: 0.9 * x.sin() + 0.1 * x.sin().detach(), torch.sin, torch.randn(99).bfloat16())
     stand_ins.compare()

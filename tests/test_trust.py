@@ -7,11 +7,11 @@ from calibration import run_cases
 from lab import SHAPES, row, rows
 
 from sweeper.cli import main
-from sweeper.config.settings import Check
+from sweeper.config import Check
 from sweeper.judge.equivalence import runtime_checks
+from sweeper.models.upcasting import upcast_on_use
 from sweeper.records.results import Result, Speed
 from sweeper.report import wording
-from sweeper.setups.widening import widen_on_use
 from sweeper.worker.check import checked_step
 from sweeper.worker.routing import Routing
 
@@ -135,7 +135,9 @@ def test_a_yardstick_so_noisy_that_little_could_fail_gives_a_warning(lab):
 
 def test_a_tied_choice_of_experts_is_replayed_and_a_clear_one_is_not(lab):
     training, _ = lab.build("model=moe")
-    routing = Routing(training.recipe.model, training.recipe.setup.precision, {"s/block/1": np.array([[1], [1]])})
+    routing = Routing(
+        training.applied.model, training.applied.setup.precision.exact, {"s/block/1": np.array([[1], [1]])}
+    )
     routing.expect("s", 2, np.arange(2), np.arange(2))
     scores = torch.tensor([[0.4, 0.39999, 0.2], [0.4, 0.39, 0.2]])
     assert routing._choose("block", 1, scores, scores.topk(1).indices).tolist() == [[1], [0]]
@@ -146,8 +148,8 @@ def test_weights_widened_on_use_give_the_same_step_in_half_the_memory(lab, name)
     training, steps = lab.build(f"model={name}", "fusion=all")
     expected = checked_step(training, steps.check)
     training.discard()
-    widen_on_use(training.recipe.model, training.recipe.device)
-    assert {weight.dtype for weight in training.recipe.model.parameters() if not weight.requires_grad} == {
+    upcast_on_use(training.applied.model, training.applied.device)
+    assert {weight.dtype for weight in training.applied.model.parameters() if not weight.requires_grad} == {
         torch.bfloat16
     }
     assert checked_step(training, steps.check).to_bytes() == expected.to_bytes()

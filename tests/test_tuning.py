@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sweeper.setups import tuning
+from sweeper.kernels import fla
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -39,7 +39,7 @@ def built_by_each_timing(monkeypatch, tmp_path):
     monkeypatch.setattr(triton.runtime.driver, "_active", card)
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **compiled: built.append(compiled))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    tuning.hasten(__name__)
+    fla.shorten_autotuning(__name__)
     return counts
 
 

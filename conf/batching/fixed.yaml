@@ -1,2 +1,2 @@
-# batching.size sets the examples a batch; the budget plays no part.
+# batching.size sets the examples per batch; the budget plays no part.
 layout: fixed

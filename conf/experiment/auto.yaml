@@ -1,10 +1,10 @@
 # @package _global_
 # Search for the fastest setup. Needs only model= and data=; search.minutes=N sets an allowance.
 timing:
-  steps: 2  # enough to climb by; close leaders have a rematch
+  steps: 2  # enough to search by; close leaders are re-timed
 search:
   # Each move is tried on the leader so far. Those that usually buy most come first.
-  # A move's later forms are tried only if the earlier ones cannot run, or are not equivalent.
+  # A move's later alternatives are tried only if the earlier ones cannot run, or are not equivalent.
   moves:
     - - batching=packed
       - batching=packed attention=sdpa  # cards before Ampere have no flash attention
@@ -16,6 +16,7 @@ search:
     - [kernels=liger-all, kernels=liger]
     - [memory]
     - [attention=cudnn]
+    - [plugins]  # each option of the user's own groups
     - [compile=layers kernels=none]
     - [memory]
   budgets: [1k, 2k, 4k, 8k, 12k, 16k, 32k, 48k]

@@ -5,12 +5,11 @@ from pathlib import Path
 from rich.console import Console
 
 from sweeper.errors import BadInput
-from sweeper.records import files
-from sweeper.records.folder import Folder
+from sweeper.records import Folder, files
 from sweeper.records.report import Comparison, WorkloadChange
 from sweeper.report import outputs, wording
 from sweeper.report.compare import Side, compare_sweeps
-from sweeper.report.console import console, new_table, say, show_table, text
+from sweeper.report.terminal import console, new_table, say, show_table, text
 
 
 def compare(path: str, others: list[str], as_json: bool, html: str | None, threshold: float | None) -> int:

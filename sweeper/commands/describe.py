@@ -1,23 +1,23 @@
 """Describe the configuration without running anything: the option groups in --help, and --cfg."""
 
-from sweeper.config.workload import WORKLOAD_KEYS
-from sweeper.plan.options import Options
-from sweeper.records.config.setup import SETUP_GROUPS
+from sweeper.config import WORKLOAD_KEYS
+from sweeper.options.setup import SETUP_GROUPS
+from sweeper.plan.presets import Presets
 
 
 def describe_groups(config_dir: str | None) -> str:
-    options = Options(config_dir)
+    presets = Presets(config_dir)
     sections = {
-        "the workload, each with its own winner": [group for group in WORKLOAD_KEYS if group in options.groups],
-        "the setups to compare": list(SETUP_GROUPS),
-        "the sweep": sorted(options.groups.keys() - {*WORKLOAD_KEYS, *SETUP_GROUPS}),
+        "the workload, each with its own winner": [group for group in WORKLOAD_KEYS if group in presets.groups],
+        "the setups to compare": [*SETUP_GROUPS, *presets.plugins],
+        "the sweep": sorted(presets.groups.keys() - {*WORKLOAD_KEYS, *SETUP_GROUPS, *presets.plugins}),
     }
     lines = []
     for heading, groups in sections.items():
         lines += ["", f"{heading}:"]
         for group in groups:
             key = f"+{group}=" if group == "experiment" else f"{group}="
-            lines.append(f"  {key:<16}{', '.join(options.choices(group))}")
+            lines.append(f"  {key:<16}{', '.join(presets.choices(group))}")
     return "\n".join(lines)
 
 
@@ -26,8 +26,7 @@ def show_config(overrides: list[str], config_dir: str | None, part: str, resolve
     from omegaconf import OmegaConf  # OmegaConf and Hydra are too slow to import for --help
 
     from sweeper.plan import requests
-    from sweeper.plan.composer import composing
-    from sweeper.plan.explain import explained
+    from sweeper.plan.composer import composing, explained
 
     with composing(config_dir) as composer:
         first = requests.for_hydra([words[0] for words in requests.grid(overrides, composer).values()])

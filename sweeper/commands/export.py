@@ -4,15 +4,11 @@ from pathlib import Path
 
 import yaml
 
-from sweeper.config.settings import Flag
+from sweeper.config import Flag
 from sweeper.errors import BadInput, unknown
-from sweeper.export import flags
-from sweeper.export.targets import TARGETS
-from sweeper.records import files
-from sweeper.records.folder import Folder
-from sweeper.records.manifest import group_of
-from sweeper.records.report import CellReport, Report, Winner, WorkloadReport
-from sweeper.report.console import console, say
+from sweeper.integrations import exports
+from sweeper.records import CellReport, Folder, Report, Winner, WorkloadReport, files, group_of
+from sweeper.report.terminal import console, say
 
 MIXIN = "To apply the whole winner in Trainer or SFTTrainer, use the mixin: sweeper.with_winner(Trainer, {path!r})"
 
@@ -27,13 +23,15 @@ def export(path: str, target: str, workload_id: str | None, flags_file: str | No
         return 1
     for warning in workload.warnings:
         say(err, f"Warning: {warning}", "yellow")
+    row = workload.cell(winner.cell)
     if target == "flags":
-        print(flags.for_script(_mapping(flags_file, settings.flags), winner.setup, winner.overrides))
+        exports.validate_flags(mapping := _mapping(flags_file, settings.flags), row.options)
+        print(exports.as_flags(mapping, winner.setup, winner.overrides))
         return 0
     if winner.workload.own_task:
         raise BadInput(f"The winner trains {winner.workload.own_task}, which {target} cannot. Try --to flags.")
 
-    nearest, row = TARGETS[target](winner), workload.cell(winner.cell)
+    nearest = exports.export(winner, target)
     print(yaml.safe_dump(nearest.settings, sort_keys=False), end="")
     for remark in nearest.remarks:
         say(err, remark)
@@ -63,10 +61,7 @@ def _chosen(folder: Folder, workload_id: str | None) -> tuple[WorkloadReport, Pa
 def _mapping(name: str | None, from_sweep: dict[str, Flag]) -> dict[str, Flag]:
     mapping = files.read_if_there(Path(name), dict[str, Flag]) if name else from_sweep
     if not mapping:
-        raise BadInput(
-            f"{name} is missing or empty." if name else "The sweep's config maps no `flags`. Give --flags FILE.yaml."
-        )
-    flags.validate(mapping)
+        raise BadInput(f"{name} is missing or empty." if name else "The sweep maps no `flags`. Give --flags FILE.yaml.")
     return mapping
 
 
@@ -80,7 +75,7 @@ def _cost(group: str, option: str, workload: WorkloadReport) -> str:
         return {word for word in row.overrides if group_of(word) not in groups}
 
     def lacks(row: CellReport) -> bool:
-        return row.options["batching"] == "fixed" if group == "budget" else row.options[group] != option
+        return row.options["batching"] == "fixed" if group == "budget" else row.options.get(group, option) != option
 
     for having in (row for row in timed if not lacks(row)):  # the fastest first
         if other := next((row for row in timed if lacks(row) and rest(row) == rest(having)), None):

@@ -7,31 +7,27 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from sweeper.commands.report import conclude
-from sweeper.config.settings import LauncherKind
+from sweeper.commands.folder import conclude
+from sweeper.config import LauncherKind
 from sweeper.errors import BadInput
-from sweeper.export import flags
+from sweeper.integrations import exports
 from sweeper.launch import locks, logs, sbatch, stages
 from sweeper.launch.driver import Launcher, advance_detached, drive, prepare
 from sweeper.launch.local import LocalLauncher, visible_gpus
 from sweeper.launch.slurm import SlurmLauncher
 from sweeper.plan import requests
 from sweeper.plan.cells import carry_over, plan_study
-from sweeper.plan.composer import composing
-from sweeper.plan.rejudge import override
-from sweeper.records import files
-from sweeper.records.examples import Steps
-from sweeper.records.folder import Folder
-from sweeper.records.manifest import Manifest, Order, Study
-from sweeper.records.results import FAILED, UNFINISHED
+from sweeper.plan.composer import composing, override
+from sweeper.records import FAILED, UNFINISHED, Folder, Manifest, PrepareRequest, Steps, Study, files
 from sweeper.report import terminal
-from sweeper.report.console import console, say
+from sweeper.report.terminal import console, say
 
 
 def sweep(overrides: list[str], config_dir: str | None, dry_run: bool) -> int:
     with composing(config_dir) as composer:
         asked = requests.read(overrides, composer)
-        order = Order(asked.requests, asked.settings, str(Path.cwd()), composer.options.presets("model"), dry_run)
+        models = composer.presets.standalone("model")
+        order = PrepareRequest(asked.requests, asked.settings, str(Path.cwd()), models, dry_run)
     manifest, steps = _plan(order, overrides)
     if dry_run:
         terminal.show_plan(manifest.studies)
@@ -47,13 +43,13 @@ def resume(path: str, overrides: list[str], retry_failed: bool) -> int:
     earlier = folder.read_manifest()
     settings = override(earlier.settings, overrides, ("select", "check", "timing", "launcher"))
     with locks.driving(folder):
-        order = Order([study.request for study in earlier.studies], settings, earlier.cwd, [], dry_run=False)
+        order = PrepareRequest([study.request for study in earlier.studies], settings, earlier.cwd, [], dry_run=False)
         return _run(folder, *_plan(order, earlier.command), retry_failed)
 
 
-def _plan(order: Order, command: list[str]) -> tuple[Manifest, dict[str, Steps]]:
+def _plan(order: PrepareRequest, command: list[str]) -> tuple[Manifest, dict[str, Steps]]:
     sbatch.validate(order.settings)
-    flags.validate(order.settings.flags)
+    exports.validate_flags(order.settings.flags, order.requests[0].baseline.options)
     logs.refuse_secrets(files.to_json([order, command]))
     prepared = prepare(replace(order, cluster=sbatch.cluster(order.settings)))
     studies: dict[str, Study] = {}

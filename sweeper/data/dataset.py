@@ -6,13 +6,13 @@ from itertools import groupby
 from statistics import median_low
 from typing import Any
 
-from sweeper.config.workload import Workload
+from sweeper.config import Workload
 from sweeper.data.reading import Source, read
 from sweeper.data.rows import Chat, Completion, Length, Tokens
 from sweeper.data.streams import DEFAULT_WINDOW_TOKENS, Passage, Shard, shard_windows, text_windows
 from sweeper.data.tokenising import synthesise, template_notes, tokenise
 from sweeper.errors import BadInput
-from sweeper.records.examples import Example
+from sweeper.records import Example
 
 __all__ = ["Dataset", "Source", "encode", "read"]
 

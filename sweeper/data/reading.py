@@ -7,7 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from sweeper.config.workload import Data
+from sweeper.config import Data
 from sweeper.data import files
 from sweeper.data.files import Location
 from sweeper.data.forms import Forms, describe_type, is_blank

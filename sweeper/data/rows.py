@@ -10,7 +10,7 @@ import numpy as np
 from sweeper.data.files import Location
 from sweeper.data.forms import Form, as_list, as_text, is_blank, normalise
 from sweeper.data.json_rows import check_depth
-from sweeper.records.examples import Example
+from sweeper.records import Example
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 ROLES |= {"human": "user", "function": "tool", "observation": "tool"}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import chain, cycle
 from typing import TypeVar
 
-from sweeper.records.examples import Example, Item, Steps
+from sweeper.records import Example, Item, Steps
 
 T = TypeVar("T", Example, Item)
 

@@ -16,7 +16,7 @@ import numpy as np
 from sweeper.data.files import Location, first_line_with, open_bytes, open_text, read_head
 from sweeper.data.sampling import MAX_ROWS
 from sweeper.errors import BadInput
-from sweeper.records.examples import Example
+from sweeper.records import Example
 
 DEFAULT_WINDOW_TOKENS = 1024
 MAX_TOKENS = 2_000_000  # about sixty steps of 32,768 tokens

@@ -8,7 +8,7 @@ import numpy as np
 from jinja2 import TemplateError
 
 from sweeper.data.rows import Chat, Completion, Length, Message, is_answer
-from sweeper.records.examples import Example
+from sweeper.records import Example
 
 PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.role }}:\n{{ message.content }}"

@@ -1,1 +1,1 @@
-"""The winner in the user's own training, through the same code that measured it."""
+"""The winner in the user's own training: a plain loop, transformers' Trainer, and exports to other trainers."""

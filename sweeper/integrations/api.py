@@ -1,6 +1,7 @@
 """A winner, for a plain training loop."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -8,20 +9,16 @@ from typing import Any
 import torch
 
 from sweeper.errors import BadInput
-from sweeper.records import files
-from sweeper.records.examples import Example
-from sweeper.records.manifest import FORMAT
-from sweeper.records.report import Winner
-from sweeper.setups import determinism, precision
-from sweeper.setups.language import CausalLM
-from sweeper.setups.layers import checkpoints_itself
-from sweeper.setups.recipe import Recipe
+from sweeper.options.base import Depth
+from sweeper.records import FORMAT, Example, Winner, files
+from sweeper.workloads.applied import AppliedSetup
+from sweeper.workloads.causal_lm import CausalLM
 
 WinnerOrPath = Winner | str | PathLike[str]
 
 
 def load_winner(path: WinnerOrPath) -> Winner:
-    """From a winner.yaml, or the folder that holds it."""
+    """Read a winner.yaml, given its path or the folder that holds it."""
     if isinstance(path, Winner):
         return path
     file = Path(path, "winner.yaml") if Path(path).is_dir() else Path(path)
@@ -40,28 +37,33 @@ class MicroBatch(list[Example]):
 class Applied:
     """A model under a winner's setup."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self.proofs = recipe.proofs
-        self.scaler = precision.loss_scaler(recipe.setup.precision, recipe.device)  # does nothing but for fp16
-        self.fused_optimizer = recipe.setup.fusion.optimizer
+    def __init__(self, applied: AppliedSetup) -> None:
+        self._applied = applied
+        self.proofs = applied.proofs
+        self.scaler = applied.scaler  # does nothing but for fp16
+        self.fused_optimizer = applied.fused_optimizer
 
     def split(self, examples: Iterable[Mapping[str, Any]]) -> list[MicroBatch]:
         """One optimizer step's micro-batches. An example has unpadded `input_ids`, and `labels` if not all count."""
         step = [example for example in map(_example, examples) if example.labels]
-        batches = list(map(MicroBatch, self._recipe.split(step))) if step else []
+        batches = list(map(MicroBatch, self._applied.split(step))) if step else []
         labels = sum(example.labels for example in step)
         for batch in batches:
             batch.step_labels = labels
         return batches
 
     def loss(self, batch: MicroBatch) -> torch.Tensor:
-        """Its share of the step's mean loss: call backward on each share, and then step the optimizer once."""
-        return self._recipe.loss(batch, batch.step_labels).share
+        """The micro-batch's share of the step's mean loss: call backward on each share, then step once."""
+        return self._applied.loss(batch, batch.step_labels).share
 
-    def autocast(self) -> torch.autocast:
-        """For the model's other uses, such as evaluation."""
-        return self._recipe.autocast()
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The winner's autocast, for the model's other uses, such as evaluation."""
+        return self._applied.autocast()
+
+    def undo(self) -> None:
+        """Take the winner off the model. Weights return to their dtypes, but stay rounded."""
+        self._applied.undo()
+        vars(self._applied.model).pop("_sweeper", None)
 
 
 def apply(model: Any, winner: WinnerOrPath, add_adapter: Callable[[Any], Any] | None = None) -> Applied:
@@ -76,22 +78,19 @@ def apply(model: Any, winner: WinnerOrPath, add_adapter: Callable[[Any], Any] | 
         raise BadInput("Prompt tuning acts outside the model, where a winner's loss would go around it.")
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     if earlier := vars(inner).get("_sweeper"):
-        if earlier._recipe.setup != winner.setup:
-            raise BadInput("Another winner has been applied to this model. Load it afresh.")
+        if earlier._applied.setup != winner.setup:
+            raise BadInput("Another winner has been applied to this model. Undo it, or load the model afresh.")
         return earlier
     if winner.setup.kernels.patch and getattr(inner, "peft_config", None):
         raise BadInput(
             f"{winner.setup.kernels.patch} was checked on a model without adapters. "
             "Call sweeper.apply(model, winner, add_adapter=...) on the bare model first."
         )
-    if checkpoints_itself(inner):  # the winner says which layers
-        inner.gradient_checkpointing_disable()
-    if winner.setup.deterministic:
-        determinism.before_torch()
-        determinism.apply(True)
     if add_adapter:
         inner.requires_grad_(False)
-    inner._sweeper = Applied(Recipe(CausalLM(add_adapter=add_adapter), inner, winner.setup, inner.device))
+    options = {group: option for group, option in winner.setup.options.items() if option.depth is not Depth.job}
+    task = CausalLM(add_adapter=add_adapter)
+    inner._sweeper = Applied(AppliedSetup(task, inner, winner.setup, inner.device, options))
     return inner._sweeper
 
 

@@ -12,9 +12,8 @@ from transformers import Trainer
 
 from sweeper.errors import BadInput
 from sweeper.integrations.api import WinnerOrPath, apply, load_winner
-from sweeper.records.arguments import precision_arguments
-from sweeper.records.report import Winner
-from sweeper.setups.recipe import backward_on_this_thread
+from sweeper.records import Winner
+from sweeper.workloads.applied import backward_on_this_thread
 
 UNDERSTOOD = {"input_ids", "labels", "attention_mask", "position_ids", "length", "seq_idx", "token_type_ids"}
 BOUNDARIES = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}  # position_ids say the same
@@ -105,7 +104,7 @@ def with_winner(trainer: type[Trainer], winner: WinnerOrPath) -> type[Any]:
 
 def _hand_over(args: Any, winner: Winner) -> None:
     """The winner decides these, whatever the arguments said."""
-    for name, value in precision_arguments(winner.setup).items():
+    for name, value in winner.setup.precision.training_arguments.items():
         setattr(args, name, value)
     args.mixed_precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "no"
     args.gradient_checkpointing = args.activation_checkpointing = args.use_liger_kernel = args.torch_compile = False
@@ -115,8 +114,8 @@ def _hand_over(args: Any, winner: Winner) -> None:
 
 def _examples(inputs: dict[str, Any]) -> Iterator[dict[str, torch.Tensor]]:
     """Undo the collator's padding, or its packing."""
-    if strangers := inputs.keys() - UNDERSTOOD - BOUNDARIES:
-        raise BadInput(f"The winner trains on token ids and labels, and would drop the batch's {min(strangers)}.")
+    if extra := inputs.keys() - UNDERSTOOD - BOUNDARIES:
+        raise BadInput(f"The winner trains on token ids and labels, and would drop the batch's {min(extra)}.")
     if "labels" not in inputs:
         raise BadInput("The batch has no labels.")
     ids, labels = inputs["input_ids"].cpu(), inputs["labels"].cpu()

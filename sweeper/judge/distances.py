@@ -11,10 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sweeper.config.settings import Check
-from sweeper.records.report import Errors
-from sweeper.records.results import Distances
-from sweeper.records.sketches import Sketches, Vector
+from sweeper.config import Check
+from sweeper.records import Distances, Errors, Sketches, Vector
 
 LOSS = "the loss"
 SAFE_SQUARES = 1e-25, 1e35  # a sum in this range has lost nothing to fp32's underflow or overflow

@@ -7,10 +7,9 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import NDArray
 
-from sweeper.config.settings import Check
+from sweeper.config import Check
 from sweeper.judge.distances import cosine, grad_error, layer_of, tensor_errors
-from sweeper.records.report import Diagnosis
-from sweeper.records.results import Distances, Result, Speed
+from sweeper.records import Diagnosis, Distances, Result, Speed
 
 NAMED_TENSORS = 10
 # An fp32 forward pass is accurate to about 1e-6. An error above this share of the tolerance puts the bug there.

@@ -1,18 +1,10 @@
 """The results of one workload's cells, and look-ups across them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from sweeper.records import files
-from sweeper.records.config.setup import Dtype, Precision, Setup
-from sweeper.records.manifest import Cell, Study
-from sweeper.records.results import Distances, Result
+from sweeper.records import Cell, Distances, Result, Study, files
 
 PENDING = Result("pending")
-
-
-def twin_of(setup: Setup) -> Setup:
-    """The same setup in fp32. fla's kernels have no exact fp32 form, so a twin uses transformers' own instead."""
-    return replace(setup, precision=Precision(Dtype.fp32), kernels=replace(setup.kernels, fla=False))
 
 
 @dataclass
@@ -32,7 +24,7 @@ class StudyResults:
 
     def twins(self, cell: Cell) -> list[Cell]:
         """The cells that can serve as this one's fp32 twin, those already measured first."""
-        found = self._by_setup.get(files.digest(twin_of(cell.choice.setup)), [])
+        found = self._by_setup.get(files.digest(cell.choice.setup.twin()), [])
         return sorted(found, key=lambda twin: twin.id not in self.distances)
 
     def retimings(self, cell_ids: list[str]) -> list[Result]:

@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 
-from sweeper.config.settings import Settings
+from sweeper.config import Settings
 from sweeper.judge import findings, selection
 from sweeper.judge.results import PENDING, StudyResults
-from sweeper.judge.speed import SpeedComparison
+from sweeper.judge.selection import SpeedComparison
 from sweeper.judge.verdicts import assess, labels
-from sweeper.judge.warnings import warnings
-from sweeper.records.config.root import Condition
-from sweeper.records.report import CellReport, WorkloadReport
-from sweeper.records.results import UNFINISHED
+from sweeper.records import UNFINISHED, CellReport, Condition, WorkloadReport
 
 DEFAULT_MEMORY_SHARE = 0.9
 UNLISTED = ("ok", "unsupported", "skipped")  # re-timing and repeat cells with these statuses are not listed
@@ -59,7 +56,7 @@ def judge(results: StudyResults, settings: Settings, controls: Sequence[StudyRes
         way=findings.search_path(results, rows, winner) if winner else [],
         pays_off_after_tokens=findings.pays_off_after_tokens(results.by_cell[winner.id], base) if winner else None,
     )
-    report.warnings = list(warnings(results, report, settings, any(row is baseline for row in eligible)))
+    report.warnings = list(findings.warnings(results, report, settings, any(row is baseline for row in eligible)))
     return report
 
 

@@ -2,16 +2,14 @@
 
 from collections.abc import Iterator
 
-from sweeper.config.settings import Check
+from sweeper.config import Check
 from sweeper.judge import equivalence
 from sweeper.judge.distances import summarise, without
 from sweeper.judge.equivalence import Failure
-from sweeper.judge.results import StudyResults, twin_of
-from sweeper.judge.speed import mfu
-from sweeper.records.config.setup import Dtype
-from sweeper.records.manifest import Cell, Study
-from sweeper.records.report import CellReport, Diagnosis, Seconds
-from sweeper.records.results import Distances
+from sweeper.judge.results import StudyResults
+from sweeper.judge.selection import mfu
+from sweeper.options.precision import Dtype
+from sweeper.records import Cell, CellReport, Diagnosis, Distances, Seconds, Study
 
 MANTISSA_BITS: dict[Dtype | None, int] = {Dtype.bf16: 7, Dtype.fp16: 10, Dtype.fp32: 23}
 
@@ -46,7 +44,7 @@ def _check(row: CellReport, cell: Cell, results: StudyResults, check: Check) -> 
     if why_unchecked := _why_unchecked(cell, results) or equivalence.unusable(distances(cell)):
         row.reason = f"unchecked: {why_unchecked}"
         return
-    exact = cell.choice.setup == twin_of(cell.choice.setup)
+    exact = cell.choice.setup == cell.choice.setup.twin()
     row.errors = summarise(distances(cell), check, exact)
     if "yardstick" in cell.roles:
         return
@@ -87,9 +85,9 @@ def _uncovered(cell: Cell, results: StudyResults) -> list[str]:
 
 
 def _runtime_failures(cell: Cell, results: StudyResults, check: Check) -> Iterator[Failure]:
-    """Run the runtime checks. Losses are compared with the baseline's only if it has no patch and passes them too."""
+    """Run the runtime checks. The baseline's losses count only if it runs no user's code and passes them too."""
     baseline, losses, finer_by = results.study.find("baseline"), None, 0
-    if baseline and not baseline.choice.setup.kernels.patch:
+    if baseline and not baseline.choice.setup.user_code:
         result = results.result(baseline)
         losses = None if any(equivalence.runtime_checks(result, None, 0, check)) else result.speed
         own_bits, plain_bits = (MANTISSA_BITS[each.choice.setup.precision.dtype] for each in (cell, baseline))

@@ -12,10 +12,7 @@ from sweeper.launch import locks, logs, processes
 from sweeper.launch.progress import Progress
 from sweeper.launch.slurm import SlurmLauncher
 from sweeper.launch.stages import stage
-from sweeper.records import files
-from sweeper.records.examples import Steps
-from sweeper.records.folder import Folder
-from sweeper.records.manifest import Manifest, Order, Prepared
+from sweeper.records import Folder, Manifest, Prepared, PrepareRequest, Steps, files
 from sweeper.report import outputs
 
 
@@ -30,7 +27,7 @@ class Launcher(Protocol):
     def cancel(self) -> None: ...
 
 
-def prepare(order: Order) -> list[tuple[Prepared, Steps]]:
+def prepare(order: PrepareRequest) -> list[tuple[Prepared, Steps]]:
     """Prepare the workloads in a subprocess, since tokenizers import torch. Bad input leaves no files behind."""
     with tempfile.TemporaryDirectory(prefix="sweeper-") as name:
         scratch = Folder(Path(name))

@@ -9,13 +9,10 @@ from typing import Any
 import psutil
 import submitit
 
-from sweeper.config.settings import Launcher
+from sweeper.config import Launcher, Machine
 from sweeper.launch import logs, processes
 from sweeper.launch.supervisor import CANCELLED, STOP_SIGNALS, Gpu, Supervisor, finish
-from sweeper.records.folder import Folder
-from sweeper.records.machine import Machine
-from sweeper.records.manifest import Cell
-from sweeper.records.results import Result
+from sweeper.records import Cell, Folder, Result
 
 NO_TIMEOUT_MIN = 10**7  # the supervisor enforces the timeout, counting from when the GPU is free
 

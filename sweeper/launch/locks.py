@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sweeper.errors import BadInput
-from sweeper.records.folder import Folder
+from sweeper.records import Folder
 
 # Not $TMPDIR, which differs between users and between jobs: they must all find the same GPU lock.
 SHARED = Path("/tmp")

@@ -6,10 +6,8 @@ from typing import Self
 from rich import progress
 
 from sweeper.judge.verdicts import labels_across
-from sweeper.records.folder import CellFolder, Folder
-from sweeper.records.manifest import Manifest
-from sweeper.records.results import Result
-from sweeper.report.console import STATUS_STYLES, console, plain, say
+from sweeper.records import CellFolder, Folder, Manifest, Result
+from sweeper.report.terminal import STATUS_STYLES, console, plain, say
 
 
 class Progress:

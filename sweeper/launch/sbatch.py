@@ -4,10 +4,9 @@ import math
 import re
 from typing import Any
 
-from sweeper.config.settings import DeviceKind, Launcher, LauncherKind, Settings
+from sweeper.config import DeviceKind, Launcher, LauncherKind, Settings
 from sweeper.errors import BadInput
-from sweeper.records import files
-from sweeper.records.manifest import Cluster
+from sweeper.records import Cluster, files
 
 GRACE_MIN = 2  # past timeout_s, so that the supervisor ends a hung cell and can say what it was doing
 MEMORY_HEADROOM = 1.25

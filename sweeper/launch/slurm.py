@@ -13,13 +13,11 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError, JobPaths
 
-from sweeper.config.settings import Settings
+from sweeper.config import Settings
 from sweeper.errors import SchedulerError
 from sweeper.launch import logs, sbatch
 from sweeper.launch.supervisor import CANCELLED, Supervisor, finish
-from sweeper.records import files
-from sweeper.records.folder import Folder
-from sweeper.records.results import Result
+from sweeper.records import Folder, Result, files
 
 LARGEST_ARRAY = 1000  # SLURM's default MaxArraySize refuses more
 SQUEUE_EVERY_S = 5  # result files are looked at more often: they cost the controller nothing

@@ -4,14 +4,11 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from sweeper.config.settings import Settings
+from sweeper.config import Settings
 from sweeper.plan.cells import carry_over
 from sweeper.plan.stages import next_stage
-from sweeper.records import files
-from sweeper.records.folder import Folder
-from sweeper.records.manifest import Cell, Job, Manifest, Study
-from sweeper.records.results import INTERRUPTED, UNFINISHED, Result, Status
-from sweeper.report.gather import gather
+from sweeper.records import INTERRUPTED, UNFINISHED, Cell, Folder, Job, Manifest, Result, Status, Study, files
+from sweeper.report.outputs import gather
 
 
 def keep_earlier_cells(folder: Folder, manifest: Manifest) -> None:

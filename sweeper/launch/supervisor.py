@@ -14,9 +14,8 @@ from types import FrameType
 import psutil
 
 from sweeper.launch import locks, logs, processes
-from sweeper.records import files
-from sweeper.records.folder import CellFolder, Folder
-from sweeper.records.results import PREEMPTED, Result, result_of_exit
+from sweeper.records import CellFolder, Folder, Result, files
+from sweeper.records.results import PREEMPTED, result_of_exit
 
 POLL_S = 0.25
 STOP_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGTERM)
@@ -74,7 +73,7 @@ class Supervisor:
         env = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.visible_as for gpu in self.gpus)} if self.gpus else {}
         with self.cell_folder.log.open("ab") as log:
             arguments = self.folder.path, self.cell_id
-            worker = processes.start("sweeper.worker.worker", *arguments, env=env, stdout=log, stderr=log)
+            worker = processes.start("sweeper.worker.main", *arguments, env=env, stdout=log, stderr=log)
         self.worker_pid = str(worker.pid)
         try:
             self.cell_folder.pid.write_text(self.worker_pid)

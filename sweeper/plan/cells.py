@@ -3,12 +3,13 @@
 import re
 from dataclasses import replace
 
-from sweeper.config.settings import DeviceKind, Settings, Timing
-from sweeper.judge.results import StudyResults, twin_of
-from sweeper.plan.defaults import resolve
-from sweeper.records import files
-from sweeper.records.config.setup import SETUP_GROUPS, Budget, Dtype, Precision, Setup
-from sweeper.records.manifest import REPEAT, Cell, Choice, Prepared, Request, Role, Study
+from sweeper.config import DeviceKind, Settings, Timing
+from sweeper.judge.results import StudyResults
+from sweeper.options.budget import Budget
+from sweeper.options.kernels import Kernels
+from sweeper.options.precision import Dtype, Precision
+from sweeper.options.setup import SETUP_GROUPS, Setup
+from sweeper.records import REPEAT, Cell, Choice, Prepared, Request, Role, Study, files
 
 
 def plan_study(request: Request, prepared: Prepared, settings: Settings) -> Study:
@@ -16,7 +17,7 @@ def plan_study(request: Request, prepared: Prepared, settings: Settings) -> Stud
     named: dict[tuple[int, str | None], str] = {}
     wanted: list[tuple[Role, Choice]] = [("candidate", choice) for choice in request.candidates]
     for role, choice in [] if request.control_of else [("baseline", request.baseline), *wanted]:
-        new = make_cell(role, resolve(choice, prepared), prepared, settings.timing)
+        new = make_cell(role, choice.resolved(prepared), prepared, settings.timing)
         new.after = named[choice.point, choice.when.equivalent] if choice.when else None
         cell = timed.setdefault(new.id, new)
         cell.roles = list(dict.fromkeys(cell.roles + new.roles))
@@ -24,9 +25,10 @@ def plan_study(request: Request, prepared: Prepared, settings: Settings) -> Stud
         named[choice.point, choice.name] = cell.id
 
     study = Study(request, prepared, [_plain("reference", Dtype.fp32, request, prepared), *timed.values()])
-    study.cells += [make_repeat(cell) for cell in timed.values() if cell.choice.setup.deterministic]
+    repeated = [cell for cell in timed.values() if cell.choice.setup.deterministic]  # to see whether it is bit-exact
+    study.cells += [replace(cell, id=cell.id + REPEAT, roles=["repeat"]) for cell in repeated]
     for choice in request.controls:
-        control = make_cell("control", resolve(choice, prepared), prepared, timing=None)
+        control = make_cell("control", choice.resolved(prepared), prepared, timing=None)
         study.cells += [control] if all(cell.id != control.id for cell in study.cells) else []
     _add_yardstick(study)
     return study
@@ -35,49 +37,37 @@ def plan_study(request: Request, prepared: Prepared, settings: Settings) -> Stud
 def carry_over(cells: list[Cell], study: Study) -> None:
     """Add the cells of another plan for the same workload. Its baseline comes as a mere candidate."""
     known = {cell.id for cell in study.cells}
-    study.cells += [
-        replace(cell, roles=["candidate"] if cell.competes else cell.roles) for cell in cells if cell.id not in known
-    ]
+    new = [cell for cell in cells if cell.id not in known]
+    study.cells += [replace(cell, roles=["candidate"]) if cell.competes else cell for cell in new]
     _add_yardstick(study)
 
 
 def _add_yardstick(study: Study) -> None:
-    rounded = any(cell.choice.setup != twin_of(cell.choice.setup) for cell in study.cells)
+    rounded = any(cell.choice.setup != cell.choice.setup.twin() for cell in study.cells)
     if rounded and not study.find("yardstick"):
         study.cells.insert(1, _plain("yardstick", Dtype.bf16, study.request, study.prepared))
 
 
-def make_twin(cell: Cell, prepared: Prepared) -> Cell:
-    tweaks = [tweak for tweak in cell.choice.tweaks if not re.match(r"\+*(precision\.|kernels\.fla=)", tweak)]
-    choice = Choice(twin_of(cell.choice.setup), cell.choice.options | {"precision": "fp32"}, tweaks)
-    return make_cell("twin", choice, prepared, timing=None)
-
-
-def make_repeat(cell: Cell) -> Cell:
-    """The same run in another process, to see whether it is bit-exact."""
-    return replace(cell, id=cell.id + REPEAT, roles=["repeat"])
-
-
-def make_rematch(contenders: list[Cell], evidence: StudyResults, timing: Timing) -> Cell:
-    """Their next heat. Its id changes if a contender is run again."""
-    cell_ids, results = [cell.id for cell in contenders], [evidence.result(cell) for cell in contenders]
+def make_retiming(cells: list[Cell], study_results: StudyResults, timing: Timing) -> Cell:
+    """The next re-timing job of these cells. Its id changes if one of them is run again."""
+    cell_ids, results = [cell.id for cell in cells], [study_results.result(cell) for cell in cells]
     runs = sorted((key, result.total_s, result.startup_s) for key, result in zip(cell_ids, results, strict=True))
-    identity = files.digest(runs, len(evidence.retimings(cell_ids)))
-    rematch = Cell(f"rematch-{identity[:8]}", ["rematch"], replace(contenders[0].choice, name=None, when=None), timing)
-    rematch.contenders = cell_ids
+    identity = files.digest(runs, len(study_results.retimings(cell_ids)))
+    job = Cell(f"rematch-{identity[:8]}", ["rematch"], replace(cells[0].choice, name=None, when=None), timing)
+    job.contenders = cell_ids
     memories = [result.memory for result in results if result.memory]
     peaks = [memory.allocated_gb for memory in memories]
-    # Where it was not measured, a waiting contender holds no more than the smallest peak among them.
+    # Where it was not measured, a waiting cell holds no more than the smallest peak among them.
     resting_gb = max(memory.resting_gb or min(peaks) for memory in memories)
     machine = results[0].machine
     if machine and machine.kind is DeviceKind.cuda and machine.memory_gb:
-        rematch.park = max(peaks) + (len(peaks) - 1) * resting_gb > 0.8 * machine.memory_gb
-    rematch.host_gb = sum(memory.host_gb + rematch.park * resting_gb for memory in memories)
-    return rematch
+        job.park = max(peaks) + (len(peaks) - 1) * resting_gb > 0.8 * machine.memory_gb
+    job.host_gb = sum(memory.host_gb + job.park * resting_gb for memory in memories)
+    return job
 
 
 def make_cell(role: Role, choice: Choice, prepared: Prepared, timing: Timing | None) -> Cell:
-    """Its id is the same only for the same measurement, so an existing result can be trusted."""
+    """A cell whose id is the same only for the same measurement, so that an existing result can be trusted."""
     words = [choice.options[group] for group in ("precision", "kernels", "checkpointing", "budget")]
     stem = re.sub(r"[^\w.-]+", "_", "-".join(words) if timing else role, flags=re.ASCII)[:64]
     identity = files.digest(prepared.id, choice.setup, timing.extent if timing else role)
@@ -85,9 +75,12 @@ def make_cell(role: Role, choice: Choice, prepared: Prepared, timing: Timing | N
 
 
 def _plain(role: Role, dtype: Dtype, request: Request, prepared: Prepared) -> Cell:
-    """One example at a time, and no optional kernel. Built from the schema, which no override reaches."""
-    setup = Setup(precision=Precision(dtype), budget=Budget(1), knobs=request.baseline.setup.knobs)
-    setup.kernels.fla = False
+    """The reference or the yardstick: one example at a time, and no optional kernel.
+
+    Built from the schema, which no override reaches.
+    """
+    setup = Setup(Precision(dtype), Kernels(fla=False), budget=Budget(1), knobs=request.baseline.setup.knobs)
     usual = {"checkpointing": "full", "budget": "1", "attention": "auto", "batching": "padded", "trainer": "loop"}
-    choice = resolve(Choice(setup, dict.fromkeys(SETUP_GROUPS, "none") | usual | {"precision": dtype.value}), prepared)
-    return make_cell(role, replace(choice, tweaks=[]), prepared, timing=None)
+    names = dict.fromkeys(SETUP_GROUPS, "none") | usual | {"precision": dtype.value}
+    choice = Choice(setup, [f"{group}={name}" for group, name in names.items()])
+    return make_cell(role, choice.resolved(prepared), prepared, timing=None)

@@ -1,39 +1,69 @@
-"""Hydra, behind the few calls that planning needs."""
+"""Composing a config with Hydra, validating it against the schema, and putting its errors in the user's terms."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from sweeper.plan.explain import explained, refuse_strangers
-from sweeper.plan.options import CONF, Options
-from sweeper.records.config.root import Config
+from sweeper.config import Positive, Settings, Workload
+from sweeper.errors import BadInput, unknown
+from sweeper.options.setup import SETUP_GROUPS, Setup
+from sweeper.plan.presets import CONF, OFF, Presets
+from sweeper.records import Condition
 
 Known = dict[tuple[str, ...], DictConfig]  # by overrides
 
 
 @dataclass
+class NamedSetup:
+    use: list[str] = field(default_factory=list)
+    when: Condition | None = None
+
+
+@dataclass
+class Search:
+    """Each move is tried on the leader so far. A move lists alternatives; the first that works counts."""
+
+    moves: list[list[str]] = field(default_factory=list)
+    budgets: list[str] = field(default_factory=list)  # what the move `memory` chooses among
+    minutes: Positive | None = None  # of cells' work, after which no more are started
+
+
+@dataclass
+class Config(Settings, Setup, Workload):
+    plugins: dict[str, Any] = field(default_factory=dict)  # the YAML of the user's own option groups
+    baseline: dict[str, str | None] = field(default_factory=lambda: dict.fromkeys(SETUP_GROUPS))
+    setups: dict[str, NamedSetup] = field(default_factory=dict)
+    controls: dict[str, NamedSetup] = field(default_factory=dict)  # cells that must be rejected
+    search: Search = field(default_factory=Search)
+    on_cpu: list[str] = field(default_factory=list)  # overrides of the workload that scale it down for a CPU
+
+
+@dataclass
 class Composed:
     config: Config
-    options: dict[str, str]  # by group
+    options: dict[str, str]  # the chosen option's name, by group
 
 
 class Composer:
-    def __init__(self, options: Options, known: Known | None = None) -> None:
-        """Hydra takes a fifth of a second each time, so composers with the same options can share what is `known`."""
-        self.options = options
-        self._always = [f"hydra.searchpath=[{quote(f'file://{options.config_dir}')}]"] if options.config_dir else []
+    def __init__(self, presets: Presets, known: Known | None = None) -> None:
+        """Hydra takes a fifth of a second each time, so composers with the same presets can share what is `known`."""
+        self.presets = presets
+        self._always = [f"hydra.searchpath=[{quote(f'file://{presets.config_dir}')}]"] if presets.config_dir else []
         self._known = {} if known is None else known
 
     def raw(self, overrides: list[str]) -> DictConfig:
-        """With the `hydra` node, and not yet resolved."""
+        """The composed config, with its `hydra` node, and not yet resolved."""
         if (key := tuple(overrides)) not in self._known:
             with explained():
                 self._known[key] = compose("config", [*self._always, *overrides], return_hydra_config=True)
@@ -54,19 +84,70 @@ class Composer:
                 throw_on_missing=True,
             )
             config = msgspec.convert(msgspec.to_builtins(values), Config)
-        refuse_strangers(values, msgspec.to_builtins(config))
-        return Composed(config, {group: raw.hydra.runtime.choices.get(group) for group in self.options.groups})
+        refuse_unknown_keys(values, msgspec.to_builtins(config))
+        chosen = {key.partition("@")[0]: name for key, name in raw.hydra.runtime.choices.items()}
+        return Composed(config, dict.fromkeys(self.presets.plugins, OFF) | chosen)
 
 
 @contextmanager
 def composing(config_dir: str | None = None, known: Known | None = None) -> Iterator[Composer]:
     ConfigStore.instance().store("schema", Config)
     with initialize_config_dir(str(CONF), version_base="1.3"):
-        yield Composer(Options(config_dir), known)
+        yield Composer(Presets(config_dir), known)
 
 
 def quote(text: str) -> str:
-    """As one value in Hydra's grammar, which takes few characters bare."""
+    """Quote text as one value in Hydra's grammar, which takes few characters unquoted."""
     if re.fullmatch(r"[\w./@+-]+", text, re.ASCII) and not re.fullmatch(r"[\d_.e+-]+|null|true|false", text):
         return text
     return "'" + re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text) + "'"
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except msgspec.ValidationError as error:
+        problem, _, key = str(error).partition(" - at `$.")
+        raise BadInput(f"Bad value for {key.rstrip('`')}: {problem.replace('`', '')}.") from error
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+        raise _explain(error) from error
+
+
+def _explain(error: Exception) -> BadInput:
+    cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
+    if isinstance(cause, MissingMandatoryValue):
+        return BadInput(f"{cause.full_key} must be set: add {cause.full_key}=... to the command.")
+    if not isinstance(cause, OmegaConfBaseException):
+        return BadInput(str(error).split("\nConfig search path")[0].strip())
+    key, problem = str(cause.full_key), str(cause).splitlines()[0]
+    parent = getattr(cause, "parent_node", None)
+    if isinstance(parent, DictConfig) and re.match(r"Key '.*' (is )?not in", problem):
+        prefix = key[: key.rfind(".") + 1]
+        return unknown("key", key, [f"{prefix}{name!s}" for name in parent if name != "hydra"])
+    if "subclass of NamedSetup" in problem:  # Hydra cannot add one key by key
+        return BadInput(f"Give {key} whole, under setups or controls: \"+setups={{{key}:{{use:['kernels=liger']}}}}\".")
+    return BadInput(f"Bad value for {key}: {problem}.")
+
+
+def refuse_unknown_keys(given: Any, known: Any, prefix: str = "") -> None:
+    """Refuse keys outside the schema. Hydra lets `+key=value` add anything, so a misspelt key would do nothing."""
+    if isinstance(given, dict) and isinstance(known, dict):
+        for key, value in given.items():
+            if key not in known:
+                raise unknown("key", f"{prefix}{key}", [f"{prefix}{name}" for name in known])
+            refuse_unknown_keys(value, known[key], f"{prefix}{key}.")
+
+
+def override(settings: Settings, overrides: list[str], allowed: Collection[str]) -> Settings:
+    """Change the settings of a sweep that is already on disk."""
+    for word in overrides:
+        if "=" not in word or word.partition(".")[0] not in allowed:
+            groups = ", ".join(f"{group}.*" for group in allowed)
+            raise BadInput(f"'{word}' cannot be changed here. Valid keys: {groups}, as KEY=VALUE.")
+    values = msgspec.to_builtins(settings)
+    with explained():
+        # Unresolved, and merged by hand: someone else's folder must not be able to read our environment.
+        changes: Any = OmegaConf.to_container(OmegaConf.from_dotlist(overrides), resolve=False)
+        refuse_unknown_keys(changes, values)
+        return msgspec.convert(values | {key: values[key] | changes[key] for key in changes}, Settings)

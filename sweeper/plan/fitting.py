@@ -3,9 +3,12 @@
 import math
 from dataclasses import replace
 
-from sweeper.records.config.setup import Budget, Checkpointing, CheckpointMode, Dtype, Setup
-from sweeper.records.manifest import Cell, Prepared
-from sweeper.records.report import CellReport
+from sweeper.options.attention import Attention
+from sweeper.options.budget import Budget
+from sweeper.options.checkpointing import Checkpointing, CheckpointMode
+from sweeper.options.precision import Dtype
+from sweeper.options.setup import Setup
+from sweeper.records import Cell, CellReport, Prepared
 
 BUSY_TOKENS = 8192  # a micro-batch of this size keeps any GPU busy
 # Until it is measured: the values that a layer keeps for each token, in units of the hidden size.
@@ -20,19 +23,19 @@ def too_large(row: CellReport, limit_gb: float | None) -> bool:
 def largest_fitting(
     sizes: list[int], leader: Cell, seen: list[tuple[Cell, CellReport]], prepared: Prepared, limit_gb: float | None
 ) -> int | None:
-    """Of these numbers of tokens, the most that the leader's kernels could keep, and that a step has a use for.
+    """The largest of these token counts whose activations should fit with the leader's kernels, and that is useful.
 
     None if there is nothing to learn: none fits, or the leader keeps as many already.
     """
     floor_gb = min((row.peak_memory_gb for _, row in seen if row.peak_memory_gb), default=None)
     if not (floor_gb and limit_gb):
         return None
-    kin = [(cell.choice.setup, row) for cell, row in seen if _kernels(cell) == _kernels(leader)]
-    peaks = {_kept(s): row.peak_memory_gb for s, row in kin if row.peak_memory_gb and _kept(s) == s.budget_tokens}
-    ceiling = min((_kept(setup) for setup, row in kin if _kept(setup) and too_large(row, limit_gb)), default=math.inf)
+    similar = [(cell.choice.setup, row) for cell, row in seen if _kernels(cell) == _kernels(leader)]
+    peaks = {_kept(s): row.peak_memory_gb for s, row in similar if row.peak_memory_gb and _kept(s) == s.budget_tokens}
+    ceiling = min((_kept(s) for s, row in similar if _kept(s) and too_large(row, limit_gb)), default=math.inf)
     useful = _useful(sizes, prepared.workload.step_tokens or 0)
 
-    guess = _guess_gb_a_token(leader.choice.setup, prepared)
+    guess = _guess_gb_per_token(leader.choice.setup, prepared)
     fitting = [size for size in useful if _predict_gb(size, peaks, floor_gb, guess) <= limit_gb]
     if not peaks:  # a mere guess is corrected from the most that other kernels kept, or else from the smallest size
         kept = [_kept(cell.choice.setup) for cell, row in seen if row.peak_memory_gb and not too_large(row, limit_gb)]
@@ -46,21 +49,21 @@ def _useful(sizes: list[int], step_tokens: int) -> list[int]:
     return [size for size in sizes if size < step_tokens] + [size for size in sizes if size >= step_tokens][:1]
 
 
-def _predict_gb(tokens: int, peaks: dict[int, float], floor_gb: float, guess_gb_a_token: float) -> float:
-    """Along the line through the two largest of `peaks`, which are by the tokens kept. With fewer, from the floor."""
+def _predict_gb(tokens: int, peaks: dict[int, float], floor_gb: float, guess_gb_per_token: float) -> float:
+    """Extrapolate from the two largest of `peaks`, which are keyed by tokens kept; with fewer, from the floor."""
     *fewer, most = sorted(peaks) or [0]
     if fewer:
-        gb_a_token = (peaks[most] - peaks[fewer[-1]]) / (most - fewer[-1])
+        gb_per_token = (peaks[most] - peaks[fewer[-1]]) / (most - fewer[-1])
     elif most:  # the floor is a checkpointed cell's, and so too high: a slope from it is too low
-        gb_a_token = max((peaks[most] - floor_gb) / most, guess_gb_a_token / 3)
+        gb_per_token = max((peaks[most] - floor_gb) / most, guess_gb_per_token / 3)
     else:
-        gb_a_token = guess_gb_a_token
-    return peaks.get(most, floor_gb) + gb_a_token * (tokens - most)
+        gb_per_token = guess_gb_per_token
+    return peaks.get(most, floor_gb) + gb_per_token * (tokens - most)
 
 
-def _guess_gb_a_token(setup: Setup, prepared: Prepared) -> float:
-    bytes_a_value = 4 if setup.precision.dtype is Dtype.fp32 else 2
-    return KEPT_WIDTHS * prepared.model.hidden * prepared.model.layers * bytes_a_value / 1e9
+def _guess_gb_per_token(setup: Setup, prepared: Prepared) -> float:
+    bytes_per_value = 4 if setup.precision.dtype is Dtype.fp32 else 2
+    return KEPT_WIDTHS * prepared.model.hidden * prepared.model.layers * bytes_per_value / 1e9
 
 
 def _kept(setup: Setup) -> int:
@@ -68,5 +71,5 @@ def _kept(setup: Setup) -> int:
 
 
 def _kernels(cell: Cell) -> Setup:
-    """All of its setup that decides what a token costs. Every attention but eager's costs about the same."""
-    return replace(cell.choice.setup, checkpointing=Checkpointing(), budget=Budget(), attention=None)  # type: ignore[arg-type]
+    """The part of its setup that decides a token's memory. Every attention but eager's costs about the same."""
+    return replace(cell.choice.setup, checkpointing=Checkpointing(), budget=Budget(), attention=Attention())

@@ -4,17 +4,16 @@ import math
 from dataclasses import dataclass, fields, replace
 from itertools import product
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from sweeper.config.settings import Settings
-from sweeper.config.workload import Workload
+from sweeper.config import Settings, Workload
 from sweeper.errors import BadInput, unknown
-from sweeper.plan.composer import Composed, Composer
-from sweeper.plan.grid import Word, axes
-from sweeper.records import files
-from sweeper.records.config.root import Config, NamedSetup, Search
-from sweeper.records.config.setup import SETUP_GROUPS, Setup
-from sweeper.records.manifest import Choice, Move, Request, SearchSpace, group_of
+from sweeper.options.plugin import Plugin
+from sweeper.options.setup import SETUP_GROUPS, Setup
+from sweeper.plan.composer import Composed, Composer, Config, NamedSetup, Search
+from sweeper.plan.grid import Override, axes
+from sweeper.plan.presets import OFF
+from sweeper.records import Choice, Move, Request, SearchSpace, files, group_of
 
 T = TypeVar("T", Workload, Setup, Settings)
 
@@ -27,11 +26,11 @@ class Asked:
     dated: bool  # named by the clock, and so meant to be new
 
 
-def grid(arguments: list[str], composer: Composer) -> dict[str, list[Word]]:
+def grid(arguments: list[str], composer: Composer) -> dict[str, list[Override]]:
     """The command line's axes, on top of those that its experiment gives as hydra.sweeper.params."""
-    typed = axes(arguments, composer.options)
+    typed = axes(arguments, composer.presets)
     params = composer.raw(for_hydra([words[0] for words in typed.values()])).hydra.sweeper.params or {}
-    return axes([f"{key}={value}" for key, value in params.items()], composer.options) | typed
+    return axes([f"{key}={value}" for key, value in params.items()], composer.presets) | typed
 
 
 def read(arguments: list[str], composer: Composer) -> Asked:
@@ -43,13 +42,13 @@ def read(arguments: list[str], composer: Composer) -> Asked:
         raise BadInput(f"The grid has {count:,} cells, past the limit of {config.max_cells}. Raise max_cells.")
     uses = {name: _words_of(name, named, found, composer) for name in named}
 
-    # The baseline is composed apart: a setting meant for the candidates must not leak into it.
-    if strangers := config.baseline.keys() - SETUP_GROUPS:
-        raise unknown("key", f"baseline.{min(strangers)}", [f"baseline.{group}" for group in SETUP_GROUPS])
+    # The baseline is composed separately: a setting meant for the candidates must not leak into it.
+    if extra := config.baseline.keys() - (groups := (*SETUP_GROUPS, *composer.presets.plugins)):
+        raise unknown("key", f"baseline.{min(extra)}", [f"baseline.{group}" for group in groups])
     baseline = _baseline(config, found, composer)
     space = _search_space(config.search, composer)
     requests: dict[str, Request] = {}
-    points: dict[str, list[Word]] = {}
+    points: dict[str, list[Override]] = {}
     for index, point in enumerate(product(*found.values())):
         for name, use in uses.items():
             words = [*point, *use]
@@ -59,7 +58,7 @@ def read(arguments: list[str], composer: Composer) -> Asked:
                 requests[key] = Request(workload, _workload_words(composed, words), baseline, [], space)
                 requests[key].on_cpu = _for_cpu(config, words, composer)
                 points[key] = [word for word in words if word.scope != "setup"]
-            choice = replace(_choice(composed, words), name=name, when=named[name].when, point=index)
+            choice = replace(_choice(composed, words, composer), name=name, when=named[name].when, point=index)
             requests[key].candidates.append(choice)
 
     apart = [
@@ -71,7 +70,7 @@ def read(arguments: list[str], composer: Composer) -> Asked:
     return Asked([*requests.values(), *apart], part(config, Settings), *composer.sweep_dir(first))
 
 
-def _baseline(config: Config, found: dict[str, list[Word]], composer: Composer) -> Choice:
+def _baseline(config: Config, found: dict[str, list[Override]], composer: Composer) -> Choice:
     overrides = [f"{group}={option}" for group, option in config.baseline.items() if option]
     if config.baseline.get("parallel"):  # only cells with as many GPUs can be ranked against it
         overrides += map(str, found.get("parallel.processes", [])[:1])
@@ -81,8 +80,8 @@ def _baseline(config: Config, found: dict[str, list[Word]], composer: Composer) 
     return baseline
 
 
-def _for_cpu(config: Config, words: list[Word], composer: Composer) -> Workload | None:
-    """What the user typed still holds."""
+def _for_cpu(config: Config, words: list[Override], composer: Composer) -> Workload | None:
+    """The workload scaled down by `on_cpu`, if there is such. What the user typed still holds."""
     if not (smaller := _single(config.on_cpu, composer, "on_cpu", scopes=("workload",))):
         return None
     typed = {word.key for word in words}
@@ -91,12 +90,14 @@ def _for_cpu(config: Config, words: list[Word], composer: Composer) -> Workload 
     return part(composer.compose(for_hydra([*words, *(w for w in smaller if w.key not in typed)])).config, Workload)
 
 
-def _add_control(main: Request, point: list[Word], name: str, control: NamedSetup, composer: Composer) -> list[Request]:
-    """A control that changes the workload needs a reference of its own, and so comes back as another request."""
+def _add_control(
+    main: Request, point: list[Override], name: str, control: NamedSetup, composer: Composer
+) -> list[Request]:
+    """Add a control to `main`. One that changes the workload needs its own reference, so is returned as a request."""
     own = _single(control.use, composer, f"the control {name}", scopes=("setup", "workload"))
     words = list({word.key: word for word in (*point, *own)}.values())
     composed = composer.compose(for_hydra(words))
-    choice, workload = replace(_choice(composed, words), name=name), part(composed.config, Workload)
+    choice, workload = replace(_choice(composed, words, composer), name=name), part(composed.config, Workload)
     if workload == main.workload:
         main.controls.append(choice)
         return []
@@ -108,7 +109,7 @@ def _add_control(main: Request, point: list[Word], name: str, control: NamedSetu
 def choose(overrides: list[str], composer: Composer, owner: str) -> Choice:
     """The default setup with these overrides, and nothing else."""
     words = _single(overrides, composer, owner)
-    return _choice(composer.compose(for_hydra(words)), words)
+    return _choice(composer.compose(for_hydra(words)), words, composer)
 
 
 def _search_space(search: Search, composer: Composer) -> SearchSpace | None:
@@ -121,21 +122,25 @@ def _search_space(search: Search, composer: Composer) -> SearchSpace | None:
     budgets = sorted((move(f"budget={size}") for size in search.budgets), key=lambda m: m.choice.setup.budget_tokens)
     if ["memory"] in search.moves and not budgets:
         raise BadInput("The move `memory` needs search.budgets.")
-    return SearchSpace(
-        ["memory" if texts == ["memory"] else list(map(move, texts)) for texts in search.moves], budgets, search.minutes
-    )
+    presets = composer.presets
+    own = [[f"{group}={name}"] for group in presets.plugins for name in presets.groups[group] if name != OFF]
+    moves = [each for texts in search.moves for each in (own if texts == ["plugins"] else [texts])]
+    parsed: list[Any] = ["memory" if texts == ["memory"] else list(map(move, texts)) for texts in moves]
+    return SearchSpace(parsed, budgets, search.minutes)
 
 
 def part(config: Config, kind: type[T]) -> T:
     return kind(**{field.name: getattr(config, field.name) for field in fields(kind)})
 
 
-def for_hydra(words: list[Word]) -> list[str]:
+def for_hydra(words: list[Override]) -> list[str]:
     return [override for word in words for override in word.for_hydra]
 
 
-def _single(overrides: list[str], composer: Composer, owner: str, scopes: tuple[str, ...] = ("setup",)) -> list[Word]:
-    found = axes(overrides, composer.options)
+def _single(
+    overrides: list[str], composer: Composer, owner: str, scopes: tuple[str, ...] = ("setup",)
+) -> list[Override]:
+    found = axes(overrides, composer.presets)
     for key, words in found.items():
         if len(words) > 1 or words[0].scope not in scopes:
             raise BadInput(f"{key} in {owner}: only a single value of a {' or '.join(scopes)} key can stand there.")
@@ -143,8 +148,8 @@ def _single(overrides: list[str], composer: Composer, owner: str, scopes: tuple[
 
 
 def _words_of(
-    name: str | None, named: dict[str | None, NamedSetup], found: dict[str, list[Word]], composer: Composer
-) -> list[Word]:
+    name: str | None, named: dict[str | None, NamedSetup], found: dict[str, list[Override]], composer: Composer
+) -> list[Override]:
     words = _single(named[name].use, composer, f"the setup {name}", scopes=("setup", "workload"))
     if clash := next((word.key for word in words if word.key in found), None):
         raise BadInput(f"The setup {name} sets {clash} itself, so {found[clash][0]} would do nothing.")
@@ -154,20 +159,26 @@ def _words_of(
     return words
 
 
-def _choice(composed: Composed, words: list[Word]) -> Choice:
-    typed = {word.key: word.value for word in words}
-    options = {group: typed.get(group, composed.options[group]) for group in SETUP_GROUPS}
+def _choice(composed: Composed, words: list[Override], composer: Composer) -> Choice:
+    typed, groups = {word.key: word.value for word in words}, (*SETUP_GROUPS, *composer.presets.plugins)
+    options = {group: typed.get(group, composed.options[group]) for group in groups}
+    plugins = {group: Plugin(values) for group, values in composed.config.plugins.items() if "_target_" in values}
+    for group in composed.config.plugins.keys() - plugins.keys():
+        if typed.get(group) != OFF:
+            raise BadInput(f"A key of {group} is set, but no option of it. Add {group}=NAME to the command.")
+        words = [word for word in words if not word.key.startswith(f"{group}.")]  # as for a grid over none and others
     if options["kernels"] == "custom" and not composed.config.kernels.patch:
         raise BadInput("kernels.patch must be set: add kernels.patch=package.module.function to the command.")
     if options["parallel"] == "none":  # so that parallel=none,ddp can be swept with a count
         composed.config.parallel.processes = 1
         words = [word for word in words if word.key != "parallel.processes"]
     words = [word for word in words if str(word) != "deterministic=false"]  # the same cell as without it
-    tweaks = [str(word) for word in words if word.scope == "setup" and word.key not in SETUP_GROUPS]
-    return Choice(part(composed.config, Setup), options, tweaks)
+    singles = [str(word) for word in words if word.scope == "setup" and word.key not in groups]
+    setup = replace(part(composed.config, Setup), plugins=plugins)
+    return Choice(setup, [f"{group}={name}" for group, name in options.items()] + singles)
 
 
-def _workload_words(composed: Composed, words: list[Word]) -> list[str]:
+def _workload_words(composed: Composed, words: list[Override]) -> list[str]:
     usual = {group: f"{group}={composed.options[group]}" for group in ("model", "data", "adapter")}
     if composed.config.own_task:
         usual = {"task._target_": f"task._target_={composed.config.own_task}"}

@@ -25,7 +25,7 @@ class Example:
 
     @classmethod
     def from_labels(cls, ids: NDArray[np.int64], labels: NDArray[np.int64]) -> Self:
-        """Labels as transformers takes them. It never reads the first."""
+        """From labels as transformers takes them, which never reads the first."""
         if ids.ndim != 1 or ids.shape != labels.shape or ((labels != ids) & (labels != IGNORED))[1:].any():
             raise ValueError(f"the labels must be the ids, unshifted, with {IGNORED} where there is no loss")
         return cls(ids, (labels != IGNORED) & (np.arange(len(ids)) > 0))
@@ -40,7 +40,7 @@ class Example:
 
 @dataclass(eq=False)
 class Item:
-    """Stands for an example of a user's own task, which can be any object."""
+    """Refers to an example of a user's own task, which can be any object."""
 
     index: int
     tokens: int
@@ -53,7 +53,7 @@ class Item:
 
 @dataclass
 class Steps:
-    """Of examples, or of items."""
+    """The steps that a workload's cells train on. Each holds `Example`s, or for a user's task, `Item`s."""
 
     check: list[Any]  # one whole step, with the longest example in it
     later: list[Any]  # a small one, checked after the weights have changed

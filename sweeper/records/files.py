@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -39,10 +40,11 @@ def write(path: Path, record: object) -> None:
     write_bytes(path, text.encode())
 
 
-def read(path: Path, kind: type[T]) -> T:
+def read(path: Path, kind: type[T], migrate: Callable[[Any], Any] | None = None) -> T:
     decode = msgspec.yaml.decode if path.suffix == ".yaml" else msgspec.json.decode
     try:
-        return decode(path.read_bytes(), type=kind)
+        content = path.read_bytes()
+        return msgspec.convert(migrate(decode(content)), kind) if migrate else decode(content, type=kind)
     except msgspec.DecodeError as error:
         raise BadInput(f"{path} is damaged: {error}") from error
 

@@ -1,14 +1,14 @@
 """The layout of an output folder. Nothing in it names the folder itself, so it can be moved."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
 from sweeper.errors import BadInput
 from sweeper.records import files
 from sweeper.records.examples import Steps
-from sweeper.records.manifest import FORMAT, Job, Manifest
+from sweeper.records.manifest import FOLDER_FORMAT, Job, Manifest, migrate
 from sweeper.records.results import Result
 
 
@@ -39,7 +39,7 @@ class CellFolder:
     distances = _Entry("distances.json")
 
     def read_job(self) -> Job:
-        return files.read(self.config, Job)
+        return files.read(self.config, Job, migrate)
 
     def read_result(self) -> Result | None:
         return files.read_if_there(self.result, Result)
@@ -69,9 +69,9 @@ class Folder:
     def read_manifest(self) -> Manifest:
         if not self.manifest.is_file():
             raise BadInput(f"{self.path} is not a sweep's output folder: it has no {self.manifest.name}.")
-        if (found := files.read(self.manifest, _Versioned).format) > FORMAT:
-            raise BadInput(f"{self.path} has format {found}; this release reads {FORMAT}. Upgrade sweeper.")
-        return files.read(self.manifest, Manifest)
+        if (found := files.read(self.manifest, _Versioned).format) > FOLDER_FORMAT:
+            raise BadInput(f"{self.path} has format {found}; this release reads {FOLDER_FORMAT}. Upgrade sweeper.")
+        return replace(files.read(self.manifest, Manifest, migrate if found == 1 else None), format=FOLDER_FORMAT)
 
     def read_steps(self, workload_id: str) -> Steps:
         return Steps.from_bytes((self.workload(workload_id) / "examples.safetensors").read_bytes())

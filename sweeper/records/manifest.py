@@ -1,53 +1,21 @@
 """What a sweep was asked to do, and the cells planned for it: the content of sweep.json."""
 
-import re
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from sweeper.config.settings import DeviceKind, Settings, Timing
-from sweeper.config.workload import Workload
-from sweeper.records.config.root import Condition
-from sweeper.records.config.setup import Setup
-from sweeper.records.machine import Machine
+from sweeper.config import DeviceKind, Settings, Timing, Workload
+from sweeper.records.choice import Choice, Move, Prepared
 
-FORMAT = 1
+FORMAT = 1  # of reports and winners
+FOLDER_FORMAT = 2  # of sweep.json and the cells' configs; `migrate` reads format 1
 REPEAT = "-again"  # ends the id of a deterministic cell's second run
 
 Role = Literal["reference", "yardstick", "baseline", "candidate", "twin", "control", "rematch", "repeat"]
 
 
-def group_of(override: str) -> str:
-    """`kernels`, for kernels=liger and +kernels.patch=fn alike."""
-    return re.split(r"[.=]", override.lstrip("+~"))[0]
-
-
-@dataclass
-class Choice:
-    """A setup, with the words that select it on a command line."""
-
-    setup: Setup
-    options: dict[str, str]
-    tweaks: list[str] = field(default_factory=list)  # overrides of single keys, such as kernels.patch=...
-    name: str | None = None
-    when: Condition | None = None
-    point: int = 0  # of the grid: a condition speaks of the named setup at the same point
-
-    @property
-    def overrides(self) -> list[str]:
-        return [f"{group}={option}" for group, option in self.options.items()] + self.tweaks
-
-
-@dataclass
-class Move:
-    """A change to some groups of a setup. `choice` holds the options that they take."""
-
-    groups: list[str]
-    choice: Choice
-
-
 @dataclass
 class SearchSpace:
-    moves: list[list[Move] | Literal["memory"]]  # in order, each in its forms
+    moves: list[list[Move] | Literal["memory"]]  # in order; each move lists its fallbacks
     budgets: list[Move]  # ascending
     minutes: float | None
 
@@ -65,45 +33,11 @@ class Request:
     control_of: str | None = None  # it has only controls, which are listed with the workload of this name
     on_cpu: Workload | None = None  # what to train in its place on a CPU
 
-
-@dataclass
-class ModelFacts:
-    """Of a user's own task, only the stamp and the last two are known."""
-
-    stamp: str  # changes when the weights, the config or the task's code do
-    folder: str | None = None  # where the weights are; none when they are seeded
-    parameters: int = 0
-    layers: int = 0
-    hidden: int = 0
-    vocabulary: int = 0
-    context: int | None = None
-    takes_sdpa: bool = True
-    linear_attention: bool = False
-    experts: bool = False
-    autograd: bool = True
-    unit: str = "tokens"
-
-
-@dataclass
-class Lengths:
-    """Of the examples."""
-
-    mean: float
-    longest: int
-
-
-@dataclass
-class Prepared:
-    """A workload whose model is fetched, whose data is tokenised, and whose defaults are filled in."""
-
-    id: str  # changes with anything that makes an earlier result stale
-    workload: Workload
-    model: ModelFacts
-    machine: Machine
-    examples: str  # their fingerprint
-    lengths: Lengths
-    notes: list[str]
-    preview: list[str] = field(default_factory=list)  # of the data, for a dry run
+    @property
+    def choices(self) -> list[Choice]:
+        """Every choice that it names, the search's moves included."""
+        moves = [move for forms in (self.search.moves if self.search else []) if forms != "memory" for move in forms]
+        return [self.baseline, *self.candidates, *self.controls, *(move.choice for move in moves)]
 
 
 @dataclass
@@ -115,9 +49,9 @@ class Cell:
     after: str | None = None  # the cell that its choice's condition speaks of
     parent: str | None = None  # the cell that a search moved on from
     give_up_s: float | None = None  # a search stops the cell if its first step takes longer
-    contenders: list[str] = field(default_factory=list)  # the cells that a rematch times again
-    park: bool = False  # they do not fit on the GPU together, so each waits for its turn in the host's memory
-    host_gb: float = 0  # what they hold of that together, for each device
+    contenders: list[str] = field(default_factory=list)  # the cells that a re-timing job times
+    park: bool = False  # they do not fit on the GPU together, so each is offloaded to the host between its turns
+    host_gb: float = 0  # the host memory that they need together, per device
 
     @property
     def competes(self) -> bool:
@@ -125,7 +59,7 @@ class Cell:
 
     @property
     def is_judged(self) -> bool:
-        """Whether it is held against the reference."""
+        """Whether it is compared with the reference."""
         return not {"reference", "rematch", "repeat"} & set(self.roles)
 
     @property
@@ -155,7 +89,7 @@ class Manifest:
     cwd: str  # the user's modules are imported from here
     settings: Settings
     studies: list[Study]
-    format: int = FORMAT
+    format: int = FOLDER_FORMAT
 
     @property
     def cells(self) -> list[Cell]:
@@ -169,7 +103,7 @@ class Cluster:
 
 
 @dataclass
-class Order:
+class PrepareRequest:
     """What the driver asks of the process that prepares workloads."""
 
     requests: list[Request]
@@ -189,3 +123,14 @@ class Job:
     cwd: str
     reference: str  # its cell's id
     attempt: int = 1
+
+
+def migrate(node: Any) -> Any:
+    """Upgrade the content of a sweep.json or a cell's config.yaml from format 1, which split a choice's overrides."""
+    if isinstance(node, list):
+        return list(map(migrate, node))
+    if not isinstance(node, dict):
+        return node
+    if isinstance(node.get("options"), dict) and isinstance(node.get("tweaks"), list) and "setup" in node:
+        return node | {"overrides": [f"{group}={name}" for group, name in node["options"].items()] + node["tweaks"]}
+    return {key: migrate(value) for key, value in node.items()}

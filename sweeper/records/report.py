@@ -3,11 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sweeper.config.settings import Check, DeviceKind, Select
-from sweeper.config.workload import Workload
-from sweeper.records.config.setup import Setup
-from sweeper.records.machine import Machine
-from sweeper.records.manifest import FORMAT, Lengths, Role
+from sweeper.config import Check, DeviceKind, Lengths, Machine, Select, Workload
+from sweeper.options.setup import Setup
+from sweeper.records.manifest import FORMAT, Role
 from sweeper.records.results import Fingerprints, Status
 
 Verdict = Literal["equivalent", "different", "unchecked"]

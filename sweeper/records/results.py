@@ -4,7 +4,7 @@ import signal
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sweeper.records.machine import Machine
+from sweeper.config import Machine
 
 Status = Literal[
     "ok", "unsupported", "oom", "timeout", "crashed", "cancelled", "preempted", "lost", "skipped", "pending"

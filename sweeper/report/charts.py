@@ -4,7 +4,8 @@ import math
 from html import escape
 from typing import Any
 
-from sweeper.records.report import CellReport, WorkloadChange, WorkloadReport
+from sweeper.records import CellReport, WorkloadReport
+from sweeper.records.report import WorkloadChange
 from sweeper.report import wording
 
 Figure = dict[str, Any]

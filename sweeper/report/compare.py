@@ -8,11 +8,9 @@ from sweeper.errors import BadInput
 from sweeper.judge import distances
 from sweeper.judge.results import StudyResults
 from sweeper.judge.study import judge
-from sweeper.records import files
-from sweeper.records.folder import Folder
-from sweeper.records.report import CellChange, CellReport, Difference, SweepChange, WorkloadChange, WorkloadReport
-from sweeper.records.sketches import Sketches
-from sweeper.report.gather import gather
+from sweeper.records import CellReport, Folder, Sketches, WorkloadReport, files
+from sweeper.records.report import CellChange, Difference, SweepChange, WorkloadChange
+from sweeper.report.outputs import gather
 from sweeper.report.wording import status_word
 
 

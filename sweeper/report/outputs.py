@@ -1,24 +1,51 @@
-"""Judge an output folder, and write report.json, report.csv, report.html and winner.yaml."""
+"""Join a folder's cells with their reference, judge them, and write the reports and the winner."""
 
 import csv
 import io
 import shlex
+from contextlib import suppress
+from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from sweeper.export import flags
+from sweeper.integrations import exports
+from sweeper.judge.distances import measure
+from sweeper.judge.results import StudyResults
 from sweeper.judge.study import judge
-from sweeper.records import files
-from sweeper.records.folder import Folder
-from sweeper.records.manifest import Manifest, Study
+from sweeper.records import Distances, Folder, Manifest, Sketches, Study, files
 from sweeper.records.report import CellReport, Report, Winner, WorkloadReport
 from sweeper.report import charts, wording
-from sweeper.report.gather import gather
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def gather(folder: Folder, study: Study) -> StudyResults:
+    """Read a study's results. Distances are cached in distances.json, so judging again reads no sketches."""
+    by_cell = {cell.id: result for cell in study.cells if (result := folder.cell(cell.id).read_result())}
+    results = StudyResults(study, by_cell, {})
+    reference = study.find("reference")
+    if not reference or not (truth := results.result(reference).fingerprints):
+        return results
+
+    ref_folder, read_once = folder.cell(reference.id), cache(Sketches.read)
+    for cell_id, result in by_cell.items():
+        own, own_folder = result.fingerprints, folder.cell(cell_id)
+        if cell_id == reference.id or not own or (own.weights, own.examples) != (truth.weights, truth.examples):
+            continue
+        between = [own.gradients, truth.gradients]
+        cached = files.read_if_there(own_folder.distances, Distances)
+        if not cached or cached.between != between:
+            cached = measure(Sketches.read(own_folder.sketches), read_once(ref_folder.sketches), between)
+            cached.later = measure(Sketches.read(own_folder.later_sketches), read_once(ref_folder.later_sketches), [])
+            for step in (cached, cached.later):
+                step.noise = [by_cell[reference.id].noise.get(name, 0) for name in step.names]
+            with suppress(OSError):  # a read-only folder can still be judged
+                files.write(own_folder.distances, cached)
+        results.distances[cell_id] = cached
+    return results
 
 
 def build(folder: Folder, manifest: Manifest) -> Report:
@@ -33,7 +60,7 @@ def build(folder: Folder, manifest: Manifest) -> Report:
     for workload in workloads:
         if workload.winner and settings.flags:
             choice = cells[workload.winner].choice
-            workload.flags = flags.for_script(settings.flags, choice.setup, choice.overrides)
+            workload.flags = exports.as_flags(settings.flags, choice.setup, choice.overrides)
     return Report(command=manifest.command, check=settings.check, select=settings.select, workloads=workloads)
 
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
-from sweeper.config.settings import Check
-from sweeper.records.report import CellChange, CellReport, Comparison, WorkloadChange, WorkloadReport
+from sweeper.config import Check
+from sweeper.records import CellReport, WorkloadReport
+from sweeper.records.report import CellChange, Comparison, WorkloadChange
 
 CHANGE_COLUMNS = ("setup", "tokens/s", "change (95% interval)", "peak GB", "grad distance", "verdict", "regression")
 

@@ -1,1 +1,1 @@
-"""The workers. Each is a fresh process that knows one job, and nothing of grids or schedulers."""
+"""The workers. Each is a fresh process that runs one job, and knows nothing of grids or schedulers."""

@@ -1,4 +1,4 @@
-"""Computing a step on which a cell is compared with the reference."""
+"""Computing the steps on which a cell is compared with the reference."""
 
 import math
 from collections import ChainMap
@@ -11,38 +11,43 @@ from typing import Any
 import numpy as np
 import torch
 
-from sweeper.records.sketches import BUCKETS, Sketches, Vector
-from sweeper.setups.language import CausalLM
+from sweeper.kernels import noise
+from sweeper.kernels.varlen import CUDNN_SHORTEST
+from sweeper.records import BUCKETS, Example, Sketches, Vector
 from sweeper.worker.routing import Routing
 from sweeper.worker.sketch import sketch
 from sweeper.worker.training import MicroBatch, Training, terms_of
-from sweeper.workloads import noise
+from sweeper.workloads.applied import AppliedSetup
 
 RANDOMNESS = ("dropout", "pdrop", "layerdrop", "jitter")
 SMALLEST_LOSS_SCALE = 1.0
+# Of the examples in the leak test: long enough for every kernel to take part, and no multiple of any tile size.
+LEAK_LENGTHS = (CUDNN_SHORTEST + 53, 149, 67)
+# Without a leak, a neighbour is computed from the same numbers in the same order. But an expert's batch changes with
+# the other examples' routing, and with it the rounding: so many epsilons are allowed there.
+LEAK_TOLERANCE, EXPERTS_EPSILONS = 1e-7, 4
 
 
 def checked_step(
     training: Training, examples: list[Any], routing: Routing | None = None, name: str = "", fill_tokens: int = 0
 ) -> Sketches:
-    """The step goes through the setup's own batching and loss scaling. Its gradient is left in the weights.
+    """Run a step through the setup's own batching and loss scaling, and sketch it. Its gradient stays in the weights.
 
-    With `fill_tokens`, its examples are repeated until they fill a micro-batch to the brim, as one of a long run
-    will. The mean of the copies is the mean of the examples, so the reference needs none.
+    With `fill_tokens`, the examples are repeated until they fill a micro-batch, as a long run's will. The mean over
+    the copies is the mean over the examples, so the reference needs no copies.
     """
-    step = examples * training.recipe.copies_to_fill(examples, fill_tokens) if fill_tokens else examples
-    watch = partial(
-        _Watched, training, examples, training.split(step, bool(fill_tokens)), terms_of(step), routing, name
-    )
-    with without_dropout(training.recipe.model):
-        watched = watch()
+    step = examples * training.applied.copies_to_fill(examples, fill_tokens) if fill_tokens else examples
+    batches = training.split(step, fill=bool(fill_tokens))
+    record = partial(_RecordedPass, training, examples, batches, terms_of(step), routing, name)
+    with without_dropout(training.applied.model):
+        recorded = record()
         while _overflowed(training):
             training.discard()  # which halves the scale, as in any fp16 run
-            watched = watch()
+            recorded = record()
 
     gradients = training.gradients()
     sizes = {name: tensor.numel() for name, tensor in {**training.weights, **gradients}.items()}
-    losses, terms, outputs = zip(*training.gather((watched.loss, watched.terms, watched.outputs)), strict=True)
+    losses, terms, outputs = zip(*training.gather((recorded.loss, recorded.terms, recorded.outputs)), strict=True)
     in_order = range(len(examples))
     by_layer = zip(*(ChainMap(*outputs).get(index, ()) for index in in_order), strict=True)
     return Sketches(
@@ -58,20 +63,43 @@ def checked_step(
 
 
 def rounding_noise(training: Training, examples: list[Any], sketches: Sketches) -> dict[str, float]:
-    """How much of each gradient is rounding, as a share of the whole gradient's norm.
+    """How much of each gradient is rounding noise, as a share of the whole gradient's norm.
 
     The step is taken again with a third of the loss, which changes every rounding of the backward pass and no maths.
     """
     training.discard()
-    with without_dropout(training.recipe.model):
+    with without_dropout(training.applied.model):
         list(training.each_backward(training.split(examples), 3 * terms_of(examples)))
     whole = math.hypot(*(np.linalg.norm(gradient) for gradient in sketches.gradients.values())) or 1
     gaps = {name: 3 * sketch(name, third) - sketches.gradients[name] for name, third in training.gradients().items()}
     return {name: float(np.nan_to_num(np.linalg.norm(gap) / whole)) for name, gap in gaps.items()}
 
 
-class _Watched:
-    """One pass over a step, with what it shows of each example, however the examples were batched."""
+def packing_leak(applied: AppliedSetup, examples: list[Example], has_experts: bool) -> str | None:
+    """Change each example of a packed row in turn, on the cell's own kernels, and say if another's losses move."""
+
+    def losses(row: list[Example]) -> tuple[torch.Tensor, ...]:
+        with without_dropout(applied.model):  # with gradients on, or compiled layers would run other code
+            terms = applied.loss(row, 1, detailed=True).terms
+        assert terms is not None
+        return terms.split([example.labels for example in row])
+
+    longest_first = sorted(examples, key=len, reverse=True)
+    row = [Example.all_labelled(each.ids[:length]) for each, length in zip(longest_first, LEAK_LENGTHS, strict=False)]
+    rounding = EXPERTS_EPSILONS * torch.finfo(applied.setup.precision.torch_dtype).eps
+    before = losses(row)
+    for changed, example in enumerate(row):
+        other = Example((example.ids + 1) % (example.ids.max() + 2) // 2, example.labelled)
+        after = losses([*row[:changed], other, *row[changed + 1 :]])
+        for index, (was, now) in enumerate(zip(before, after, strict=True)):
+            moved = ((now - was).norm() / was.norm()).item()
+            if index != changed and moved > (rounding if has_experts else LEAK_TOLERANCE):
+                return f"packed examples leak: changing one moved its neighbour's losses by {moved:.2g}"
+    return None
+
+
+class _RecordedPass:
+    """One pass over a step, with each example's losses and layer outputs, however the examples were batched."""
 
     def __init__(
         self,
@@ -82,45 +110,46 @@ class _Watched:
         routing: Routing | None,
         name: str,
     ) -> None:
-        self.recipe = recipe = training.recipe
+        self.applied = applied = training.applied
         self.loss = 0.0
         self.terms: dict[int, Vector] = {}  # by the example's place in the step
-        self.outputs: dict[int, Vector] = {}  # a row for each layer, with one number a token
+        self.outputs: dict[int, Vector] = {}  # one row per layer, with one number per token
         self._places = {example: index for index, example in enumerate(examples)}
         self._seen: list[torch.Tensor] = []
         starts = dict(zip(examples, accumulate(map(len, examples), initial=0), strict=False))
 
         def before(batch: list[Any]) -> None:
-            if routing and isinstance(recipe.task, CausalLM):
+            if routing and (rows := applied.task.token_positions(batch)) is not None:
                 places = np.concatenate([starts[example] + np.arange(len(example)) for example in batch])
-                routing.expect(name, sum(map(len, examples)), places, recipe.task.real_rows(batch))
+                routing.expect(name, sum(map(len, examples)), places, rows)
 
         with ExitStack() as stack:
-            layers = recipe.task.layers(recipe.model) if isinstance(recipe.task, CausalLM) else []
+            layers = [] if applied.task.token_positions(examples) is None else applied.layers
             self._depth = len(layers)
             for layer in layers:
-                stack.enter_context(layer.register_forward_hook(self._see))
-            stack.callback(setattr, recipe.stand_ins, "watching", False)
+                stack.enter_context(layer.register_forward_hook(self._project))
+            stack.callback(setattr, applied.checks, "recording", False)
             if routing:
                 stack.callback(setattr, routing, "batch", None)
-            recipe.stand_ins.watching = True
+            applied.checks.recording = True
             for batch, loss in training.each_backward(batches, terms, True, before):
                 self.loss += loss.share.item()
-                self._file(batch, loss.terms)
-                recipe.stand_ins.compare()
+                self._store(batch, loss.terms)
+                applied.checks.compare()
 
-    def _see(self, layer: Any, args: Any, output: Any) -> None:
+    def _project(self, layer: Any, args: Any, output: Any) -> None:
         if len(self._seen) == self._depth:  # transformers' checkpointing calls hooks again
             return
         hidden = (output[0] if isinstance(output, tuple) else output).detach()
         self._seen.append((hidden * _direction(hidden.shape[-1:], hidden.device)).sum(-1).flatten())
 
-    def _file(self, batch: list[Any], terms: torch.Tensor | None) -> None:
+    def _store(self, batch: list[Any], terms: torch.Tensor | None) -> None:
         places = [self._places[example] for example in batch]
         parts = [torch.zeros(0)] * len(batch) if terms is None else terms.float().cpu().split([e.labels for e in batch])
         self.terms.update(zip(places, (part.numpy() for part in parts), strict=True))
-        if isinstance(task := self.recipe.task, CausalLM) and self._seen:
-            layers = torch.stack(self._seen).cpu()[:, task.real_rows(batch)].split(list(map(len, batch)), dim=1)
+        if self._seen:
+            rows = self.applied.task.token_positions(batch)
+            layers = torch.stack(self._seen).cpu()[:, rows].split(list(map(len, batch)), dim=1)
             self.outputs.update(zip(places, (part.numpy() for part in layers), strict=True))
         self._seen.clear()
 
@@ -132,7 +161,7 @@ def _direction(shape: torch.Size, device: torch.device) -> torch.Tensor:
 
 @contextmanager
 def without_dropout(model: Any) -> Iterator[None]:
-    """`eval()` would do more than this: some layers take another path under it."""
+    """Set every dropout rate to zero. `eval()` would do more than that: some layers take another path under it."""
     configs = [model.config.get_text_config()] if hasattr(getattr(model, "config", None), "get_text_config") else []
     rates = [
         (owner, name, value)

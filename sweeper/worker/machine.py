@@ -10,10 +10,9 @@ from pathlib import Path
 import psutil
 
 from sweeper import __version__
-from sweeper.config.settings import DeviceKind
+from sweeper.config import DeviceKind, Machine
 from sweeper.errors import BadInput
-from sweeper.records.machine import Machine
-from sweeper.records.manifest import Job
+from sweeper.records import Job
 
 LIBRARIES = ("torch", "transformers", "peft", "triton", "liger-kernel", "fla-core", "torchao", "flash-attn")
 

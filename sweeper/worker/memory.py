@@ -9,15 +9,13 @@ from pathlib import Path
 import psutil
 import torch
 
-from sweeper.records.examples import Example
-from sweeper.records.results import Memory
+from sweeper.records import Example, Memory
 from sweeper.worker.training import Training
 
 
 def run_worst_batches(training: Training, lengths: list[Example], step_tokens: int) -> None:
-    """A long run meets these sooner or later; the few timed steps may not."""
-    recipe = training.recipe
-    batches = recipe.worst_batches(lengths, step_tokens)
+    """Run the micro-batches that need most memory. A long run meets them sooner or later; the timed steps may not."""
+    batches = training.applied.worst_batches(lengths, step_tokens)
     # The shortest goes first, so that the others meet gradients that are already there.
     training.backward([lengths[:1], *batches])
     training.discard()  # every cell must go on from the same weights

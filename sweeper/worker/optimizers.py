@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from sweeper.config.workload import Optimizer, OptimizerKind
+from sweeper.config import Optimizer, OptimizerKind
 from sweeper.errors import BadInput, Unsupported, summary
-from sweeper.setups.user_code import resolve
+from sweeper.user_code import resolve
 
-NOT_FOR_MUON = ("embed", "wte", "wpe", "head")  # tables and heads, by these words in their names
+NOT_FOR_MUON = ("embed", "wte", "wpe", "head")  # embeddings and heads, by these words in their names
 
 
 def make_optimizers(
-    weights: Mapping[str, torch.Tensor], settings: Optimizer, fused: bool = False, shared_out: bool = False
+    weights: Mapping[str, torch.Tensor], settings: Optimizer, fused: bool = False, sharded: bool = False
 ) -> list[torch.optim.Optimizer]:
     groups: dict[Any, list[torch.Tensor]] = {}
     for name, weight in weights.items():
@@ -26,15 +26,14 @@ def make_optimizers(
     optimizers = []
     for kind, tensors in groups.items():
         keywords: dict[str, Any] = {"lr": settings.lr}
-        keywords |= (
-            {"weight_decay": settings.weight_decay} if settings.weight_decay or _takes(kind, "weight_decay") else {}
-        )
+        if settings.weight_decay or _takes(kind, "weight_decay"):
+            keywords["weight_decay"] = settings.weight_decay
         keywords |= {"fused": True} if fused and _takes(kind, "fused") else {}
         if kind is torch.optim.Muon:  # so that one learning rate serves both it and AdamW
             keywords["adjust_lr_fn"] = "match_rms_adamw"
         if kind is torch.optim.Muon or settings.kind is not OptimizerKind.muon:
             keywords |= settings.args
-        if shared_out:
+        if sharded:
             from torch.distributed.optim import ZeroRedundancyOptimizer
 
             kind = partial(ZeroRedundancyOptimizer, optimizer_class=kind)

@@ -12,34 +12,26 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from sweeper.config.settings import DeviceKind
-from sweeper.config.workload import Workload
+from sweeper import user_code
+from sweeper.config import DeviceKind, Lengths, Machine, ModelFacts, Workload
 from sweeper.data import dataset
 from sweeper.data.steps import make_steps
 from sweeper.errors import BadInput, summary
-from sweeper.records import files
-from sweeper.records.examples import fingerprint
-from sweeper.records.folder import Folder
-from sweeper.records.machine import Machine
-from sweeper.records.manifest import Lengths, ModelFacts, Order, Prepared, Request
-from sweeper.setups import user_code
+from sweeper.records import Folder, Prepared, PrepareRequest, Request, files, fingerprint
 from sweeper.worker import machine as machines
-from sweeper.worker.process import enter, leave, quick_imports
-from sweeper.workloads.fetch import fetch
+from sweeper.worker.process import enter_cwd, exit_now, quick_imports
 
 STEP_TOKENS = {DeviceKind.cuda: 32_768, DeviceKind.cpu: 1_024}
 TIMED_STEPS = {DeviceKind.cuda: 4, DeviceKind.cpu: 2}
 DRIVER_ONLY = ("cli.py", "commands", "judge", "launch", "plan", "report")  # a change there leaves results valid
 
 
-def prepare_all(order: Order, folder: Folder) -> list[Prepared]:
+def prepare_all(order: PrepareRequest, folder: Folder) -> list[Prepared]:
     # All that needs no torch comes first, so that most bad input is refused at once.
     inputs = [_find(request.workload, order) for request in order.requests]
-    choices = [c for request in order.requests for c in (request.baseline, *request.candidates, *request.controls)]
-    patches = sorted({choice.setup.kernels.patch for choice in choices if choice.setup.kernels.patch})
-    # A job's set-up lines may be what puts the user's code within reach.
-    for patch in [] if order.settings.launcher.setup else patches:
-        user_code.require_package(patch)
+    named = sorted({name for each in order.requests for choice in each.choices for name in choice.setup.user_code})
+    for name in [] if order.settings.launcher.setup else named:  # a job's set-up lines may make them importable
+        user_code.require_package(name)
 
     prepared = []
     with quick_imports():
@@ -48,30 +40,33 @@ def prepare_all(order: Order, folder: Folder) -> list[Prepared]:
             workload = request.workload
             if request.on_cpu and machine.kind is DeviceKind.cpu:
                 workload, found = request.on_cpu, _find(request.on_cpu, order)
-            material = _language_model(workload, *found) if found else _own_task(workload, request)
-            prepared.append(_prepare(workload, material, machine, order, folder))
-    for patch in [] if order.cluster else patches:
-        user_code.resolve(patch)
+            loaded = _language_model(workload, *found) if found else _own_task(workload, request)
+            prepared.append(_prepare(workload, loaded, machine, order, folder))
+            _ask_plugins(request, prepared[-1])
+    for name in [] if order.cluster else named:
+        user_code.resolve(name)
     return prepared
 
 
 @dataclass
-class _Material:
+class _Loaded:
     facts: ModelFacts
     data: dataset.Dataset
-    finish: Callable[[list[Any]], list[Any]] = list  # is given the examples that steps use
+    finish: Callable[[list[Any]], list[Any]] = list  # completes the examples that the steps use
 
 
-def _find(workload: Workload, order: Order) -> tuple[dataset.Source, Path | None] | None:
+def _find(workload: Workload, order: PrepareRequest) -> tuple[dataset.Source, Path | None] | None:
     if workload.own_task:
         user_code.require_package(workload.own_task)
         return None
-    if stray := workload.task.keys() - {"_target_"}:
-        raise BadInput(f"task.{min(stray)} is a keyword of a task of your own, and task._target_ names none.")
+    from sweeper.workloads.fetch import fetch
+
+    if extra := workload.task.keys() - {"_target_"}:
+        raise BadInput(f"task.{min(extra)} is a keyword of a task of your own, and task._target_ names none.")
     return dataset.read(workload.data, workload.seed), fetch(workload.model, order.presets, weights=not order.dry_run)
 
 
-def _machine(order: Order) -> Machine:
+def _machine(order: PrepareRequest) -> Machine:
     if order.cluster:
         machine = machines.describe_software(order.cluster.kind, order.cwd)
     else:
@@ -83,25 +78,25 @@ def _machine(order: Order) -> Machine:
     return machine
 
 
-def _language_model(workload: Workload, source: dataset.Source, model: Path | None) -> _Material:
-    from sweeper.workloads.inspect import inspect_model, load_tokenizer
+def _language_model(workload: Workload, source: dataset.Source, model: Path | None) -> _Loaded:
+    from sweeper.workloads.model import inspect_model, load_tokenizer
 
     facts = inspect_model(workload, model)
     tokenizer = load_tokenizer(workload, model) if source.needs_tokenizer else None
     data = dataset.encode(source, workload, tokenizer, facts.vocabulary, facts.context)
     if model is None:
         data.notes.append("The weights are random, which can hide faults that a pretrained model would show.")
-    return _Material(facts, data)
+    return _Loaded(facts, data)
 
 
-def _own_task(workload: Workload, request: Request) -> _Material:
-    from sweeper.workloads import own
+def _own_task(workload: Workload, request: Request) -> _Loaded:
+    from sweeper.workloads.task import digested, items_of, make_task
 
     assert workload.own_task
     kind = user_code.resolve(workload.own_task)
     try:
-        task = own.make_task(kind, workload, request.baseline.setup.knobs)
-        items: list[Any] = own.items_of(task, workload.seed)
+        task = make_task(kind, workload, request.baseline.setup.knobs)
+        items: list[Any] = items_of(task, workload.seed)
         for choice in request.candidates:
             inspect.signature(kind).bind_partial(**choice.setup.knobs)
     except BadInput:
@@ -111,30 +106,34 @@ def _own_task(workload: Workload, request: Request) -> _Material:
     stamp = files.file_digest(Path(inspect.getfile(kind))) or ""
     facts = ModelFacts(stamp, autograd=task.has_autograd, unit=task.unit)
     preview = [f"{len(items):,} examples of {min(map(len, items)):,} to {max(map(len, items)):,} {task.unit}."]
-    return _Material(facts, dataset.Dataset(items, [], [], preview), partial(own.digested, task))
+    return _Loaded(facts, dataset.Dataset(items, [], [], preview), partial(digested, task))
 
 
-def _prepare(workload: Workload, material: _Material, machine: Machine, order: Order, folder: Folder) -> Prepared:
+def _prepare(workload: Workload, loaded: _Loaded, machine: Machine, order: PrepareRequest, folder: Folder) -> Prepared:
     _try_optimizer(workload)
-    data, given = material.data, workload.step_tokens
+    data, given = loaded.data, workload.step_tokens
     step_tokens = max(1, given // workload.shrink) if given else STEP_TOKENS[machine.kind]
-    steps = make_steps(
-        data.shuffled, data.longest, step_tokens, order.settings.timing.steps or TIMED_STEPS[machine.kind]
-    )
+    timed_steps = order.settings.timing.steps or TIMED_STEPS[machine.kind]
+    steps = make_steps(data.shuffled, data.longest, step_tokens, timed_steps)
 
     workload = replace(workload, step_tokens=step_tokens)
     used = steps.check, steps.later, steps.lengths, *steps.timed
-    examples = files.digest([fingerprint(material.finish(step)) for step in used])
+    examples = files.digest([fingerprint(loaded.finish(step)) for step in used])
     place = machine.kind, machine.device, machine.driver, machine.versions, order.cluster, order.settings.memory_cap_gb
-    identity = files.digest(workload, material.facts, examples, place, source_digest(Path(__file__).parents[1]))[:10]
+    identity = files.digest(workload, loaded.facts, examples, place, source_digest(Path(__file__).parents[1]))[:10]
     lengths = Lengths(fmean(map(len, data.shuffled)), len(steps.lengths[-1]))
     folder.write_steps(identity, steps)
     notes = list(data.notes)
-    if material.facts.linear_attention and machine.kind is DeviceKind.cuda and "fla-core" not in machine.versions:
-        notes.append(
-            "Linear attention will run in plain torch, which is slow. For fla's kernels, install sweeper[fla]."
-        )
-    return Prepared(identity, workload, material.facts, machine, examples, lengths, notes, data.preview)
+    if loaded.facts.linear_attention and machine.kind is DeviceKind.cuda and "fla-core" not in machine.versions:
+        notes.append("Linear attention will run in plain torch, which is slow. To speed it up, install sweeper[fla].")
+    return Prepared(identity, workload, loaded.facts, machine, examples, lengths, notes, data.preview)
+
+
+def _ask_plugins(request: Request, prepared: Prepared) -> None:
+    """Record the answers of the user's own options, each beside the baseline's other options."""
+    context = prepared.context(request.baseline.resolved(prepared).setup)
+    plugins = {plugin.key: plugin for choice in request.choices for plugin in choice.setup.plugins.values()}
+    prepared.plugins = {key: plugin.with_answers(context, prepared.lengths) for key, plugin in plugins.items()}
 
 
 def _try_optimizer(workload: Workload) -> None:
@@ -153,13 +152,13 @@ def source_digest(package: Path) -> str:
 
 
 def main(order_path: str, reply_path: str, folder: str) -> None:
-    order = files.read(Path(order_path), Order)
-    enter(order.cwd)
+    order = files.read(Path(order_path), PrepareRequest)
+    enter_cwd(order.cwd)
     try:
         files.write(Path(reply_path), prepare_all(order, Folder(Path(folder))))
     except BadInput as error:
         files.write(Path(reply_path), str(error))
-    leave()
+    exit_now()
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""In a mixture of experts, rounding flips close choices, and one flip outweighs any fault that we look for.
+"""Replaying the reference's expert routing, where a cell's own scores are as good as tied.
 
-So the reference records its choices, and the other cells adopt them where their own scores are as good as tied.
+Rounding flips close choices, and one flip changes the gradient more than any fault that we look for.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,32 +13,29 @@ import torch
 from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
 
-from sweeper.records.config.setup import Precision
+from sweeper.models.structure import expert_blocks
 
 # A tie, as a share of the range of a token's scores. A router that is wrong by more is still seen.
 EXACT_TIE, ROUNDED_TIE = 1e-3, 0.25
 
-Choices = dict[str, NDArray[np.int16]]  # by step and by call of topk: one row a token of the step
+Choices = dict[str, NDArray[np.int16]]  # by step and by call of topk: one row per token of the step
 
 
 class Routing:
-    def __init__(self, model: Any, precision: Precision, recorded: Choices | None) -> None:
+    def __init__(self, model: Any, exact: bool, recorded: Choices | None) -> None:
         """Without `recorded`, this is the reference, which records."""
         self.recording, self.choices = recorded is None, recorded or {}
-        self.tie = EXACT_TIE if precision.exact else ROUNDED_TIE
+        self.tie = EXACT_TIE if exact else ROUNDED_TIE
         self.batch: tuple[str, int, NDArray[np.int64], NDArray[np.int64]] | None = None
-        for name, block in model.named_modules():
-            if "experts" in dict(block.named_children()):
-                block.forward = torch.compiler.disable(partial(self._forward, name, block.forward))
+        for name, block in expert_blocks(model).items():
+            block.forward = torch.compiler.disable(partial(self._forward, name, block.forward))
 
     def expect(self, step: str, step_tokens: int, places: NDArray[np.int64], rows: NDArray[np.int64]) -> None:
         """The coming micro-batch holds the step's tokens `places` in its `rows`."""
         self.batch = step, step_tokens, places, rows
 
     def _forward(self, name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not self.batch:
-            return forward(*args, **kwargs)
-        with _OnTopk(partial(self._choose, name)):
+        with _OnTopk(partial(self._choose, name)) if self.batch else nullcontext():
             return forward(*args, **kwargs)
 
     def _choose(self, name: str, call: int, scores: torch.Tensor, own: torch.Tensor) -> torch.Tensor:

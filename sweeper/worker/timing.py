@@ -1,49 +1,55 @@
-"""Timing whole optimizer steps, and watching that they train."""
+"""Timing whole optimizer steps, in a cell or in its turn of a re-timing job, and watching that they train."""
 
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property, partial
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from sweeper.config.settings import Timing
-from sweeper.records.results import Speed
-from sweeper.worker.crowding import Crowding
-from sweeper.worker.training import Training, Vitals
+from sweeper.config import Timing
+from sweeper.options.compile import graph_count
+from sweeper.records import Job, Result, Speed
+from sweeper.worker.build import build
+from sweeper.worker.process import Rank
+from sweeper.worker.training import StepMetrics, Training, init_process_group
+
+CONTENDED = 0.2  # of the time; three busy threads on two cores each wait for a third of it
 
 
 class Stopwatch:
     def __init__(self, training: Training) -> None:
         self.training = training
-        self.vitals: list[Vitals] = []
-        self.warm_up = 0  # how many of the steps so far it took
-        self.late_graphs = 0  # compiled after it
+        self.metrics: list[StepMetrics] = []
+        self.warm_up = 0  # the number of warm-up steps
+        self.late_graphs = 0  # compiled after the warm-up
 
     def measure(
         self, steps: list[list[Any]], timing: Timing, announce: Callable[[str], object], give_up_s: float | None = None
     ) -> Speed:
-        """The warm-up is a pass over the very same steps: each new shape can set off compilation or tuning."""
-        recipe = self.training.recipe
+        """Time whole passes over the steps, after one to warm up: each new shape can set off compilation or tuning."""
         announce("warming up")
         first_pass = self.time(steps[:1])
-        if hopeless := bool(give_up_s and first_pass[0] > give_up_s and self._again(steps[0]) > give_up_s):
+        if too_slow := bool(give_up_s and first_pass[0] > give_up_s and self._again(steps[0]) > give_up_s):
             steps = steps[:1]
         first_pass += self.time(steps[1:])
-        self.warm_up, graphs = len(self.vitals), recipe.compiler.graphs if recipe.compiler else 0
+        self.warm_up, graphs = len(self.metrics), graph_count()
 
         step_tokens = [sum(map(len, step)) for step in steps]
-        computed = sum(recipe.tokens(batch) for step in steps for batch in self.training.split(step))
+        computed = sum(self.training.applied.tokens(batch) for step in steps for batch in self.training.split(step))
         padding = 1 - sum(step_tokens) / sum(self.training.gather(computed))
-        speed = Speed(step_tokens, first_pass, [], padding, stopped_early=hopeless)
-        crowding = Crowding()
-        while len(speed.passes_s) < timing.passes or (speed.timed_s < timing.seconds and not hopeless):
+        speed = Speed(step_tokens, first_pass, [], padding, stopped_early=too_slow)
+        contention = CpuContention()
+        while len(speed.passes_s) < timing.passes or (speed.timed_s < timing.seconds and not too_slow):
             announce(f"timing pass {len(speed.passes_s) + 1}")
             speed.passes_s.append(self.time(steps))
-        speed.crowded = any(self.training.gather(crowding.seen()))
-        self.late_graphs = recipe.compiler.graphs - graphs if recipe.compiler else 0
-        losses = (vitals.loss.item() for vitals in self.vitals[: len(steps) * (1 if hopeless else 1 + timing.passes)])
+        speed.crowded = any(self.training.gather(contention.seen()))
+        self.late_graphs = graph_count() - graphs
+        losses = (each.loss.item() for each in self.metrics[: len(steps) * (1 if too_slow else 1 + timing.passes)])
         speed.losses = list(takewhile(math.isfinite, losses))
         return speed
 
@@ -51,29 +57,98 @@ class Stopwatch:
         seconds = []
         for step in steps:
             start = self._clock()
-            self.vitals.append(self.training.step(step))
+            self.metrics.append(self.training.step(step))
             seconds.append(self._clock() - start)
         # Several processes wait for the slowest, and must all come to the same decisions.
         return [max(each) for each in zip(*self.training.gather(seconds), strict=True)]
 
     def fault(self) -> str | None:
         scaled = self.training.scaler.is_enabled()
-        for index, vitals in enumerate(self.vitals):
-            if not vitals.loss.isfinite():
+        for index, metrics in enumerate(self.metrics):
+            if not metrics.loss.isfinite():
                 return f"the loss is NaN or inf in timed step {index + 1}"
-            if not vitals.grad_norm.isfinite() and not scaled:
+            if not metrics.grad_norm.isfinite() and not scaled:
                 return f"the gradient's norm is NaN or inf in timed step {index + 1}"
-            if not vitals.grad_norm.isfinite() and index >= self.warm_up:
+            if not metrics.grad_norm.isfinite() and index >= self.warm_up:
                 return f"fp16 overflowed and skipped timed step {index + 1}, after its loss scale had settled"
         return None
 
     def _again(self, step: list[Any]) -> float:
-        """Left out of the vitals, which are compared step by step with the baseline's."""
+        """Time a step once more. It is left out of the metrics, which are compared step by step with the baseline's."""
         (seconds,) = self.time([step])
-        self.vitals.pop()
+        self.metrics.pop()
         return seconds
 
     def _clock(self) -> float:
-        if self.training.recipe.device.type == "cuda":
+        if self.training.applied.device.type == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter()
+
+
+class CpuContention:
+    """Whether other work has taken this process's cores. torch's threads wait for each other, so it can cost 8x."""
+
+    def __init__(self) -> None:
+        self._start, self._before = time.monotonic(), _waited_s()
+
+    def seen(self) -> bool:
+        waits = [seconds - self._before.get(thread, 0) for thread, seconds in _waited_s().items()]
+        return max(waits, default=0) > CONTENDED * (time.monotonic() - self._start)
+
+
+def _waited_s() -> dict[str, float]:
+    """How long each thread has been ready to run, and had no core. Empty if the kernel does not count that."""
+    waits = {}
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(FileNotFoundError, ProcessLookupError):  # the thread has just ended
+            waits[path.parent.name] = int(path.read_text().split()[1]) / 1e9
+    return waits
+
+
+class RetimedCell:
+    """One process of one cell in a re-timing job."""
+
+    def __init__(self, job: Job, steps: list[list[Any]], rank: Rank, offload: bool) -> None:
+        """With `offload`, it waits for its turns in the host's memory."""
+        self.job, self.steps, self.rank, self.offload = job, steps, rank, offload
+        self.on_host = False
+
+    @cached_property
+    def stopwatch(self) -> Stopwatch:
+        """Built in the first turn, so that no two cells fill the device at once."""
+        if self.job.cell.choice.setup.parallel.active:
+            init_process_group(self.rank, self.job.prepared.machine.kind)
+        stopwatch = Stopwatch(build(self.job)[0])
+        stopwatch.time(self.steps)
+        return stopwatch
+
+    @cached_property
+    def host_copies(self) -> list[tuple[torch.UntypedStorage, torch.UntypedStorage]]:
+        """Each storage with a pinned host buffer, which is kept: fresh pages would take seconds per turn."""
+        training = self.stopwatch.training
+        allocate = partial(torch.empty, dtype=torch.uint8, pin_memory=training.applied.device.type == "cuda")
+        return [(storage, allocate(storage.nbytes()).untyped_storage()) for storage in _storages(training)]
+
+    def take_turn(self, indices: range) -> Result:
+        stopwatch, steps = self.stopwatch, [self.steps[index % len(self.steps)] for index in indices]
+        for storage, host_copy in self.host_copies if self.on_host else ():
+            storage.resize_(host_copy.nbytes())
+            storage.copy_(host_copy)
+        if stopwatch.training.applied.device.type == "cuda":
+            stopwatch.time(steps[:1])  # refills the allocator's cache
+        seconds = sum(stopwatch.time(steps))
+        # The tensors stay and their storage goes: DDP would lose its hooks on a weight that changed device.
+        for storage, host_copy in self.host_copies if self.offload else ():
+            host_copy.copy_(storage)
+            storage.resize_(0)
+        self.on_host = self.offload
+        torch.cuda.empty_cache()
+        return Result("ok", total_s=seconds)
+
+
+def _storages(training: Training) -> list[torch.UntypedStorage]:
+    """The storages of the weights and the optimizers' moments. ZeRO keeps those in an inner optimizer."""
+    states = (state for each in training.optimizers for state in getattr(each, "optim", each).state.values())
+    moments = [value for state in states for value in state.values() if getattr(value, "ndim", 0)]
+    storages = (tensor.untyped_storage() for tensor in (*training.applied.model.parameters(), *moments))
+    return list({storage.data_ptr(): storage for storage in storages}.values())

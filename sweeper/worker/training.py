@@ -1,18 +1,20 @@
-"""The training step that is both checked and timed."""
+"""The training step that is both checked and timed, on one process or on several."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from sweeper.config.workload import Optimizer
-from sweeper.records.config.setup import Strategy
-from sweeper.setups import precision
-from sweeper.setups.recipe import Recipe, backward_on_this_thread
+from sweeper.config import DeviceKind, Optimizer
+from sweeper.errors import Unsupported
+from sweeper.options.budget import balance
 from sweeper.worker.optimizers import make_optimizers
-from sweeper.workloads.adapter import trainable
+from sweeper.worker.process import Rank
+from sweeper.workloads.applied import AppliedSetup, backward_on_this_thread
 from sweeper.workloads.task import Loss
 
 T = TypeVar("T")
@@ -20,33 +22,30 @@ MicroBatch = list[Any]
 
 
 @dataclass
-class Vitals:
-    """Left on the device: reading them would make the next step wait."""
+class StepMetrics:
+    """They stay on the device: reading them would make the next step wait."""
 
     loss: Tensor
     grad_norm: Tensor
 
 
 class Training:
-    leads = True  # whether this process is the one that writes the cell's files
-
-    def __init__(self, recipe: Recipe, settings: Optimizer) -> None:
-        self.recipe, self.settings = recipe, settings
-        self.weights = trainable(recipe.model) if recipe.task.has_autograd else {}
-        shared_out = recipe.setup.parallel.strategy is Strategy.zero
-        self.optimizers = make_optimizers(self.weights, settings, recipe.setup.fusion.optimizer, shared_out)
-        self.scaler = precision.loss_scaler(recipe.setup.precision, recipe.device)
+    def __init__(self, applied: AppliedSetup, settings: Optimizer) -> None:
+        self.applied, self.settings, self.scaler = applied, settings, applied.scaler
+        self.weights = trainable(applied.model) if applied.has_autograd else {}
+        self.optimizers = make_optimizers(self.weights, settings, applied.fused_optimizer, applied.sharded_optimizer)
+        self.is_main_rank = not applied.ddp or dist.get_rank() == 0  # it writes the cell's files
         self._unscaled = False
 
-    def step(self, examples: list[Any]) -> Vitals:
+    def step(self, examples: list[Any]) -> StepMetrics:
         shares = [loss.share for _, loss in self.each_backward(self.split(examples), terms_of(examples))]
         norm = self.clip()
         self.update()
-        return Vitals(torch.stack(shares).sum(), norm)
+        return StepMetrics(torch.stack(shares).sum(), norm)
 
-    def split(self, examples: list[Any], brimful: bool = False) -> list[MicroBatch]:
+    def split(self, examples: list[Any], fill: bool = False) -> list[MicroBatch]:
         """This process's micro-batches of a step."""
-        return self.recipe.split(examples, brimful)
+        return self.applied.split(examples, fill)
 
     def backward(self, batches: list[MicroBatch]) -> list[tuple[MicroBatch, Loss]]:
         return list(self.each_backward(batches, sum(map(terms_of, batches))))
@@ -58,7 +57,7 @@ class Training:
         detailed: bool = False,
         before: Callable[[MicroBatch], object] = len,
     ) -> Iterator[tuple[MicroBatch, Loss]]:
-        """Leave the gradient of the mean over `terms` in the weights."""
+        """Yield each micro-batch's loss, and leave the gradient of the mean over `terms` in the weights."""
         for index, batch in enumerate(batches):
             before(batch)
             loss = self._backward(batch, terms, detailed, last=index == len(batches) - 1)
@@ -68,7 +67,7 @@ class Training:
             self._unscaled = True
 
     def clip(self) -> Tensor:
-        """Returns the gradient's norm before."""
+        """Clip the gradient, and return its norm before clipping."""
         return torch.nn.utils.clip_grad_norm_(self.weights.values(), self.settings.clip)
 
     def update(self) -> None:
@@ -88,12 +87,12 @@ class Training:
         return {name: weight.grad for name, weight in self.weights.items() if weight.grad is not None}
 
     def gather(self, value: T) -> list[T]:
-        """From each of the cell's processes."""
+        """The value from each of the cell's processes."""
         return [value]
 
     def _backward(self, batch: MicroBatch, terms: int, detailed: bool, last: bool) -> Loss:
-        loss = self.recipe.loss(batch, terms, detailed)
-        if loss.share.requires_grad:  # otherwise every gradient is missing, and the check says so
+        loss = self.applied.loss(batch, terms, detailed)
+        if loss.share.requires_grad:  # otherwise a stock trainer has run it, or the check will report no gradient
             with backward_on_this_thread():
                 self.scaler.scale(loss.share).backward()
         return loss
@@ -106,5 +105,77 @@ class Training:
         ]
 
 
+class TrainingWithoutAutograd(Training):
+    """For a task that defines `step`: its named tensors take the place of gradients, and nothing is updated."""
+
+    def __init__(self, applied: AppliedSetup, settings: Optimizer) -> None:
+        super().__init__(applied, settings)
+        self.scaler = torch.amp.GradScaler(applied.device.type, enabled=False)
+        self.means: dict[str, Tensor] = {}
+
+    def clip(self) -> Tensor:
+        return torch.nn.utils.get_total_norm(self.means.values())
+
+    def discard(self) -> None:
+        self.means = {}
+
+    def gradients(self) -> dict[str, Tensor]:
+        return self.means
+
+    def _backward(self, batch: MicroBatch, terms: int, detailed: bool, last: bool) -> Loss:
+        task = self.applied.task
+        with torch.no_grad(), self.applied.autocast():
+            totals = task.step(self.applied.model, task.contents(batch))
+            shares = {name: total.float() / terms for name, total in totals.items()}
+        loss = shares.pop("loss", torch.zeros((), device=self.applied.device))
+        for name, share in shares.items():
+            self.means[name] = self.means.get(name, 0) + share
+        return Loss(loss.sum(), None)
+
+
+def trainable(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
 def terms_of(examples: list[Any]) -> int:
     return sum(example.labels for example in examples)
+
+
+class DummyBatch(list[Any]):
+    """The micro-batch of a rank that got no example. It still has to take part in the all-reduce."""
+
+
+class DistributedTraining(Training):
+    """One rank of a cell that has several. A step keeps its examples, which are divided among the ranks."""
+
+    def step(self, examples: list[Any]) -> StepMetrics:
+        metrics = super().step(examples)
+        dist.all_reduce(metrics.loss)
+        return metrics
+
+    def split(self, examples: list[Any], fill: bool = False) -> list[MicroBatch]:
+        mine = balance(examples, dist.get_world_size())[dist.get_rank()]
+        return self.applied.split(mine, fill) if mine else [DummyBatch([min(examples, key=len)])]
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(values, value)
+        return values
+
+    def _backward(self, batch: MicroBatch, terms: int, detailed: bool, last: bool) -> Loss:
+        with nullcontext() if last else self.applied.ddp.no_sync():
+            share, by_term = self.applied.ddp(list(batch), terms, detailed)
+            share = share * 0 if isinstance(batch, DummyBatch) else share
+            self.scaler.scale(share * dist.get_world_size()).backward()  # DDP takes the mean, and shares must add up
+        return Loss(share, by_term)
+
+
+def init_process_group(rank: Rank, device: DeviceKind) -> None:
+    if on_gpu := device is DeviceKind.cuda:
+        if (visible := torch.cuda.device_count()) < rank.size:
+            raise Unsupported(f"{rank.size} processes need a GPU each, and {visible} can be seen")
+        torch.cuda.set_device(rank.number)
+    else:
+        torch.set_num_threads(max(1, torch.get_num_threads() // rank.size))
+    backend = "nccl" if on_gpu else "gloo"
+    dist.init_process_group(backend, f"file://{rank.store}", rank=rank.number, world_size=rank.size)

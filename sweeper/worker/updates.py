@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from sweeper.records.results import Update
+from sweeper.kernels import noise
+from sweeper.records import Update
 from sweeper.worker.optimizers import make_optimizers
 from sweeper.worker.training import Training
-from sweeper.workloads import noise
 
 FLOOR = 0.1  # of a typical change, for tensors that hardly move
 PERTURBATION = 0.02  # of each tensor's size: far more than the logic check can see, and far less than would harm
@@ -19,13 +19,13 @@ def snapshot(training: Training) -> dict[str, torch.Tensor]:
 
 @torch.no_grad()
 def checked_update(training: Training, start: dict[str, torch.Tensor]) -> Update | None:
-    """Make the step's update, beside a plain fp32 optimizer that is fed the same gradient.
+    """Make the step's update, and compare it with that of a plain fp32 optimizer on the same gradient.
 
-    Against the reference's update nothing would show: Adam magnifies the gradient's rounding to a full step.
+    Comparing with the reference's update would not work: Adam magnifies the gradient's rounding to a full step.
     """
-    norm, device = training.clip().item(), training.recipe.device
+    norm, device = training.clip().item(), training.applied.device
     gradients = training.gradients() if training.weights else {}
-    # Ours treat each tensor apart, and one at a time takes no room. Of a user's, nothing is known.
+    # The built-in optimizers treat each tensor separately, so one at a time saves memory. A user's may not.
     groups = [list(gradients)] if training.settings._target_ else [[name] for name in gradients]
     expected: dict[str, torch.Tensor] = {}
     for names in groups:
@@ -37,7 +37,7 @@ def checked_update(training: Training, start: dict[str, torch.Tensor]) -> Update
         expected |= {name: plain.detach().cpu() for name, plain in plains.items()}
     training.update()
     if not expected or not math.isfinite(norm):
-        return None  # the gradient's own check has the better complaint
+        return None  # the gradient check reports this more clearly
 
     gaps, changes = {}, {}
     for name, on_host in expected.items():
@@ -54,7 +54,7 @@ def checked_update(training: Training, start: dict[str, torch.Tensor]) -> Update
 
 @torch.no_grad()
 def perturb(training: Training, start: dict[str, torch.Tensor], seed: int) -> None:
-    """After real updates each cell's weights are its own, and no two gradients could be compared."""
+    """Set the weights to the same noisy copy of `start` in every cell, since real updates differ between cells."""
     for name, weight in training.weights.items():
         values = start[name].to(weight.device)
         factors = 1 + noise.normal(f"{seed}/later/{name}", weight.shape, PERTURBATION, weight.device).float()

@@ -1,1 +1,1 @@
-"""The model that a workload trains, with the same starting values in every cell."""
+"""What is trained: the built-in causal LM or a user's task, with the same starting values in every cell."""

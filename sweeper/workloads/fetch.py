@@ -5,7 +5,7 @@ from typing import Any
 
 from huggingface_hub import get_hf_file_metadata, hf_hub_url, snapshot_download
 
-from sweeper.config.workload import Model
+from sweeper.config import Model
 from sweeper.errors import BadInput, summary
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
@@ -44,7 +44,7 @@ def _download(name: str, revision: str | None, presets: list[str], weights: bool
 
 
 def _ask_hub(name: str, revision: str | None) -> str | None:
-    """Why the Hub will not serve it, if so. One try: a download without a network retries for half a minute."""
+    """The Hub's refusal, if any. Asked once, since a download without a network retries for half a minute."""
     try:
         get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision))
     except Exception as error:  # the HTTP library, and so its errors, vary by version

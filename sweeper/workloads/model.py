@@ -1,16 +1,24 @@
-"""Loading a causal language model, or seeding one from its shape."""
+"""The workload's causal LM: inspecting it, loading it or seeding it from a shape, and adding its adapter."""
 
 import inspect
+import json
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 
-from sweeper.config.workload import Model, Workload
-from sweeper.errors import BadInput, unknown
-from sweeper.workloads import noise
+from sweeper.config import Adapter, AdapterKind, Model, ModelFacts, Workload
+from sweeper.errors import BadInput, summary, unknown
+from sweeper.kernels import noise
+from sweeper.models.byte_tokenizer import byte_tokenizer
+from sweeper.models.structure import expert_blocks, has_linear_attention, is_router
+from sweeper.records import files
 
 SHRUNK_LAYERS = 4  # the fewest that show every kind of layer in a hybrid model
 WEIGHT_STD = 0.02
@@ -20,9 +28,9 @@ def load_config(workload: Workload, folder: str | None) -> Any:
     if folder:
         return AutoConfig.from_pretrained(folder, trust_remote_code=workload.model.trust_remote_code)
     shape = dict(workload.model.shape)
-    if (model_type := shape.pop("model_type", None)) not in CONFIG_MAPPING:
+    if (model_type := shape.pop("model_type", None)) not in transformers.CONFIG_MAPPING:
         raise BadInput(f"model.shape.model_type must be a transformers model type, not {model_type!r}.")
-    kind = CONFIG_MAPPING[model_type]
+    kind = transformers.CONFIG_MAPPING[model_type]
     defaults = kind()
     # A config keeps any key that it is given, so a misspelt one would do nothing.
     for key in shape:
@@ -35,7 +43,7 @@ def load_config(workload: Workload, folder: str | None) -> Any:
 
 def _looks_for(kind: type, key: str) -> bool:
     """Whether the model reads a key that its config does not declare, as many do `head_dim`."""
-    model = MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None)
+    model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None)
     return bool(model) and f'config, "{key}"' in inspect.getsource(sys.modules[model.__module__])
 
 
@@ -45,17 +53,8 @@ def skeleton(model: Model, config: Any) -> Any:
         return AutoModelForCausalLM.from_config(config, trust_remote_code=model.trust_remote_code)
 
 
-def has_linear_attention(model: Any) -> bool:
-    return "linear_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ())
-
-
-def is_router(module: nn.Module) -> bool:
-    """Some routers are linear layers by class, yet return their choices. What wraps or replaces one breaks it."""
-    return isinstance(module, nn.Linear) and type(module).__name__.endswith("Router")
-
-
 def load_model(workload: Workload, folder: str | None, device: torch.device) -> Any:
-    """The model as stored, in train mode. Of a multimodal checkpoint, the text tower.
+    """The model as stored, in train mode. For a multimodal checkpoint, only its text tower.
 
     A checkpoint stays on the host: it may fit on the device only once it is cast.
     """
@@ -91,3 +90,110 @@ def _seeded(model: Any, seed: int, device: torch.device) -> Any:
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, seeded[weight])
     return model.to(device)
+
+
+def add_lora(model: Any, adapter: Adapter) -> None:
+    if adapter.kind is AdapterKind.full:
+        return
+    modules = dict(model.named_modules())
+    routers = [name for name, module in modules.items() if is_router(module)]
+    linear = {name for name, module in modules.items() if isinstance(module, torch.nn.Linear | Conv1D)}
+    choices = sorted({name.rpartition(".")[2] for name in linear.difference(routers)})
+    # PEFT only complains if no target at all matches.
+    for target in adapter.targets:
+        if not (matches := {name for name in modules if f".{name}".endswith(f".{target}")}):
+            raise unknown("adapter target", target, choices)
+        if matches.intersection(routers):
+            raise BadInput(f"The adapter target '{target}' is a router of experts, which cannot take LoRA.")
+    config = LoraConfig(
+        r=adapter.rank,
+        lora_alpha=adapter.alpha,
+        lora_dropout=adapter.dropout,
+        target_modules=adapter.targets or "all-linear",
+        exclude_modules=routers or None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in modules.values()),
+    )
+    try:
+        inject_adapter_in_model(config, model)
+    except ValueError as error:
+        advice = f"Choose layers with adapter.targets, from: {', '.join(choices)}"
+        raise BadInput(f"LoRA cannot be added to this model: {summary(error)}\n{advice}") from error
+
+
+def inspect_model(workload: Workload, folder: Path | None) -> ModelFacts:
+    location = str(folder) if folder else None
+    name = workload.model.path or "model.shape"
+    try:
+        config = load_config(workload, location)
+        _require_causal(name, config)
+        model = skeleton(workload.model, config)
+        facts = _facts(model, folder)
+    except BadInput:
+        raise
+    except Exception as error:  # config validation raises classes of its own, which vary by version
+        if folder and not workload.model.trust_remote_code and _has_own_code(folder):
+            raise BadInput(f"{name} needs to run its own code. To allow it: model.trust_remote_code=true") from None
+        raise BadInput(f"{name} is not a causal language model that can be built: {summary(error)}") from error
+    with torch.device("meta"):
+        add_lora(model, workload.adapter)  # refuses targets that the model lacks
+    return facts
+
+
+def _require_causal(name: str, config: Any) -> None:
+    """Refuse other kinds of model: transformers would build a "causal" one of an encoder, or half of T5, too."""
+    text, advice = config.get_text_config(), "Give it its own loss with task._target_."
+    if getattr(config, "quantization_config", None):
+        raise BadInput(f"{name} is quantised, so it has no fp32 reference. Use the unquantised checkpoint.")
+    if config.is_encoder_decoder:
+        raise BadInput(f"{name} is an encoder-decoder, not a causal language model. {advice}")
+    decodes = getattr(text, "is_decoder", False) or getattr(text, "causal", False)
+    encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not decodes
+    both_ways = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    if encoder or both_ways or not getattr(text, "is_causal", True):
+        raise BadInput(f"{name} is not a causal language model: its tokens see those that follow. {advice}")
+
+
+def _facts(model: Any, folder: Path | None) -> ModelFacts:
+    config = model.config.get_text_config()
+    return ModelFacts(
+        folder=str(folder) if folder else None,
+        stamp=_stamp(folder),
+        parameters=sum(weight.numel() for weight in model.parameters()),
+        layers=config.num_hidden_layers,
+        hidden=config.hidden_size,
+        vocabulary=model.get_input_embeddings().num_embeddings,
+        context=getattr(config, "max_position_embeddings", None),
+        # transformers' sdpa drops a soft cap on attention scores without a word.
+        takes_sdpa=model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None),
+        linear_attention=has_linear_attention(model),
+        experts=bool(expert_blocks(model)),
+    )
+
+
+def load_tokenizer(workload: Workload, folder: Path | None) -> Any:
+    if folder is None:
+        return byte_tokenizer()
+    problem = f"The tokenizer of {workload.model.path} cannot be used"
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=workload.model.trust_remote_code)
+    except (OSError, ValueError, ImportError, TypeError) as error:
+        raise BadInput(f"{problem}: {summary(error)}") from error
+    if not tokenizer.is_fast:
+        raise BadInput(f"{problem}: finding the answers in a text needs a tokenizer.json.")
+    # Without its files, transformers makes an empty tokenizer of the model's usual class.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise BadInput(f"{problem}: the folder has no vocabulary. Save the tokenizer beside the model.")
+    return tokenizer
+
+
+def _has_own_code(folder: Path) -> bool:
+    try:
+        return "auto_map" in json.loads((folder / "config.json").read_bytes())
+    except ValueError:
+        return False
+
+
+def _stamp(folder: Path | None) -> str:
+    """A digest of the files' sizes and times, since reading gigabytes would be slow. Cells fingerprint the values."""
+    paths = sorted(path for path in folder.iterdir() if path.is_file()) if folder else []
+    return files.digest([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths])

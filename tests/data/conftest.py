@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from sweeper.config.workload import Data, Workload
+from sweeper.config import Data, Workload
 from sweeper.data import dataset
-from sweeper.data.byte_tokenizer import byte_tokenizer
 from sweeper.errors import BadInput
+from sweeper.models.byte_tokenizer import byte_tokenizer
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sweeper.config.workload import Data, Workload
+from sweeper.config import Data, Workload
 from sweeper.data import dataset
 
 USER, ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}

@@ -1,0 +1,97 @@
+"""The commands that act on an existing output folder: `report`, `status` and `cancel`."""
+
+import shlex
+import time
+from collections import Counter
+from pathlib import Path
+
+from sweeper.judge.study import assess_all
+from sweeper.launch import locks
+from sweeper.launch.progress import outcome, phase
+from sweeper.launch.slurm import SlurmLauncher
+from sweeper.plan.stages import next_stage
+from sweeper.records import UNFINISHED, Folder, Manifest
+from sweeper.report import outputs, terminal
+from sweeper.report.outputs import gather
+from sweeper.report.terminal import STATUS_STYLES, console, new_table, say, show_table, text
+
+
+def report(path: str, overrides: list[str]) -> int:
+    folder = Folder(Path(path))
+    manifest = folder.read_manifest()
+    if overrides:
+        from sweeper.plan.composer import override  # OmegaConf is slow to import
+
+        manifest.settings = override(manifest.settings, overrides, ("select", "check"))
+    return conclude(folder, manifest, overrides)
+
+
+def conclude(folder: Folder, manifest: Manifest, overrides: list[str] | None = None) -> int:
+    """Judge the folder, write and print its report, and return the exit status."""
+    judged = outputs.build(folder, manifest)
+    try:
+        outputs.write(folder, manifest, judged)
+    except OSError as error:
+        say(console(stderr=True), f"Warning: the report's files are not up to date: {error}", "yellow")
+    terminal.show(judged, folder.path, overrides or [])
+    return 0 if all(workload.winner and not workload.blind for workload in judged.workloads) else 1
+
+
+def status(path: str) -> int:
+    """Print each cell's state. Writes nothing to the folder except cached distances."""
+    folder, out = Folder(Path(path)), console()
+    manifest = folder.read_manifest()
+    slurm = SlurmLauncher(folder, manifest.settings)
+    jobs = slurm.live_jobs() if slurm.record.cells else {}
+    is_running = locks.has_driver(folder) or slurm.record.follow_up in jobs
+
+    counts: Counter[str] = Counter()
+    more_to_plan = False
+    for study in manifest.studies:
+        results = gather(folder, study)
+        table, rows = new_table("cell", "state", "detail"), assess_all(results, manifest.settings)
+        for cell in study.cells:
+            cell_folder, job = folder.cell(cell.id), slurm.record.cells.get(cell.id)
+            state, detail = str(rows[cell.id].status), ""
+            if result := cell_folder.read_result():
+                detail = outcome(result, study.prepared.model.unit)
+            elif state == "pending" and (job in jobs or (is_running and not job)):
+                detail = phase(cell_folder)
+                state = "running" if detail else "queued"
+                detail += f" (job {job})" if job else ""
+            counts[state] += 1
+            table.add_row(text(rows[cell.id].label), text(state, STATUS_STYLES.get(state)), text(detail.strip()))
+        say(out, study.name, "bold")
+        show_table(out, table)
+        more_to_plan |= bool(next_stage(results, manifest.settings))
+
+    say(out, ", ".join(f"{count} {state}" for state, count in counts.items()))
+    if slurm.record.refusal:
+        say(out, f"The next stage could not be submitted from a compute node. {slurm.record.refusal}", "yellow")
+    if is_running:
+        say(out, "The sweep is running.")
+    elif jobs or more_to_plan or counts.keys() & set(UNFINISHED):
+        resume = shlex.join(["sweeper", "resume", path])
+        say(out, f"The sweep stopped before finishing. To complete it: {resume}", "yellow")
+    else:
+        say(out, f"The sweep has finished. To see it: {shlex.join(['sweeper', 'report', path])}")
+    return 0
+
+
+def cancel(path: str) -> int:
+    folder = Folder(Path(path))
+    folder.read_manifest()
+    running = locks.has_driver(folder)
+    folder.stop.touch()
+    with locks.driving(folder, wait=True):
+        manifest = folder.read_manifest()
+        slurm = SlurmLauncher(folder, manifest.settings)
+        if slurm.record.cells:
+            running = True
+            slurm.cancel()
+            while slurm.poll():
+                time.sleep(slurm.poll_s)
+        if running:
+            conclude(folder, manifest)
+    say(console(), "The sweep is stopped, and its finished cells are kept." if running else "Nothing was running.")
+    return 0

@@ -1,0 +1,208 @@
+"""The typed config of a workload and of a sweep, and the facts known about the model and the machine."""
+
+from dataclasses import dataclass, field, fields
+from enum import StrEnum, auto
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+# Numbers whose range is validated when a config is read.
+Count = Annotated[int, Meta(gt=0)]
+Whole = Annotated[int, Meta(ge=0)]
+Positive = Annotated[float, Meta(gt=0)]
+NonNegative = Annotated[float, Meta(ge=0)]
+Share = Annotated[float, Meta(ge=0, lt=1)]
+
+AdapterKind = StrEnum("AdapterKind", "lora full")
+LogicScope = StrEnum("LogicScope", "winner all")
+LauncherKind = StrEnum("LauncherKind", "local slurm")
+DeviceKind = StrEnum("DeviceKind", "auto cuda cpu")
+
+
+@dataclass
+class Model:
+    path: str | None = None  # a Hub id or a folder
+    revision: str | None = None
+    trust_remote_code: bool = False
+    shape: dict[str, Any] = field(default_factory=dict)  # with no path: a transformers config, to be seeded
+
+
+@dataclass
+class Data:
+    path: str | None = None
+    lengths: str | None = None  # with no path: a CSV of `tokens,labelled_last`, to be filled with synthetic ids
+    max_length: Count | None = None  # null: the model's context
+    columns: dict[str, str] = field(default_factory=dict)  # ours -> the file's, such as {prompt: question}
+    subset: str | None = None  # of a Hub data set
+    split: str = "train"
+
+
+@dataclass
+class Adapter:
+    kind: AdapterKind = AdapterKind.lora
+    rank: Count = 32
+    alpha: Positive = 64
+    dropout: Share = 0.0
+    targets: list[str] = field(default_factory=list)  # empty: every linear layer but the head and routers
+
+
+class OptimizerKind(StrEnum):
+    adamw = auto()
+    muon = auto()  # for the layers' matrices, with AdamW for the other tensors
+
+
+@dataclass
+class Optimizer:
+    kind: OptimizerKind = OptimizerKind.adamw
+    _target_: str | None = None  # a class to use in place of `kind`
+    args: dict[str, Any] = field(default_factory=dict)  # further keywords for it
+    lr: Positive = 1e-5
+    weight_decay: NonNegative = 0.0
+    clip: Positive = 1.0
+
+
+@dataclass
+class Workload:
+    """What is trained. Each workload has its own reference and its own winner."""
+
+    model: Model = field(default_factory=Model)
+    data: Data = field(default_factory=Data)
+    adapter: Adapter = field(default_factory=Adapter)
+    optimizer: Optimizer = field(default_factory=Optimizer)
+    # A user's own Task and its keywords, in place of model, data and adapter.
+    task: dict[str, Any] = field(default_factory=lambda: {"_target_": None})
+    opened_std: Positive = 0.002  # trainable tensors that start at zero get noise of this standard deviation
+    step_tokens: Count | None = None  # null: 32,768 on a GPU, 1,024 on a CPU
+    seed: Whole = 0
+    shrink: Count = 1  # for smoke tests: divides the token counts given, and cuts seeded shapes to 4 layers
+
+    @property
+    def own_task(self) -> str | None:
+        return self.task.get("_target_")
+
+
+WORKLOAD_KEYS = tuple(f.name for f in fields(Workload))
+
+
+@dataclass
+class Check:
+    """The thresholds of equivalence. docs/equivalence.md gives the reason for each."""
+
+    logic: LogicScope = LogicScope.winner
+    logic_tolerance: Positive = 3e-4
+    factor: Positive = 1.5
+    grad_slack: NonNegative = 1e-3
+    token_loss_slack: NonNegative = 1e-4
+    tensor_factor: Positive = 6.0
+    gross_loss: Positive = 0.02
+    later_factor: Positive = 2.0
+    tensor_floor: Positive = 1e-2
+    logic_floor: Positive = 1e-3
+    update_tolerance: Positive = 0.05
+    loss_drift: Positive = 0.02
+    stand_in_tolerance: Positive = 0.03  # for a kernel against its fp32 reference implementation
+    min_cosine: Share | None = None  # if set, it replaces the rounding check
+    exclude: list[str] = field(default_factory=list)  # patterns of tensors' names, such as *embed*
+
+
+@dataclass
+class Select:
+    memory_gb: Positive | None = None  # null: 90% of the device
+    min_gain: NonNegative = 0.03
+
+
+@dataclass
+class Timing:
+    steps: Count | None = None  # per pass; null: 4 on a GPU, 2 on a CPU
+    passes: Annotated[int, Meta(ge=2)] = 2  # after the warm-up; two are the fewest that show the noise
+    seconds: NonNegative = 2.0  # quick cells make more passes, to fill this time
+    rematch_seconds: NonNegative = 120.0  # the time limit per interleaved re-timing job; 0 turns re-timing off
+    heats: Count = 8  # the maximum number of re-timing jobs
+
+    @property
+    def extent(self) -> tuple[int, float]:
+        """The settings that must match for a result to be reused. `steps` is already in the workload's id."""
+        return self.passes, self.seconds
+
+
+@dataclass
+class Launcher:
+    kind: LauncherKind = LauncherKind.local
+    timeout_s: Positive = 3600
+    retries: Whole = 2  # for a preempted or lost cell, or a search's cell that met CPU contention
+    # The rest is for SLURM.
+    detach: bool = False
+    partition: str | None = None
+    follow_up_partition: str | None = None  # for a detached sweep's small jobs without a GPU; null: `partition`
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    gres: str | None = None  # null, with gpus_per_node null too: gpu:1, unless device=cpu
+    gpus_per_node: Whole | None = None
+    cpus: Count = 4
+    mem_gb: Positive | None = None  # null: the cluster's default
+    time_min: Count | None = None  # null: a little over timeout_s
+    parallelism: Count = 64  # cells at once
+    setup: list[str] = field(default_factory=list)  # shell lines that each job runs first
+    sbatch: dict[str, Any] = field(default_factory=dict)  # any other option, without its dashes
+
+
+@dataclass
+class Flag:
+    """One flag of a user's own training script."""
+
+    key: str | None = None  # the setup key that gives its value; with no key, a bool or a list, a bare flag
+    when: str | None = None  # an option that the winner must have, such as checkpointing=above
+    default: Any = None  # the script's own default, at which the flag is left out
+
+
+@dataclass
+class Settings:
+    """The settings that apply to a whole sweep, and so cannot be swept."""
+
+    device: DeviceKind = DeviceKind.auto
+    check: Check = field(default_factory=Check)
+    select: Select = field(default_factory=Select)
+    timing: Timing = field(default_factory=Timing)
+    launcher: Launcher = field(default_factory=Launcher)
+    memory_cap_gb: Positive | None = None  # makes a GPU act as a smaller one
+    flags: dict[str, Flag] = field(default_factory=dict)
+    max_cells: Count = 256
+
+
+@dataclass
+class Machine:
+    kind: DeviceKind
+    device: str | None = None  # the GPU's or the processor's model; a cluster's login node cannot know it
+    memory_gb: float | None = None
+    capped: bool = False  # memory_gb is less than the device has
+    gpus: list[str] = field(default_factory=list)  # UUIDs of the visible GPUs
+    driver: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    commit: str | None = None  # of the repository that the sweep was started in
+
+
+@dataclass
+class ModelFacts:
+    """For a user's own task, only `stamp`, `autograd` and `unit` are filled in."""
+
+    stamp: str  # changes when the weights, the config or the task's code do
+    folder: str | None = None  # where the weights are; none when they are seeded
+    parameters: int = 0
+    layers: int = 0
+    hidden: int = 0
+    vocabulary: int = 0
+    context: int | None = None
+    takes_sdpa: bool = True
+    linear_attention: bool = False
+    experts: bool = False
+    autograd: bool = True
+    unit: str = "tokens"
+
+
+@dataclass
+class Lengths:
+    """The examples' lengths, in tokens."""
+
+    mean: float
+    longest: int

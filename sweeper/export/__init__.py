@@ -1,1 +1,0 @@
-"""The winner in other trainers' words."""

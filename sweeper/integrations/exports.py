@@ -1,0 +1,67 @@
+"""The winner as another trainer's settings, where each option supplies its part, or as flags of the user's script."""
+
+import shlex
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sweeper.config import DeviceKind, Flag
+from sweeper.errors import unknown
+from sweeper.options.base import Destination
+from sweeper.options.setup import SETUP_KEYS, Setup
+from sweeper.records import Winner, files, group_of
+
+
+@dataclass
+class Exported:
+    settings: dict[str, Any]
+    gaps: dict[str, str]  # what is lost, by group
+    remarks: list[str]
+
+
+def export(winner: Winner, trainer: str) -> Exported:
+    to = Destination(trainer, winner.setup, winner.workload, winner.lengths)
+    exported = Exported({}, {}, [])
+    loading: dict[str, Any] = {}
+    for group, option in winner.setup.options.items():
+        part = option.export(to)
+        exported.settings |= part.settings
+        exported.gaps |= {group: part.gap} if part.gap else {}
+        exported.remarks += part.remarks
+        loading |= part.loading
+    if trainer in ("trainer", "trl"):
+        exported.settings["use_cpu"] = winner.device_kind is DeviceKind.cpu
+    if trainer == "trl":
+        exported.settings["model_init_kwargs"] = loading
+    if trainer == "trainer":
+        keywords = " and ".join(f"{key}={value!r}" for key, value in loading.items())
+        exported.remarks.append(f"Load the model with {keywords}.")
+    return exported
+
+
+def validate_flags(mapping: dict[str, Flag], groups: Collection[str]) -> None:
+    """`groups` are the sweep's option groups, the user's own among them."""
+    keys, plugins = files.flatten(Setup()), set(groups) - set(SETUP_KEYS)
+    for name, flag in mapping.items():
+        if flag.key and flag.key not in keys and group_of(flag.key) not in ("knobs", *plugins):
+            raise unknown(f"key of the flag {name}:", flag.key, keys)
+        if flag.when and ("=" not in flag.when or flag.when.partition("=")[0] not in (*SETUP_KEYS, *keys, *plugins)):
+            raise unknown(f"condition of the flag {name}:", flag.when, [f"{key}=..." for key in SETUP_KEYS])
+
+
+def as_flags(mapping: dict[str, Flag], setup: Setup, overrides: list[str]) -> str:
+    values = files.flatten(replace(setup, checkpointing=replace(setup.checkpointing, threshold=setup.threshold_tokens)))
+    values |= files.flatten({group: plugin.values for group, plugin in setup.plugins.items()})
+    words = []
+    for name, flag in mapping.items():
+        value: Any = values.get(flag.key) if flag.key else True
+        if _holds(flag.when, overrides) and value not in (flag.default, None, []) and value is not False:
+            words.append(name if name.startswith("-") else f"--{name}")
+            words += [] if isinstance(value, bool | list) else [str(value)]
+    return shlex.join(words)
+
+
+def _holds(condition: str | None, overrides: list[str]) -> bool:
+    """Whether the winner has the option that `condition` names. As in a grid, a comma lists alternatives."""
+    key, _, options = (condition or "").partition("=")
+    return not condition or any(f"{key}={option}" in overrides for option in options.split(","))

@@ -1,0 +1,60 @@
+"""Cross entropy over a language-model head, a chunk of rows at a time, so that the full logits never exist."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+Head = Callable[[Tensor], Tensor]  # from hidden states to logits
+CrossEntropy = Callable[[Tensor, Tensor], Tensor]  # from logits and targets to per-token losses
+
+
+def plain(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.float(), targets, reduction="none")
+
+
+def chunked(head: Head, hidden: Tensor, targets: Tensor, chunk: int) -> Tensor:
+    """Per-token losses. Each chunk's logits are recomputed in the backward pass."""
+
+    def of_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
+        return plain(head(hidden), targets)
+
+    chunks = zip(hidden.split(chunk), targets.split(chunk), strict=True)
+    return torch.cat([checkpoint(of_chunk, *each, use_reentrant=False) for each in chunks])
+
+
+def fused(
+    head: Head, hidden: Tensor, targets: Tensor, chunk: int, weights: Sequence[Tensor], cross_entropy: CrossEntropy
+) -> tuple[Tensor, Tensor]:
+    """The summed loss, and the detached per-token losses. `weights` are the head's trainable tensors.
+
+    Each chunk's gradient is taken while its logits exist, which saves recomputing them.
+    """
+    losses, to_hidden, to_weights = [], [], [torch.zeros_like(weight, dtype=torch.float32) for weight in weights]
+    for rows, own_targets in zip(hidden.detach().requires_grad_().split(chunk), targets.split(chunk), strict=True):
+        by_token = cross_entropy(head(rows), own_targets)
+        to_rows, *parts = torch.autograd.grad(by_token.sum(), [rows, *weights])
+        losses.append(by_token.detach())
+        to_hidden.append(to_rows)
+        for total, part in zip(to_weights, parts, strict=True):
+            total += part
+    by_token = torch.cat(losses)
+    return _KnownGradient.apply(by_token.sum(), [torch.cat(to_hidden), *to_weights], hidden, *weights), by_token
+
+
+class _KnownGradient(torch.autograd.Function):
+    """Attaches gradients that are already computed to a scalar."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, gradients: list[Tensor], *_: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        # In fp32, since a factor rounded to bf16 would bias every gradient of the step alike.
+        return None, None, *(gradient.float().mul_(upstream) for gradient in gradients)

@@ -1,0 +1,169 @@
+"""Causal attention within each sequence of a flattened batch. Its tensors are (tokens, heads, head size)."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+BOUNDS = "sweeper_bounds"  # the keyword under which a model passes `Bounds` down to its layers
+aten = torch.ops.aten
+
+# cuDNN is 1.6x as fast as flash on a long sequence, but takes one sequence per call (its ragged form gives wrong
+# gradients in torch 2.11) and spends 60 ms planning each new length. So it gets only long ones, in rounded lengths.
+CUDNN_SHORTEST = 2048
+CUDNN_STEP = 512
+IGNORE_ROW = 1e9  # as a log-sum-exp, it makes every probability of its row zero
+
+
+@dataclass
+class Bounds:
+    """Where each sequence begins and ends. No attention or state may cross from one to the next."""
+
+    lengths: list[int]
+    device: torch.device
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """The start of each sequence, followed by the end of the last."""
+        return [0, *accumulate(self.lengths)]
+
+    @cached_property
+    def host_offsets(self) -> torch.Tensor:
+        return torch.tensor(self.starts, dtype=torch.int32, device="cpu")
+
+    @cached_property
+    def offsets(self) -> torch.Tensor:
+        """`starts` on the device: what other libraries call cu_seqlens."""
+        return to_device(self.host_offsets.numpy(), self.device)
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """Copy asynchronously through pinned memory; a pageable copy would synchronise with the GPU."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+@dataclass
+class Call:
+    """The arguments of an attention call, other than its tensors."""
+
+    bounds: Bounds
+    scale: float
+    window: int | None  # counts the token itself
+    cap: float | None
+    dropout: float
+
+
+def plain(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """The reference implementation: sdpa on one sequence at a time."""
+    groups = query.shape[1] // key.shape[1]  # torch's fused fp32 kernel takes no grouped heads
+    parts = query, key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    sequences = zip(*(part.split(call.bounds.lengths) for part in parts), strict=True)
+    return torch.cat([_tokens_first(_plain_sequence(call, *map(_heads_first, sequence))) for sequence in sequences])
+
+
+def flash(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    # The operator behind torch.nn.attention.varlen, which in torch 2.11 takes no dropout.
+    window = {"window_size_left": call.window - 1, "window_size_right": 0} if call.window else {}
+    arguments = *_extent(call.bounds), call.dropout, True, False
+    return aten._flash_attention_forward(query, key, value, *arguments, scale=call.scale, **window)[0]
+
+
+def flash_package(package: str, call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    options = {"window_size": (call.window - 1, 0) if call.window else (-1, -1), "softcap": call.cap or 0.0}
+    options |= {"dropout_p": call.dropout} if call.dropout else {}
+    attend = import_module(package).flash_attn_varlen_func
+    output = attend(query, key, value, *_extent(call.bounds), softmax_scale=call.scale, causal=True, **options)
+    return output[0] if isinstance(output, tuple) else output
+
+
+def cudnn(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """cuDNN for the long sequences, and flash for the rest."""
+    if not count_for_cudnn(call):
+        return flash(call, query, key, value)
+    return _LongByCudnn.apply(call, query.contiguous(), key.contiguous(), value.contiguous())
+
+
+def count_for_cudnn(call: Call) -> int:
+    """How many leading sequences are long enough for cuDNN. A micro-batch is sorted longest first."""
+    lengths = [] if call.window or call.dropout else call.bounds.lengths
+    return next((index for index, length in enumerate(lengths) if length < CUDNN_SHORTEST), len(lengths))
+
+
+class _LongByCudnn(torch.autograd.Function):
+    """Rounds each length up by reading on into the next sequence. The causal mask hides those extra rows."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *qkv: Tensor) -> Tensor:
+        long, starts = count_for_cudnn(call), call.bounds.starts
+        ctx.spans, ctx.scale = list(pairwise(starts[: long + 1])), call.scale
+        ctx.short, ctx.rest = slice(starts[long], None), Bounds(call.bounds.lengths[long:], call.bounds.device)
+        output = qkv[0].new_empty((*qkv[0].shape[:2], qkv[2].shape[2]))
+        states = []
+        for start, end in ctx.spans:
+            rounded = (_rounded(tensor, start, end) for tensor in qkv)
+            result = aten._scaled_dot_product_cudnn_attention(*rounded, None, True, 0.0, True, scale=call.scale)
+            output[start:end] = _tokens_first(result[0])[: end - start]
+            result[1][:, :, end - start :] = IGNORE_ROW
+            states += [result[1], result[6], result[7]]  # log-sum-exp, and the state of the unused dropout
+        if ctx.rest.lengths:
+            arguments = *(tensor[ctx.short] for tensor in qkv), *_extent(ctx.rest), 0.0, True, False
+            output[ctx.short], *state, _ = aten._flash_attention_forward(*arguments, scale=call.scale)
+            states += state
+        ctx.save_for_backward(*qkv, output, *states)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, *states = ctx.saved_tensors
+        tensors = upstream.contiguous(), query, key, value, output
+        gradients = [torch.empty_like(tensor) for tensor in (query, key, value)]
+        for index, (start, end) in enumerate(ctx.spans):
+            rounded = [_rounded(tensor, start, end) for tensor in tensors]
+            size = rounded[0].shape[2]
+            arguments = *rounded, *states[3 * index : 3 * index + 3], None, None, None, size, size, 0.0, True
+            parts = aten._scaled_dot_product_cudnn_attention_backward(*arguments, scale=ctx.scale)
+            for gradient, part in zip(gradients, parts, strict=True):
+                gradient[start:end] = _tokens_first(part)[: end - start]
+        if ctx.rest.lengths:
+            sums, *dropout_state = states[-3:]
+            arguments = *(tensor[ctx.short] for tensor in tensors), sums, *_extent(ctx.rest), 0.0, True, *dropout_state
+            parts = aten._flash_attention_backward(*arguments, scale=ctx.scale)
+            for gradient, part in zip(gradients, parts, strict=True):
+                gradient[ctx.short] = part
+        return None, *gradients
+
+
+def _plain_sequence(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    length = query.shape[2]
+    if not call.cap and length <= (call.window or length):
+        return F.scaled_dot_product_attention(query, key, value, None, call.dropout, is_causal=True, scale=call.scale)
+    seen = query.new_ones((length, length), dtype=torch.bool).tril().triu(1 - (call.window or length))
+    if not call.cap:
+        return F.scaled_dot_product_attention(query, key, value, seen, call.dropout, scale=call.scale)
+    scores = torch.tanh(query @ key.mT * (call.scale / call.cap)) * call.cap
+    return F.dropout(scores.masked_fill(~seen, -torch.inf).softmax(-1), call.dropout) @ value
+
+
+def _rounded(tensor: Tensor, start: int, end: int) -> Tensor:
+    size = end - start + (start - end) % CUDNN_STEP
+    rows = tensor[start : start + size]
+    return _heads_first(rows if len(rows) == size else F.pad(rows, (0, 0, 0, 0, 0, size - len(rows))))
+
+
+def _extent(bounds: Bounds) -> tuple[Tensor, Tensor, int, int]:
+    return bounds.offsets, bounds.offsets, max(bounds.lengths), max(bounds.lengths)
+
+
+def _heads_first(tensor: Tensor) -> Tensor:
+    return tensor.transpose(0, 1)[None]
+
+
+def _tokens_first(tensor: Tensor) -> Tensor:
+    return tensor[0].transpose(0, 1)

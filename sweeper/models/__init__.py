@@ -1,0 +1,1 @@
+"""What differs between model families: finding a model's parts, and swapping them on that one instance."""

@@ -1,0 +1,70 @@
+"""Routing a model's attention calls to the variable-length kernels."""
+
+from collections import Counter
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from sweeper.errors import Unsupported
+from sweeper.kernels import varlen
+from sweeper.kernels.checks import Kernel, KernelChecks
+from sweeper.kernels.varlen import BOUNDS, Bounds
+
+IMPLEMENTATION = "sweeper_sdpa"  # our entry in transformers' registry; only a model that is set to it is affected
+VARLEN = "sweeper_attend"  # the keyword under which a model passes `Varlen` down to its layers
+KERNELS: dict[str, Kernel] = {
+    "flash": varlen.flash,
+    "cudnn": varlen.cudnn,
+    "flash2": partial(varlen.flash_package, "flash_attn"),
+    "flash3": partial(varlen.flash_package, "flash_attn_interface"),
+}
+
+
+class Varlen:
+    """Attention within the bounds of a batch. fp32, and a backend without a kernel, take the plain form."""
+
+    def __init__(self, backend: str, dtype: torch.dtype, checks: KernelChecks) -> None:
+        self.backend, self.dtype, self.checks = backend, dtype, checks
+        self.calls: Counter[str] = Counter()
+        self.cudnn_sequences = 0
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # or each new set of lengths would compile again
+    def attend(self, bounds: Bounds, heads: list[Tensor], options: dict[str, Any]) -> Tensor:
+        rows, _, length, size = heads[0].shape
+        window, cap = options.get("sliding_window"), options.get("softcap")
+        call = varlen.Call(bounds, options.get("scaling") or size**-0.5, window, cap, options.get("dropout") or 0.0)
+        if options.get("s_aux") is not None or options.get("position_bias") is not None:
+            raise Unsupported(f"{self.backend} takes no attention sinks or biases here; try attention=eager")
+        flat = [part.transpose(1, 2).flatten(0, 1).to(self.dtype) for part in heads]
+        if self.backend not in KERNELS or self.dtype is torch.float32:
+            self.calls["sdpa, one sequence at a time"] += 1
+            return varlen.plain(call, *flat).unflatten(0, (rows, length))
+        self.calls[self.backend] += 1
+        self.cudnn_sequences += varlen.count_for_cudnn(call) if self.backend == "cudnn" else 0
+        name = f"{self.backend} attention" + (f" in a window of {window}" if window else "")
+        output = self.checks.run(name, partial(KERNELS[self.backend], call), partial(varlen.plain, call), *flat)
+        return output.unflatten(0, (rows, length))
+
+
+def _forward(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any = None, **kwargs: Any) -> Any:
+    """Variable-length attention for a batch that brings its bounds, and transformers' sdpa for any other."""
+    if VARLEN in kwargs:
+        return kwargs[VARLEN].attend(kwargs[BOUNDS], [query, key, value], kwargs), None
+    mask = kwargs.pop("attention_mask", mask)
+    if query.is_cuda and value.dtype is torch.float32 and mask is None:
+        # torch's fused fp32 kernel takes no grouped heads, and its fallback holds every score: 12 GB per copy for
+        # 32 heads and 10,000 tokens. transformers then gets a module without groups, so that it repeats nothing again.
+        groups = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+        module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))
+    return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
+
+
+AttentionInterface.register(IMPLEMENTATION, _forward)
+AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)

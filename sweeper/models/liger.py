@@ -1,0 +1,44 @@
+"""Liger's kernels, on one model instance."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from types import FunctionType, ModuleType
+from typing import Any
+
+from sweeper.errors import Unsupported
+from sweeper.models.edits import Edits, shared_objects
+from sweeper.models.rebinding import override_globals
+
+# Words in the names of the Liger functions that implement each kernel.
+FUNCTION_NAMES = {"rms_norm": ("RMSNorm",), "swiglu": ("GLU", "MLP", "Experts"), "rope": ("rotary",)}
+
+
+def apply(model: Any, switches: Mapping[str, bool]) -> str:
+    """Let Liger patch the model, then move its process-wide patches onto this instance. Returns the proof."""
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    shared = Edits(shared_objects(model))
+    try:
+        with shared:
+            _apply_liger_kernel_to_instance(model, **switches)
+        proof = prove(model, [name for name, on in switches.items() if on])
+    except NotImplementedError as error:
+        raise Unsupported(f"Liger refuses this model: {error}") from error
+    finally:
+        shared.revert()
+    functions = [edit for edit in shared if isinstance(edit.owner, ModuleType) and isinstance(edit.after, FunctionType)]
+    for source in {edit.owner for edit in functions}:
+        override_globals(model, source, {edit.place[0]: edit.after for edit in functions if edit.owner is source})
+    return proof
+
+
+def prove(model: Any, kernels: Iterable[str]) -> str:
+    """Count the replacements of each kernel. For a model that it does not know, Liger only logs a message."""
+    functions = [module.forward for module in model.modules()]
+    functions.append(getattr(sys.modules[type(model).__module__], "apply_rotary_pos_emb", None))
+    swapped = [f.__qualname__ for f in functions if str(getattr(f, "__module__", "")).startswith("liger_kernel")]
+    wanted = {kernel: FUNCTION_NAMES[kernel] for kernel in kernels if kernel in FUNCTION_NAMES}
+    counts = {kernel: sum(any(word in name for word in words) for name in swapped) for kernel, words in wanted.items()}
+    if missing := [kernel for kernel, count in counts.items() if not count]:
+        raise Unsupported(f"Liger has no {' or '.join(missing)} for {model.config.model_type} models")
+    return "kernels: Liger replaced " + ", ".join(f"{count} {kernel}" for kernel, count in counts.items())

@@ -1,0 +1,54 @@
+"""fp32 arithmetic without room for fp32 weights: frozen weights stay as they are stored, and are upcast on use."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class _Upcasting(nn.Module):
+    _upcast_on: torch.device | None
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        if (
+            isinstance(value, nn.Parameter)
+            and not value.requires_grad
+            and value.is_floating_point()
+            and self._upcast_on
+        ):
+            return value.to(self._upcast_on, torch.float32)
+        return value
+
+
+def upcast_on_use(model: nn.Module, device: torch.device) -> None:
+    """Keeps the weights' names and values. Those already in fp32 go back to bf16, if that loses nothing."""
+    for module in model.modules():
+        frozen = [weight for weight in module.parameters(recurse=False) if not weight.requires_grad]
+        for weight in frozen:
+            if weight.dtype is torch.float32 and torch.equal(weight, weight.bfloat16()):
+                weight.data = weight.data.bfloat16()
+        if frozen and not isinstance(module, _Upcasting):
+            module.__class__ = _upcasting(type(module))  # type: ignore[arg-type]
+            vars(module)["_upcast_on"] = device
+
+
+@contextmanager
+def as_stored(model: nn.Module) -> Iterator[None]:
+    """Suspend the upcasting, for a patch, whose changes to an upcast copy would be lost."""
+    devices = {module: module._upcast_on for module in model.modules() if isinstance(module, _Upcasting)}
+    for module in devices:
+        module._upcast_on = None
+    try:
+        yield
+    finally:
+        for module, device in devices.items():
+            module._upcast_on = device
+
+
+@cache
+def _upcasting(kind: type) -> type:
+    return type(kind.__name__, (kind, _Upcasting), {"__module__": kind.__module__})

@@ -1,0 +1,140 @@
+"""attention: which implementation computes it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from enum import StrEnum, auto
+from functools import partial
+from typing import Any, Self
+
+from sweeper.errors import Unsupported
+from sweeper.options.base import Change, Context, Destination, Export, Option, Target
+from sweeper.options.compile import require_graphs, strictly
+from sweeper.options.precision import Dtype
+
+
+class Backend(StrEnum):
+    sdpa = auto()
+    eager = auto()
+    flash = auto()
+    cudnn = auto()
+    flex = auto()
+    flash2 = auto()  # the flash-attn packages
+    flash3 = auto()
+
+
+Names = dict[Backend | None, str]
+PACKAGES: Names = {Backend.flash2: "flash_attn", Backend.flash3: "flash_attn_interface"}
+VARLEN_KERNELS = (Backend.flash, Backend.cudnn, *PACKAGES)  # they have no fp32 form
+IN_TRANSFORMERS: Names = {
+    Backend.sdpa: "sdpa",
+    Backend.eager: "eager",
+    Backend.flex: "flex_attention",
+    Backend.flash2: "flash_attention_2",
+    Backend.flash3: "flash_attention_3",
+}
+IN_AXOLOTL: Names = IN_TRANSFORMERS | {Backend.flash: "flash_attention_torch"}
+IN_LLAMAFACTORY: Names = {Backend.sdpa: "sdpa", Backend.eager: "disabled", Backend.flash2: "fa2", Backend.flash3: "fa3"}
+
+
+@dataclass
+class Attention(Option):
+    named_by = "backend"
+
+    backend: Backend | None = None
+
+    def resolve(self, context: Context) -> Self:
+        # For packed batches on a GPU, sdpa would plan a kernel for every new length of example.
+        flash = context.setup.packed and context.on_gpu and context.setup.precision.dtype is not Dtype.fp32
+        default = Backend.eager if not context.model.takes_sdpa else Backend.flash if flash else Backend.sdpa
+        return replace(self, backend=self.backend or default)
+
+    def require_support(self, context: Context) -> None:
+        backend = self.backend
+        if backend is not Backend.sdpa:
+            context.require_causal_lm("the choice of attention")
+        if backend in VARLEN_KERNELS:
+            context.require_own_loop(f"{backend} attention")
+        if backend in (Backend.sdpa, Backend.flash, Backend.cudnn) and not context.model.takes_sdpa:
+            raise Unsupported(f"{backend} cannot compute this model's attention")
+        if backend in (*VARLEN_KERNELS, Backend.flex):
+            context.require_gpu(f"{backend} attention", PACKAGES.get(backend))
+        # A twin runs the reference implementation in the kernel's place. Any other cell would be misnamed if it did.
+        if backend in VARLEN_KERNELS and context.setup.precision.dtype is Dtype.fp32 and not context.is_twin:
+            raise Unsupported(f"{backend} attention has no fp32 form")
+
+    def export(self, to: Destination) -> Export:
+        names = {"axolotl": IN_AXOLOTL, "llamafactory": IN_LLAMAFACTORY}.get(to.trainer, IN_TRANSFORMERS)
+        name = names.get(self.backend) or names.get(Backend.flash if self.backend is Backend.cudnn else None, "sdpa")
+        key = {"axolotl": "attn_implementation", "llamafactory": "flash_attn"}.get(to.trainer)
+        export = Export({key: name} if key else {}, loading={"attn_implementation": name})
+        if self.backend not in names:
+            export.gap = f"It has no {self.backend} attention by that name, so {name} is written."
+        if to.trainer == "trl" and to.setup.packed and name in ("sdpa", "eager"):
+            export.remarks.append(f"With {name}, padding_free attends under a mask of tokens x tokens, which is slow.")
+        return export
+
+    def install(self, target: Target, change: Change) -> None:
+        if not target.causal_lm:
+            return
+        from sweeper.models import attention
+
+        model, dtype = target.model, target.setup.precision.torch_dtype
+        by_bounds = self.backend in VARLEN_KERNELS or (target.setup.packed and self.backend is Backend.sdpa)
+        name = "sdpa" if by_bounds else IN_TRANSFORMERS[self.backend]
+        fp32_on_gpu = target.device.type == "cuda" and dtype.itemsize == 4
+        if name == "sdpa" and (by_bounds or fp32_on_gpu) and model._can_set_attn_implementation():
+            name = attention.IMPLEMENTATION
+        try:
+            model.set_attn_implementation(name)
+        except ValueError as error:
+            raise Unsupported(f"this model does not take {self.backend} attention") from error
+        if model.config._attn_implementation != name:
+            raise Unsupported(f"this model cannot switch to {self.backend} attention")
+
+        if self.backend is Backend.flex:
+            # Under 128 tokens it would take its decoding kernel, which may not compile.
+            target.keywords = {"kernel_options": {"BACKEND": "TRITON"}}
+            for layer in [] if target.setup.compiled else target.layers:
+                layer.forward = partial(strictly, layer.forward)
+            change.around_probe = partial(_probing_flex, model, change)
+            return
+        varlen = attention.Varlen(str(self.backend), dtype, target.checks) if by_bounds else None
+        if varlen:
+            if getattr(model.config.get_text_config(), "attention_chunk_size", None):
+                raise Unsupported("chunked attention needs a mask; try attention=flex")
+            target.keywords, target.attends_by_bounds = {attention.VARLEN: varlen}, True
+        if self.backend is Backend.cudnn and dtype.itemsize == 2:
+            change.prove_step = partial(_prove_cudnn, varlen)  # the probe is too short for cuDNN
+        change.around_probe = partial(self._probing, target, varlen, change.proofs)
+
+    @contextmanager
+    def _probing(self, target: Target, varlen: Any, proofs: list[str]) -> Iterator[None]:
+        yield
+        patched = target.setup.kernels.patch  # it may bring attention of its own
+        sdpa = target.trace.calls["scaled_dot_product_attention"]
+        if varlen and not (varlen.calls or patched):
+            raise Unsupported("the model does not pass keywords down to its attention; try attention=eager")
+        if not (varlen or patched) and bool(sdpa) != (self.backend is Backend.sdpa):
+            raise Unsupported(f"attention is set to {self.backend}, but the model called sdpa {sdpa} times")
+        ran = f"{varlen.calls.total()} calls of {', '.join(varlen.calls)}" if varlen else None
+        proofs.append(f"attention: {ran or f'{self.backend}, with {sdpa} calls of sdpa'} in a forward pass")
+
+
+@contextmanager
+def _probing_flex(model: Any, change: Change) -> Iterator[None]:
+    """Probe with eager attention: flex compiles itself, which fails under the probe's trace."""
+    model.set_attn_implementation("eager")
+    yield
+    model.set_attn_implementation("flex_attention")
+    change.proofs.append("attention: the model took transformers' flex_attention")
+    require_graphs("flex attention", change)  # uncompiled, it would hold every score
+
+
+def _prove_cudnn(varlen: Any) -> list[str]:
+    from sweeper.kernels.varlen import CUDNN_SHORTEST
+
+    if not varlen.cudnn_sequences:
+        needs = f"{CUDNN_SHORTEST:,} tokens or more, without a window or dropout"
+        raise Unsupported(f"cuDNN takes sequences of {needs}, and there were none; try attention=flash")
+    return [f"attention: cuDNN took {varlen.cudnn_sequences} sequences, and flash the shorter ones"]

@@ -1,0 +1,108 @@
+"""batching: how a step's examples are grouped into micro-batches, and whether those are padded or packed."""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum, auto
+from typing import Any, NamedTuple, Self
+
+from sweeper.config import Count
+from sweeper.options import budget as splitting
+from sweeper.options.attention import VARLEN_KERNELS
+from sweeper.options.base import Change, Context, Depth, Destination, Export, Option, Target
+
+
+class Layout(StrEnum):
+    padded = auto()
+    packed = auto()
+    fixed = auto()  # `size` examples per batch, with a mask: what other trainers' arguments can express
+
+
+class FixedBatch(NamedTuple):
+    size: int
+    accumulation: int
+    most_tokens: float  # in the batch that holds the longest example
+
+
+@dataclass
+class Batching(Option):
+    named_by = "layout"
+    depth = Depth.step
+
+    layout: Layout = Layout.padded
+    size: Count = 8  # for `fixed`
+
+    def resolve(self, context: Context) -> Self:
+        has_no_budget = context.setup.trainer.active and self.layout is Layout.padded
+        return replace(self, layout=Layout.fixed) if has_no_budget else self
+
+    def require_support(self, context: Context) -> None:
+        if self.layout is Layout.packed:
+            context.require_causal_lm("packing")
+            context.require_own_loop("packing")
+
+    def install(self, target: Target, change: Change) -> None:
+        from sweeper.models import recurrent, structure
+
+        if self.layout is Layout.packed and structure.has_linear_attention(target.model):
+            recurrent.respect_bounds(target.model)
+            change.proofs.append("batching: linear attention restarts its state at each example")
+
+    def tokens(self, batch: list[Any]) -> int:
+        """The tokens that are computed for a micro-batch, padding included."""
+        return sum(map(len, batch)) if self.layout is Layout.packed else splitting.padded_tokens(batch)
+
+    def split(self, step: list[Any], budget: int, busy_tokens: int, fill: bool) -> list[list[Any]]:
+        """A step's micro-batches: the fastest split, or with `fill`, the fullest."""
+        if self.layout is Layout.fixed:
+            return splitting.split_fixed(step, self.size)
+        if fill:
+            return splitting.split_full(step, budget, self.tokens)
+        if self.layout is Layout.packed:
+            return splitting.split_packed(step, budget)
+        return splitting.split_padded(step, budget, busy_tokens)
+
+    def copies_to_fill(self, examples: list[Any], budget: int) -> float:
+        """How many copies of these examples fill a micro-batch."""
+        return self.size / len(examples) if self.layout is Layout.fixed else budget / self.tokens(examples)
+
+    def heaviest(self, lengths: list[Any], budget: int, threshold: int | None) -> list[list[Any]]:
+        """The micro-batches that need most memory: under the budget, and under checkpointing's `threshold`."""
+        if self.layout is Layout.fixed:  # whatever joins the longest example is padded to its length
+            return [[lengths[-1], *[lengths[len(lengths) // 2]] * (self.size - 1)]]
+        heaviest = splitting.heaviest_packed if self.layout is Layout.packed else splitting.heaviest_padded
+        batches = heaviest(lengths, budget)
+        if threshold:
+            batches += heaviest([example for example in lengths if len(example) <= threshold], min(budget, threshold))
+        return list(map(list, dict.fromkeys(map(tuple, batches))))
+
+    def export(self, to: Destination) -> Export:
+        (size, accumulation, _), packed = self.nearest_batch(to), self._stays_packed(to)
+        size_key = "micro_batch_size" if to.trainer == "axolotl" else "per_device_train_batch_size"
+        export = Export({size_key: size, "gradient_accumulation_steps": accumulation})
+        # Their `packing` would change which examples make a step. TRL's default max_length cuts at 1,024.
+        others: dict[str, dict[str, Any]] = {
+            "trl": {"padding_free": packed, "packing": False, "max_length": None if packed else to.lengths.longest},
+            "axolotl": {"batch_flattening": packed, "sample_packing": False, "pad_to_sequence_len": False},
+            "llamafactory": {"packing": False, "neat_packing": False},
+        }
+        export.settings |= others.get(to.trainer, {})
+        if to.trainer in ("trainer", "trl"):
+            grouped = size > 1 and not packed
+            export.settings["train_sampling_strategy"] = "group_by_length" if grouped else "random"
+            remark = "group_by_length keeps padding low, as the sweep did, but changes what makes up a step."
+            export.remarks += [remark] * grouped
+        if self.layout is Layout.packed and not packed:
+            export.gap = "It cannot pack a step's own examples, so batches are padded."
+        return export
+
+    def nearest_batch(self, to: Destination) -> FixedBatch:
+        """The largest fixed batch in which the longest example keeps to the budget."""
+        setup, lengths = to.setup, to.lengths
+        per_step = max(1, round((to.workload.step_tokens or 0) / lengths.mean / setup.parallel.processes))
+        beside_longest = lengths.mean if self._stays_packed(to) else lengths.longest
+        fitting = 1 + int(max(0, setup.budget_tokens - lengths.longest) / beside_longest)
+        size = min(per_step, self.size if self.layout is Layout.fixed else fitting)
+        return FixedBatch(size, max(1, round(per_step / size)), lengths.longest + (size - 1) * beside_longest)
+
+    def _stays_packed(self, to: Destination) -> bool:
+        can_pack = to.trainer == "trl" or (to.trainer == "axolotl" and to.setup.attention.backend in VARLEN_KERNELS)
+        return self.layout is Layout.packed and can_pack

@@ -1,0 +1,107 @@
+"""compile: each layer through torch.compile."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import partial
+from typing import Any
+
+from sweeper.errors import Unsupported
+from sweeper.options.base import Change, Context, Destination, Export, Option, Target
+
+# Past its limit, dynamo would go on in eager mode with only a line in the log. Scales and epsilons never change.
+DYNAMO = {"recompile_limit": 64, "fail_on_recompile_limit_hit": True, "specialize_float": True}
+WRAPPERS = {"new_forward"}  # transformers' wrapper of an attention module, whose own forward is compiled all the same
+CompileMode = StrEnum("CompileMode", "none layers autotune")
+IN_TORCH = {CompileMode.layers: "default", CompileMode.autotune: "max-autotune-no-cudagraphs"}
+
+
+@dataclass
+class Compile(Option):
+    mode: CompileMode = CompileMode.none
+
+    @property
+    def active(self) -> bool:
+        return self.mode is not CompileMode.none
+
+    def require_support(self, context: Context) -> None:
+        if self.active:
+            context.require_own_loop("compiled layers")
+
+    def export(self, to: Destination) -> Export:
+        settings: dict[str, Any] = {"torch_compile": self.active}
+        if to.trainer == "axolotl":
+            settings["torch_compile_regional"] = self.active
+        elif self.mode is CompileMode.autotune and to.trainer != "llamafactory":
+            settings["torch_compile_mode"] = IN_TORCH[self.mode]
+        return Export(settings, "It compiles in a way of its own." if self.active else None)
+
+    def install(self, target: Target, change: Change) -> None:
+        for layer in target.layers:  # they share their code, so it is compiled once
+            compiled = Compiled(layer.forward, IN_TORCH[self.mode])
+            layer.forward = partial(_in_training, compiled) if target.has_autograd else compiled
+        require_graphs(f"{len(target.layers)} layers", change)
+
+
+class Compiled:
+    """A compiled function that can be copied. `deepcopy` shares torch.compile's own, and so its module's weights."""
+
+    def __init__(self, function: Callable[..., Any], mode: str = "default") -> None:
+        import torch
+
+        self.function, self.mode = function, mode
+        self.compiled = torch.compile(function, dynamic=True, mode=mode)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return strictly(self.compiled, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, (self.function, self.mode)
+
+
+def strictly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function under our dynamo settings, which leaves the process's own as they are."""
+    import torch._dynamo
+
+    with torch._dynamo.config.patch(DYNAMO):
+        return function(*args, **kwargs)
+
+
+def graph_count() -> int:
+    """How many graphs this process has compiled."""
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]
+
+
+def require_graphs(subject: str, change: Change) -> None:
+    """Make `change` prove that something is compiled from now on, and warn of functions that stay eager."""
+    change.prove_step = partial(_prove, subject, graph_count())
+    change.warnings = partial(_left_eager, time.time())
+
+
+def _prove(subject: str, graphs_before: int) -> list[str]:
+    if not (graphs := graph_count() - graphs_before):
+        raise Unsupported("torch.compile fell back to eager: it compiled nothing. Is TORCHDYNAMO_DISABLE set?")
+    return [f"compile: {subject} ran as {graphs} graphs"]
+
+
+def _left_eager(since: float) -> list[str]:
+    from torch._dynamo.utils import get_compilation_metrics
+
+    failed = {str(m.co_name) for m in get_compilation_metrics() if m.fail_type and (m.start_time or 0) > since}
+    names = ", ".join(sorted(failed - WRAPPERS))
+    return [f"torch.compile left {names} in eager mode; TORCH_LOGS=graph_breaks says why."] if names else []
+
+
+def _in_training(compiled: Compiled, /, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    if not torch.is_grad_enabled():  # generating with a cache would compile every layer separately
+        return compiled.function(*args, **kwargs)
+    # So would a first layer whose input, from frozen embeddings, needs no gradient.
+    first = args[0] if args else None
+    if isinstance(first, torch.Tensor) and first.is_floating_point() and not first.requires_grad:
+        args = (first.detach().requires_grad_(), *args[1:])
+    return compiled(*args, **kwargs)

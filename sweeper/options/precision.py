@@ -1,0 +1,155 @@
+"""precision: the dtypes of weights and of arithmetic."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import partial
+from typing import Any, Self
+
+from sweeper.config import AdapterKind
+from sweeper.errors import Unsupported
+from sweeper.options.base import Change, Context, Destination, Export, Option, Target
+
+FP8_ALIGNMENT = 16  # of both dimensions of a weight
+Dtype = StrEnum("Dtype", "fp32 bf16 fp16")
+TORCH_NAMES: dict[Dtype | None, str] = {Dtype.fp32: "float32", Dtype.bf16: "bfloat16", Dtype.fp16: "float16"}
+
+
+@dataclass
+class Precision(Option):
+    named_by = "dtype"
+
+    dtype: Dtype | None = None  # of frozen weights and of autocast
+    pure: bool = False  # trainable weights take that dtype too, and autocast is off
+    tf32: bool = False
+    fp8: bool = False  # the layers' matmuls, through torchao
+
+    @property
+    def exact(self) -> bool:
+        return self.dtype is Dtype.fp32 and not self.tf32
+
+    @property
+    def torch_dtype(self) -> Any:
+        import torch
+
+        return getattr(torch, TORCH_NAMES[self.dtype])
+
+    @property
+    def training_arguments(self) -> dict[str, bool]:
+        """False values too: defaults differ between trainers, and `torch_compile` turns TF32 on unless told not to."""
+        return {name: self.dtype == name and not self.pure for name in ("bf16", "fp16")} | {"tf32": self.tf32}
+
+    def resolve(self, context: Context) -> Self:
+        return replace(self, dtype=self.dtype or (Dtype.bf16 if context.on_gpu else Dtype.fp32))
+
+    def require_support(self, context: Context) -> None:
+        if self.tf32:
+            context.require_gpu("TF32")
+        if self.fp8:
+            context.require_causal_lm("fp8")
+            context.require_own_loop("fp8")
+            context.require_gpu("fp8", "torchao")
+        if self.dtype is Dtype.fp16 and self.pure:
+            raise Unsupported("pure fp16 has no fp32 gradients for loss scaling to work on")
+        if self.dtype is Dtype.fp16 and context.setup.fuses_loss:
+            raise Unsupported("the fused loss takes its gradient before fp16's loss scale is applied")
+
+    def twin(self) -> Self:
+        return type(self)(Dtype.fp32)
+
+    def export(self, to: Destination) -> Export:
+        pure = {"axolotl": {"bfloat16": self.pure}, "llamafactory": {"pure_bf16": self.pure}}.get(to.trainer, {})
+        gap = "It lacks the fp8 recipe that was measured, so bf16 is written." if self.fp8 else None
+        stored = Dtype.fp32 if to.workload.adapter.kind is AdapterKind.full and not self.pure else self.dtype
+        return Export(self.training_arguments | pure, gap, loading={"dtype": TORCH_NAMES[stored]})
+
+    def install(self, target: Target, change: Change) -> None:
+        import torch
+
+        device = target.device.type
+        if device == "cuda" and (self.dtype is Dtype.fp32 or self.tf32):
+            change.set_global(torch.backends.cuda.matmul, "allow_tf32", self.tf32)
+            change.set_global(torch.backends.cudnn, "allow_tf32", self.tf32)  # on by default
+        needs_bf16 = device == "cuda" and self.dtype is Dtype.bf16 and target.timed
+        if needs_bf16 and not torch.cuda.is_bf16_supported(including_emulation=False):
+            raise Unsupported("this GPU has no bf16 arithmetic; try baseline.precision=fp16")
+
+        change.on_undo(_restore_dtypes, {weight: weight.dtype for weight in target.model.parameters()})
+        self._cast(target, frozen_too=not target.upcast_frozen)
+        mixed = self.dtype is not Dtype.fp32 and not self.pure
+        target.autocast = partial(torch.autocast, device, dtype=self.torch_dtype if mixed else None, enabled=mixed)
+        target.scaler = torch.amp.GradScaler(device, enabled=self.dtype is Dtype.fp16)
+        if self.fp8:
+            change.proofs.append(f"precision: {_convert_to_fp8(target.layers)} linear layers compute in fp8")
+        change.around_probe = partial(self._probing, target, change.proofs)
+
+    def before_import(self) -> None:
+        if self.exact:
+            os.environ["TRITON_F32_DEFAULT"] = "ieee"  # Triton's dot uses TF32 unless told otherwise
+
+    def _cast(self, target: Target, frozen_too: bool) -> None:
+        """Cast each weight as it moves to the device. `model.to` would round buffers too, such as RoPE's."""
+        import torch
+
+        from sweeper.models.upcasting import upcast_on_use
+
+        keep_fp32 = getattr(target.model, "_keep_in_fp32_modules_strict", None) or ()
+        for name, weight in target.model.named_parameters():
+            in_fp32 = (weight.requires_grad and not self.pure) or any(part in name for part in keep_fp32)
+            dtype = torch.float32 if in_fp32 else self.torch_dtype
+            if frozen_too or weight.requires_grad:
+                weight.data = weight.data.to(target.device, dtype if weight.is_floating_point() else None)
+        for buffer in target.model.buffers():
+            buffer.data = buffer.data.to(target.device)
+        if target.upcast_frozen:
+            upcast_on_use(target.model, target.device)
+
+    @contextmanager
+    def _probing(self, target: Target, proofs: list[str]) -> Iterator[None]:
+        self._cast(target, frozen_too=False)  # adapters, and whatever a patch brought
+        yield
+        counts = target.trace.matmul_dtypes
+        if not counts[self.torch_dtype] and not self.exact:
+            raise Unsupported(f"no matmul was computed in {self.dtype}")
+        if self.tf32 and not _rounds_to_tf32(target.device):
+            raise Unsupported("this GPU does not compute in TF32")
+        if self.exact and _rounds_to_tf32(target.device):
+            raise Unsupported("fp32 matmuls are rounded to TF32 here; is NVIDIA_TF32_OVERRIDE set?")
+        name = "TF32" if self.tf32 else self.dtype
+        proofs.append(f"precision: {counts[self.torch_dtype]} of {counts.total()} matmuls ran in {name}")
+
+
+def _restore_dtypes(dtypes: dict[Any, Any]) -> None:
+    for weight, dtype in dtypes.items():
+        weight.data = weight.data.to(dtype)
+        weight.grad = None if weight.grad is None else weight.grad.to(dtype)
+
+
+def _rounds_to_tf32(device: Any) -> bool:
+    import torch
+
+    nearly_one = torch.full((256, 256), 1 + 2**-14, device=device)  # TF32's 10 bits of mantissa round this to 1
+    return bool((nearly_one @ torch.eye(256, device=device) == 1).all())
+
+
+def _convert_to_fp8(layers: list[Any]) -> int:
+    """Turn the layers' Linear modules into torchao's, in place so that adapters stay attached. Returns their number."""
+    import torch
+    from torchao.float8 import Float8LinearConfig
+    from torchao.float8.float8_linear import Float8Linear
+
+    from sweeper.models.structure import is_router
+
+    if torch.cuda.get_device_capability() < (8, 9):
+        raise Unsupported("this GPU has no fp8 arithmetic")
+    modules = [module for layer in layers for name, module in layer.named_modules() if "lora_" not in name]
+    linear = [module for module in modules if isinstance(module, torch.nn.Linear) and not is_router(module)]
+    if not (aligned := [module for module in linear if not any(size % FP8_ALIGNMENT for size in module.weight.shape)]):
+        raise Unsupported(f"no linear layer has dimensions that are multiples of {FP8_ALIGNMENT}")
+    config = replace(Float8LinearConfig.from_recipe_name("rowwise_with_gw_hp"), pad_inner_dim=True)
+    for module in aligned:
+        vars(module).update(vars(Float8Linear.from_float(module, config)) | vars(module))
+        module.__class__ = Float8Linear
+    return len(aligned)

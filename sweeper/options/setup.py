@@ -1,0 +1,105 @@
+"""A setup: one option from each group, and the order in which they are applied."""
+
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any, Self
+
+from sweeper.options.attention import Attention
+from sweeper.options.base import Context, Option
+from sweeper.options.batching import Batching, Layout
+from sweeper.options.budget import Budget
+from sweeper.options.checkpointing import Checkpointing
+from sweeper.options.compile import Compile
+from sweeper.options.determinism import Determinism
+from sweeper.options.fusion import Fusion
+from sweeper.options.kernels import Kernels, LigerKernel
+from sweeper.options.parallel import Parallel
+from sweeper.options.plugin import Knobs, Plugin
+from sweeper.options.precision import Precision
+from sweeper.options.trainer import Trainer
+
+ADAPTERS, PLUGINS, PROBE = "<adapters>", "<plugins>", "<probe>"
+ORDER = (
+    "precision",
+    "budget",
+    "attention",
+    "batching",
+    "kernels",
+    ADAPTERS,  # are added only now, since patches expect the bare model
+    "fusion",
+    PLUGINS,
+    PROBE,  # one short forward pass shows that the options so far act; it must not set off a compilation
+    "compile",
+    "checkpointing",
+    "deterministic",
+    "parallel",
+    "trainer",
+)
+
+
+@dataclass
+class Setup:
+    """How a workload is trained. A setup must not change the maths."""
+
+    precision: Precision = field(default_factory=Precision)
+    kernels: Kernels = field(default_factory=Kernels)
+    checkpointing: Checkpointing = field(default_factory=Checkpointing)
+    budget: Budget = field(default_factory=Budget)
+    attention: Attention = field(default_factory=Attention)
+    batching: Batching = field(default_factory=Batching)
+    compile: Compile = field(default_factory=Compile)
+    fusion: Fusion = field(default_factory=Fusion)
+    parallel: Parallel = field(default_factory=Parallel)
+    trainer: Trainer = field(default_factory=Trainer)
+    deterministic: bool = False
+    knobs: dict[str, Any] = field(default_factory=dict)  # keywords of a user's Task that must not change its maths
+    plugins: dict[str, Plugin] = field(default_factory=dict)  # the user's own option groups
+
+    @property
+    def options(self) -> dict[str, Option]:
+        """Every option, by group."""
+        bare = {"deterministic": Determinism(self.deterministic), "knobs": Knobs(self.knobs)}
+        return {group: getattr(self, group) for group in SETUP_GROUPS} | bare | self.plugins
+
+    def with_option(self, group: str, option: Any) -> Self:
+        """A copy with this option in its group. None switches a plugin off."""
+        if group in SETUP_KEYS:
+            return replace(self, **{group: option if group in SETUP_GROUPS else option.value})
+        return replace(self, plugins={key: each for key, each in (self.plugins | {group: option}).items() if each})
+
+    def twin(self) -> Self:
+        """The same setup in fp32, for the logic check."""
+        plugins = {group: plugin.twin() for group, plugin in self.plugins.items()}
+        return replace(self, plugins=plugins, **{group: getattr(self, group).twin() for group in SETUP_GROUPS})
+
+    def require_support(self, context: Context) -> None:
+        for option in self.options.values():
+            option.require_support(context)
+
+    @property
+    def user_code(self) -> list[str]:
+        return [name for option in self.options.values() for name in option.user_code]
+
+    @property
+    def packed(self) -> bool:
+        return self.batching.layout is Layout.packed
+
+    @property
+    def fuses_loss(self) -> bool:
+        return self.fusion.loss or LigerKernel.cross_entropy in self.kernels.liger
+
+    @property
+    def compiled(self) -> bool:
+        return self.compile.active
+
+    @property
+    def budget_tokens(self) -> int:
+        assert self.budget.tokens, "planning fills in the budget"
+        return self.budget.tokens
+
+    @property
+    def threshold_tokens(self) -> int:
+        return self.checkpointing.threshold or self.budget_tokens
+
+
+SETUP_KEYS = tuple(f.name for f in fields(Setup))
+SETUP_GROUPS = tuple(f.name for f in fields(Setup) if is_dataclass(f.type))  # those that have YAML options

@@ -1,0 +1,114 @@
+"""What an option is applied to, and what applying it returns: its proofs, its hooks into the step, and its undo."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from sweeper.errors import Unsupported
+from sweeper.models.edits import Edits, own_objects
+
+if TYPE_CHECKING:
+    import torch
+
+    from sweeper.models.head import Head
+    from sweeper.options.setup import Setup
+
+
+@dataclass(eq=False)
+class Target:
+    """A model, and the parts of its training step that options can set. Undoing an option restores those too."""
+
+    model: Any
+    setup: "Setup"
+    device: "torch.device"
+    causal_lm: bool = True  # options may treat the model as a transformers causal LM
+    has_autograd: bool = True
+    timed: bool = False  # its speed is measured, so emulated arithmetic will not do
+    upcast_frozen: bool = False  # frozen weights stay as they are stored, for lack of room in fp32
+    checks: Any = None  # the KernelChecks through which a kernel without an fp32 form must run
+    trace: Any = None  # the Trace of the probe
+
+    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+    scaler: Any = None  # a GradScaler
+    budget: int = 1  # tokens in a micro-batch
+    loss_chunk: int = 2048  # positions whose logits exist at once
+    with_mask: bool = False  # give padded batches the attention mask that other trainers would
+    keywords: dict[str, Any] = field(default_factory=dict)  # for the model's forward pass
+    attends_by_bounds: bool = False  # attention needs a batch's bounds, and reads no mask
+    fused_cross_entropy: Callable[..., Any] | None = None  # to take the head's gradient in the forward pass
+    external_loss: Callable[[dict[str, Any], int], Any] | None = None  # from inputs and the step's labels
+    fused_optimizer: bool = False
+    sharded_optimizer: bool = False
+    ddp: Any = None  # calls `loss`, and reduces the gradients
+
+    @property
+    def layers(self) -> list[Any]:
+        """The model's repeated layers."""
+        raise NotImplementedError
+
+    def loss(self, examples: list[Any], step_terms: int, detailed: bool = False) -> Any:
+        raise NotImplementedError
+
+    @cached_property
+    def head(self) -> "Head":
+        from sweeper.models.head import Head
+
+        with self.autocast():
+            return Head(self.model, self.device)
+
+
+class Change:
+    """One applied option. As a context manager, it records the edits of its block, and reverts them if that fails."""
+
+    def __init__(self, target: Target) -> None:
+        self.proofs: list[str] = []
+        self.around_probe: Callable[[], AbstractContextManager[Any]] = nullcontext  # one short forward pass
+        self.around_batch: Callable[[int], AbstractContextManager[Any]] = nullcontext  # is given the batch's tokens
+        self.prove_step: Callable[[], list[str]] = list  # proofs that need a real forward and backward pass first
+        self.warnings: Callable[[], list[str]] = list  # is called at the end of a cell
+        self.irreversible: str | None = None  # why it cannot be undone, if so
+        self._model = target.model
+        self._edits = Edits([target, *own_objects(target.model)])
+        self._callbacks: list[Callable[[], object]] = []
+
+    def __enter__(self) -> "Change":
+        return self
+
+    def __exit__(self, failure: type | None, *_: object) -> None:
+        self._edits.__exit__()
+        if failure:
+            self._revert()
+        if self.irreversible:
+            self._edits.clear()  # they would keep replaced weights in memory
+
+    def on_undo(self, callback: Callable[..., object], *args: Any) -> None:
+        """Register the undo of something that is not recorded: a change to a tensor, or to the process."""
+        self._callbacks.append(partial(callback, *args))
+
+    def set_global(self, owner: object, name: str, value: object) -> None:
+        """Set a switch that torch has only for the whole process, until the undo."""
+        self.on_undo(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+    def undo(self) -> None:
+        """Take the option back. Options that were applied on top of it must be undone first."""
+        if self.irreversible:
+            raise Unsupported(f"{self.irreversible}, so it cannot be undone")
+        weights = set(self._model.parameters())
+        self._edits.revert()
+        if set(self._model.parameters()) != weights:
+            self._edits.redo()
+            raise Unsupported("adapters were added to modules that this option brought, so it cannot be undone")
+        self._revert()
+
+    def _revert(self) -> None:
+        self._edits.revert()
+        self._edits.clear()
+        while self._callbacks:
+            self._callbacks.pop()()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model leaves the process's switches to the original."""
+        return vars(self) | {"_callbacks": []}

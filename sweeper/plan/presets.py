@@ -1,0 +1,54 @@
+"""The YAML options of each group. Needs no Hydra, so that --help is instant."""
+
+from pathlib import Path
+
+import yaml
+
+from sweeper.errors import BadInput
+
+PACKAGE = Path(__file__).parents[1]
+CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"  # a wheel, or a checkout
+
+# Options that mean nothing without a further key.
+NEED_MORE = {"model": "pretrained", "data": "file", "kernels": "custom"}
+# What a group takes besides its options.
+FREE_VALUES = {"model": ["ORG/NAME", "FOLDER"], "data": ["FILE"], "budget": ["NUMBER"]}
+
+OFF = "none"  # an option of every plugin's group, which needs no file
+
+
+class Presets:
+    def __init__(self, config_dir: str | None = None) -> None:
+        self.config_dir = Path(config_dir).resolve() if config_dir else None
+        if self.config_dir and not self.config_dir.is_dir():
+            raise BadInput(f"--config-dir {config_dir} is not a folder.")
+        self.groups: dict[str, list[str]] = {}
+        plugins = set()
+        for root in filter(None, (CONF, self.config_dir)):
+            # Shorter numbers first: 2k before 12k.
+            for path in sorted(root.glob("*/*.yaml"), key=lambda p: (p.stem[0].isdigit() and len(p.stem), p.stem)):
+                options = self.groups.setdefault(path.parent.name, [])
+                if path.stem in options:
+                    raise BadInput(f"{path} has the name of a built-in option, which would hide it. Rename it.")
+                options.append(path.stem)
+                if not (CONF / path.parent.name).is_dir() and _names_a_class(path):
+                    plugins.add(path.parent.name)
+        self.plugins = sorted(plugins)  # the user's own groups of a setup
+        for group in self.plugins:
+            self.groups[group] = list(dict.fromkeys([OFF, *self.groups[group]]))
+
+    def standalone(self, group: str) -> list[str]:
+        """The options that need no further key."""
+        return [option for option in self.groups[group] if option != NEED_MORE.get(group)]
+
+    def choices(self, group: str) -> list[str]:
+        """What to tell a user that they can type."""
+        return self.standalone(group) + FREE_VALUES[group] if group in FREE_VALUES else self.groups[group]
+
+
+def _names_a_class(path: Path) -> bool:
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise BadInput(f"{path} is not valid YAML: {error}") from error
+    return isinstance(content, dict) and "_target_" in content

@@ -1,0 +1,120 @@
+"""A setup together with its spelling on the command line, and the prepared workload that resolves it."""
+
+import json
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from sweeper.config import Lengths, Machine, ModelFacts, Positive, Workload
+from sweeper.options.base import Context, Option
+from sweeper.options.plugin import Plugin
+from sweeper.options.setup import SETUP_GROUPS, SETUP_KEYS, Setup
+
+UNNAMED = set(SETUP_KEYS) - set(SETUP_GROUPS)  # keys that take a value, not an option's name
+
+
+def group_of(override: str) -> str:
+    """`kernels`, for kernels=liger and +kernels.patch=fn alike."""
+    return re.split(r"[.=]", override.lstrip("+~"))[0]
+
+
+@dataclass
+class Prepared:
+    """A workload whose model is fetched, whose data is tokenised, and whose defaults are filled in."""
+
+    id: str  # changes with anything that makes an earlier result stale
+    workload: Workload
+    model: ModelFacts
+    machine: Machine
+    examples: str  # their fingerprint
+    lengths: Lengths
+    notes: list[str]
+    preview: list[str] = field(default_factory=list)  # of the data, for a dry run
+    plugins: dict[str, Plugin] = field(default_factory=dict)  # the user's options with their answers, by `key`
+
+    def context(self, setup: Setup, in_cell: bool = False, is_twin: bool = False) -> Context:
+        return Context(setup, self.workload, self.model, self.machine, self.plugins, in_cell, is_twin)
+
+
+@dataclass
+class Condition:
+    equivalent: str  # the name of an earlier setup
+    peak_under_gb: Positive | None = None
+
+
+@dataclass
+class Choice:
+    """A setup, and the overrides that select it. Change it through its methods, which keep the two in step."""
+
+    setup: Setup
+    overrides: list[str]  # group=option for each group, then any single keys, such as kernels.patch=...
+    name: str | None = None
+    when: Condition | None = None
+    point: int = 0  # of the grid: a condition speaks of the named setup at the same point
+
+    @property
+    def options(self) -> dict[str, str]:
+        """The name of each group's option."""
+        pairs = (override.partition("=") for override in self.overrides)
+        return {key: name for key, _, name in pairs if key.isidentifier() and key not in UNNAMED}
+
+    def with_option(self, group: str, new: Option) -> Self:
+        """A copy with this option in its group. The name that the user typed stays for as long as it is true."""
+        old, names = self.setup.options[group].config, self.options
+        keys = {key: value for key, value in new.config.items() if value != old.get(key)}
+        dropped = tuple(f"{group}.{key}=" for key in keys)
+        if new.name and (names[group] == "auto" or any(old[key] is not None for key in keys)):
+            names[group], dropped, old = new.name, (f"{group}.",), type(new)().config
+            keys = {key: value for key, value in new.config.items() if value != old[key]}
+        singles = [word for word in self._single_keys() if not word.lstrip("+").startswith(dropped)]
+        keys = {key: value for key, value in keys.items() if key != new.named_by and (value or old.get(key))}
+        singles += [f"{group}.{key}={_spelt(value)}" for key, value in keys.items()]
+        return self._spelt_as(self.setup.with_option(group, new), names, singles)
+
+    def moved(self, move: "Move") -> Self:
+        """A copy that takes the move's groups from the move."""
+        other, groups = move.choice, move.groups
+        setup, old, new = self.setup, self.setup.options, other.setup.options
+        for group in groups:
+            setup = setup.with_option(group, new.get(group))
+        names = self.options | {group: name for group, name in other.options.items() if group in groups}
+        singles = [word for word in self._single_keys() if group_of(word) not in groups] + other._single_keys()
+        choice = self._spelt_as(setup, names, singles)
+        for group in old.keys() & new.keys() & set(groups):
+            choice = choice.with_option(group, new[group].replacing(old[group]))
+        return choice
+
+    def resolved(self, prepared: Prepared) -> Self:
+        """With all that it leaves to the model and the device filled in. The overrides give token counts unshrunk."""
+        choice = self
+        for group, option in self.setup.options.items():
+            choice = choice.with_option(group, option.resolve(prepared.context(choice.setup)))
+        setup = choice.setup
+        for group, option in setup.options.items():
+            setup = setup.with_option(group, option.shrunk(prepared.workload.shrink))
+        return replace(choice, setup=setup)
+
+    def twin(self) -> "Choice":
+        choice = Choice(self.setup, self.overrides)
+        for group, option in self.setup.options.items():
+            choice = choice.with_option(group, option.twin())
+        return choice
+
+    def _single_keys(self) -> list[str]:
+        names = self.options
+        return [word for word in self.overrides if word.partition("=")[0] not in names]
+
+    def _spelt_as(self, setup: Setup, names: dict[str, str], singles: list[str]) -> Self:
+        return replace(self, setup=setup, overrides=[f"{group}={name}" for group, name in names.items()] + singles)
+
+
+@dataclass
+class Move:
+    """A change to some groups of a setup. `choice` holds the options that they take."""
+
+    groups: list[str]
+    choice: Choice
+
+
+def _spelt(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":")).replace('"', "'")

@@ -1,0 +1,64 @@
+"""One re-timing job: cells of similar speed take turns on the same devices, so that drift affects them all alike.
+
+Each cell keeps processes of its own, since a patch can change a whole process.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+from sweeper import statistics
+from sweeper.records import Folder, Job, Result
+from sweeper.worker.process import Handler, Rank, before_import, quick_imports, ranks
+
+SHORTEST_TURN_S = 0.25
+
+
+class _CellFailed(Exception):
+    """Carries the failed cell's result."""
+
+
+def retime(job: Job, folder: Folder) -> Result:
+    size, announce = job.cell.processes, folder.cell(job.cell.id).phase.write_text
+    with ExitStack() as stack:
+        cells = {
+            cell_id: stack.enter_context(ranks(size, partial(_start_cell, folder, cell_id, job.cell.park)))
+            for cell_id in job.cell.contenders
+        }
+
+        def turn(cell_id: str, steps: range) -> float:
+            if (result := cells[cell_id](steps)).total_s is None:
+                raise _CellFailed(replace(result, reason=f"{cell_id}: {result.reason}"))
+            return result.total_s
+
+        try:
+            return _rounds(job, len(folder.read_steps(job.prepared.id).timed), turn, announce)
+        except _CellFailed as failed:
+            return failed.args[0]
+
+
+def _rounds(job: Job, steps: int, turn: Callable[[str, range], float], announce: Callable[[str], object]) -> Result:
+    assert job.cell.timing
+    cell_ids, device = job.cell.contenders, job.prepared.machine.kind
+    announce("warming up")
+    length = math.ceil(SHORTEST_TURN_S / min(turn(cell_id, range(1)) for cell_id in cell_ids))
+    result = Result("ok", rounds={cell_id: [] for cell_id in cell_ids}, cycle=steps // math.gcd(steps, length))
+    deadline = time.monotonic() + job.cell.timing.rematch_seconds
+    done = 0
+    while not statistics.settled(result, device, out_of_time=time.monotonic() > deadline):
+        announce(f"timing round {done + 1}")
+        for cell_id in statistics.order(cell_ids, done):
+            result.rounds[cell_id].append(turn(cell_id, range(done * length, (done + 1) * length)))
+        done += 1
+    return result
+
+
+def _start_cell(folder: Folder, cell_id: str, offload: bool, rank: Rank) -> Handler:
+    job = folder.cell(cell_id).read_job()
+    before_import(job.cell.choice.setup)
+    with quick_imports():
+        from sweeper.worker.timing import RetimedCell
+    return RetimedCell(job, folder.read_steps(job.prepared.id).timed, rank, offload).take_turn
