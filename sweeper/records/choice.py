@@ -61,13 +61,13 @@ class Choice:
     def with_option(self, group: str, new: Option) -> Self:
         """A copy with this option in its group. The name that the user typed stays for as long as it is true."""
         old, names = self.setup.options[group].config, self.options
-        keys = {key: value for key, value in new.config.items() if value != old.get(key)}
+        keys = {key: value for key, value in new.config.items() if value != old.get(key, value)}
         dropped = tuple(f"{group}.{key}=" for key in keys)
         if new.name and (names[group] == "auto" or any(old[key] is not None for key in keys)):
             names[group], dropped, old = new.name, (f"{group}.",), type(new)().config
             keys = {key: value for key, value in new.config.items() if value != old[key]}
         singles = [word for word in self._single_keys() if not word.lstrip("+").startswith(dropped)]
-        keys = {key: value for key, value in keys.items() if key != new.named_by and (value or old.get(key))}
+        keys = {key: value for key, value in keys.items() if key != new.named_by and (value or old[key])}
         singles += [f"{group}.{key}={_spelt(value)}" for key, value in keys.items()]
         return self._spelt_as(self.setup.with_option(group, new), names, singles)
 
