@@ -67,5 +67,5 @@ def test_a_setup_that_fails_halfway_leaves_the_model_as_it_was(subject):
 def test_a_patch_that_overwrote_weights_says_that_it_cannot_be_undone(subject):
     patched = subject("kernels.patch=planted.norm_with_the_wrong_offset")
     patched.apply()
-    with pytest.raises(Unsupported, match="changed the model's weights .* cannot be undone"):
+    with pytest.raises(Unsupported, match=r"changed the model's weights .* cannot be undone"):
         patched.model.applied.undo()
