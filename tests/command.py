@@ -6,11 +6,14 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+
 from sweeper.records import files
 from sweeper.records.report import Report
 
 ROOT = Path(__file__).parents[1]
 SWEEPER = [sys.executable, "-m", "sweeper"]
+OUT = "hydra.sweep.dir=out"
 
 
 def environment(**more):
@@ -39,3 +42,16 @@ def wait_for(condition, seconds=240):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.05)
     return value
+
+
+def patches(*names):
+    return "kernels=custom", "kernels.patch=" + ",".join(f"mishaps.{name}" for name in names)
+
+
+def hung_processes(home):
+    wait_for((home / "pids").exists)
+    return [psutil.Process(int(pid)) for pid in (home / "pids").read_text().split()]
+
+
+def finished(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.glob("cells/*/result.json") if '"ok"' in path.read_text()}

@@ -1,4 +1,4 @@
-"""Sweeps inside the test's own process: the real plan, workers and judge, without a process's start-up a cell."""
+"""Sweeps inside the test's own process: the real plan, workers and judge, with no process started per cell."""
 
 import gc
 import json
@@ -25,6 +25,7 @@ from sweeper.worker.prepare import prepare_all
 
 QUICK = ["device=cpu", "step_tokens=400", "timing.seconds=0", "timing.steps=1", "adapter.rank=4", "adapter.alpha=8"]
 QUICK += ["timing.rematch_seconds=0"]
+GLOBAL = "# @package _global_\n"  # the header of an experiment's YAML
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 260}
 DENSE = SMALL | {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}

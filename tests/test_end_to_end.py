@@ -1,4 +1,4 @@
-"""The README's command, with real processes."""
+"""The README's command, with real processes and the real language model."""
 
 import json
 import shutil

@@ -85,13 +85,13 @@ def saved_files(draw, rows):
     return (f"a.{ending}.gz", gzip.compress(content, mtime=0)) if draw(st.booleans()) else (f"a.{ending}", content)
 
 
-@settings(max_examples=150)
+@settings(max_examples=300)
 @given(tables, st.data())
 def test_the_same_rows_give_the_same_examples(examples, rows, data):
     assert examples(*data.draw(saved_files(rows))) == examples("a.jsonl", as_jsonl(rows).encode())
 
 
-@settings(max_examples=150)
+@settings(max_examples=300)
 @given(tables, st.data())
 def test_a_damaged_file_is_read_or_refused(examples, rows, data):
     name, content = data.draw(saved_files(rows))
@@ -101,14 +101,14 @@ def test_a_damaged_file_is_read_or_refused(examples, rows, data):
         examples(name, content[:start] + data.draw(st.binary(max_size=3)) + rest)
 
 
-@settings(max_examples=100)
+@settings(max_examples=200)
 @given(st.sampled_from(FORMS).flatmap(lambda form: st.fixed_dictionaries(dict.fromkeys(form, values))))
 def test_any_value_in_any_column_is_read_or_refused(examples, row):
     with suppress(BadInput):
         examples("a.jsonl", as_jsonl([row]).encode())
 
 
-@given(st.sampled_from(["a.txt", "a.bin", "a.csv", "a"]), st.binary(max_size=100))
+@given(st.sampled_from(["a.txt", "a.bin", "a.csv", "a"]), st.binary(max_size=200))
 def test_any_bytes_are_read_or_refused(examples, name, content):
     with suppress(BadInput):
         examples(name, content)

@@ -1,0 +1,154 @@
+"""Sweeps on a real SLURM cluster with one node, fake GPUs and no sacct."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+
+import pytest
+from command import ROOT, report_in, run, start, wait_for
+from lab import QUICK, head_start, row
+
+from sweeper.launch.slurm import result_of_ending
+
+SLURM = *QUICK, "launcher=slurm", "launcher.partition=gpu", "launcher.cpus=1", "hydra.sweep.dir=my out"
+HANGS = "kernels=custom", "kernels.patch=mishaps.hangs"
+pytestmark = pytest.mark.xdist_group("slurm")
+
+
+class Cluster:
+    def __init__(self, state):
+        self.script = "env", f"SLURM_LAB_DIR={state}", ROOT / "scripts/slurm-sandbox"
+        self.inside = *self.script, "exec"
+
+    def ask(self, *command):
+        return subprocess.check_output([*self.inside, *command], text=True)
+
+    def run(self, *arguments, **options):
+        return run(*arguments, prefix=self.inside, **options)
+
+    def drain(self):
+        wait_for(lambda: not self.ask("squeue", "--noheader"))
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    path = f"{os.environ['PATH']}:/usr/sbin"
+    if os.geteuid() or not all(shutil.which(name, path=path) for name in ("slurmctld", "slurmd", "munged", "ip")):
+        assert not os.environ.get("SWEEPER_TEST_EVERYTHING")
+        pytest.skip("the SLURM tests need root, slurmctld, slurmd, slurm-client, munge and iproute2")
+    with tempfile.TemporaryDirectory(prefix="slurm-") as state:  # a short path: it holds sockets
+        os.chmod(state, 0o755)  # noqa: PTH101
+        made = Cluster(state)
+        subprocess.run([*made.script, "start"], check=True)
+        yield made
+        subprocess.run([*made.script, "stop"], check=True)
+
+
+def scripts(home):
+    return [path.read_text() for path in sorted(home.glob("my out/jobs/*_submission.sh"), key=os.path.getmtime)]
+
+
+def test_an_array_from_inside_an_allocation_with_a_segfault(cluster, tmp_path):
+    options = "launcher.gres=gpu:1", "launcher.mem_gb=4", "launcher.parallelism=2", "launcher.setup=[touch ran]"
+    comment = "+launcher.sbatch.comment='a; touch $(taken)'"
+    arguments = *SLURM, *options, comment, "kernels=custom", "kernels.patch=mishaps.segfaults"
+    done = run(*arguments, prefix=(*cluster.inside, "srun", "--mem-per-cpu=500"), cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    workload = report_in(tmp_path / "my out")
+    assert workload.cell(workload.winner).verdict == "equivalent"
+    assert (row(workload).status, "Segmentation fault" in row(workload).log_tail) == ("crashed", True)
+    (script,) = scripts(tmp_path)
+    assert all(f"#SBATCH --{line}\n" in script for line in ("array=0-2%2", "gres=gpu:1", "mem=4096M", "no-requeue"))
+    assert (tmp_path / "ran").exists()
+    assert "a; touch $(taken)" in cluster.ask("squeue", "--states=all", "--format=%k")
+
+
+def test_a_detached_sweep_runs_its_second_stage_and_its_report(cluster, tmp_path):
+    arguments = "precision=bf16", "checkpointing=none", "check.logic=all", "launcher.gpus_per_node=1"
+    done = cluster.run(*SLURM, *arguments, "launcher.detach=true", cwd=tmp_path)
+    assert "Submitted 4 cells" in done.stdout, done.stderr
+    assert not (tmp_path / "my out/report.json").exists()
+    assert "The sweep is running" in cluster.run("status", "my out", cwd=tmp_path).stdout
+    cluster.drain()
+    workload = report_in(tmp_path / "my out")
+    assert workload.cell(row(workload).twin).roles == ["twin"]
+    assert row(workload).logic == "passed"
+    assert [("gpus-per-node" in text, "afterany" in text) for text in scripts(tmp_path)] == [
+        (True, False),
+        (False, True),
+    ] * 2
+    assert "has finished" in cluster.run("status", "my out", cwd=tmp_path).stdout
+
+
+def test_resume_carries_on_where_compute_nodes_may_not_submit(cluster, tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/sbatch").write_text("#!/bin/sh\necho 'sbatch: error: Access/permission denied' >&2; exit 1")
+    (tmp_path / "bin/sbatch").chmod(0o755)
+    forbid = f"launcher.setup=['export PATH={tmp_path}/bin:$PATH']"
+    cluster.run(*SLURM, "baseline.precision=bf16", "precision=bf16", "launcher.detach=true", forbid, cwd=tmp_path)
+    cluster.drain()
+    shown = cluster.run("status", "my out", cwd=tmp_path).stdout
+    assert "permission denied" in shown
+    assert "sweeper resume 'my out'" in shown
+    assert report_in(tmp_path / "my out").winner is None
+    assert cluster.run("resume", "my out", "launcher.detach=false", cwd=tmp_path).returncode == 0
+    assert report_in(tmp_path / "my out").winner
+
+
+def test_a_later_driver_takes_over_and_sees_a_time_limit(cluster, tmp_path):
+    head_start(tmp_path / "my out", *SLURM)
+    driver = start(*SLURM, *HANGS, prefix=cluster.inside, cwd=tmp_path)
+    wait_for((tmp_path / "pids").exists)
+    driver.kill()
+    driver.communicate()
+    wait_for(lambda: len(cluster.ask("squeue", "--noheader").splitlines()) == 1)
+    cluster.ask(
+        "scontrol", "update", f"job={cluster.ask('squeue', '--noheader', '--format=%i').strip()}", "EndTime=now+1"
+    )
+    assert cluster.run("resume", "my out", cwd=tmp_path).returncode == 0
+    assert row(report_in(tmp_path / "my out")).status == "timeout"
+    assert len(scripts(tmp_path)) == 1
+
+
+def test_cancel_stops_a_detached_sweep_and_resume_completes_it(cluster, tmp_path):
+    head_start(tmp_path / "my out", *SLURM)
+    cluster.run(*SLURM, *HANGS, "launcher.detach=true", cwd=tmp_path)
+    wait_for((tmp_path / "pids").exists)
+    assert cluster.run("cancel", "my out", cwd=tmp_path).returncode == 0
+    assert row(report_in(tmp_path / "my out")).status == "cancelled"
+    assert not cluster.ask("squeue", "--noheader", "--states=pending,running")
+    (tmp_path / "release").touch()
+    assert cluster.run("resume", "my out", "launcher.detach=false", cwd=tmp_path).returncode == 0
+    assert row(report_in(tmp_path / "my out")).verdict == "equivalent"
+    assert len(list(tmp_path.glob("my out/superseded/*"))) == 1
+
+
+def test_a_cell_of_two_processes_gets_two_gpus(cluster, tmp_path):
+    done = cluster.run(*SLURM, "parallel=ddp", "launcher.gres=gpu:1", cwd=tmp_path)
+    assert row(report_in(tmp_path / "my out")).verdict == "equivalent", done.stderr
+    assert ["--gres=gpu:2" in text for text in scripts(tmp_path)] == [False, True]
+
+
+def test_the_login_node_does_not_decide_for_the_compute_nodes(cluster, tmp_path):
+    done = cluster.run("launcher=slurm", "--dry-run", cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
+    assert "precision=bf16 kernels=none checkpointing=full budget=16k" in done.stdout
+
+
+def test_a_refusal_by_slurm_is_bad_input(cluster, tmp_path):
+    done = cluster.run(*SLURM, "launcher.partition=nowhere", cwd=tmp_path)
+    assert done.returncode == 2
+    assert "invalid partition" in done.stderr.lower()
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("*** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***", "timeout"),
+        ("*** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO PREEMPTION ***", "preempted"),
+        ("*** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***", "cancelled"),
+    ],
+)
+def test_the_log_tells_how_a_forgotten_job_ended(line, status):
+    assert result_of_ending(None, f"slurmstepd: error: {line}").status == status

@@ -1,0 +1,30 @@
+"""Compiled layers match the reference, and falling back to eager mode is reported."""
+
+import pytest
+import torch
+from lab import row
+
+ARCHITECTURES = ["llama", "qwen3", "qwen3.5", "gemma", "gpt2", "moe"]
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_compiled_layers_act_and_match_the_reference(lab, name):
+    torch.compiler.reset()
+    workload = lab.sweep(f"model={name}", "compile=layers", "batching=packed", "fusion=all", "budget=2k")
+    cell = row(workload)
+    assert (cell.verdict, cell.logic) == ("equivalent", "passed"), cell.reason
+    assert any(proof.startswith("compile: 2 layers ran as") for proof in cell.proofs)
+    assert not lab.folder.cell(cell.id).read_result().warnings
+
+
+def test_a_function_that_stays_eager_is_named(lab):
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend="eager"):  # tracing is what fails, so no code need be built
+        workload = lab.sweep("compile=layers", "kernels.patch=patches.uncompilable_norm")
+    assert any("left _norm_in_a_broken_loop in eager mode" in warning for warning in workload.warnings)
+
+
+def test_a_compiler_that_does_nothing_is_reported(lab):
+    with torch.compiler.set_stance("force_eager"):
+        cell = row(lab.sweep("compile=layers"))
+    assert (cell.status, "fell back to eager" in cell.reason) == ("unsupported", True)

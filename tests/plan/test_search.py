@@ -1,0 +1,221 @@
+"""The search, against exhaustive grids on simulated costs with noise."""
+
+import random
+from dataclasses import replace
+from functools import cache, partial
+from itertools import product
+
+import pytest
+from lab import Lab, row
+
+from sweeper.config import DeviceKind, Machine, Select
+from sweeper.judge.results import StudyResults
+from sweeper.judge.study import judge
+from sweeper.options.attention import Backend
+from sweeper.options.budget import Budget
+from sweeper.options.checkpointing import CheckpointMode
+from sweeper.options.fusion import LoraPath
+from sweeper.options.kernels import LigerKernel
+from sweeper.options.precision import Dtype
+from sweeper.plan.cells import plan_study
+from sweeper.plan.stages import next_stage
+from sweeper.records.results import Distances, Fingerprints, Memory, Result, Speed
+
+CARD = Machine(DeviceKind.cuda, "a card", 80)
+SIZES = [1024, 2048, 4096, 8192, 12288, 16384, 32768]
+
+
+class World:
+    """Each option changes the time by a factor of its own, and some of them hurt."""
+
+    def __init__(self, seed):
+        self.random = draw = random.Random(seed)
+        self.packed, self.fused = draw.uniform(0.75, 0.95), draw.uniform(0.8, 1.05)
+        self.liger, self.compiled, self.cudnn = (draw.uniform(0.75, 1.1) for _ in range(3))
+        self.fixed_gb, self.gb_per_token = draw.uniform(6, 16), draw.uniform(0.003, 0.007)
+        self.roles = []  # of the cells that have run, in order
+        self.timed, self.retimings, self.resting_gb = [], [], None
+
+    def cost(self, packed, fused, layers, cudnn, budget, kept):
+        """Seconds per step, and GB."""
+        factors = packed and self.packed, fused and self.fused, cudnn and self.cudnn, layers and getattr(self, layers)
+        seconds = 1 + 0.4 * max(0, 1 - kept / budget) + 400 / budget
+        for factor in filter(None, factors):
+            seconds *= factor
+        return seconds, self.fixed_gb + budget * 2e-4 + kept * self.gb_per_token * (0.7 if layers else 1)
+
+    def of(self, setup):
+        layers = "compiled" if setup.compiled else "liger" if setup.kernels.liger else None
+        kept = 0 if setup.checkpointing.mode is CheckpointMode.full else setup.threshold_tokens
+        cudnn = setup.attention.backend is Backend.cudnn
+        return self.cost(setup.packed, setup.fusion.of_loss_or_lora, layers, cudnn, setup.budget_tokens, kept)
+
+    def best(self, limit_gb):
+        grid = product((0, 1), (0, 1), (None, "liger", "compiled"), (0, 1), SIZES)
+        costs = (self.cost(*point, kept) for point in grid for kept in (0, point[-1]))
+        return min(seconds for seconds, gb in costs if gb <= limit_gb)
+
+    def run(self, cell, evidence, faulty, refused):
+        self.roles.append(cell.roles[0])
+        setup = cell.choice.setup
+        (seconds, gb), result = self.of(setup), Result("ok", machine=CARD, total_s=60)
+        noisy = lambda: seconds * self.random.gauss(1, 0.005)  # noqa: E731
+        if cell.contenders:
+            self.retimings.append(cell)
+            setups = {other.id: other.choice.setup for other in evidence.study.cells}
+            result.rounds = {
+                key: [self.of(setups[key])[0] * self.random.gauss(1, 0.005) for _ in range(4)]
+                for key in cell.contenders
+            }
+        elif refused(setup):
+            result = Result("unsupported", "not on this model")
+        elif cell.timing and gb > CARD.memory_gb:
+            result = Result("oom", "out of memory")
+        else:
+            result.fingerprints = Fingerprints("w", "e", cell.id)
+            error = (0.01 if faulty(setup) else 1e-6) if setup.precision.dtype is Dtype.fp32 else 0.05
+            evidence.distances[cell.id] = Distances([], 0, 0, [], ["w"], [1], [1], [1], [error], [])
+            if cell.timing:
+                self.timed.append(setup)
+                result.speed = Speed([1000], [seconds], [[noisy()], [noisy()]], 0)
+                result.memory = Memory(gb, gb, resting_gb=self.resting_gb)
+        evidence.by_cell[cell.id] = result
+
+
+@pytest.fixture(scope="module")
+def search(tmp_path_factory):
+    lab = Lab(tmp_path_factory.mktemp("search"))
+    plan = cache(partial(lab.plan, "+experiment=auto", "timing.rematch_seconds=60"))
+
+    def run(world, limit_gb, *overrides, minutes=None, faulty=lambda setup: False, refused=lambda setup: False):
+        planned = plan(*overrides)
+        model = replace(planned.prepared.model, hidden=2560, layers=36)
+        workload = replace(planned.prepared.workload, step_tokens=32768)
+        prepared = replace(planned.prepared, machine=CARD, model=model, workload=workload)
+        settings = replace(lab.manifest.settings, select=Select(limit_gb))
+        request = replace(planned.request, search=replace(planned.request.search, minutes=minutes))
+        evidence = StudyResults(plan_study(request, prepared, settings), {}, {})
+        while cells := next_stage(evidence, settings):
+            evidence.study.cells += [cell for cell in cells if cell not in evidence.study.cells]
+            for cell in cells:
+                world.run(cell, evidence, faulty, refused)
+            evidence = replace(evidence)
+            assert len(evidence.study.cells) < 40, [cell.id for cell in evidence.study.cells]
+        report = judge(evidence, settings)
+        return report, next(cell.choice.setup for cell in evidence.study.cells if cell.id == report.winner)
+
+    return run
+
+
+@pytest.mark.parametrize("limit_gb", [72, 40, 24])
+def test_it_ends_within_3_percent_of_the_best_that_fits_in_few_cells(search, limit_gb):
+    cells = []
+    for seed in range(25):
+        world = World(seed)
+        report, winner = search(world, limit_gb)
+        seconds, gb = world.of(winner)
+        assert gb <= limit_gb
+        assert seconds <= 1.03 * world.best(limit_gb), seed
+        cells += [cell for cell in report.cells if cell.competes]
+    assert len(cells) / 25 < 14  # of a grid of 336
+    assert sum(cell.status == "oom" for cell in cells) < 0.02 * len(cells)
+
+
+def test_under_a_tight_limit_it_runs_no_cell_that_cannot_gain(search):
+    for seed in range(10):
+        world = World(seed)
+        search(world, 24)
+        shared = [setup for setup in world.timed if setup.checkpointing.threshold]
+        assert all(setup.threshold_tokens >= setup.budget_tokens / 10 for setup in shared), seed
+        for setup in shared:  # a micro-batch of just the kept tokens needs less
+            assert world.of(replace(setup, budget=Budget(setup.threshold_tokens)))[1] <= 24, seed
+
+
+@pytest.mark.parametrize(("resting_gb", "park"), [(9, False), (None, True)])
+def test_retimed_cells_wait_on_the_host_only_if_the_card_cannot_hold_them(search, kind_world, resting_gb, park):
+    kind_world.fixed_gb, kind_world.gb_per_token, kind_world.resting_gb = 30, 1e-5, resting_gb
+    kind_world.cudnn = 0.99
+    search(kind_world, 72)
+    assert kind_world.retimings[0].park is park
+
+
+def test_retiming_does_not_send_it_down_another_path(search):
+    for seed in range(10):
+        world = World(seed)
+        world.cudnn, world.compiled = 1, 1.2  # noise alone says whether cuDNN gains, and no later move outruns it
+        search(world, 72)
+        assert "candidate" not in world.roles[world.roles.index("rematch") :], seed
+
+
+def test_the_path_from_baseline_to_winner_multiplies_up_to_the_speedup(search):
+    report, _ = search(World(1), 72)
+    total = 1
+    for step in report.way:
+        total *= step.gain
+    assert [step.change for step in report.way[:2]] == ["baseline", "attention=flash batching=packed"]
+    assert total == pytest.approx(report.speedup)
+
+
+def test_a_leader_that_fails_its_twin_does_not_win(search):
+    world = World(1)
+    world.liger, world.compiled = 0.6, 1.2
+    report, winner = search(world, 72, faulty=lambda setup: bool(setup.kernels.liger))
+    assert not winner.kernels.liger
+    assert winner.checkpointing.mode is CheckpointMode.partial
+    assert any("every cell with kernels=liger-all fails" in (cell.reason or "") for cell in report.cells)
+
+
+def test_an_early_move_that_fails_its_twin_costs_one_wasted_climb_and_no_more(search):
+    world = World(0)
+    _, winner = search(world, 72, faulty=lambda setup: setup.fusion.lora is LoraPath.fused)
+    assert winner.fusion.lora is not LoraPath.fused
+    assert winner.checkpointing.mode is CheckpointMode.partial
+    assert world.roles.count("candidate") <= 2 * 7 + 3  # two climbs, and the move's lesser forms
+    assert world.roles.count("rematch") <= 2
+
+
+@pytest.fixture
+def kind_world():
+    world = World(1)
+    world.packed, world.fused, world.liger, world.compiled, world.cudnn = 0.8, 0.8, 0.6, 1.2, 1.2
+    return world
+
+
+@pytest.mark.parametrize("obstacle", ["refused", "faulty"])
+def test_it_keeps_the_part_of_liger_that_works(search, kind_world, obstacle):
+    _, winner = search(kind_world, 72, **{obstacle: lambda setup: LigerKernel.rope in setup.kernels.liger})
+    assert winner.kernels.liger == [LigerKernel.rms_norm, LigerKernel.swiglu]
+
+
+def test_it_packs_on_a_card_without_flash_attention(search, kind_world):
+    _, winner = search(kind_world, 72, refused=lambda setup: setup.attention.backend in (Backend.flash, Backend.cudnn))
+    assert (winner.packed, winner.attention.backend) == (True, Backend.sdpa)
+
+
+def test_in_fp16_it_fuses_all_but_the_loss(search, kind_world):
+    _, winner = search(kind_world, 72, "baseline.precision=fp16")
+    assert (winner.fusion.lora, winner.fusion.optimizer, winner.fuses_loss) == (LoraPath.fused, True, False)
+    assert winner.kernels.liger
+
+
+def test_a_move_that_is_only_slow_is_not_tried_in_its_lesser_forms(search, kind_world):
+    kind_world.liger = kind_world.fused = 1.2
+    report, _ = search(kind_world, 72)
+    tried = {override for cell in report.cells for override in cell.overrides}
+    assert {"kernels=liger-all", "fusion=all"} <= tried
+    assert not tried & {"kernels=liger", "fusion.loss=false", "fusion=optimizer"}
+
+
+def test_the_time_limit_stops_it_with_a_checked_winner(search):
+    report, _ = search(World(1), 72, minutes=4.5)
+    assert sum(cell.competes for cell in report.cells) == 3
+    assert any("used up its 4.5 minutes" in warning for warning in report.warnings)
+
+
+def test_a_real_search_skips_what_cannot_run_here(lab):
+    moves = "search.moves=[[batching=packed],[kernels=liger-all],[memory]]".replace("=packed", "\\=packed")
+    workload = lab.sweep("+experiment=auto", moves.replace("=liger", "\\=liger"))
+    assert workload.winner
+    assert {cell.status for cell in workload.cells} == {"ok"}
+    assert row(workload, "batching=packed", "checkpointing=full").verdict == "equivalent"
+    assert any("checkpointing=partial" in cell.overrides for cell in workload.cells)

@@ -1,0 +1,48 @@
+"""The worked examples."""
+
+import pytest
+import torch
+from lab import QUICK, row, rows
+
+from sweeper.report import outputs, wording
+
+
+@pytest.fixture
+def example(lab, monkeypatch):
+    """Without compilation, which is slow and has its own tests."""
+    monkeypatch.setattr("lab.QUICK", [word for word in QUICK if not word.startswith("step_tokens")])
+
+    def sweep(name, *overrides):
+        with torch.compiler.set_stance("force_eager"):
+            lab.sweep(f"+experiment={name}", *overrides)
+        return outputs.build(lab.folder, lab.manifest).workloads
+
+    return sweep
+
+
+def verdicts(workload):
+    return {cell.name: cell.verdict for cell in workload.cells if cell.name and cell.status == "ok"}
+
+
+def test_compile_check(example, lab):
+    short, long = example("compile_check", "task.width=32", "task.depth=1")
+    assert (verdicts(short), verdicts(long)) == (
+        {"eager": "equivalent"},
+        {"at_32k": "equivalent", "at_48k": "equivalent"},
+    )
+    distances = (lab.folder.cell(short.baseline).distances).read_text()
+    assert "feedback.weight" in distances
+    assert "embed_tokens" not in short.cell(short.baseline).errors.worst_tensor
+
+
+def test_fixed_point(example):
+    (workload,) = example("fixed_point")
+    assert verdicts(workload) == {"eager": "equivalent", "bf16": "equivalent", "drowned": "different"}
+    assert "the cosine with fp32 is" in row(workload, role="control").reason
+    assert "iterations/s" in wording.conclusion(workload)
+
+
+def test_gpt2_exact(example):
+    (workload,) = example("gpt2_exact")
+    exact = {cell.name: cell.bit_exact for cell in rows(workload, "deterministic=true") if cell.status == "ok"}
+    assert exact == {"fp32": True, "fp16": True, "bf16": True}
