@@ -2,9 +2,14 @@
 
 import gc
 import json
+import os
+import shutil
+import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from uuid import uuid4
 
 import torch
 
@@ -25,6 +30,7 @@ from sweeper.worker.prepare import prepare_all
 
 QUICK = ["device=cpu", "step_tokens=400", "timing.seconds=0", "timing.steps=1", "adapter.rank=4", "adapter.alpha=8"]
 QUICK += ["timing.rematch_seconds=0"]
+TASK = "task._target_=tasks.Regression"  # its workers start in half the time, without transformers and PEFT
 GLOBAL = "# @package _global_\n"  # the header of an experiment's YAML
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 260}
@@ -54,15 +60,25 @@ COMPOSED = {}  # Hydra's work, shared between labs with the same options
 
 
 class InProcess:
+    """A launcher that runs cells in this process. With `reuse`, labs share references, yardsticks and baselines."""
+
     poll_s = 0
 
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, reuse=False):
+        self.folder, self.reuse = folder, reuse
 
     def submit(self, cell_ids):
         for cell_id in cell_ids:
             place = self.folder.cell(cell_id)
-            finish(place, worker.run(job := place.read_job(), self.folder))
+            job = place.read_job()
+            if (shared := self.reuse and shared_copy(job)) and shared.exists():
+                shutil.copytree(shared, place.path, dirs_exist_ok=True)
+                continue
+            finish(place, result := worker.run(job, self.folder))
+            if shared and result.status == "ok":
+                draft = shutil.copytree(place.path, f"{shared}.{uuid4()}", ignore=shutil.ignore_patterns("config.*"))
+                with suppress(OSError):  # the other test process was first
+                    Path(draft).rename(shared)
             torch.use_deterministic_algorithms(False)  # a worker counts on its exit for this too
             if job.prepared.model.parameters > 10**7:  # a worker counts on its exit to free the model
                 gc.unfreeze()
@@ -75,9 +91,25 @@ class InProcess:
         pass
 
 
+def shared_copy(job):
+    """Where labs keep this cell's files, or None if it must run every time. Its id hashes all its inputs."""
+    cell, setup, root = job.cell, job.cell.choice.setup, os.environ.get("SWEEPER_TEST_CELLS")
+    special = job.prepared.workload.own_task or setup.user_code or setup.compiled or cell.processes > 1
+    if root and not special and cell.roles in (["reference"], ["yardstick"], ["baseline"]):
+        return Path(root, cell.id)
+    return None
+
+
+def prepare_here(order):
+    """What the driver's `prepare` returns, without its subprocess."""
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Folder(Path(name))
+        return [(prepared, scratch.read_steps(prepared.id)) for prepared in prepare_all(order, scratch)]
+
+
 class Lab:
-    def __init__(self, path: Path):
-        self.path = path
+    def __init__(self, path: Path, reuse=True):
+        self.path, self.reuse = path, reuse
         self.numbers = count()
         self.conf = path / "conf"
         for name, shape in SHAPES.items():
@@ -114,7 +146,7 @@ class Lab:
         return self.finish()
 
     def finish(self):
-        drive(self.folder, self.manifest, InProcess(self.folder))
+        drive(self.folder, self.manifest, InProcess(self.folder, self.reuse))
         return self.report()
 
     def report(self):
@@ -126,10 +158,15 @@ class Lab:
         retime(self.folder, cell_id, seconds, **changes)
 
 
-def head_start(folder, *overrides):
-    """Leave the reference and the baseline in this folder, which spares a real sweep into it two start-ups."""
+def head_start(folder, *overrides, roles=None):
+    """Leave a sweep's cells in this folder, or those with these roles, so that a real sweep need not start them."""
     lab = Lab(folder.parent / "head-start")
     lab.sweep(*overrides)
+    for cell in lab.manifest.cells:
+        if roles and cell.roles[0] not in roles:
+            shutil.rmtree(lab.folder.cell(cell.id).path)
+    for path in [*lab.folder.path.glob("report.*"), *lab.folder.path.glob("winner.yaml")]:
+        path.unlink()  # the real sweep must write its own
     lab.folder.path.rename(folder)
 
 

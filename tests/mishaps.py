@@ -37,7 +37,7 @@ def is_killed(model):
 def hangs(model):
     """With a child that has left its process group. Hangs no more once the file `release` exists."""
     if Path("release").exists():
-        model.config.released = True
+        model.released = True
         return
     child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(900)"], start_new_session=True)
     Path("pids.part").write_text(f"{os.getpid()} {os.getppid()} {child.pid}")
@@ -46,7 +46,7 @@ def hangs(model):
 
 
 def is_preempted_once(model):
-    model.config.survived = True
+    model.survived = True
     if not Path("preempted").exists():
         Path("preempted").touch()
         os.kill(os.getppid(), signal.SIGTERM)
@@ -59,12 +59,12 @@ def loses_its_supervisor(model):
 
 
 def fills_the_disk(model):
-    model.config.filled = True
+    model.filled = True
     if not Path("release").exists():
         Path("disk/filler").write_bytes(bytes(50_000_000))
 
 
 def fails_in_a_rematch(model):
-    model.config.seen = True
+    model.seen = True
     if multiprocessing.parent_process():
         runs_out_of_cuda_memory(model)

@@ -104,6 +104,11 @@ def sleeps(model):
     model.register_forward_pre_hook(lambda *_: time.sleep(0.3))
 
 
+def naps(model):
+    """Honest, and many times slower than a step of `tasks.Regression`."""
+    model.register_forward_pre_hook(lambda *_: time.sleep(0.08))
+
+
 def _norm_in_a_broken_loop(norm, x):
     for _ in range(1):
         torch._dynamo.graph_break()  # dynamo cannot resume inside a loop

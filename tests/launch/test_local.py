@@ -5,6 +5,8 @@ import time
 import uuid
 
 import pytest
+from command import environment
+from lab import TASK
 
 from sweeper.config import DeviceKind, Machine
 from sweeper.launch import locks
@@ -35,10 +37,11 @@ def test_two_sweeps_take_turns_on_a_card_and_another_process_is_reported(lab, ca
     (lab.path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{lab.path}{os.pathsep}{os.environ['PATH']}")
     (lab.path / "spy.py").write_text("import os\ndef patch(m): m.x = 1; print(os.environ['CUDA_VISIBLE_DEVICES'])")
+    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
     monkeypatch.syspath_prepend(lab.path)
     launchers, places = [], []
     for _ in range(2):
-        cell = lab.plan("kernels=custom", "kernels.patch=spy.patch").find("candidate")
+        cell = lab.plan(TASK, "kernels=custom", "kernels.patch=spy.patch").find("candidate")
         stage(lab.folder, lab.manifest)
         launchers.append(LocalLauncher(lab.folder, lab.manifest.settings.launcher, [card]))
         launchers[-1].submit([cell.id])

@@ -1,17 +1,18 @@
 """Sweeps on a real SLURM cluster with one node, fake GPUs and no sacct."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import tempfile
 
 import pytest
 from command import ROOT, report_in, run, start, wait_for
-from lab import QUICK, head_start, row
+from lab import QUICK, TASK, head_start, row
 
 from sweeper.launch.slurm import result_of_ending
 
-SLURM = *QUICK, "launcher=slurm", "launcher.partition=gpu", "launcher.cpus=1", "hydra.sweep.dir=my out"
+SLURM = *QUICK, TASK, "launcher=slurm", "launcher.partition=gpu", "launcher.cpus=1", "hydra.sweep.dir=my out"
 HANGS = "kernels=custom", "kernels.patch=mishaps.hangs"
 pytestmark = pytest.mark.xdist_group("slurm")
 
@@ -23,9 +24,6 @@ class Cluster:
 
     def ask(self, *command):
         return subprocess.check_output([*self.inside, *command], text=True)
-
-    def run(self, *arguments, **options):
-        return run(*arguments, prefix=self.inside, **options)
 
     def drain(self):
         wait_for(lambda: not self.ask("squeue", "--noheader"))
@@ -43,6 +41,19 @@ def cluster():
         subprocess.run([*made.script, "start"], check=True)
         yield made
         subprocess.run([*made.script, "stop"], check=True)
+
+
+@pytest.fixture
+def login(cluster, run_here, tmp_path_factory, monkeypatch):
+    """Run a command in this process, as on the cluster's login node: SLURM's clients on its PATH enter the sandbox."""
+    clients = tmp_path_factory.mktemp("clients")
+    for name in ("sbatch", "squeue", "scancel"):
+        command = shlex.join(map(str, [*cluster.inside, shutil.which(name)]))
+        (clients / name).write_text(f'#!/bin/sh\nexec {command} "$@"')
+        (clients / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{clients}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr("sweeper.launch.slurm.SQUEUE_EVERY_S", 0.5)
+    return run_here
 
 
 def scripts(home):
@@ -64,12 +75,13 @@ def test_an_array_from_inside_an_allocation_with_a_segfault(cluster, tmp_path):
     assert "a; touch $(taken)" in cluster.ask("squeue", "--states=all", "--format=%k")
 
 
-def test_a_detached_sweep_runs_its_second_stage_and_its_report(cluster, tmp_path):
+def test_a_detached_sweep_runs_its_second_stage_and_its_report(cluster, login, tmp_path):
     arguments = "precision=bf16", "checkpointing=none", "check.logic=all", "launcher.gpus_per_node=1"
-    done = cluster.run(*SLURM, *arguments, "launcher.detach=true", cwd=tmp_path)
-    assert "Submitted 4 cells" in done.stdout, done.stderr
+    head_start(tmp_path / "my out", *SLURM, "precision=bf16", roles=["reference", "yardstick"])
+    done = login(*SLURM, *arguments, "launcher.detach=true")
+    assert "Submitted 2 cells" in done.stdout, done.stderr
     assert not (tmp_path / "my out/report.json").exists()
-    assert "The sweep is running" in cluster.run("status", "my out", cwd=tmp_path).stdout
+    assert "The sweep is running" in login("status", "my out").stdout
     cluster.drain()
     workload = report_in(tmp_path / "my out")
     assert workload.cell(row(workload).twin).roles == ["twin"]
@@ -78,25 +90,26 @@ def test_a_detached_sweep_runs_its_second_stage_and_its_report(cluster, tmp_path
         (True, False),
         (False, True),
     ] * 2
-    assert "has finished" in cluster.run("status", "my out", cwd=tmp_path).stdout
+    assert "has finished" in login("status", "my out").stdout
 
 
-def test_resume_carries_on_where_compute_nodes_may_not_submit(cluster, tmp_path):
+def test_resume_carries_on_where_compute_nodes_may_not_submit(cluster, login, tmp_path):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/sbatch").write_text("#!/bin/sh\necho 'sbatch: error: Access/permission denied' >&2; exit 1")
     (tmp_path / "bin/sbatch").chmod(0o755)
     forbid = f"launcher.setup=['export PATH={tmp_path}/bin:$PATH']"
-    cluster.run(*SLURM, "baseline.precision=bf16", "precision=bf16", "launcher.detach=true", forbid, cwd=tmp_path)
+    head_start(tmp_path / "my out", *SLURM, "precision=bf16", roles=["reference", "yardstick"])
+    login(*SLURM, "baseline.precision=bf16", "precision=bf16", "launcher.detach=true", forbid)
     cluster.drain()
-    shown = cluster.run("status", "my out", cwd=tmp_path).stdout
+    shown = login("status", "my out").stdout
     assert "permission denied" in shown
     assert "sweeper resume 'my out'" in shown
     assert report_in(tmp_path / "my out").winner is None
-    assert cluster.run("resume", "my out", "launcher.detach=false", cwd=tmp_path).returncode == 0
+    assert login("resume", "my out", "launcher.detach=false").returncode == 0
     assert report_in(tmp_path / "my out").winner
 
 
-def test_a_later_driver_takes_over_and_sees_a_time_limit(cluster, tmp_path):
+def test_a_later_driver_takes_over_and_sees_a_time_limit(cluster, login, tmp_path):
     head_start(tmp_path / "my out", *SLURM)
     driver = start(*SLURM, *HANGS, prefix=cluster.inside, cwd=tmp_path)
     wait_for((tmp_path / "pids").exists)
@@ -106,37 +119,38 @@ def test_a_later_driver_takes_over_and_sees_a_time_limit(cluster, tmp_path):
     cluster.ask(
         "scontrol", "update", f"job={cluster.ask('squeue', '--noheader', '--format=%i').strip()}", "EndTime=now+1"
     )
-    assert cluster.run("resume", "my out", cwd=tmp_path).returncode == 0
+    assert login("resume", "my out").returncode == 0
     assert row(report_in(tmp_path / "my out")).status == "timeout"
     assert len(scripts(tmp_path)) == 1
 
 
-def test_cancel_stops_a_detached_sweep_and_resume_completes_it(cluster, tmp_path):
+def test_cancel_stops_a_detached_sweep_and_resume_completes_it(cluster, login, tmp_path):
     head_start(tmp_path / "my out", *SLURM)
-    cluster.run(*SLURM, *HANGS, "launcher.detach=true", cwd=tmp_path)
+    login(*SLURM, *HANGS, "launcher.detach=true")
     wait_for((tmp_path / "pids").exists)
-    assert cluster.run("cancel", "my out", cwd=tmp_path).returncode == 0
+    assert login("cancel", "my out").returncode == 0
     assert row(report_in(tmp_path / "my out")).status == "cancelled"
     assert not cluster.ask("squeue", "--noheader", "--states=pending,running")
     (tmp_path / "release").touch()
-    assert cluster.run("resume", "my out", "launcher.detach=false", cwd=tmp_path).returncode == 0
+    assert login("resume", "my out", "launcher.detach=false").returncode == 0
     assert row(report_in(tmp_path / "my out")).verdict == "equivalent"
     assert len(list(tmp_path.glob("my out/superseded/*"))) == 1
 
 
-def test_a_cell_of_two_processes_gets_two_gpus(cluster, tmp_path):
-    done = cluster.run(*SLURM, "parallel=ddp", "launcher.gres=gpu:1", cwd=tmp_path)
+def test_a_cell_of_two_processes_gets_two_gpus(login, tmp_path):
+    head_start(tmp_path / "my out", *SLURM, roles=["reference"])
+    done = login(*SLURM, "parallel=ddp", "launcher.gres=gpu:1")
     assert row(report_in(tmp_path / "my out")).verdict == "equivalent", done.stderr
     assert ["--gres=gpu:2" in text for text in scripts(tmp_path)] == [False, True]
 
 
-def test_the_login_node_does_not_decide_for_the_compute_nodes(cluster, tmp_path):
-    done = cluster.run("launcher=slurm", "--dry-run", cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
+def test_the_login_node_does_not_decide_for_the_compute_nodes(login):
+    done = login("launcher=slurm", "--dry-run")
     assert "precision=bf16 kernels=none checkpointing=full budget=16k" in done.stdout
 
 
-def test_a_refusal_by_slurm_is_bad_input(cluster, tmp_path):
-    done = cluster.run(*SLURM, "launcher.partition=nowhere", cwd=tmp_path)
+def test_a_refusal_by_slurm_is_bad_input(login):
+    done = login(*SLURM, "launcher.partition=nowhere")
     assert done.returncode == 2
     assert "invalid partition" in done.stderr.lower()
     assert "Traceback" not in done.stderr

@@ -1,11 +1,13 @@
 """Cells that end badly, with real processes on the local launcher."""
 
 import csv
+from contextlib import suppress
 
+import psutil
 import pytest
 from browser import opened
-from command import OUT, hung_processes, patches, report_in, run, start
-from lab import QUICK, head_start, row
+from command import OUT, patches, report_in, run
+from lab import QUICK, TASK, head_start, row
 
 from sweeper.launch.processes import is_alive
 
@@ -24,8 +26,8 @@ shares_a_sweep = pytest.mark.xdist_group("mishaps")
 @pytest.fixture(scope="module")
 def mishaps(tmp_path_factory):
     home = tmp_path_factory.mktemp("mishaps")
-    head_start(home / "out")
-    overrides = *QUICK, OUT, *patches(*MISHAPS, "is_preempted_once"), "launcher.retries=1"
+    head_start(home / "out", TASK)
+    overrides = *QUICK, TASK, OUT, *patches(*MISHAPS, "is_preempted_once"), "launcher.retries=1"
     done = run(*overrides, cwd=home, MY_API_TOKEN=SECRET)
     assert done.returncode == 0, done.stderr
     return home / "out", done
@@ -70,12 +72,12 @@ def test_the_page_shows_failures_with_their_logs(mishaps):
         assert page.title() != "taken"
 
 
-def test_a_hung_cell_times_out_and_leaves_no_process(tmp_path):
-    head_start(tmp_path / "out")
-    driver = start(*QUICK, OUT, *patches("hangs"), "launcher.timeout_s=30", cwd=tmp_path)
-    processes = hung_processes(tmp_path)
-    driver.communicate()
+def test_a_hung_cell_times_out_and_leaves_no_process(run_here, tmp_path):
+    head_start(tmp_path / "out", TASK)
+    done = run_here(*QUICK, TASK, OUT, *patches("hangs"), "launcher.timeout_s=15")
     cell = row(report_in(tmp_path / "out"))
-    assert (driver.returncode, cell.status) == (0, "timeout")
-    assert "still loading after 30 s" in cell.reason
-    assert not any(map(is_alive, processes))
+    assert (done.returncode, cell.status) == (0, "timeout")
+    assert "still loading after 15 s" in cell.reason
+    for pid in (tmp_path / "pids").read_text().split():
+        with suppress(psutil.NoSuchProcess):
+            assert not is_alive(psutil.Process(int(pid)))

@@ -9,8 +9,10 @@ ARCHITECTURES = ["llama", "qwen3", "qwen3.5", "gemma", "gpt2", "moe"]
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_compiled_layers_act_and_match_the_reference(lab, name):
+    """Every architecture is traced, forward and backward. Inductor's C++ is slow to build, so only one uses it."""
     torch.compiler.reset()
-    workload = lab.sweep(f"model={name}", "compile=layers", "batching=packed", "fusion=all", "budget=2k")
+    with torch.compiler.set_stance(force_backend=None if name == "llama" else "aot_eager"):
+        workload = lab.sweep(f"model={name}", "compile=layers", "batching=packed", "fusion=all", "budget=2k")
     cell = row(workload)
     assert (cell.verdict, cell.logic) == ("equivalent", "passed"), cell.reason
     assert any(proof.startswith("compile: 2 layers ran as") for proof in cell.proofs)

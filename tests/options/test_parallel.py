@@ -1,7 +1,9 @@
 """Cells of several processes, with real gloo."""
 
 import pytest
-from lab import row, rows
+from lab import TASK, row, rows
+
+pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.usefixtures("forked_ranks")]
 
 
 def test_unequal_ranks_match_the_one_process_reference(lab):
@@ -14,7 +16,7 @@ def test_unequal_ranks_match_the_one_process_reference(lab):
 
 
 def test_a_rank_that_gets_no_examples_changes_nothing(lab):
-    overrides = "task._target_=tasks.Regression", "parallel=ddp", "step_tokens=2"  # one example per timed step
+    overrides = TASK, "parallel=ddp", "step_tokens=2"  # one example per timed step
     workload = lab.sweep(*overrides)
     losses = [lab.folder.cell(key).read_result().speed.losses for key in (row(workload).id, workload.baseline)]
     assert row(workload).verdict == "equivalent"

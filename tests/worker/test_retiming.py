@@ -1,13 +1,15 @@
 """Interleaved re-timing, with real processes."""
 
 import pytest
-from lab import row
+from lab import TASK, row
+
+pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.usefixtures("forked_ranks")]
 
 
 @pytest.mark.parametrize("parallel", ["none", "zero"])
 def test_real_retiming_corrects_a_first_timing_that_misled(lab, parallel, monkeypatch):
     monkeypatch.setattr("sweeper.worker.retiming.SHORTEST_TURN_S", 0.01)
-    workload = lab.sweep("kernels.patch=patches.sleeps", f"parallel={parallel}", f"baseline.parallel={parallel}")
+    workload = lab.sweep(TASK, "kernels.patch=patches.naps", f"parallel={parallel}", f"baseline.parallel={parallel}")
     lab.retime(workload.baseline, 1.5)
     lab.retime(row(workload).id, 1)
     assert lab.report().winner == row(workload).id
