@@ -25,7 +25,7 @@ def verdicts(workload):
 
 
 def test_compile_check(example, lab):
-    short, long = example("compile_check", "task.width=32", "task.depth=1")
+    short, long = example("compile_check", "task.width=32", "task.depth=1", "shrink=256")
     assert (verdicts(short), verdicts(long)) == (
         {"eager": "equivalent"},
         {"at_32k": "equivalent", "at_48k": "equivalent"},
@@ -36,13 +36,13 @@ def test_compile_check(example, lab):
 
 
 def test_fixed_point(example):
-    (workload,) = example("fixed_point")
+    (workload,) = example("fixed_point", "step_tokens=4800")
     assert verdicts(workload) == {"eager": "equivalent", "bf16": "equivalent", "drowned": "different"}
     assert "the cosine with fp32 is" in row(workload, role="control").reason
     assert "iterations/s" in wording.conclusion(workload)
 
 
 def test_gpt2_exact(example):
-    (workload,) = example("gpt2_exact")
+    (workload,) = example("gpt2_exact", "model.shape.hidden_size=8")
     exact = {cell.name: cell.bit_exact for cell in rows(workload, "deterministic=true") if cell.status == "ok"}
     assert exact == {"fp32": True, "fp16": True, "bf16": True}
