@@ -39,7 +39,7 @@ def built_by_each_timing(monkeypatch, tmp_path):
     monkeypatch.setattr(triton.runtime.driver, "_active", card)
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **compiled: built.append(compiled))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    fla.shorten_autotuning(__name__)
+    fla.shorten_autotuning(__name__.partition(".")[0])
     return counts
 
 
