@@ -1,6 +1,6 @@
-"""Trainer with the mixin, and stock Trainer at its best, against the winner of an output folder.
+"""Trainer with the mixin against the winner of an output folder, and with --stock, stock Trainer at its best.
 
-    .venv/bin/python scripts/benchmark-trainer.py DIR
+    .venv/bin/python scripts/benchmark-trainer.py DIR [--stock]
 
 Each is an ordinary `Trainer.train()` over the examples that the sweep timed. The winner is first timed again as its
 cell was, since hosts differ. So few examples group badly by length, so stock Trainer also gets them evened.
@@ -11,11 +11,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback, TrainingArguments
 
 import sweeper
+from sweeper.integrations.run import Run
 from sweeper.models.byte_tokenizer import byte_tokenizer
 from sweeper.records.folder import Folder
 from sweeper.worker.build import build, seed_trainable
@@ -38,23 +40,36 @@ tokenizer.pad_token = tokenizer.eos_token
 class Clock(TrainerCallback):
     """Tokens per second in the last epoch."""
 
-    def __init__(self, model):
-        self.tokens = 0
-        self.hook = model.register_forward_pre_hook(self.count, with_kwargs=True)
-
-    def count(self, model, args, inputs):
-        mask = inputs.get("attention_mask")
-        self.tokens += mask.sum() if mask is not None and mask.ndim == 2 else inputs["input_ids"].numel()
+    def __init__(self, data):
+        self.tokens = sum(len(row["input_ids"]) for row in data)
 
     def on_epoch_begin(self, *_, **__):
-        self.start, self.tokens = None, 0
+        self.start = None
 
     def on_step_begin(self, *_, **__):
         self.start = self.start or time.perf_counter()  # once the loader's workers are up
 
     def on_epoch_end(self, *_, **__):
         torch.get_device_module(device).synchronize()
-        self.tokens_per_s = int(self.tokens) / (time.perf_counter() - self.start)
+        self.tokens_per_s = self.tokens / (time.perf_counter() - self.start)
+
+
+def peak_gb():
+    """The GPU's peak since the last call."""
+    if device.type != "cuda":
+        return float("nan")
+    peak = torch.cuda.max_memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    return peak / 1e9
+
+
+def timed_start(run, batches, start=Run._start):
+    """All that the mixin does before its first step: the start-up check, and installing what passed it."""
+    peak_gb()
+    began = time.perf_counter()
+    start(run, batches)
+    torch.get_device_module(device).synchronize()
+    print(f"the start-up check: {time.perf_counter() - began:.1f} s and {peak_gb():.1f} GB")
 
 
 def new_model():
@@ -88,8 +103,7 @@ def last_epoch(kind, model, data, size, epochs=1, **arguments):
     quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
     with tempfile.TemporaryDirectory() as out:
         args = TrainingArguments(out, learning_rate=1e-5, use_cpu=device.type == "cpu", **quiet, **arguments)
-        kind(model, args, DataCollatorForSeq2Seq(tokenizer), data, callbacks=[clock := Clock(model)]).train()
-    clock.hook.remove()
+        kind(model, args, DataCollatorForSeq2Seq(tokenizer), data, callbacks=[clock := Clock(data)]).train()
     return clock.tokens_per_s
 
 
@@ -121,8 +135,11 @@ def stock(model, size, checkpointing, even):
 here = as_a_cell()
 print(f"the winner: {winner.tokens_per_s:,.0f} tokens/s as reported, and {here:,.0f} here")
 epoch = rows * max(1, EPOCH_STEPS // len(steps))
-mixed = last_epoch(sweeper.with_winner(Trainer, winner), new_model(), epoch, size=3, epochs=2)
+with patch.object(Run, "_start", timed_start):
+    mixed = last_epoch(sweeper.with_winner(Trainer, winner, strict=True), new_model(), epoch, size=3, epochs=2)
+print(f"training: {peak_gb():.1f} GB")
 print(f"with the mixin: {mixed:,.0f} tokens/s, or {mixed / winner.tokens_per_s:.1%} and {mixed / here:.1%} of those")
-model = new_model()
-best = max(stock(model, *settings) for settings in STOCK)
-print(f"the mixin is {mixed / best:.2f}x stock Trainer at its best")
+if "--stock" in sys.argv[2:]:
+    model = new_model()
+    best = max(stock(model, *settings) for settings in STOCK)
+    print(f"the mixin is {mixed / best:.2f}x stock Trainer at its best")

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sweeper.integrations.api import apply as apply
-    from sweeper.integrations.api import load_winner as load_winner
     from sweeper.integrations.mixin import WinnerMixin as WinnerMixin
     from sweeper.integrations.mixin import with_winner as with_winner
+    from sweeper.integrations.winner import load_winner as load_winner
     from sweeper.options.base import Export as Export
     from sweeper.options.base import Option as Option
     from sweeper.workloads.task import Task as Task
@@ -16,7 +16,8 @@ __version__ = "0.1.0"
 
 # Imported on first use: most need torch, and the command line must not.
 _MODULES = {
-    **dict.fromkeys(("apply", "load_winner"), "integrations.api"),
+    "apply": "integrations.api",
+    "load_winner": "integrations.winner",
     **dict.fromkeys(("WinnerMixin", "with_winner"), "integrations.mixin"),
     **dict.fromkeys(("Export", "Option"), "options.base"),
     "Task": "workloads.task",

@@ -2,32 +2,18 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 
 from sweeper.errors import BadInput
-from sweeper.options.base import Depth
-from sweeper.records import FORMAT, Example, Winner, files
-from sweeper.workloads.applied import AppliedSetup
-from sweeper.workloads.causal_lm import CausalLM
-
-WinnerOrPath = Winner | str | PathLike[str]
-
-
-def load_winner(path: WinnerOrPath) -> Winner:
-    """Read a winner.yaml, given its path or the folder that holds it."""
-    if isinstance(path, Winner):
-        return path
-    file = Path(path, "winner.yaml") if Path(path).is_dir() else Path(path)
-    if not file.is_file():
-        raise BadInput(f"There is no {file}. A sweep of several workloads keeps each winner in workloads/<id>/.")
-    winner = files.read(file, Winner)
-    if winner.format > FORMAT:
-        raise BadInput(f"{file} has format {winner.format}; this release reads {FORMAT}. Upgrade sweeper.")
-    return winner
+from sweeper.integrations import model as loaded
+from sweeper.integrations.batches import collated_like, shortened
+from sweeper.integrations.sandbox import Outcome
+from sweeper.integrations.winner import WinnerOrPath, load_winner, warn_of_differences
+from sweeper.options.setup import Setup
+from sweeper.records import Example, Winner
 
 
 class MicroBatch(list[Example]):
@@ -37,16 +23,25 @@ class MicroBatch(list[Example]):
 class Applied:
     """A model under a winner's setup."""
 
-    def __init__(self, applied: AppliedSetup) -> None:
-        self._applied = applied
-        self.proofs = applied.proofs
-        self.scaler = applied.scaler  # does nothing but for fp16
-        self.fused_optimizer = applied.fused_optimizer
+    def __init__(self, model: Any, setup: Setup, add_adapter: Callable[[Any], Any] | None = None) -> None:
+        self.left_out: dict[str, str] = {}  # by option group: why it does not run in this trainer
+        self.fused_optimizer = setup.fusion.optimizer
+        self._model, self._winner, self._checked = model, setup, False
+        self._live = loaded.nothing_applied(model, setup, add_adapter)
+
+    @property
+    def proofs(self) -> list[str]:
+        return self._live.proofs
+
+    @property
+    def scaler(self) -> torch.amp.GradScaler:
+        """It does nothing but for fp16."""
+        return self._live.scaler
 
     def split(self, examples: Iterable[Mapping[str, Any]]) -> list[MicroBatch]:
         """One optimizer step's micro-batches. An example has unpadded `input_ids`, and `labels` if not all count."""
         step = [example for example in map(_example, examples) if example.labels]
-        batches = list(map(MicroBatch, self._applied.split(step))) if step else []
+        batches = list(map(MicroBatch, self._live.split(step))) if step else []
         labels = sum(example.labels for example in step)
         for batch in batches:
             batch.step_labels = labels
@@ -54,16 +49,40 @@ class Applied:
 
     def loss(self, batch: MicroBatch) -> torch.Tensor:
         """The micro-batch's share of the step's mean loss: call backward on each share, then step once."""
-        return self._applied.loss(batch, batch.step_labels).share
+        if not self._checked and torch.is_grad_enabled():
+            self._check(shortened(batch))
+        return self._live.loss(batch, batch.step_labels).share
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The winner's autocast, for the model's other uses, such as evaluation."""
-        return self._applied.autocast()
+        return self._live.autocast()
 
     def undo(self) -> None:
         """Take the winner off the model. Weights return to their dtypes, but stay rounded."""
-        self._applied.undo()
-        vars(self._applied.model).pop("_sweeper", None)
+        self._live.undo()
+        vars(self._live.model).pop("_sweeper", None)
+
+    def _check(self, examples: list[Example]) -> None:
+        """Compare our loss and its gradient with those of the model's own `forward(labels=...)`, in fp32."""
+        live, model, labels = self._live, self._model, sum(example.labels for example in examples)
+
+        def backward(loss: torch.Tensor) -> torch.Tensor:
+            if loss.requires_grad:
+                loss.backward()
+            return loss.detach()
+
+        def own(example: Example) -> torch.Tensor:
+            inputs = send_to_device(collated_like({"input_ids", "labels"}, [example]), live.device)
+            return backward(model(**inputs, use_cache=False).loss * example.labels / labels)
+
+        with loaded.suspended([live], [model]):
+            true = Outcome.of(lambda: sum(map(own, examples)), [model])
+            with loaded.twin_of(live, self._winner, live.changes, with_head=True) as twin:
+                ours = Outcome.of(lambda: backward(twin.loss(examples, labels).share), [model])
+        if difference := ours.difference(true, loaded.tolerance_for(live.model)):
+            advice = "In a Trainer, sweeper.with_winner keeps the model's own loss."
+            raise BadInput(f"The winner's loss is not that of this model's forward(labels=...): {difference}. {advice}")
+        self._checked = True
 
 
 def apply(model: Any, winner: WinnerOrPath, add_adapter: Callable[[Any], Any] | None = None) -> Applied:
@@ -72,13 +91,27 @@ def apply(model: Any, winner: WinnerOrPath, add_adapter: Callable[[Any], Any] | 
     The model may have its adapters already, unless the winner has a patch: then `add_adapter(model)` adds them.
     """
     winner = load_winner(winner)
-    if winner.workload.own_task:
-        raise BadInput(f"This winner trains {winner.workload.own_task}; apply() is for causal language models.")
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
         raise BadInput("Prompt tuning acts outside the model, where a winner's loss would go around it.")
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if earlier := applied_before(model, winner):
+        return earlier
+    inner = loaded.unwrapped(model)
+    if add_adapter:
+        inner.requires_grad_(False)
+    applied = Applied(model, winner.setup, add_adapter)
+    loaded.install(applied._live, winner.setup, loaded.options_of(winner.setup), with_head=True)
+    inner._sweeper = applied
+    warn_of_differences(winner, inner)
+    return applied
+
+
+def applied_before(model: Any, winner: Winner) -> Applied | None:
+    """The winner's earlier application to this model, if any. Refuses a pair that cannot go together."""
+    if winner.workload.own_task:
+        raise BadInput(f"This winner trains {winner.workload.own_task}; apply() is for causal language models.")
+    inner = loaded.unwrapped(model)
     if earlier := vars(inner).get("_sweeper"):
-        if earlier._applied.setup != winner.setup:
+        if earlier._winner != winner.setup:
             raise BadInput("Another winner has been applied to this model. Undo it, or load the model afresh.")
         return earlier
     if winner.setup.kernels.patch and getattr(inner, "peft_config", None):
@@ -86,12 +119,7 @@ def apply(model: Any, winner: WinnerOrPath, add_adapter: Callable[[Any], Any] | 
             f"{winner.setup.kernels.patch} was checked on a model without adapters. "
             "Call sweeper.apply(model, winner, add_adapter=...) on the bare model first."
         )
-    if add_adapter:
-        inner.requires_grad_(False)
-    options = {group: option for group, option in winner.setup.options.items() if option.depth is not Depth.job}
-    task = CausalLM(add_adapter=add_adapter)
-    inner._sweeper = Applied(AppliedSetup(task, inner, winner.setup, inner.device, options))
-    return inner._sweeper
+    return None
 
 
 def _example(row: Mapping[str, Any]) -> Example:

@@ -1,137 +1,132 @@
-"""A winner, for transformers' Trainer and TRL's SFTTrainer."""
+"""A winner, for transformers' Trainer and its subclasses, such as TRL's."""
 
 from collections.abc import Iterator
-from functools import cached_property
-from itertools import islice
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from accelerate.data_loader import DataLoaderShard
 from transformers import Trainer
+from transformers.training_args import OptimizerNames
 
 from sweeper.errors import BadInput
-from sweeper.integrations.api import WinnerOrPath, apply, load_winner
+from sweeper.integrations import step
+from sweeper.integrations.run import Run
+from sweeper.integrations.winner import WinnerOrPath, load_winner
+from sweeper.options.kernels import Kernels
 from sweeper.records import Winner
-from sweeper.workloads.applied import backward_on_this_thread
-
-UNDERSTOOD = {"input_ids", "labels", "attention_mask", "position_ids", "length", "seq_idx", "token_type_ids"}
-BOUNDARIES = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}  # position_ids say the same
 
 
 class WinnerMixin(Trainer):
     """List it before the trainer's class, and pass `winner=`.
 
-    The trainer still decides which examples make a step. They are collected over its accumulation, and only then
-    split into the winner's micro-batches, so its batch size no longer bears on speed or memory.
+    The trainer owns the maths. Before the first step, the winner's options are compared with the trainer's own step,
+    and those that would change it are left out: see `applied.left_out`. With `strict`, that is an error.
     """
 
-    winner: WinnerOrPath | None = None
+    winner: Any = None
+    strict = False
+    training_step: Any
 
-    def __init__(self, model: Any, args: Any, *more: Any, winner: WinnerOrPath | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        *more: Any,
+        winner: WinnerOrPath | None = None,
+        strict: bool | None = None,
+        **options: Any,
+    ) -> None:
         if not (given := winner or self.winner):
             raise BadInput("A trainer with the mixin needs winner=, the path of a winner.yaml.")
-        self.winner = load_winner(given)
-        _hand_over(args, self.winner)
-        super().__init__(model, args, *more, **options)
-        if reason := self._cannot_keep():
-            raise BadInput(f"The mixin computes a plain cross entropy itself, so it cannot keep {reason}.")
-        self.applied = apply(self.model, self.winner)
-        self._step: list[dict[str, torch.Tensor]] = []
+        self.winner, self.strict = load_winner(given), self.strict if strict is None else strict
+        # By position, DPOTrainer takes its reference model second.
+        arguments = next((each for each in (args, *more) if hasattr(each, "output_dir")), None)
+        if arguments is None:
+            raise BadInput("A trainer with the mixin needs args=, its TrainingArguments.")
+        _hand_over(arguments, self.winner)
+        if more:
+            super().__init__(model, args, *more, **options)
+        else:
+            super().__init__(model=model, args=args, **options)
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled or self.args.n_gpu > 1:
+            advice = "Show the process one GPU, or start it with torchrun for DDP."
+            raise BadInput(f"The mixin does not support FSDP, DeepSpeed or DataParallel. {advice}")
+        self._run = Run(self)
+        self.applied = self._run.applied
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes the place of `training_step` while it runs, whichever class or attribute defines that."""
+        before, self._run.started = vars(self).get("training_step"), False
+        self._run.own_step = self.training_step
+        self.training_step = partial(_dispatch, self)
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            del self.training_step
+            if before:
+                self.training_step = before
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
+        model = super().call_model_init(*args, **kwargs)
+        if "_run" in vars(self):  # `train` builds the model anew
+            self.model = model.to(self.args.device) if self.place_model_on_device else model
+            own_step, self._run = self._run.own_step, Run(self)
+            self.applied, self._run.own_step = self._run.applied, own_step
+        return model
 
     def get_train_dataloader(self) -> Any:
-        """Batches stay on the host, where they are split. Fetching them back would wait for the last step's end."""
+        """Batches stay on the host, where our step splits them. Fetching them back would wait for the GPU."""
         loader = super().get_train_dataloader()
-        if isinstance(loader, DataLoaderShard):  # the other kind broadcasts its batches from the device
+        if isinstance(loader, DataLoaderShard) and not step.why_own_step(self):  # the other kind broadcasts from a GPU
             loader.device = None
         return loader
 
-    def get_batch_samples(self, batches: Iterator[Any], count: int, *_: Any) -> tuple[list[Any], None]:
-        """Without counting their labels, which `training_step` does."""
-        self._step = []  # a callback may have stopped the last step halfway
-        return list(islice(batches, count)), None
+    def get_batch_samples(self, batches: Iterator[Any], count: int, device: Any) -> tuple[list[Any], Any]:
+        on_host = self._run.our_step and self.accelerator.num_processes == 1  # copying the count would wait too
+        self._run.fetched, labels = super().get_batch_samples(batches, count, "cpu" if on_host else device)
+        return self._run.fetched, labels
 
-    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
-        self._step += _examples(inputs)
-        total = torch.zeros((), device=self.args.device)
-        if not self.accelerator.sync_gradients:
-            return total
-        if not model.training:
-            model.train()
-        batches, self._step = self.applied.split(self._step), []
-        processes = self.accelerator.num_processes
-        if processes > 1:
-            labels = self.accelerator.reduce(total + (batches[0].step_labels if batches else 0)).item()
-            for batch in batches:
-                batch.step_labels = int(labels)
-        for batch in batches:
-            with backward_on_this_thread():
-                self.accelerator.backward(share := self.applied.loss(batch))
-            total += share.detach()
-        if processes > 1:  # the loss does not go through DDP's forward pass, so DDP exchanges nothing
-            _add_up_gradients(self.model)
-        return total * processes  # the trainer logs the mean over processes
-
-    def prediction_step(self, *arguments: Any, **options: Any) -> Any:
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         with self.applied.autocast():
-            return super().prediction_step(*arguments, **options)
+            return super().prediction_step(*args, **kwargs)
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        if self._run.metrics and self.model.training:
+            self._run.metrics.flush()
+        super().log(*args, **kwargs)
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
-        """As Trainer's, which counts the weights again for every batch."""
+        """Trainer's figure, without counting the weights again for every batch."""
+        if not self._run.our_step:
+            return super().floating_point_ops(inputs)
         return 6 * inputs["input_ids"].numel() * self._weights
 
     @cached_property
     def _weights(self) -> int:
         return self.model.num_parameters(exclude_embeddings=True)
 
-    def _cannot_keep(self) -> str | None:
-        own_loss = type(self).compute_loss.__module__.partition(".")[0] not in ("transformers", "trl")
-        routers = getattr(self, "aux_loss_enabled", False) or getattr(self.model.config, "output_router_logits", False)
-        asked = {
-            "a loss of your own": own_loss or self.compute_loss_func or getattr(self.args, "loss_type", "") == "dft",
-            "label smoothing": self.args.label_smoothing_factor,
-            "a router's balancing loss; set router_aux_loss_coef=0 and output_router_logits=False": routers,
-            "model_init, FSDP or DeepSpeed": self.model_init or self.is_fsdp_enabled or self.is_deepspeed_enabled,
-            "DataParallel; show the process one GPU, or start it with torchrun": self.args.n_gpu > 1,
-        }
-        return next((what for what, wanted in asked.items() if wanted), None)
 
-
-def with_winner(trainer: type[Trainer], winner: WinnerOrPath) -> type[Any]:
+def with_winner(trainer: type[Trainer], winner: WinnerOrPath, strict: bool = False) -> type[Any]:
     """The trainer's class, with the mixin and this winner."""
-    return type(trainer.__name__, (WinnerMixin, trainer), {"winner": winner})
+    return type(trainer.__name__, (WinnerMixin, trainer), {"winner": winner, "strict": strict})
+
+
+def _dispatch(trainer: WinnerMixin, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+    return trainer._run.training_step(model, inputs, num_items_in_batch)
 
 
 def _hand_over(args: Any, winner: Winner) -> None:
-    """The winner decides these, whatever the arguments said."""
-    for name, value in winner.setup.precision.training_arguments.items():
+    """The winner decides precision, kernels and compilation. Liger's fused loss stays, since it saves memory."""
+    setup = winner.setup
+    for name, value in setup.precision.training_arguments.items():
         setattr(args, name, value)
     args.mixed_precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "no"
-    args.gradient_checkpointing = args.activation_checkpointing = args.use_liger_kernel = args.torch_compile = False
-    args.torch_compile_backend = args.torch_compile_mode = None
+    args.torch_compile, args.torch_compile_backend, args.torch_compile_mode = False, None, None
+    fused_loss = {"fused_linear_cross_entropy": True} | (args.liger_kernel_config or {})
+    if args.use_cpu or hasattr(args, "loss_type") or not fused_loss["fused_linear_cross_entropy"]:
+        args.use_liger_kernel = False  # TRL's trainers have losses of their own that keep no logits
+    args.liger_kernel_config = Kernels().liger_switches | {"fused_linear_cross_entropy": args.use_liger_kernel}
+    if setup.fusion.optimizer and args.optim == OptimizerNames.ADAMW_TORCH:
+        args.optim = OptimizerNames.ADAMW_TORCH_FUSED
     args.logging_nan_inf_filter = False  # it reads each loss, so the GPU would idle through the rest of Trainer's step
-
-
-def _examples(inputs: dict[str, Any]) -> Iterator[dict[str, torch.Tensor]]:
-    """Undo the collator's padding, or its packing."""
-    if extra := inputs.keys() - UNDERSTOOD - BOUNDARIES:
-        raise BadInput(f"The winner trains on token ids and labels, and would drop the batch's {min(extra)}.")
-    if "labels" not in inputs:
-        raise BadInput("The batch has no labels.")
-    ids, labels = inputs["input_ids"].cpu(), inputs["labels"].cpu()
-    real = inputs.get("attention_mask", torch.ones_like(ids)).cpu() != 0
-    positions = inputs.get("position_ids", torch.ones_like(ids)).cpu()
-    for row in range(len(ids)):
-        starts = (positions[row][real[row]] == 0).nonzero().flatten().tolist()
-        parts = (tensor[row][real[row]].tensor_split(starts) for tensor in (ids, labels))
-        yield from ({"input_ids": own_ids, "labels": own_labels} for own_ids, own_labels in zip(*parts, strict=True))
-
-
-def _add_up_gradients(model: torch.nn.Module) -> None:
-    works = []
-    for weight in model.parameters():
-        if weight.requires_grad:
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            works.append(dist.all_reduce(weight.grad, async_op=True))
-    for work in works:
-        work.wait()

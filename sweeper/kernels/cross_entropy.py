@@ -16,11 +16,11 @@ def plain(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), targets, reduction="none")
 
 
-def chunked(head: Head, hidden: Tensor, targets: Tensor, chunk: int) -> Tensor:
+def chunked(head: Head, hidden: Tensor, targets: Tensor, chunk: int, cross_entropy: CrossEntropy = plain) -> Tensor:
     """Per-token losses. Each chunk's logits are recomputed in the backward pass."""
 
     def of_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
-        return plain(head(hidden), targets)
+        return cross_entropy(head(hidden), targets)
 
     chunks = zip(hidden.split(chunk), targets.split(chunk), strict=True)
     return torch.cat([checkpoint(of_chunk, *each, use_reentrant=False) for each in chunks])

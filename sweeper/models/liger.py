@@ -6,8 +6,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from sweeper.errors import Unsupported
-from sweeper.models.edits import Edits, shared_objects
-from sweeper.models.rebinding import override_globals
+from sweeper.models.edits import Edits, put, shared_objects
+from sweeper.models.rebinding import ACCELERATE_FORWARD, override_globals
 
 # Words in the names of the Liger functions that implement each kernel.
 FUNCTION_NAMES = {"rms_norm": ("RMSNorm",), "swiglu": ("GLU", "MLP", "Experts"), "rope": ("rotary",)}
@@ -17,15 +17,20 @@ def apply(model: Any, switches: Mapping[str, bool]) -> str:
     """Let Liger patch the model, then move its process-wide patches onto this instance. Returns the proof."""
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
-    shared = Edits(shared_objects(model))
+    shared, own = Edits(shared_objects(model)), Edits(model.modules())
     try:
-        with shared:
+        with shared, own:
             _apply_liger_kernel_to_instance(model, **switches)
         proof = prove(model, [name for name, on in switches.items() if on])
     except NotImplementedError as error:
         raise Unsupported(f"Liger refuses this model: {error}") from error
     finally:
         shared.revert()
+    for module, place, before, after in own:
+        if place == ("forward",) and hasattr(type(module), "get_base_layer"):  # it would bypass PEFT's adapter
+            put(module, place, before)
+        elif place == ("forward",) and ACCELERATE_FORWARD in vars(module):
+            vars(module).update({"forward": before, ACCELERATE_FORWARD: after})
     functions = [edit for edit in shared if isinstance(edit.owner, ModuleType) and isinstance(edit.after, FunctionType)]
     for source in {edit.owner for edit in functions}:
         override_globals(model, source, {edit.place[0]: edit.after for edit in functions if edit.owner is source})

@@ -14,31 +14,35 @@ from sweeper.kernels.lora import Fused
 
 
 def drop_input_casts(model: nn.Module) -> int:
-    """Stop PEFT casting each LoRA input to fp32, which autocast would only cast back. Returns the number of layers."""
+    """Stop PEFT casting each LoRA input to fp32 where autocast would only cast it back. Returns the layers' number."""
     layers = [module for module in model.modules() if isinstance(module, lora.LoraLayer)]
     for layer in layers:
-        layer.cast_input_dtype_enabled = False
+        vars(layer)["_cast_input_dtype"] = _cast_unless_autocast
     return len(layers)
 
 
+def _cast_unless_autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x is None or torch.is_autocast_enabled(x.device.type) else x.to(dtype)
+
+
 def plain_layers(model: nn.Module) -> list[Any]:
-    """The ordinary LoRA linear layers, as opposed to variants such as DoRA."""
-    return [module for module in model.modules() if type(module) is lora.Linear and not module.lora_variant]
+    """The ordinary LoRA linear layers: no variant such as DoRA, no bias, and no forward of another library's."""
+    layers = (module for module in model.modules() if type(module) is lora.Linear and "forward" not in vars(module))
+    return [layer for layer in layers if not layer.lora_variant and not any(layer.lora_bias.values())]
 
 
 def fuse(layer: Any, in_place: bool) -> None:
-    layer.__class__ = FusedLinear
-    layer.in_place, layer.siblings = in_place and _is_bare(layer), None
-
-
-def _is_bare(layer: Any) -> bool:
-    """Whether bypassing the frozen layer's own forward would skip nothing, such as a hook or a user's patch."""
     base = layer.base_layer
-    hooks = base._forward_hooks or base._forward_pre_hooks or base._backward_hooks or base._backward_pre_hooks
-    stock = isinstance(base, nn.Linear) and getattr(base.forward, "__module__", None) == nn.Linear.__module__
-    frozen = not any(weight.requires_grad for weight in base.parameters())
+    stock = isinstance(base, nn.Linear) and type(base).forward is nn.Linear.forward
     undropped = all(isinstance(dropout, nn.Identity) for dropout in layer.lora_dropout.values())
-    return stock and frozen and undropped and not hooks and not any(layer.lora_bias.values())
+    layer.__class__ = FusedLinear
+    layer.in_place, layer.siblings = in_place and stock and undropped, None
+
+
+def _is_bare(module: nn.Module) -> bool:
+    """Whether bypassing this module's call would skip nothing, such as a hook or a user's patch."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return not hooks and "forward" not in vars(module)
 
 
 @contextmanager
@@ -73,19 +77,33 @@ class FusedLinear(lora.Linear):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs or not (name := self.sole_adapter()):
             return super().forward(x, *args, **kwargs)
-        if not self.in_place:
-            low = self.lora_A[name](self.lora_dropout[name](x))
-            return self.base_layer(x) + self.lora_B[name](low * self.scaling[name])
-        # Without autograd, nothing would notice if the input changed in place between two siblings.
-        if self.siblings and torch.is_grad_enabled() and (output := self.siblings.output(self, x, name)) is not None:
+        if self.siblings and (output := self.siblings.collect(self, x)) is not None:
             return output
-        return _outputs([self], x, name)[0]
+        if not self.can_add_in_place(name, x):
+            frozen, down = self.base_layer(x), self.lora_A[name]
+            low = down(self.lora_dropout[name](_cast_unless_autocast(x, down.weight.dtype)))
+            return (frozen + self.lora_B[name](low * self.scaling[name])).to(frozen.dtype)
+        # Without autograd, nothing would notice if the input changed in place between two siblings.
+        leads = self.siblings and self.siblings.layers[0] is self and torch.is_grad_enabled()
+        output = self.siblings.compute(x, name) if self.siblings and leads else None
+        return _outputs([self], x, name)[0] if output is None else output
 
     def sole_adapter(self) -> str | None:
         """The name of the one active, unmerged adapter; in any other state PEFT's own forward runs."""
         names = self.active_adapters
         plain = len(names) == 1 and names[0] in self.scaling and not (self.disable_adapters or self.merged)
-        return names[0] if plain else None
+        return names[0] if plain and not self.lora_variant and not self.lora_bias[names[0]] else None
+
+    def can_add_in_place(self, name: str, x: Tensor) -> bool:
+        """Asked at every call, since training may unfreeze a weight or add a hook at any time."""
+        if not self.in_place:
+            return False
+        base, device = self.base_layer, x.device.type
+        if torch.is_autocast_enabled(device) and base.weight.dtype != torch.get_autocast_dtype(device):
+            return False
+        frozen = not any(weight is not None and weight.requires_grad for weight in base._parameters.values())
+        undropped = isinstance(self.lora_dropout[name], nn.Identity)
+        return frozen and undropped and all(map(_is_bare, (base, self.lora_A[name], self.lora_B[name])))
 
 
 class _Siblings:
@@ -95,13 +113,17 @@ class _Siblings:
         self.layers = layers
         self.waiting: dict[FusedLinear, tuple[Tensor, Tensor]] = {}  # an input, and the layer's output for it
 
-    def output(self, layer: FusedLinear, x: Tensor, name: str) -> Tensor | None:
+    def compute(self, x: Tensor, name: str) -> Tensor | None:
+        """Compute for all and return the first layer's output, if all are in the same state."""
         first, *others = self.layers
-        if layer is first and all(
-            other.sole_adapter() == name and other.scaling[name] == first.scaling[name] for other in others
-        ):
-            outputs = _outputs(self.layers, x, name)
-            self.waiting = {each: (x, output) for each, output in zip(self.layers, outputs, strict=True)}
+        alike = (each.sole_adapter() == name and each.scaling[name] == first.scaling[name] for each in others)
+        if not (all(alike) and all(each.can_add_in_place(name, x) for each in others)):
+            return None
+        own, *outputs = _outputs(self.layers, x, name)
+        self.waiting = {each: (x, output) for each, output in zip(others, outputs, strict=True)}
+        return own
+
+    def collect(self, layer: FusedLinear, x: Tensor) -> Tensor | None:
         given, output = self.waiting.pop(layer, (None, None))
         return output if given is x else None
 

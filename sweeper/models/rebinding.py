@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+ACCELERATE_FORWARD = "_old_forward"  # what a module's forward calls once device_map has put its hook in that place
+
 
 def override_globals(model: nn.Module, source: ModuleType, replacements: Mapping[str, Any]) -> None:
     """Make this model's methods see `replacements` in place of those globals of `source`, its modelling file.
@@ -34,7 +36,8 @@ def override_globals(model: nn.Module, source: ModuleType, replacements: Mapping
     methods = {kind: inspect.getmembers_static(kind, reads_affected) for kind in set(map(type, model.modules()))}
     for module in model.modules():
         for name, method in methods[type(module)]:
-            vars(module)[name] = MethodType(rebind(method), module)
+            beneath_hook = name == "forward" and ACCELERATE_FORWARD in vars(module)
+            vars(module)[ACCELERATE_FORWARD if beneath_hook else name] = MethodType(rebind(method), module)
 
 
 class Copyable:

@@ -31,4 +31,5 @@ def is_router(module: nn.Module) -> bool:
 
 def checkpoints_itself(model: Any) -> bool:
     """Whether transformers' own checkpointing is on. The property was renamed within 5.x."""
-    return getattr(model, "is_activation_checkpointing", False) or model.is_gradient_checkpointing
+    renamed = hasattr(type(model), "is_activation_checkpointing")
+    return model.is_activation_checkpointing if renamed else model.is_gradient_checkpointing

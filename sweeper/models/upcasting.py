@@ -10,7 +10,7 @@ from torch import nn
 
 
 class _Upcasting(nn.Module):
-    _upcast_on: torch.device | None
+    _upcast_to: dict[str, Any] | None
 
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)
@@ -18,9 +18,9 @@ class _Upcasting(nn.Module):
             isinstance(value, nn.Parameter)
             and not value.requires_grad
             and value.is_floating_point()
-            and self._upcast_on
+            and self._upcast_to
         ):
-            return value.to(self._upcast_on, torch.float32)
+            return value.to(**self._upcast_to)
         return value
 
 
@@ -31,22 +31,28 @@ def upcast_on_use(model: nn.Module, device: torch.device) -> None:
         for weight in frozen:
             if weight.dtype is torch.float32 and torch.equal(weight, weight.bfloat16()):
                 weight.data = weight.data.bfloat16()
-        if frozen and not isinstance(module, _Upcasting):
-            module.__class__ = _upcasting(type(module))  # type: ignore[arg-type]
-            vars(module)["_upcast_on"] = device
+        if frozen:
+            upcast_module(module, device)
+
+
+def upcast_module(module: nn.Module, device: torch.device | None = None) -> None:
+    """Make the module read its frozen weights in fp32, on `device` or else where they are."""
+    if not isinstance(module, _Upcasting):
+        module.__class__ = _upcasting(type(module))  # type: ignore[arg-type]
+        vars(module)["_upcast_to"] = {"device": device, "dtype": torch.float32}
 
 
 @contextmanager
 def as_stored(model: nn.Module) -> Iterator[None]:
     """Suspend the upcasting, for a patch, whose changes to an upcast copy would be lost."""
-    devices = {module: module._upcast_on for module in model.modules() if isinstance(module, _Upcasting)}
-    for module in devices:
-        module._upcast_on = None
+    targets = {module: module._upcast_to for module in model.modules() if isinstance(module, _Upcasting)}
+    for module in targets:
+        module._upcast_to = None
     try:
         yield
     finally:
-        for module, device in devices.items():
-            module._upcast_on = device
+        for module, target in targets.items():
+            module._upcast_to = target
 
 
 @cache

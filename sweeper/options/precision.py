@@ -70,8 +70,11 @@ class Precision(Option):
 
         device = target.device.type
         if device == "cuda" and (self.dtype is Dtype.fp32 or self.tf32):
-            change.set_global(torch.backends.cuda.matmul, "allow_tf32", self.tf32)
-            change.set_global(torch.backends.cudnn, "allow_tf32", self.tf32)  # on by default
+            matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+            # Reading allow_tf32 raises once anyone, such as transformers, has set fp32_precision.
+            for owner, was in ((matmul, matmul.fp32_precision), (cudnn, cudnn.conv.fp32_precision)):  # type: ignore[attr-defined]
+                change.on_undo(setattr, owner, "allow_tf32", was == "tf32")
+                owner.allow_tf32 = self.tf32  # type: ignore[union-attr]
         needs_bf16 = device == "cuda" and self.dtype is Dtype.bf16 and target.timed
         if needs_bf16 and not torch.cuda.is_bf16_supported(including_emulation=False):
             raise Unsupported("this GPU has no bf16 arithmetic; try baseline.precision=fp16")
@@ -81,6 +84,8 @@ class Precision(Option):
         mixed = self.dtype is not Dtype.fp32 and not self.pure
         target.autocast = partial(torch.autocast, device, dtype=self.torch_dtype if mixed else None, enabled=mixed)
         target.scaler = torch.amp.GradScaler(device, enabled=self.dtype is Dtype.fp16)
+        if mixed and hasattr(target.model, "generate"):  # no trainer runs it under autocast, and the dtypes are mixed
+            target.model.generate = partial(_call_under, target.autocast, target.model.generate)
         if self.fp8:
             change.proofs.append(f"precision: {_convert_to_fp8(target.layers)} linear layers compute in fp8")
         change.around_probe = partial(self._probing, target, change.proofs)
@@ -95,14 +100,15 @@ class Precision(Option):
 
         from sweeper.models.upcasting import upcast_on_use
 
+        device = None if target.placed else target.device
         keep_fp32 = getattr(target.model, "_keep_in_fp32_modules_strict", None) or ()
         for name, weight in target.model.named_parameters():
             in_fp32 = (weight.requires_grad and not self.pure) or any(part in name for part in keep_fp32)
             dtype = torch.float32 if in_fp32 else self.torch_dtype
             if frozen_too or weight.requires_grad:
-                weight.data = weight.data.to(target.device, dtype if weight.is_floating_point() else None)
+                weight.data = weight.data.to(device, dtype if weight.is_floating_point() else None)
         for buffer in target.model.buffers():
-            buffer.data = buffer.data.to(target.device)
+            buffer.data = buffer.data.to(device)
         if target.upcast_frozen:
             upcast_on_use(target.model, target.device)
 
@@ -119,6 +125,11 @@ class Precision(Option):
             raise Unsupported("fp32 matmuls are rounded to TF32 here; is NVIDIA_TF32_OVERRIDE set?")
         name = "TF32" if self.tf32 else self.dtype
         proofs.append(f"precision: {counts[self.torch_dtype]} of {counts.total()} matmuls ran in {name}")
+
+
+def _call_under(context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with context():
+        return function(*args, **kwargs)
 
 
 def _restore_dtypes(dtypes: dict[Any, Any]) -> None:

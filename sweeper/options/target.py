@@ -25,6 +25,7 @@ class Target:
     device: "torch.device"
     causal_lm: bool = True  # options may treat the model as a transformers causal LM
     has_autograd: bool = True
+    placed: bool = False  # its weights stay on the devices where they are
     timed: bool = False  # its speed is measured, so emulated arithmetic will not do
     upcast_frozen: bool = False  # frozen weights stay as they are stored, for lack of room in fp32
     checks: Any = None  # the KernelChecks through which a kernel without an fp32 form must run
@@ -39,6 +40,7 @@ class Target:
     attends_by_bounds: bool = False  # attention needs a batch's bounds, and reads no mask
     fused_cross_entropy: Callable[..., Any] | None = None  # to take the head's gradient in the forward pass
     external_loss: Callable[[dict[str, Any], int], Any] | None = None  # from inputs and the step's labels
+    on_logits: Callable[[Any, Any], None] | None = None  # sees each chunk of logits, with its targets
     fused_optimizer: bool = False
     sharded_optimizer: bool = False
     ddp: Any = None  # calls `loss`, and reduces the gradients
@@ -102,6 +104,10 @@ class Change:
             self._edits.redo()
             raise Unsupported("adapters were added to modules that this option brought, so it cannot be undone")
         self._revert()
+
+    def suspend(self) -> None:
+        """Revert its recorded edits, inside a block whose own record of edits will put them back."""
+        self._edits.revert()
 
     def _revert(self) -> None:
         self._edits.revert()

@@ -147,6 +147,7 @@ class Winner:
     lengths: Lengths
     setup: Setup
     workload: Workload
+    sources: dict[str, str] = field(default_factory=dict)  # the user's code that was checked: path -> digest
 
 
 @dataclass

@@ -74,15 +74,15 @@ def write(folder: Folder, manifest: Manifest, report: Report) -> None:
         parent = folder.path if len(studies) == 1 else folder.workload(workload.id)
         if workload.winner:
             current.add(parent / "winner.yaml")
-            files.write(parent / "winner.yaml", _winner(study, workload))
+            files.write(parent / "winner.yaml", _winner(folder, study, workload))
     # Remove the winner.yaml of any workload that no longer has a winner.
     for path in {*folder.path.glob("winner.yaml"), *folder.path.glob("workloads/*/winner.yaml")} - current:
         path.unlink()
 
 
-def _winner(study: Study, workload: WorkloadReport) -> Winner:
+def _winner(folder: Folder, study: Study, workload: WorkloadReport) -> Winner:
     cell = next(cell for cell in study.cells if cell.id == workload.winner)
-    row = workload.cell(cell.id)
+    row, result = workload.cell(cell.id), folder.cell(cell.id).read_result()
     return Winner(
         cell=cell.id,
         overrides=row.overrides,
@@ -94,6 +94,7 @@ def _winner(study: Study, workload: WorkloadReport) -> Winner:
         lengths=study.prepared.lengths,
         setup=cell.choice.setup,
         workload=study.prepared.workload,
+        sources=result.sources if result and cell.choice.setup.user_code else {},
     )
 
 

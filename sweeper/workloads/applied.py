@@ -1,8 +1,8 @@
 """A whole setup, applied to a task's model."""
 
 import math
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -23,27 +23,35 @@ class AppliedSetup(Target):
     def __init__(
         self, task: Task, model: Any, setup: Setup, device: torch.device, options: Mapping[str, Option], **facts: Any
     ) -> None:
-        """Apply these options of the setup to `model` in place, or if one fails, none. `facts` are `Target`'s."""
+        """Apply these options of the setup to `model` in place. `facts` are `Target`'s."""
         super().__init__(model, setup, device, has_autograd=task.has_autograd, **facts)
-        self.task, self.checks, self.trace = task, KernelChecks(), Trace()
+        self.task, self.checks = task, KernelChecks()
         self.changes: dict[str, Change] = {}  # by group, in the order of application
-        self.checks.probing = True
+        self.busy_tokens = 0
+        if options:
+            self.install(options)
+
+    def install(self, options: Mapping[str, Option]) -> None:
+        """Apply those of the options whose group has none yet, in order, or if one fails, none."""
+        kept, self.checks.probing = list(self.changes), True
         try:
             for stage in ORDER:
                 if stage == ADAPTERS:
-                    task.apply(self)
+                    self.task.apply(self)
                 elif stage == PROBE:
-                    self._probe()
+                    self._probe([change for group, change in self.changes.items() if group not in kept])
                 else:
-                    for group in setup.plugins if stage == PLUGINS else [stage]:
-                        self.apply(group, options.get(group))
+                    for group in self.setup.plugins if stage == PLUGINS else [stage]:
+                        if group not in kept:
+                            self.apply(group, options.get(group))
         except BaseException:
-            if not any(change.irreversible for change in self.changes.values()):
-                self.undo()
+            if not any(change.irreversible for group, change in self.changes.items() if group not in kept):
+                self.undo(keep=kept)
             raise
-        self.checks.probing = False
+        finally:
+            self.checks.probing = False
         per_layer = sum(weight.numel() for weight in self.layers[0].parameters())
-        self.busy_tokens = int(BUSY_WORK / max(1, per_layer)) if device.type == "cuda" else 0
+        self.busy_tokens = int(BUSY_WORK / max(1, per_layer)) if self.device.type == "cuda" else 0
 
     def apply(self, group: str, option: Option | None) -> None:
         """Apply one option, in place of the group's last."""
@@ -52,9 +60,9 @@ class AppliedSetup(Target):
         if option and option.active:
             self.changes[group] = option.apply(self)
 
-    def undo(self) -> None:
-        """Take every option back, the last first. Weights keep their values, and adapters stay."""
-        for group in reversed(list(self.changes)):
+    def undo(self, keep: Collection[str] = ()) -> None:
+        """Take the options back, the last first. Weights keep their values, and adapters stay."""
+        for group in reversed([group for group in self.changes if group not in keep]):
             self.changes[group].undo()
             del self.changes[group]
 
@@ -84,15 +92,23 @@ class AppliedSetup(Target):
 
     def loss(self, examples: list[Any], step_terms: int, detailed: bool = False) -> Loss:
         """A micro-batch's loss over the whole step's terms, so that the objective does not depend on the split."""
-        tokens = self.tokens(examples)
-        with self.autocast(), ExitStack() as stack:
-            for change in self.changes.values():
-                stack.enter_context(change.around_batch(tokens))
+        with self.autocast(), self.batch_of(self.tokens(examples)):
             return self.task.share(self.model, examples, step_terms, detailed)
 
-    def _probe(self) -> None:
+    @contextmanager
+    def batch_of(self, tokens: int) -> Iterator[None]:
+        """Tell the options that a forward pass over this many tokens runs in this block."""
         with ExitStack() as stack:
             for change in self.changes.values():
+                stack.enter_context(change.around_batch(tokens))
+            yield
+
+    def _probe(self, changes: list[Change]) -> None:
+        if all(change.around_probe is nullcontext for change in changes):
+            return
+        self.trace = Trace()
+        with ExitStack() as stack:
+            for change in changes:
                 stack.enter_context(change.around_probe())
             with self.autocast(), torch.no_grad(), self.trace:
                 self.task.probe(self)

@@ -75,6 +75,8 @@ def placeholder_mask(tokens: int, device: torch.device) -> torch.Tensor:
 class CausalLM(Task):
     """Its examples are tokenised once for all cells, before any starts, so it has no `examples` of its own."""
 
+    with_head = True  # whether the loss is ours to compute
+
     def __init__(
         self,
         workload: Workload | None = None,
@@ -94,7 +96,9 @@ class CausalLM(Task):
         return decoder_layers(model)
 
     def apply(self, recipe: Target) -> None:
-        self.target, self.head = recipe, recipe.head
+        self.target = recipe
+        if self.with_head:
+            self.head = recipe.head
         if self.add_adapter:
             self.add_adapter(recipe.model)
             self.add_adapter = None
@@ -111,10 +115,18 @@ class CausalLM(Task):
         arguments = head, head.hidden_states(tensors.inputs)[tensors.positions], tensors.targets, target.loss_chunk
         if target.fused_cross_entropy and torch.is_grad_enabled():
             weights = [weight for weight in head.linear.parameters() if weight.requires_grad]
-            total, by_token = cross_entropy.fused(*arguments, weights, target.fused_cross_entropy)
+            total, by_token = cross_entropy.fused(*arguments, weights, self._observed(target.fused_cross_entropy))
             return Loss(total / step_terms, by_token)
-        by_token = cross_entropy.chunked(*arguments)
+        by_token = cross_entropy.chunked(*arguments, self._observed(cross_entropy.plain))
         return Loss(by_token.sum() / step_terms, by_token.detach())
+
+    def _observed(self, per_token: cross_entropy.CrossEntropy) -> cross_entropy.CrossEntropy:
+        def observed(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+            if self.target.on_logits:
+                self.target.on_logits(logits.detach(), targets)
+            return per_token(logits, targets)
+
+        return observed
 
     def token_positions(self, batch: list[Example]) -> NDArray[np.int64]:
         return np.flatnonzero(real_tokens(batch, self.target.setup.packed))

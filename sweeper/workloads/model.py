@@ -127,7 +127,7 @@ def inspect_model(workload: Workload, folder: Path | None) -> ModelFacts:
         config = load_config(workload, location)
         _require_causal(name, config)
         model = skeleton(workload.model, config)
-        facts = _facts(model, folder)
+        facts = facts_of(model, folder)
     except BadInput:
         raise
     except Exception as error:  # config validation raises classes of its own, which vary by version
@@ -153,7 +153,7 @@ def _require_causal(name: str, config: Any) -> None:
         raise BadInput(f"{name} is not a causal language model: its tokens see those that follow. {advice}")
 
 
-def _facts(model: Any, folder: Path | None) -> ModelFacts:
+def facts_of(model: Any, folder: Path | None = None) -> ModelFacts:
     config = model.config.get_text_config()
     return ModelFacts(
         folder=str(folder) if folder else None,

@@ -1,0 +1,123 @@
+"""Our step in place of a trainer's: its examples, split the winner's way, on a token-mean cross entropy."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from sweeper.integrations.batches import NotUnderstood, examples_in
+from sweeper.integrations.model import unwrapped
+from sweeper.records import Example
+from sweeper.workloads.applied import AppliedSetup, backward_on_this_thread
+
+# All that Trainer.training_step calls of its own class, and what feeds it.
+STEP_METHODS = (
+    *("training_step", "compute_loss", "_compute_loss", "compute_loss_func", "_prepare_inputs", "_prepare_input"),
+    *("compute_loss_context_manager", "autocast_smart_context_manager", "get_batch_samples", "_get_num_items_in_batch"),
+)
+LIBRARIES = ("torch", "transformers", "transformers_modules", "trl", "peft", "accelerate", "liger_kernel", "sweeper")
+METRICS = ("entropy", "mean_token_accuracy", "num_tokens")  # of SFTTrainer's, those that our step can give
+
+
+def users_code(trainer: Any) -> Iterator[str]:
+    """The parts of the step that come from no library. They may act differently later, which no comparison shows."""
+    model = unwrapped(trainer.model)
+    places = [(trainer, name) for name in STEP_METHODS]
+    if not trainer.winner.setup.kernels.patch:
+        places += [(trainer.model, "forward"), (model, "forward"), (model, "_loss_function")]
+    for owner, name in places:
+        for found in filter(None, (vars(each).get(name) for each in (owner, *type(owner).__mro__))):
+            function = getattr(found, "func", found)  # accelerate's wrappers are partials
+            if not isinstance(found, property) and str(function.__module__).partition(".")[0] not in LIBRARIES:
+                yield name.replace("_loss_function", "loss_function")
+
+
+def why_own_step(trainer: Any) -> str | None:
+    """Why the trainer must keep its own step, whatever a comparison would show."""
+    if name := next(users_code(trainer), None):
+        return f"`{name}` is your own code"
+    config: Any = getattr(trainer.model, "config", None)
+    settings = vars(config.get_text_config()) if hasattr(config, "get_text_config") else {}
+    reasons = {
+        "the model is no causal language model": not trainer._loss_shifts_labels,
+        "the trainer offloads its activations": getattr(trainer.args, "activation_offloading", False),
+        "the optimizer steps during the backward pass": "lomo" in trainer.args.optim,
+        "the model drops layers at random": any(value for key, value in settings.items() if "layerdrop" in key),
+        "a router's balancing loss depends on the batch": getattr(trainer, "aux_loss_enabled", False)
+        or settings.get("output_router_logits"),
+        "the model's RoPE depends on a batch's length": any(
+            kind in str(settings.get("rope_parameters")) for kind in ("longrope", "dynamic")
+        ),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def examples_of(batches: Sequence[Any], model: Any) -> list[Example]:
+    """The labelled examples of a trainer's batches."""
+    config = unwrapped(model).config.get_text_config()
+    rope = bool(getattr(config, "rope_parameters", None))
+    if not (examples := [each for batch in batches for each in examples_in(batch, rope) if each.labels]):
+        raise NotUnderstood("a step has no labelled token")
+    return examples
+
+
+def run(trainer: Any, applied: AppliedSetup, examples: list[Example], divisor: Any, metrics: Any = None) -> Tensor:
+    """Forward and backward over one rank's examples. Returns its loss, scaled as the trainer's is.
+
+    `divisor` is the trainer's own count of the step's labels.
+    """
+    ranks = trainer.accelerator.num_processes if trainer.args.average_tokens_across_devices else 1
+    total = torch.zeros((), device=applied.device)
+    for batch in applied.split(examples):
+        applied.on_logits = metrics and metrics.observe
+        share = applied.loss(batch, float(divisor) / ranks).share  # type: ignore[arg-type]
+        applied.on_logits = None  # a recomputed chunk is not seen twice
+        with backward_on_this_thread():
+            trainer.accelerator.backward(share)
+        total += share.detach()
+    return total
+
+
+def average_gradients(model: torch.nn.Module) -> None:
+    """What DDP would do, had our loss gone through its forward pass. A gradient that no rank has stays None."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    used = torch.tensor([weight.grad is not None for weight in weights], device=weights[0].device).int()
+    dist.all_reduce(used)
+    works = []
+    for weight in (weight for weight, ranks in zip(weights, used.tolist(), strict=True) if ranks):
+        weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.div_(dist.get_world_size())
+        works.append(dist.all_reduce(weight.grad, async_op=True))
+    for work in works:
+        work.wait()
+
+
+class TokenMetrics:
+    """SFTTrainer's metrics of our steps. They stay on the device until they are logged."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer, self.tokens = trainer, 0
+        self.sums: list[Tensor] = []  # per chunk of logits: entropy, correct predictions, and labels
+
+    @torch.no_grad()
+    def observe(self, logits: Tensor, targets: Tensor) -> None:
+        with torch.autocast(logits.device.type, enabled=False):  # which would make a copy in fp32
+            log_probs = F.log_softmax(logits, -1)
+            entropy = -log_probs.exp().mul_(log_probs).sum(dtype=torch.float32)
+        correct = (logits.argmax(-1) == targets).sum()
+        self.sums.append(torch.stack([entropy, correct, entropy.new_full((), len(targets))]))
+
+    def flush(self) -> None:
+        """Add what has been seen to the trainer's own metrics. All ranks call it together."""
+        if not self.sums:
+            return
+        trainer, sums = self.trainer, torch.stack(self.sums).double().sum(0)
+        totals = trainer.accelerator.reduce(torch.cat([sums, sums.new_tensor([self.tokens])]), "sum")
+        entropy, correct, labels, tokens = totals.tolist()
+        trainer._total_train_tokens += int(tokens)
+        trainer._metrics["train"]["entropy"].append(entropy / labels)
+        trainer._metrics["train"]["mean_token_accuracy"].append(correct / labels)
+        trainer._metrics["train"]["num_tokens"] = [trainer._total_train_tokens]
+        self.sums, self.tokens = [], 0

@@ -1,0 +1,74 @@
+"""Reading a winner, and telling where the user's job is not the one that it was found for."""
+
+import inspect
+import warnings
+from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from sweeper.config import AdapterKind
+from sweeper.errors import BadInput
+from sweeper.records import FORMAT, Winner, files
+from sweeper.user_code import resolve
+
+WinnerOrPath = Winner | str | PathLike[str]
+
+
+def load_winner(path: WinnerOrPath) -> Winner:
+    """Read a winner.yaml, given its path or the folder that holds it."""
+    if isinstance(path, Winner):
+        return path
+    file = Path(path, "winner.yaml") if Path(path).is_dir() else Path(path)
+    if not file.is_file():
+        raise BadInput(f"There is no {file}. A sweep of several workloads keeps each winner in workloads/<id>/.")
+    winner = files.read(file, Winner)
+    if winner.format > FORMAT:
+        raise BadInput(f"{file} has format {winner.format}; this release reads {FORMAT}. Upgrade sweeper.")
+    return winner
+
+
+def warn_of_differences(winner: Winner, model: Any) -> None:
+    """`model` is the transformers model itself, with its adapters."""
+    if found := [*_model_differences(winner, model), *_adapter_differences(winner, model)]:
+        advice = "Its speed and memory may not hold here; sweep this job to be sure."
+        warnings.warn(f"The winner was found for another job: {'; '.join(found)}. {advice}", stacklevel=4)
+    if winner.sources and (changed := _changed_source(winner)):
+        advice = "It is checked again here, but only briefly; sweep again for the full check."
+        warnings.warn(f"{changed} has changed since the sweep. {advice}", stacklevel=4)
+
+
+def _model_differences(winner: Winner, model: Any) -> Iterator[str]:
+    swept, config = winner.workload.model, getattr(model, "config", None)
+    if swept.path and Path(name := getattr(config, "name_or_path", "")).name != Path(swept.path).name:
+        yield f"the model {swept.path}, not {name or type(model).__name__}"
+    for key, value in swept.shape.items():
+        if not isinstance(value, dict) and (own := getattr(config, key, None)) != value:
+            yield f"a model with {key}={value}, not {own}"
+            return
+
+
+def _adapter_differences(winner: Winner, model: Any) -> Iterator[str]:
+    swept, config = winner.workload.adapter, next(iter(getattr(model, "peft_config", {}).values()), None)
+    kind = AdapterKind.full if config is None else config.peft_type.value.lower()
+    if kind != swept.kind:
+        yield f"adapter={swept.kind}, not {kind}"
+    elif config is not None:
+        for key, own in {"rank": config.r, "dropout": config.lora_dropout}.items():
+            if own != getattr(swept, key):
+                yield f"adapter.{key}={getattr(swept, key)}, not {own}"
+        names = {name: name.rpartition(".")[2] for name, _ in model.named_modules()}
+        adapted = {names[name] for name, module in model.named_modules() if hasattr(module, "lora_A")}
+        bare = (name for name, module in model.named_modules() if hasattr(module, "in_features") and ".layers." in name)
+        linear = {names[name] for name in bare if "lora_" not in name} - {"base_layer"}
+        if adapted != ({target.rpartition(".")[2] for target in swept.targets} or linear | adapted):
+            yield f"adapter.targets={swept.targets or 'all linear layers'}, not {sorted(adapted)}"
+
+
+def _changed_source(winner: Winner) -> str | None:
+    """Files are known by their content, since the winner may have moved to another machine."""
+    named = (Path(inspect.getfile(inspect.getmodule(resolve(name)) or inspect)) for name in winner.setup.user_code)
+    for path in (*named, *map(Path, winner.sources)):
+        if path.is_file() and files.file_digest(path) not in winner.sources.values():
+            return str(path)
+    return None

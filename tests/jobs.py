@@ -1,0 +1,130 @@
+"""Users' training jobs, each of which can be run with a winner and without one."""
+
+import atexit
+import gc
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorForSeq2Seq, Trainer, TrainingArguments
+
+import sweeper
+from sweeper.models.byte_tokenizer import byte_tokenizer
+
+atexit.register(gc.unfreeze)  # or Triton reports what `Job.build` froze as leaked
+
+RELEASED = sweeper.load_winner(Path(__file__).parent / "released/folder")  # fp32, packed, fused and checkpointed
+SHAPE = {"vocab_size": 260, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1, "pad_token_id": 257}
+ARGUMENTS = {"max_steps": 3, "per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "max_grad_norm": 0}
+ARGUMENTS |= {"optim": "sgd", "learning_rate": 0.1, "use_cpu": True, "bf16": False, "gradient_checkpointing": False}
+ARGUMENTS |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "logging_steps": 1}
+
+
+def winner(**groups):
+    """The winner of a sweep of the default job, with these fields of its option groups changed."""
+    setup, workload = RELEASED.setup, RELEASED.workload
+    for group, fields in ({"budget": {"tokens": 128}} | groups).items():
+        setup = setup.with_option(group, msgspec.convert(vars(old := setup.options[group]) | fields, type(old)))
+    swept = {"model": replace(workload.model, shape=SHAPE), "adapter": replace(workload.adapter, rank=4)}
+    return replace(RELEASED, setup=setup, workload=replace(workload, **swept))
+
+
+@cache
+def tokenizer():
+    made = byte_tokenizer()
+    made.pad_token = made.eos_token
+    return made
+
+
+def bare(model_type="llama", auto=AutoModelForCausalLM, **shape):
+    return auto.from_config(AutoConfig.for_model(model_type, **SHAPE | shape))
+
+
+def adapted(model=None, kind=LoraConfig, **settings):
+    """With noise in place of the adapters' zeros, so that the first step already trains all of them."""
+    settings = {"r": 4, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | settings
+    model = get_peft_model(model or bare(), kind(**settings))
+    for weight in model.parameters():
+        if weight.requires_grad and not weight.any():
+            torch.nn.init.normal_(weight, std=0.05)
+    return model
+
+
+def token_rows(count=24, longest=50):
+    """Examples of unequal lengths, each with a prompt of five tokens that ends in 7."""
+    random = np.random.default_rng(0)
+    answers = [random.integers(10, 200, random.integers(5, longest)).tolist() for _ in range(count)]
+    return [{"input_ids": [*answer[:4], 7, *answer], "labels": [-100] * 5 + answer} for answer in answers]
+
+
+def padded(rows):
+    return dict(DataCollatorForSeq2Seq(tokenizer())(rows))
+
+
+@dataclass
+class Job:
+    model: Callable = adapted
+    trainer: type = Trainer
+    config: type = TrainingArguments
+    rows: Callable = token_rows
+    collator: Callable | None = padded
+    arguments: dict = field(default_factory=dict)
+    keywords: Callable = lambda model: {}  # more arguments for the trainer
+    then: Callable = lambda trainer: None  # between making the trainer and training
+
+    def build(self, folder, winner=None, strict=False, **arguments):
+        transformers.set_seed(0)
+        gc.freeze()  # each `train` begins with a full collection, which would take longer than the rest
+        model, kind = self.model(), sweeper.with_winner(self.trainer, winner, strict) if winner else self.trainer
+        args = self.config(str(folder), **ARGUMENTS | self.arguments | arguments)
+        trainer = kind(model, args=args, train_dataset=self.rows(), data_collator=self.collator, **self.keywords(model))
+        self.then(trainer)
+        return trainer
+
+    def run(self, folder, winner=None, resume=None, **settings):
+        """The trainer after training. Its `update` is the change of all weights, and `warned` is what we said."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            trainer = self.build(folder, winner, **settings)
+            before = weights(trainer.model)
+            trainer.train(resume_from_checkpoint=resume)
+        trainer.update = weights(trainer.model) - before
+        trainer.warned = [str(each.message) for each in caught if each.category is UserWarning]
+        trainer.warned = [text for text in trainer.warned if "winner" in text or "padding:" in text or "sweep" in text]
+        return trainer
+
+    def compare(self, folder, with_winner=None, tolerance=1e-4, **settings):
+        """Require the same update and the same logged losses with the winner. Returns both trainers, ours first."""
+        stock, ours = self.run(folder), self.run(folder, with_winner or winner(), **settings)
+        assert (ours.update - stock.update).norm() < tolerance * stock.update.norm()
+        np.testing.assert_allclose(logged(ours, "loss"), logged(stock, "loss"), rtol=max(tolerance, 1e-3))
+        return ours, stock
+
+
+def weights(model):
+    return torch.cat([weight.detach().flatten().float().cpu() for weight in model.parameters()])
+
+
+def logged(trainer, key):
+    return [entry[key] for entry in trainer.state.log_history if key in entry]
+
+
+def batch_shapes(model):
+    """The shapes that reach the first layer's input norm from now on, without a hook, which the mixin would see."""
+    norm, shapes = next(m for name, m in model.named_modules() if name.endswith("0.input_layernorm")), []
+
+    class Recording(type(norm)):
+        def forward(self, hidden):
+            shapes.append(tuple(hidden.shape[:2]))
+            return super().forward(hidden)
+
+    norm.__class__ = Recording
+    return shapes
