@@ -1,8 +1,8 @@
 """The `Task` protocol, which the built-in language model and a user's own workload both follow."""
 
-import hashlib
-from collections.abc import Mapping, Sequence
-from dataclasses import is_dataclass, replace
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from sweeper.config import Workload
 from sweeper.errors import BadInput, summary
 from sweeper.options.target import Target
 from sweeper.records import Item
+from sweeper.workloads.digest import digest
 
 
 class Loss(NamedTuple):
@@ -52,14 +53,17 @@ class Task:
         raise NotImplementedError
 
     def layers(self, model: Any) -> list[nn.Module]:
-        """What is compiled and checkpointed: by default the longest list of modules, or else the whole model."""
-        lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-        return list(max(lists, key=len, default=[model]))
+        """What is compiled and checkpointed: by default the layers of every outermost stack, or else the model."""
+        return list(dict.fromkeys(_stacked_layers(model))) or [model]
 
     # The rest is how sweeper drives a task. The built-in language model overrides it; a user's task need not.
 
     def apply(self, recipe: Target) -> None:
         """Finish the model, for example with adapters. Called once its kernels are in place."""
+        for module in recipe.model.modules() if self.has_autograd else ():
+            # A transformers decoder fills a KV cache by default, and a recomputed layer would append to it again.
+            if getattr(getattr(module, "config", None), "use_cache", False):
+                module.config.use_cache = False
 
     def probe(self, recipe: Target) -> None:
         """Run one short forward pass, so that options can be seen to act."""
@@ -89,6 +93,23 @@ class Task:
     @property
     def has_autograd(self) -> bool:
         return type(self).step is Task.step
+
+
+def _stacked_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost stacks that have weights. One without a `forward` only groups other modules."""
+    is_stack = _is_stack(module)
+    for child in module.children():
+        if not is_stack or type(child).forward is nn.Module.forward:
+            yield from _stacked_layers(child)
+        elif any(True for _ in child.parameters()):
+            yield child
+
+
+def _is_stack(module: nn.Module) -> bool:
+    """Whether this is a `ModuleList`, or another container in which a kind of block repeats."""
+    blocks = Counter(type(child) for child in module.children() if any(True for _ in child.children()))
+    repeats = isinstance(module, nn.Sequential | nn.ModuleDict) and max(blocks.values(), default=0) > 1
+    return repeats or isinstance(module, nn.ModuleList)
 
 
 def make_task(kind: Any, workload: Workload, knobs: dict[str, Any]) -> Task:
@@ -124,19 +145,11 @@ def items_of(task: Task, seed: int) -> list[Item]:
 
 
 def digested(task: Task, items: list[Item]) -> list[Item]:
-    hashes = (hashlib.sha256(_content(example)).digest() for example in task.contents(items))
-    return [replace(item, digest=int.from_bytes(each[:7])) for item, each in zip(items, hashes, strict=True)]
-
-
-def _content(value: Any) -> bytes:
-    if isinstance(value, torch.Tensor):
-        value = value.detach().cpu().double().numpy()
-    if isinstance(value, np.ndarray):
-        return repr(value.shape).encode() + (_content(value.tolist()) if value.dtype.hasobject else value.tobytes())
-    if isinstance(value, Mapping):
-        return _content(list(value.items()))
-    if isinstance(value, list | tuple):
-        return b"[" + b",".join(map(_content, value)) + b"]"
-    if is_dataclass(value) or " at 0x" in repr(value):
-        return _content(getattr(value, "__dict__", None))
-    return repr(value).encode()
+    """The items with their examples' digests, which tell `resume` whether the data has changed."""
+    try:
+        return [replace(item, digest=digest(task.examples_at[item.index])) for item in items]
+    except Exception as error:  # an example's own methods can raise anything
+        raise BadInput(
+            f"An example of {type(task).__name__} cannot be digested, so a change to it would go unnoticed "
+            f"({summary(error)}). Build examples from tensors, arrays, plain values or objects that can be pickled."
+        ) from error
