@@ -88,6 +88,15 @@ class Knobs(Option):
 
     value: dict[str, Any]
 
+    def replacing(self, previous: Self) -> Self:
+        """A move sets only the knobs that it names, at any depth."""
+
+        def merged(old: Any, new: Any) -> Any:
+            both_nested = isinstance(old, dict) and isinstance(new, dict)
+            return old | {key: merged(old.get(key), value) for key, value in new.items()} if both_nested else new
+
+        return replace(self, value=merged(previous.value, self.value))
+
     def require_support(self, context: Context) -> None:
         if self.value and not context.workload.own_task:
             raise Unsupported("knobs are keywords of a task of your own, and task._target_ names none")

@@ -59,6 +59,7 @@ def read(arguments: list[str], composer: Composer) -> Asked:
                 requests[key].on_cpu = _for_cpu(config, words, composer)
                 points[key] = [word for word in words if word.scope != "setup"]
             choice = replace(_choice(composed, words, composer), name=name, when=named[name].when, point=index)
+            _require_condition_in(requests[key], choice)
             requests[key].candidates.append(choice)
 
     apart = [
@@ -68,6 +69,15 @@ def read(arguments: list[str], composer: Composer) -> Asked:
         for request in _add_control(main, points[key], name, control, composer)
     ]
     return Asked([*requests.values(), *apart], part(config, Settings), *composer.sweep_dir(first))
+
+
+def _require_condition_in(request: Request, choice: Choice) -> None:
+    earlier = [other.name for other in request.candidates if other.point == choice.point]
+    if choice.when and choice.when.equivalent not in earlier:
+        raise BadInput(
+            f"The condition of {choice.name} names {choice.when.equivalent}, which trains another workload. "
+            "when.equivalent can name only a setup of the same workload."
+        )
 
 
 def _baseline(config: Config, found: dict[str, list[Override]], composer: Composer) -> Choice:
@@ -94,6 +104,8 @@ def _add_control(
     main: Request, point: list[Override], name: str, control: NamedSetup, composer: Composer
 ) -> list[Request]:
     """Add a control to `main`. One that changes the workload needs its own reference, so is returned as a request."""
+    if control.when:
+        raise BadInput(f"The control {name} has a condition, but controls always run. Remove its `when`.")
     own = _single(control.use, composer, f"the control {name}", scopes=("setup", "workload"))
     words = list({word.key: word for word in (*point, *own)}.values())
     composed = composer.compose(for_hydra(words))
@@ -109,7 +121,9 @@ def _add_control(
 def choose(overrides: list[str], composer: Composer, owner: str) -> Choice:
     """The default setup with these overrides, and nothing else."""
     words = _single(overrides, composer, owner)
-    return _choice(composer.compose(for_hydra(words)), words, composer)
+    # The default setup has no knobs, so Hydra must add even those that the experiment defines.
+    added = [replace(word, prefix=word.prefix or "++") if word.key.startswith("knobs.") else word for word in words]
+    return _choice(composer.compose(for_hydra(added)), words, composer)
 
 
 def _search_space(search: Search, composer: Composer) -> SearchSpace | None:

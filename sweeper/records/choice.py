@@ -78,10 +78,16 @@ class Choice:
         for group in groups:
             setup = setup.with_option(group, new.get(group))
         names = self.options | {group: name for group, name in other.options.items() if group in groups}
-        singles = [word for word in self._single_keys() if group_of(word) not in groups] + other._single_keys()
-        choice = self._spelt_as(setup, names, singles)
-        for group in old.keys() & new.keys() & set(groups):
-            choice = choice.with_option(group, new[group].replacing(old[group]))
+        # A move replaces a group's keys together, but knobs one by one.
+        kept = [word for word in self._single_keys() if group_of(word) not in set(groups) - {"knobs"}]
+        singles = {word.lstrip("+").partition("=")[0]: word for word in kept + other._single_keys()}
+        choice = self._spelt_as(setup, names, list(singles.values()))
+        for group in (group for group in groups if group in old and group in new):
+            option = new[group].replacing(old[group])
+            if group in UNNAMED:  # already spelt in full
+                choice = replace(choice, setup=choice.setup.with_option(group, option))
+            else:
+                choice = choice.with_option(group, option)
         return choice
 
     def resolved(self, prepared: Prepared) -> Self:
