@@ -5,7 +5,7 @@ import sys
 from importlib import import_module
 
 from sweeper import __version__
-from sweeper.errors import BadInput, is_disk_full
+from sweeper.errors import BadInput, is_access_denied, is_disk_full
 
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
@@ -42,6 +42,8 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
     except OSError as error:
+        if is_access_denied(error):
+            return _fail(f"{error}\nCheck its permissions, or work on a copy of the folder.", EXIT_BAD_INPUT)
         if not is_disk_full(error):
             raise
         return _fail(f"{error}\nFinished cells are intact. Free some space, then run: sweeper resume DIR", 1)
@@ -86,7 +88,7 @@ def _command(name: str, arguments: list[str]) -> int:
     add = parser.add_argument
     add("path", metavar="DIR" if name == "compare" else "dir")
     if name == "report":
-        add("overrides", nargs="*", default=[], help="select.* and check.* keys")
+        add("overrides", nargs="*", default=[], help="select.* and check.* keys; the folder keeps them")
     elif name == "resume":
         add("overrides", nargs="*", default=[], help="select.*, check.*, timing.* and launcher.* keys")
         failed = "also rerun cells that crashed, timed out or ran out of memory"
@@ -95,8 +97,9 @@ def _command(name: str, arguments: list[str]) -> int:
         add("others", metavar="DIR", nargs="+")
         add("--json", dest="as_json", action="store_true", help="print JSON instead of tables")
         add("--html", metavar="FILE", help="also write an HTML page")
-        regression = "exit 1 if a cell is no longer equivalent, or its speed or memory is worse by this (such as 0.05)"
+        regression = "exit 1 if a gradient or a verdict changed, or speed or memory is worse by this (such as 0.05)"
         add("--threshold", type=float, metavar="SHARE", help=regression)
+        add("--speed-only", action="store_true", help="with --threshold, ignore gradients, verdicts and memory")
     elif name == "export":
         add("--to", dest="target", required=True, choices=["trainer", "trl", "axolotl", "llamafactory", "flags"])
         add("--workload", dest="workload_id", metavar="ID", help="which workload, if the folder has several")

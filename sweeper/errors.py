@@ -9,6 +9,10 @@ class BadInput(Exception):
     """The user asked for something that cannot be done. Shown without a traceback; the exit status is 2."""
 
 
+class Damaged(BadInput):
+    """A file is cut short, or does not hold the record that it should."""
+
+
 class SchedulerError(BadInput):
     """SLURM refused a request, or did not answer. Jobs that it already has are left alone."""
 
@@ -39,3 +43,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def is_access_denied(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES, errno.EPERM)

@@ -12,13 +12,17 @@ from sweeper.report.compare import Side, compare_sweeps
 from sweeper.report.terminal import console, new_table, say, show_table, text
 
 
-def compare(path: str, others: list[str], as_json: bool, html: str | None, threshold: float | None) -> int:
+def compare(
+    path: str, others: list[str], as_json: bool, html: str | None, threshold: float | None, speed_only: bool = False
+) -> int:
+    if speed_only and threshold is None:
+        raise BadInput("--speed-only needs --threshold.")
     if threshold is not None and not 0 <= threshold < 1:
         raise BadInput(f"--threshold is a fraction from 0 to 1, such as 0.05 for 5%, not {threshold:g}.")
     first, *later = (Side.all_in(Folder(Path(each))) for each in (path, *others))
-    sweeps = [compare_sweeps(first, other, threshold) for other in later]
+    sweeps = [compare_sweeps(first, other, threshold, speed_only) for other in later]
     cells = (cell for sweep in sweeps for workload in sweep.workloads for cell in workload.cells)
-    comparison = Comparison(threshold, any(cell.regression for cell in cells), sweeps)
+    comparison = Comparison(threshold, any(cell.regression for cell in cells), sweeps, speed_only)
     if html:
         try:
             files.write_bytes(Path(html), outputs.render_page("comparison.html", comparison=comparison).encode())

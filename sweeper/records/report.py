@@ -166,6 +166,7 @@ class CellChange:
     speed_interval: tuple[float, float] | None = None
     memory_ratio: float | None = None
     grad_distance: float | None = None  # relative; only where weights and examples agree
+    grad_limit: float | None = None  # the most that rounding explains; only where weights and examples agree
     regression: str | None = None
     crowded: bool = False  # there was CPU contention during either timing
 
@@ -193,4 +194,5 @@ class Comparison:
     threshold: float | None
     regressed: bool
     sweeps: list[SweepChange]
+    speed_only: bool = False
     format: int = FORMAT

@@ -117,4 +117,8 @@ def winners(workload: WorkloadChange) -> str:
 
 
 def regressions(comparison: Comparison) -> str:
-    return f"{'Regression' if comparison.regressed else 'No regression'} at a threshold of {comparison.threshold:.0%}."
+    found = ("Regression" if comparison.regressed else "No regression") + " in speed" * comparison.speed_only
+    workloads = (workload for sweep in comparison.sweeps for workload in sweep.workloads)
+    apart = [each.name for each in workloads if all(cell.grad_limit is None for cell in each.cells)]
+    caveat = f" The gradients of {apart[0]} were not compared: that needs the same weights and data." if apart else ""
+    return f"{found} at a threshold of {comparison.threshold:.0%}.{'' if comparison.speed_only else caveat}"
