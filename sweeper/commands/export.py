@@ -18,8 +18,8 @@ def export(path: str, target: str, workload_id: str | None, flags_file: str | No
     folder, err = Folder(Path(path)), console(stderr=True)
     settings = folder.read_manifest().settings
     workload, winner_folder = _chosen(folder, workload_id)
-    if not (winner := files.read_if_there(winner_folder / "winner.yaml", Winner)):
-        say(err, f"{workload.name} has no winner to export.", "red")
+    if not (winner := files.read_if_intact(winner_folder / "winner.yaml", Winner)):
+        say(err, f"{workload.name} has no winner to export. To see why: sweeper report {folder.path}", "red")
         return 1
     for warning in workload.warnings:
         say(err, f"Warning: {warning}", "yellow")
@@ -45,8 +45,8 @@ def export(path: str, target: str, workload_id: str | None, flags_file: str | No
 
 
 def _chosen(folder: Folder, workload_id: str | None) -> tuple[WorkloadReport, Path]:
-    if not (report := files.read_if_there(folder.path / "report.json", Report)):
-        raise BadInput(f"{folder.path} has no report yet. Run: sweeper report {folder.path}")
+    if not (report := files.read_if_intact(folder.report_json, Report)):
+        raise BadInput(f"{folder.path} has no report yet, or a damaged one. Run: sweeper report {folder.path}")
     by_id = {workload.id: workload for workload in report.workloads}
     if workload_id and workload_id not in by_id:
         raise unknown("workload", workload_id, by_id)

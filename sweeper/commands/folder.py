@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from sweeper.errors import is_disk_full
 from sweeper.judge.study import assess_all
 from sweeper.launch import locks
 from sweeper.launch.progress import outcome, phase
@@ -23,18 +24,23 @@ def report(path: str, overrides: list[str]) -> int:
         from sweeper.plan.composer import override  # OmegaConf is slow to import
 
         manifest.settings = override(manifest.settings, overrides, ("select", "check"))
-    return conclude(folder, manifest, overrides)
+    return conclude(folder, manifest, new_rule=bool(overrides))
 
 
-def conclude(folder: Folder, manifest: Manifest, overrides: list[str] | None = None) -> int:
+def conclude(folder: Folder, manifest: Manifest, new_rule: bool = False) -> int:
     """Judge the folder, write and print its report, and return the exit status."""
+    if not new_rule:  # one may have been given while the sweep ran
+        manifest.settings = folder.with_last_rule(manifest.settings)
     judged = outputs.build(folder, manifest)
+    succeeded = all(workload.winner and not workload.blind for workload in judged.workloads)
     try:
-        outputs.write(folder, manifest, judged)
-    except OSError as error:
-        say(console(stderr=True), f"Warning: the report's files are not up to date: {error}", "yellow")
-    terminal.show(judged, folder.path, overrides or [])
-    return 0 if all(workload.winner and not workload.blind for workload in judged.workloads) else 1
+        outputs.write(folder, manifest, judged, new_rule)
+    except OSError as error:  # a read-only folder can still be judged
+        warning = f"Warning: the report's files, winner.yaml included, are not up to date: {error}"
+        say(console(stderr=True), warning, "yellow")
+        succeeded &= not is_disk_full(error)
+    terminal.show(judged, folder.path)
+    return 0 if succeeded else 1
 
 
 def status(path: str) -> int:
@@ -42,7 +48,7 @@ def status(path: str) -> int:
     folder, out = Folder(Path(path)), console()
     manifest = folder.read_manifest()
     slurm = SlurmLauncher(folder, manifest.settings)
-    jobs = slurm.live_jobs() if slurm.record.cells else {}
+    jobs = slurm.live_jobs() if slurm.may_have_jobs else {}
     is_running = locks.has_driver(folder) or slurm.record.follow_up in jobs
 
     counts: Counter[str] = Counter()
@@ -81,12 +87,13 @@ def status(path: str) -> int:
 def cancel(path: str) -> int:
     folder = Folder(Path(path))
     folder.read_manifest()
+    folder.require_writable()
     running = locks.has_driver(folder)
     folder.stop.touch()
     with locks.driving(folder, wait=True):
         manifest = folder.read_manifest()
         slurm = SlurmLauncher(folder, manifest.settings)
-        if slurm.record.cells:
+        if slurm.may_have_jobs:
             running = True
             slurm.cancel()
             while slurm.poll():

@@ -2,6 +2,7 @@
 
 import shlex
 import signal
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from sweeper.commands.folder import conclude
 from sweeper.config import LauncherKind
-from sweeper.errors import BadInput
+from sweeper.errors import BadInput, Damaged
 from sweeper.integrations import exports
 from sweeper.launch import locks, logs, sbatch, stages
 from sweeper.launch.driver import Launcher, advance_detached, drive, prepare
@@ -19,8 +20,11 @@ from sweeper.plan import requests
 from sweeper.plan.cells import carry_over, plan_study
 from sweeper.plan.composer import composing, override
 from sweeper.records import FAILED, UNFINISHED, Folder, Manifest, PrepareRequest, Steps, Study, files
+from sweeper.records.manifest import Rule
 from sweeper.report import terminal
 from sweeper.report.terminal import console, say
+
+RESUME_KEYS = ("select", "check", "timing", "launcher")
 
 
 def sweep(overrides: list[str], config_dir: str | None, dry_run: bool) -> int:
@@ -28,7 +32,10 @@ def sweep(overrides: list[str], config_dir: str | None, dry_run: bool) -> int:
         asked = requests.read(overrides, composer)
         models = composer.presets.standalone("model")
         order = PrepareRequest(asked.requests, asked.settings, str(Path.cwd()), models, dry_run)
-    manifest, steps = _plan(order, overrides)
+    if not (dry_run or asked.dated):
+        Folder(asked.folder).require_no_foreign_files()
+        Folder(asked.folder).require_writable()
+    manifest, steps = _plan(order, overrides, composer.variables_read)
     if dry_run:
         terminal.show_plan(manifest.studies)
         return 0
@@ -41,16 +48,22 @@ def resume(path: str, overrides: list[str], retry_failed: bool) -> int:
     """Plan again from the original request, so that a result is reused only if its inputs are unchanged."""
     folder = Folder(Path(path))
     earlier = folder.read_manifest()
-    settings = override(earlier.settings, overrides, ("select", "check", "timing", "launcher"))
+    settings = override(earlier.settings, overrides, RESUME_KEYS)
+    folder.require_writable()
     with locks.driving(folder):
         order = PrepareRequest([study.request for study in earlier.studies], settings, earlier.cwd, [], dry_run=False)
-        return _run(folder, *_plan(order, earlier.command), retry_failed)
+        manifest, steps = _plan(order, earlier.command)
+        # Preparing can take minutes, in which `report` may have set another rule.
+        manifest.settings = override(folder.with_last_rule(settings), overrides, RESUME_KEYS)
+        return _run(folder, manifest, steps, retry_failed)
 
 
-def _plan(order: PrepareRequest, command: list[str]) -> tuple[Manifest, dict[str, Steps]]:
+def _plan(
+    order: PrepareRequest, command: list[str], variables_read: Collection[str] = ()
+) -> tuple[Manifest, dict[str, Steps]]:
     sbatch.validate(order.settings)
     exports.validate_flags(order.settings.flags, order.requests[0].baseline.options)
-    logs.refuse_secrets(files.to_json([order, command]))
+    logs.refuse_secrets(files.to_json([order, command]), variables_read)
     prepared = prepare(replace(order, cluster=sbatch.cluster(order.settings)))
     studies: dict[str, Study] = {}
     for request, (facts, _) in zip(order.requests, prepared, strict=True):
@@ -64,10 +77,12 @@ def _plan(order: PrepareRequest, command: list[str]) -> tuple[Manifest, dict[str
 def _run(folder: Folder, manifest: Manifest, steps: dict[str, Steps], retry_failed: bool) -> int:
     launcher = _launcher(Folder(folder.path.resolve()), manifest)
     if folder.manifest.exists():
-        stages.keep_earlier_cells(folder, manifest)
+        _take_over(folder, manifest)
+    folder.withdraw_reports()
+    files.write(folder.manifest, manifest)
+    folder.rule.unlink(missing_ok=True)  # the manifest now holds the last rule
     for workload_id, content in steps.items():
         folder.write_steps(workload_id, content)
-    files.write(folder.manifest, manifest)
     again = UNFINISHED + (FAILED if retry_failed else ())
     stages.reopen(folder, manifest, again, launcher.poll())
 
@@ -88,19 +103,34 @@ def _run(folder: Folder, manifest: Manifest, steps: dict[str, Steps], retry_fail
     return conclude(folder, manifest)
 
 
+def _take_over(folder: Folder, manifest: Manifest) -> None:
+    """Keep the cells of the folder's earlier sweep, and name each limit or threshold that this one changes."""
+    err = console(stderr=True)
+    try:
+        earlier = folder.read_manifest()
+    except Damaged as error:
+        say(err, f"Warning: {error}\nOnly the finished cells that this command plans again are kept.", "yellow")
+        return
+    stages.keep_earlier_cells(folder, earlier, manifest)
+    old, new = (files.flatten(Rule.of(each.settings)) for each in (earlier, manifest))
+    for key in (key for key in new if new[key] != old[key]):
+        say(err, f"This command changes the folder's {key} from {old[key]} to {new[key]}.", "yellow")
+
+
 def _launcher(folder: Folder, manifest: Manifest) -> Launcher:
     """Create the launcher. On SLURM, it takes over the jobs that an earlier driver left."""
     settings = manifest.settings
     slurm = SlurmLauncher(folder, settings)
     if settings.launcher.kind is LauncherKind.local:
-        if slurm.record.cells and slurm.live_jobs():
+        if slurm.may_have_jobs and slurm.live_jobs():
             raise locks.busy(folder)
         return LocalLauncher(folder, settings.launcher, visible_gpus(manifest.studies[0].prepared.machine))
     if slurm.record.follow_up in slurm.live_jobs():
         raise locks.busy(folder)
     slurm.cancel_strays()
     slurm.record.follow_up = slurm.record.refusal = None
-    slurm.save()
+    if folder.submissions.exists():  # in a new folder, sweep.json must be the first record
+        slurm.save()
     return slurm
 
 

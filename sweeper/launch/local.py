@@ -75,8 +75,9 @@ class LocalLauncher:
 
 
 def visible_gpus(machine: Machine) -> list[Gpu]:
-    """The GPUs that cells may use. An inherited CUDA_VISIBLE_DEVICES is kept as it is, indices or UUIDs."""
-    inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
+    """The GPUs that cells may use. An inherited choice is kept as it is, indices or UUIDs."""
+    on_rocm = None if machine.driver else os.environ.get("HIP_VISIBLE_DEVICES")  # `driver` is NVIDIA's
+    inherited = on_rocm or os.environ.get("CUDA_VISIBLE_DEVICES")
     names = inherited.split(",") if inherited else map(str, range(len(machine.gpus)))
     return [Gpu(name.strip(), uuid) for name, uuid in zip(names, machine.gpus, strict=False)]
 

@@ -1,8 +1,10 @@
 """Read the end of a log, and keep the environment's secrets out of written files."""
 
+import json
 import mmap
 import os
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +13,8 @@ from sweeper.errors import BadInput
 TAIL_LINES = 30
 TAIL_BYTES = 6000
 SECRET_NAME = re.compile(r"TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|_KEY|APIKEY|JWT", re.IGNORECASE)
+URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")  # as in a proxy's or a package index's address
+RANDOM_TEXT = re.compile(r"[A-Za-z\d]{20}|(?=[A-Za-z]*\d)[A-Za-z\d]{12}")  # no word or name: too long, or with digits
 SHORTEST_SECRET = 8  # shorter values are switches, and would match ordinary text
 
 
@@ -21,24 +25,33 @@ def tail(log: Path) -> str | None:
     return None
 
 
-def secrets() -> list[str]:
-    values = [value for name, value in os.environ.items() if SECRET_NAME.search(name)]
-    values += re.findall(r"://[^/:@\s]*:([^/@\s]+)@", " ".join(os.environ.values()))  # in proxy and index URLs
+def secrets() -> list[tuple[str, str]]:
+    """The environment's secrets, each as a variable's name and the secret in it. The longest comes first."""
+    found = [(name, value) for name, value in os.environ.items() if SECRET_NAME.search(name)]
+    found += [(name, password) for name, value in os.environ.items() for password in URL_PASSWORD.findall(value)]
     # A variable such as TOKEN_FILE holds where a secret is, not the secret.
-    real = [value for value in values if len(value) >= SHORTEST_SECRET and not os.path.lexists(value)]
-    return sorted(real, key=len, reverse=True)
+    real = [(name, value) for name, value in found if len(value) >= SHORTEST_SECRET and not os.path.lexists(value)]
+    return sorted(real, key=lambda pair: -len(pair[1]))
 
 
-def refuse_secrets(config: str) -> None:
-    if redact(config) != config:
-        raise BadInput(
-            "The configuration holds a secret from the environment, and would be written to the output folder. "
-            "Jobs inherit the environment, so leave the secret there."
-        )
+def refuse_secrets(config: str, variables_read: Collection[str]) -> None:
+    """Refuse a config, given as JSON, that took a secret from the environment.
+
+    Either it interpolated the variable, or the shell pasted the value in, which shows only as a match that cannot be
+    chance. An ordinary word that a variable happens to hold too is no secret.
+    """
+    for name, secret in secrets():
+        spelt = json.dumps(secret, ensure_ascii=False)[1:-1]
+        pasted = RANDOM_TEXT.search(secret) or re.search(rf"{re.escape(name)}=\W*{re.escape(spelt)}", config)
+        if spelt in config and (name in variables_read or pasted or spelt in URL_PASSWORD.findall(config)):
+            raise BadInput(
+                f"The configuration holds a secret from the environment ({name}), and would be written to the output "
+                "folder. Jobs inherit the environment, so leave the secret there."
+            )
 
 
 def redact(text: str) -> str:
-    for secret in secrets():
+    for _, secret in secrets():
         text = text.replace(secret, "*" * len(secret))
     return text
 
@@ -48,7 +61,7 @@ def redact_in_place(log: Path) -> None:
     if not log.is_file() or not log.stat().st_size:
         return
     with log.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
-        for secret in map(os.fsencode, secrets()):
+        for secret in (os.fsencode(value) for _, value in secrets()):
             at = content.find(secret, 0)
             while at >= 0:
                 content[at : at + len(secret)] = b"*" * len(secret)

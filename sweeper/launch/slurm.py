@@ -51,7 +51,10 @@ class SlurmLauncher:
         self.settings = settings
         # By the path, so that a copy of a folder never touches the jobs of the original.
         self.name = f"sweeper-{files.digest(str(folder.path.resolve()))[:10]}"
-        self.record = files.read_if_there(folder.submissions, Submissions) or Submissions()
+        record = files.read_if_intact(folder.submissions, Submissions)
+        self.record = record or Submissions()
+        # If the record is damaged, its jobs can still be found by their name.
+        self.may_have_jobs = bool(record.cells) if record else folder.submissions.exists()
         self.asked_at = -float("inf")
         self.cancelled = False
 

@@ -11,26 +11,26 @@ from sweeper.records import INTERRUPTED, UNFINISHED, Cell, Folder, Job, Manifest
 from sweeper.report.outputs import gather
 
 
-def keep_earlier_cells(folder: Folder, manifest: Manifest) -> None:
+def keep_earlier_cells(folder: Folder, earlier: Manifest, manifest: Manifest) -> None:
     """Carry over the finished cells of the folder's previous sweep, for the workloads that this one still has."""
 
     def reusable(cell: Cell) -> bool:
         same_timing = not cell.timing or cell.timing.extent == manifest.settings.timing.extent
         return same_timing and _is_finished(folder, cell)
 
-    earlier = {study.prepared.id: study.cells for study in folder.read_manifest().studies}
+    cells = {study.prepared.id: study.cells for study in earlier.studies}
     for study in manifest.studies:
-        carry_over([replace(cell, after=None) for cell in earlier.get(study.prepared.id, []) if reusable(cell)], study)
+        carry_over([replace(cell, after=None) for cell in cells.get(study.prepared.id, []) if reusable(cell)], study)
 
 
 def reopen(folder: Folder, manifest: Manifest, statuses: Collection[Status], in_flight: Collection[str]) -> None:
-    """Set aside what must run again: cells with these statuses, half-run ones, and those whose code changed."""
+    """Set aside what must run again: cells with these statuses, half-run or damaged ones, and those of changed code."""
     for cell in manifest.cells:
         cell_folder = folder.cell(cell.id)
         if cell.id in in_flight or not cell_folder.path.exists():
             continue
         result = cell_folder.read_result()
-        if not result or result.status in statuses or is_stale(result):
+        if not result or result.status in statuses or is_stale(result) or not cell_folder.is_intact(result):
             folder.set_aside(cell.id)
     for study in manifest.studies:  # a re-timing job is valid only while its cells keep their results
         finished = {cell.id for cell in study.cells if folder.cell(cell.id).result.exists()}
@@ -43,6 +43,7 @@ def is_stale(result: Result) -> bool:
 
 def stage(folder: Folder, manifest: Manifest) -> list[str]:
     """Write the configs of the cells to run next, and return their ids. An empty list means the sweep is done."""
+    manifest.settings = folder.with_last_rule(manifest.settings)
     jobs = _retries(folder, manifest)
     if not jobs:
         for study in manifest.studies:
@@ -71,8 +72,9 @@ def _next_to_run(folder: Folder, study: Study, settings: Settings) -> list[Cell]
 
 
 def _is_finished(folder: Folder, cell: Cell) -> bool:
-    result = folder.cell(cell.id).read_result()
-    return bool(result and result.status not in UNFINISHED and not is_stale(result))
+    cell_folder = folder.cell(cell.id)
+    result = cell_folder.read_result()
+    return bool(result and result.status not in UNFINISHED and not is_stale(result) and cell_folder.is_intact(result))
 
 
 def _retries(folder: Folder, manifest: Manifest) -> list[Job]:

@@ -19,12 +19,13 @@ from sweeper.records.results import PREEMPTED, result_of_exit
 
 POLL_S = 0.25
 STOP_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGTERM)
+VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")  # on ROCm, the second overrides the first
 CANCELLED = Result("cancelled", "the sweep was stopped")
 
 
 @dataclass(frozen=True)
 class Gpu:
-    visible_as: str  # in CUDA_VISIBLE_DEVICES
+    visible_as: str  # in VISIBLE_DEVICES
     uuid: str
 
 
@@ -70,7 +71,7 @@ class Supervisor:
 
     def _run(self, deadline: float) -> Result:
         self.cell_folder.phase.write_text("starting")
-        env = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.visible_as for gpu in self.gpus)} if self.gpus else {}
+        env = dict.fromkeys(VISIBLE_DEVICES, ",".join(gpu.visible_as for gpu in self.gpus)) if self.gpus else {}
         with self.cell_folder.log.open("ab") as log:
             arguments = self.folder.path, self.cell_id
             worker = processes.start("sweeper.worker.main", *arguments, env=env, stdout=log, stderr=log)

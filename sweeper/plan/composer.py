@@ -61,6 +61,7 @@ class Composer:
         self.presets = presets
         self._always = [f"hydra.searchpath=[{quote(f'file://{presets.config_dir}')}]"] if presets.config_dir else []
         self._known = {} if known is None else known
+        self.variables_read: set[str] = set()  # from the environment, by the configs composed so far
 
     def raw(self, overrides: list[str]) -> DictConfig:
         """The composed config, with its `hydra` node, and not yet resolved."""
@@ -78,11 +79,9 @@ class Composer:
     def compose(self, overrides: list[str]) -> Composed:
         raw = self.raw(overrides)
         with explained():
-            values: Any = OmegaConf.to_container(
-                OmegaConf.masked_copy(raw, [str(key) for key in raw if key != "hydra"]),
-                resolve=True,
-                throw_on_missing=True,
-            )
+            job = OmegaConf.masked_copy(raw, [str(key) for key in raw if key != "hydra"])
+            self.variables_read.update(re.findall(r"oc\.env\s*:\W*(\w+)", str(job)))
+            values: Any = OmegaConf.to_container(job, resolve=True, throw_on_missing=True)
             config = msgspec.convert(msgspec.to_builtins(values), Config)
         refuse_unknown_keys(values, msgspec.to_builtins(config))
         chosen = {key.partition("@")[0]: name for key, name in raw.hydra.runtime.choices.items()}

@@ -3,13 +3,14 @@
 import hashlib
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 import yaml
 
-from sweeper.errors import BadInput
+from sweeper.errors import Damaged
 
 T = TypeVar("T")
 
@@ -26,7 +27,8 @@ def write_bytes(path: Path, content: bytes) -> None:
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
 
 
 def to_json(record: object) -> str:
@@ -45,14 +47,22 @@ def read(path: Path, kind: type[T], migrate: Callable[[Any], Any] | None = None)
     try:
         content = path.read_bytes()
         return msgspec.convert(migrate(decode(content)), kind) if migrate else decode(content, type=kind)
-    except msgspec.DecodeError as error:
-        raise BadInput(f"{path} is damaged: {error}") from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Damaged(f"{path} is damaged: {error}") from error
 
 
 def read_if_there(path: Path, kind: type[T]) -> T | None:
     try:
         return read(path, kind)
     except FileNotFoundError:
+        return None
+
+
+def read_if_intact(path: Path, kind: type[T]) -> T | None:
+    """Read a record that can be made again, such as a cache. None if it is missing or damaged."""
+    try:
+        return read_if_there(path, kind)
+    except Damaged:
         return None
 
 

@@ -1,15 +1,22 @@
 """The layout of an output folder. Nothing in it names the folder itself, so it can be moved."""
 
+import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
-from sweeper.errors import BadInput
+from safetensors import SafetensorError, safe_open
+
+from sweeper.config import Settings
+from sweeper.errors import BadInput, Damaged
 from sweeper.records import files
 from sweeper.records.examples import Steps
-from sweeper.records.manifest import FOLDER_FORMAT, Job, Manifest, migrate
+from sweeper.records.manifest import FOLDER_FORMAT, Job, Manifest, Rule, migrate
 from sweeper.records.results import Result
+
+SUBFOLDERS = ("cells", "workloads", "superseded")
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,22 @@ class CellFolder:
         return files.read(self.config, Job, migrate)
 
     def read_result(self) -> Result | None:
-        return files.read_if_there(self.result, Result)
+        """The cell's result, if it has one. A damaged result counts as lost, so that the cell runs again."""
+        try:
+            return files.read_if_there(self.result, Result)
+        except Damaged as error:
+            return Result("lost", str(error))
+
+    def is_intact(self, result: Result) -> bool:
+        """Whether the files that later cells and comparisons need beside this result can be read."""
+        sketches = [self.sketches, self.later_sketches] if result.status == "ok" and result.fingerprints else []
+        try:
+            self.read_job()
+            for path in {*sketches, *self.path.glob("*.safetensors")}:
+                safe_open(path, framework="numpy")  # checks the header against the file's size
+        except (Damaged, FileNotFoundError, SafetensorError):
+            return False
+        return True
 
 
 @dataclass
@@ -55,6 +77,11 @@ class Folder:
     path: Path
 
     manifest = _Entry("sweep.json")
+    rule = _Entry("rule.json")  # set by `sweeper report`; not in sweep.json, which a running driver rewrites
+    report_json = _Entry("report.json")
+    report_csv = _Entry("report.csv")
+    report_html = _Entry("report.html")
+    winner = _Entry("winner.yaml")
     lock = _Entry("driver.lock")  # held by the one process that may plan and submit
     stop = _Entry("stop")  # asks the driver to stop; unlike a signal, a file reaches it on any host
     submissions = _Entry("slurm.json")
@@ -71,7 +98,47 @@ class Folder:
             raise BadInput(f"{self.path} is not a sweep's output folder: it has no {self.manifest.name}.")
         if (found := files.read(self.manifest, _Versioned).format) > FOLDER_FORMAT:
             raise BadInput(f"{self.path} has format {found}; this release reads {FOLDER_FORMAT}. Upgrade sweeper.")
-        return replace(files.read(self.manifest, Manifest, migrate if found == 1 else None), format=FOLDER_FORMAT)
+        manifest = files.read(self.manifest, Manifest, migrate if found == 1 else None)
+        if found == 1 and (rule := files.read_if_intact(self.report_json, Rule)):  # its only record of the last rule
+            manifest.settings = replace(manifest.settings, **vars(rule))
+        return replace(manifest, settings=self.with_last_rule(manifest.settings), format=FOLDER_FORMAT)
+
+    def with_last_rule(self, settings: Settings) -> Settings:
+        """These settings, with the `select.*` and `check.*` values last given to `sweeper report`."""
+        try:
+            rule = files.read_if_there(self.rule, Rule)
+        except Damaged as error:
+            raise Damaged(f"{error}\nDelete it, and give its limits to sweeper report again.") from error
+        return replace(settings, **vars(rule)) if rule else settings
+
+    def winners(self) -> list[Path]:
+        return [*self.path.glob(self.winner.name), *self.path.glob(f"workloads/*/{self.winner.name}")]
+
+    def withdraw_reports(self) -> None:
+        """Delete the winners and the reports, before a change to the results that they were judged from."""
+        for path in (*self.winners(), self.report_json, self.report_csv, self.report_html):
+            path.unlink(missing_ok=True)
+
+    def require_writable(self) -> None:
+        if self.path.is_dir() and not os.access(self.path, os.W_OK | os.X_OK):
+            cause = "is on a read-only file system" if os.statvfs(self.path).f_flag & os.ST_RDONLY else "is read-only"
+            raise BadInput(f"{self.path} {cause}. Get permission to write to it, or work on a copy.")
+
+    def require_no_foreign_files(self) -> None:
+        """Refuse a folder that no sweep has used, if a sweep would overwrite or delete something in it."""
+        if self.lock.exists() and any(self.path.glob("cells/*/config.yaml")):  # even if its sweep.json is damaged
+            return
+        names = [entry.name for entry in vars(Folder).values() if isinstance(entry, _Entry)] + list(SUBFOLDERS)
+        taken = [name for name in names if name != self.lock.name and os.path.lexists(self.path / name)]
+        if self.manifest.is_file():
+            with suppress(Damaged):
+                self.read_manifest()
+                return
+        if taken:
+            raise BadInput(
+                f"{self.path} is not a sweep's output folder, and a sweep would write over its {', '.join(taken)}. "
+                "Choose another hydra.sweep.dir."
+            )
 
     def read_steps(self, workload_id: str) -> Steps:
         return Steps.from_bytes((self.workload(workload_id) / "examples.safetensors").read_bytes())

@@ -1,9 +1,9 @@
 """What a sweep was asked to do, and the cells planned for it: the content of sweep.json."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from sweeper.config import DeviceKind, Settings, Timing, Workload
+from sweeper.config import Check, DeviceKind, Select, Settings, Timing, Workload
 from sweeper.records.choice import Choice, Move, Prepared
 
 FORMAT = 1  # of reports and winners
@@ -94,6 +94,18 @@ class Manifest:
     @property
     def cells(self) -> list[Cell]:
         return [cell for study in self.studies for cell in study.cells]
+
+
+@dataclass
+class Rule:
+    """The settings that choose a winner from the results: the content of rule.json."""
+
+    check: Check
+    select: Select
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        return cls(settings.check, settings.select)
 
 
 @dataclass

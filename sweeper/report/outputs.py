@@ -6,16 +6,17 @@ import shlex
 from contextlib import suppress
 from functools import cache
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from sweeper.errors import BadInput
 from sweeper.integrations import exports
 from sweeper.judge.distances import measure
 from sweeper.judge.results import StudyResults
 from sweeper.judge.study import judge
-from sweeper.records import Distances, Folder, Manifest, Sketches, Study, files
+from sweeper.records import Distances, Folder, Manifest, Result, Sketches, Study, files
+from sweeper.records.manifest import Rule
 from sweeper.records.report import CellReport, Report, Winner, WorkloadReport
 from sweeper.report import charts, wording
 
@@ -30,16 +31,25 @@ def gather(folder: Folder, study: Study) -> StudyResults:
     if not reference or not (truth := results.result(reference).fingerprints):
         return results
 
-    ref_folder, read_once = folder.cell(reference.id), cache(Sketches.read)
+    def read_sketches(cell_id: str) -> tuple[Sketches, Sketches] | None:
+        try:
+            return Sketches.read(folder.cell(cell_id).sketches), Sketches.read(folder.cell(cell_id).later_sketches)
+        except BadInput as error:
+            by_cell[cell_id] = Result("lost", str(error))
+            return None
+
+    read_once = cache(read_sketches)
     for cell_id, result in by_cell.items():
         own, own_folder = result.fingerprints, folder.cell(cell_id)
         if cell_id == reference.id or not own or (own.weights, own.examples) != (truth.weights, truth.examples):
             continue
         between = [own.gradients, truth.gradients]
-        cached = files.read_if_there(own_folder.distances, Distances)
+        cached = files.read_if_intact(own_folder.distances, Distances)
         if not cached or cached.between != between:
-            cached = measure(Sketches.read(own_folder.sketches), read_once(ref_folder.sketches), between)
-            cached.later = measure(Sketches.read(own_folder.later_sketches), read_once(ref_folder.later_sketches), [])
+            if not ((true_steps := read_once(reference.id)) and (own_steps := read_sketches(cell_id))):
+                continue
+            cached = measure(own_steps[0], true_steps[0], between)
+            cached.later = measure(own_steps[1], true_steps[1], [])
             for step in (cached, cached.later):
                 step.noise = [by_cell[reference.id].noise.get(name, 0) for name in step.names]
             with suppress(OSError):  # a read-only folder can still be judged
@@ -64,20 +74,24 @@ def build(folder: Folder, manifest: Manifest) -> Report:
     return Report(command=manifest.command, check=settings.check, select=settings.select, workloads=workloads)
 
 
-def write(folder: Folder, manifest: Manifest, report: Report) -> None:
-    files.write(folder.path / "report.json", report)
-    files.write_bytes(folder.path / "report.csv", _to_csv(report).encode())
-    files.write_bytes(folder.path / "report.html", render_page("report.html", report=report).encode())
-    current: set[Path] = set()
+def write(folder: Folder, manifest: Manifest, report: Report, new_rule: bool = False) -> None:
+    """Write the reports and the winners. Stale winners are deleted first, so that a failed write leaves none."""
     studies = [study for study in manifest.studies if not study.request.control_of]
-    for study, workload in zip(studies, report.workloads, strict=True):
-        parent = folder.path if len(studies) == 1 else folder.workload(workload.id)
-        if workload.winner:
-            current.add(parent / "winner.yaml")
-            files.write(parent / "winner.yaml", _winner(folder, study, workload))
-    # Remove the winner.yaml of any workload that no longer has a winner.
-    for path in {*folder.path.glob("winner.yaml"), *folder.path.glob("workloads/*/winner.yaml")} - current:
-        path.unlink()
+    winners = {
+        (folder.workload(each.id) if studies[1:] else folder.path) / folder.winner.name: _winner(folder, study, each)
+        for study, each in zip(studies, report.workloads, strict=True)
+        if each.winner
+    }
+    for path in folder.winners():
+        if path not in winners or files.read_if_intact(path, Winner) != winners[path]:
+            path.unlink()
+    if new_rule:
+        files.write(folder.rule, Rule.of(manifest.settings))
+    files.write(folder.report_json, report)
+    files.write_bytes(folder.report_csv, _to_csv(report).encode())
+    files.write_bytes(folder.report_html, render_page("report.html", report=report).encode())
+    for path, winner in winners.items():
+        files.write(path, winner)
 
 
 def _winner(folder: Folder, study: Study, workload: WorkloadReport) -> Winner:

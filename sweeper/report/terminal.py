@@ -66,8 +66,7 @@ def show_table(out: Console, table: Table) -> None:
         out.print(line, soft_wrap=True)
 
 
-def show(report: Report, folder: Path, overrides: list[str]) -> None:
-    """Print the report. `overrides` are those given to `sweeper report`, repeated in the hint to resume."""
+def show(report: Report, folder: Path) -> None:
     out = console()
     for workload in report.workloads:
         say(out, "")
@@ -83,7 +82,7 @@ def show(report: Report, folder: Path, overrides: list[str]) -> None:
         for warning in workload.warnings:
             say(out, f"Warning: {warning}", "yellow")
         if any(row.provisional or row.status in ("pending", *UNFINISHED) for row in workload.cells):
-            say(out, f"To complete it: {shlex.join(['sweeper', 'resume', str(folder), *overrides])}", "yellow")
+            say(out, f"To complete it: {shlex.join(['sweeper', 'resume', str(folder)])}", "yellow")
         say(out, f"Output: {folder}")
         say(out, wording.conclusion(workload), "bold green" if workload.winner else "bold red")
         if workload.winner:
