@@ -89,7 +89,11 @@ def warnings(
             "baseline.<group>=<option> sets another baseline."
         )
     yield from _about_the_check(report, settings.check)
-    if report.awaiting_rematch:
+    retimings = (results.result(cell) for cell in results.study.cells if cell.contenders)
+    refusal = next((job.reason for job in retimings if job.status == "unsupported"), None)
+    if report.awaiting_rematch and refusal:
+        yield f"The leaders are close and could not be re-timed, so noise may have chosen among them: {refusal}."
+    elif report.awaiting_rematch:
         yield (
             "The leaders are close and were not re-timed often enough, so noise may have chosen among them. "
             "Resume with timing.rematch_seconds above 0, and with --failed if a re-timing job failed."
