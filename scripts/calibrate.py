@@ -14,7 +14,7 @@ from collections import defaultdict
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from calibration import run_cases
+from calibration import CASES, run_cases
 from lab import SHAPES, Lab
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -23,25 +23,32 @@ parser.add_argument("--seeds", type=int, default=1)
 options = parser.parse_args()
 warnings.simplefilter("ignore")
 
+
+def print_table(by_case):
+    print("| case | runs | sweeper rejects | plain rule rejects | worst fp32 tensor | bf16 error / yardstick's |")
+    print("|---|---|---|---|---|---|")
+    for (faulty, name), outcomes in sorted(by_case.items(), key=lambda item: not item[0][0]):
+        checks = ", ".join(sorted({outcome.ours for outcome in outcomes if outcome.ours}))
+        ours, plain = sum(bool(each.ours) for each in outcomes), sum(each.plain_rejects for each in outcomes)
+        # The least that a fault showed, and the most that an honest setup did.
+        extreme = min if faulty else max
+        change = extreme((each.fp32_change for each in outcomes if each.fp32_change is not None), default=None)
+        ratio = extreme(outcome.rounding_ratio for outcome in outcomes)
+        cells = [f"{'fault' if faulty else 'honest'}: {name.replace('_', ' ')}", len(outcomes)]
+        cells += [f"{ours} ({checks})" if checks else 0, plain, "-" if change is None else f"{change:.1e}"]
+        print("|", " | ".join(map(str, [*cells, f"{ratio:.2f}"])), "|", flush=True)
+
+
 by_case = defaultdict(list)
 for seed in range(options.seeds):
     for model in options.models:
         with tempfile.TemporaryDirectory() as home:
             model_type = SHAPES[model]["model_type"] if model in SHAPES else "llama"
-            for outcome in run_cases(Lab(Path(home)), model_type, f"model={model}", f"seed={seed}"):
+            # Full fine-tuning of a pretrained model is too slow for a CPU.
+            names = [name for name, case in CASES.items() if model in SHAPES or "adapter=full" not in case.overrides]
+            for outcome in run_cases(Lab(Path(home)), model_type, f"model={model}", f"seed={seed}", names=names):
                 by_case[outcome.faulty, outcome.name].append(outcome)
                 if outcome.faulty != bool(outcome.ours):
                     print(f"{model}, seed {seed}: {outcome}", file=sys.stderr)
-
-print("| case | runs | sweeper rejects | plain rule rejects | worst fp32 tensor | bf16 error / yardstick's |")
-print("|---|---|---|---|---|---|")
-for (faulty, name), outcomes in sorted(by_case.items(), key=lambda item: not item[0][0]):
-    checks = ", ".join(sorted({outcome.ours for outcome in outcomes if outcome.ours}))
-    ours, plain = sum(bool(outcome.ours) for outcome in outcomes), sum(outcome.plain_rejects for outcome in outcomes)
-    # The least that a fault showed, and the most that an honest setup did.
-    extreme = min if faulty else max
-    change = extreme((outcome.fp32_change for outcome in outcomes if outcome.fp32_change is not None), default=None)
-    ratio = extreme(outcome.rounding_ratio for outcome in outcomes)
-    cells = [f"{'fault' if faulty else 'honest'}: {name.replace('_', ' ')}", len(outcomes)]
-    cells += [f"{ours} ({checks})" if checks else 0, plain, "-" if change is None else f"{change:.1e}", f"{ratio:.2f}"]
-    print("|", " | ".join(map(str, cells)), "|")
+    print(f"\nSeeds 0 to {seed}:\n")
+    print_table(by_case)

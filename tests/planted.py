@@ -18,6 +18,7 @@ class Case:
     faulty: bool
     overrides: list[str]
     models: tuple[str, ...] | None = None  # the model types that it applies to; none: all
+    check: str | None = None  # the one that rejects it in fp32, where a test asks
 
 
 CASES = {}

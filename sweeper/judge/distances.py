@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache
@@ -42,7 +43,17 @@ def measure(cell: Sketches, reference: Sketches, between: list[str]) -> Distance
     errors = map(_relative, cell.outputs, reference.outputs)
     outputs = [error if math.isfinite(error) else 1.0 for error in errors]
     counts = [sizes[name] for name in names]
-    return Distances(between, loss, token_loss, outputs, names, counts, norms, own_norms, gaps, non_finite)
+    found = Distances(between, loss, token_loss, outputs, names, counts, norms, own_norms, gaps, non_finite)
+    found.variants = {name: measure(variant, reference, []) for name, variant in cell.variants.items()}
+    return found
+
+
+def later_steps(distances: Distances) -> Iterator[tuple[str, Distances]]:
+    """The later step and each of its variants, with words that say which it is."""
+    if later := distances.later:
+        yield "in a later step", later
+        for name, variant in later.variants.items():
+            yield f"in a later step {name}", replace(variant, noise=later.noise)
 
 
 def without(distances: Distances, patterns: list[str]) -> Distances:
@@ -56,6 +67,7 @@ def without(distances: Distances, patterns: list[str]) -> Distances:
     kept = list(map(is_kept, distances.names))
     keys = "names", "sizes", "norms", "own_norms", "gaps", "noise"
     lists: dict[str, Any] = {key: list(compress(getattr(distances, key), kept)) for key in keys}
+    lists["variants"] = {name: without(variant, patterns) for name, variant in distances.variants.items()}
     later = distances.later and without(distances.later, patterns)
     return replace(distances, non_finite=list(filter(is_kept, distances.non_finite)), later=later, **lists)
 

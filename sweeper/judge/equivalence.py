@@ -1,14 +1,15 @@
 """The equivalence checks. Each yields its failures, the most informative first."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sweeper.config import Check
-from sweeper.judge.distances import cosine, grad_error, layer_of, tensor_errors
+from sweeper.judge.distances import cosine, grad_error, later_steps, layer_of, tensor_errors
 from sweeper.records import Diagnosis, Distances, Result, Speed
 
 NAMED_TENSORS = 10
@@ -21,6 +22,7 @@ class Failure:
     message: str
     diagnosis: Diagnosis
     passes_at: tuple[str, float] | None = None  # a key of `check`, and the value at which it would pass
+    in_loss: bool = False  # the model's predictions are right, and the loss made of them is not
 
 
 def unusable(distances: Distances) -> str | None:
@@ -37,16 +39,16 @@ def logic(twin: Distances, check: Check) -> Iterator[Failure]:
     tolerance, by_tensor = check.logic_tolerance, tensor_errors(twin, check, exact=True)
     noticeable = FORWARD_SHARE * tolerance
     departs = [error > noticeable for error in (*twin.outputs, twin.token_loss)]
-    found = _diagnose("logic", twin, by_tensor / tolerance, departs)
+    found = _diagnose("logic", twin, by_tensor / tolerance, departs, loss_departs := twin.loss > noticeable)
+    failure = partial(Failure, in_loss=loss_departs and not any(departs))
     if twin.non_finite:
         yield Failure(_not_finite(twin), replace(found, tensors=twin.non_finite[:NAMED_TENSORS]))
     elif found.tensors:
         message = _worst_tensor(twin, by_tensor, np.full_like(by_tensor, tolerance))
-        yield Failure(message, found, ("logic_tolerance", by_tensor.max()))
+        yield failure(message, found, ("logic_tolerance", by_tensor.max()))
     if (error := max(twin.loss, twin.token_loss)) > tolerance:
-        yield Failure(_off_by("the loss", error, tolerance), found, ("logic_tolerance", error))
-    if twin.later:
-        yield from map(_in_later_step, logic(twin.later, check))
+        yield failure(off_by("the loss", error, tolerance), found, ("logic_tolerance", error))
+    yield from _in_later_steps(twin, lambda step: logic(step, check))
 
 
 def rounding(cell: Distances, yardstick: Distances, check: Check, leeway: float = 1) -> Iterator[Failure]:
@@ -58,7 +60,10 @@ def rounding(cell: Distances, yardstick: Distances, check: Check, leeway: float 
     by_tensor, limits = tensor_errors(cell, check, exact=False), tensor_factor * bf16_by_tensor + check.grad_slack
     pairs = zip((*cell.outputs, cell.token_loss), (*yardstick.outputs, yardstick.token_loss), strict=False)
     departs = [own > factor * plain + check.token_loss_slack for own, plain in pairs]
-    found = _diagnose("rounding", cell, by_tensor / (factor * bf16_by_tensor + check.grad_slack), departs)
+    loss_departs = cell.loss > factor * yardstick.token_loss + check.grad_slack
+    excess = by_tensor / (factor * bf16_by_tensor + check.grad_slack)
+    found = _diagnose("rounding", cell, excess, departs, loss_departs)
+    failure = partial(Failure, in_loss=loss_departs and not any(departs))
 
     if cell.non_finite:
         yield Failure(_not_finite(cell), replace(found, tensors=cell.non_finite[:NAMED_TENSORS]))
@@ -68,15 +73,15 @@ def rounding(cell: Distances, yardstick: Distances, check: Check, leeway: float 
         ("the per-token loss", cell.token_loss, yardstick.token_loss, check.token_loss_slack),
     ):
         if error > (limit := factor * plain + slack):
-            yield Failure(_off_by(what, error, limit), found, ("factor", (error - slack) / leeway / (plain or 1e-12)))
+            yield failure(off_by(what, error, limit), found, ("factor", (error - slack) / leeway / (plain or 1e-12)))
     # Signed errors cancel in a mean, so the yardstick's can be small by chance. Only a gross error fails.
     if cell.loss > (limit := check.gross_loss + yardstick.token_loss):
-        yield Failure(_off_by("the mean loss", cell.loss, limit), found, ("gross_loss", cell.loss))
+        yield failure(off_by("the mean loss", cell.loss, limit), found, ("gross_loss", cell.loss))
     if (by_tensor > limits).any():
         needed = (by_tensor / bf16_by_tensor).max() / leeway
-        yield Failure(_worst_tensor(cell, by_tensor, limits), found, ("tensor_factor", needed))
-    if cell.later and yardstick.later and not yardstick.later.non_finite:  # fewer tokens, so noisier
-        yield from map(_in_later_step, rounding(cell.later, yardstick.later, check, check.later_factor))
+        yield failure(_worst_tensor(cell, by_tensor, limits), found, ("tensor_factor", needed))
+    if (later := yardstick.later) and not later.non_finite:  # fewer tokens, so noisier
+        yield from _in_later_steps(cell, lambda step: rounding(step, later, check, check.later_factor))
 
 
 def direction(cell: Distances, minimum: float) -> Iterator[Failure]:
@@ -85,8 +90,7 @@ def direction(cell: Distances, minimum: float) -> Iterator[Failure]:
         yield Failure(_not_finite(cell), Diagnosis("rounding", cell.non_finite[:NAMED_TENSORS]))
     elif (similarity := cosine(cell)) < minimum:
         yield Failure(f"the cosine with fp32 is {similarity:.4f} (minimum {minimum:g})", Diagnosis("rounding"))
-    if cell.later:
-        yield from map(_in_later_step, direction(cell.later, minimum))
+    yield from _in_later_steps(cell, lambda step: direction(step, minimum))
 
 
 def runtime_checks(result: Result, baseline: Speed | None, finer_by: int, check: Check) -> Iterator[Failure]:
@@ -95,10 +99,10 @@ def runtime_checks(result: Result, baseline: Speed | None, finer_by: int, check:
         yield Failure(fault, Diagnosis(name))
     for kernel, error in result.stand_ins.items():
         if error > check.stand_in_tolerance:
-            message = _off_by(f"against its fp32 reference implementation, {kernel}", error, check.stand_in_tolerance)
+            message = off_by(f"against its fp32 reference implementation, {kernel}", error, check.stand_in_tolerance)
             yield Failure(message, Diagnosis("kernel"), ("stand_in_tolerance", error))
     if (update := result.update) and update.error > check.update_tolerance:
-        message = _off_by(f"the change in {update.tensor}", update.error, check.update_tolerance)
+        message = off_by(f"the change in {update.tensor}", update.error, check.update_tolerance)
         yield Failure(message, Diagnosis("update", [update.tensor]), ("update_tolerance", update.error))
     if result.speed and baseline and (drift := _drift(result.speed, baseline, finer_by)) > check.loss_drift:
         message = f"the loss drifts from the baseline's by {drift:.2g} (limit {check.loss_drift:.2g})"
@@ -120,30 +124,35 @@ def _drift(cell: Speed, baseline: Speed, finer_by: int) -> float:
     return (abs(own - plain) - allowed) / (abs(first) or 1)
 
 
-def _diagnose(check: str, distances: Distances, excess: NDArray[np.float64], departs: list[bool]) -> Diagnosis:
-    """Locate a failure. `excess` is error / limit per tensor; `departs` flags each layer's output, then the loss."""
+def _diagnose(
+    check: str, distances: Distances, excess: NDArray[np.float64], departs: list[bool], loss_departs: bool
+) -> Diagnosis:
+    """Locate a failure. `excess` is error / limit per tensor; `departs` flags each layer's output, then the head's."""
     failing = [distances.names[index] for index in np.argsort(-excess) if excess[index] > 1]
     found = Diagnosis(check, failing[:NAMED_TENSORS])
     if any(departs):
         first = departs.index(True)
         found.direction, found.layer = "forward", first if first < len(departs) - 1 else None
+    elif loss_departs:
+        found.direction = "forward"
     elif distances.outputs:  # the backward pass starts at the last layer
         layers = [int(layer) for layer in map(layer_of, failing + distances.non_finite) if layer.isdecimal()]
         found.direction, found.layer = "backward", max(layers, default=None)
     return found
 
 
-def _in_later_step(failure: Failure) -> Failure:
-    return replace(failure, message=f"in a later step, {failure.message}")
+def _in_later_steps(distances: Distances, failures: Callable[[Distances], Iterator[Failure]]) -> Iterator[Failure]:
+    for which, step in later_steps(distances):
+        yield from (replace(failure, message=f"{which}, {failure.message}") for failure in failures(step))
 
 
 def _worst_tensor(distances: Distances, by_tensor: NDArray[np.float64], limits: NDArray[np.float64]) -> str:
     worst, failing = int((by_tensor / limits).argmax()), int((by_tensor > limits).sum())
     others = f", with {failing - 1} more of {len(limits)} tensors" if failing > 1 else ""
-    return _off_by(f"the gradient of {distances.names[worst]}", by_tensor[worst], limits[worst]) + others
+    return off_by(f"the gradient of {distances.names[worst]}", by_tensor[worst], limits[worst]) + others
 
 
-def _off_by(what: str, error: float, limit: float) -> str:
+def off_by(what: str, error: float, limit: float) -> str:
     return f"{what} is off by {error:.2g} (limit {limit:.2g})"
 
 

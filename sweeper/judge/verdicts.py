@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 
 from sweeper.config import Check
-from sweeper.judge import equivalence
+from sweeper.judge import behaviour, equivalence
 from sweeper.judge.distances import summarise, without
 from sweeper.judge.equivalence import Failure
 from sweeper.judge.results import StudyResults
 from sweeper.judge.selection import mfu
 from sweeper.options.precision import Dtype
-from sweeper.records import Cell, CellReport, Diagnosis, Distances, Seconds, Study
+from sweeper.records import Cell, CellReport, Diagnosis, Distances, Result, Seconds, Study
 
 MANTISSA_BITS: dict[Dtype | None, int] = {Dtype.bf16: 7, Dtype.fp16: 10, Dtype.fp32: 23}
+PRECEDENCE = {"randomness": 0, "logic": 1, "update": 1}  # a cause before its effects, and the certain checks first
 
 
 def assess(cell: Cell, label: str, results: StudyResults, check: Check) -> CellReport:
@@ -56,6 +57,7 @@ def _check(row: CellReport, cell: Cell, results: StudyResults, check: Check) -> 
         failures += equivalence.logic(distances(twin), check)
         if twin is not cell and (leak := results.result(twin).faults.get("packing")):
             failures.append(Failure(leak, Diagnosis("packing")))
+        failures += _behaviour_failures(twin, results, check)
         row.logic = "failed" if failures else "passed"
         row.uncovered = results.result(twin).uncovered + _uncovered(cell, results)
 
@@ -67,11 +69,15 @@ def _check(row: CellReport, cell: Cell, results: StudyResults, check: Check) -> 
         if not (why_unchecked := _why_unchecked(yardstick, results, "the yardstick")):
             failures += equivalence.rounding(distances(cell), distances(yardstick), check)
     failures += _runtime_failures(cell, results, check)
+    if not exact:
+        failures += _behaviour_failures(cell, results, check)
 
-    failures.sort(key=lambda failure: failure.diagnosis.check not in ("logic", "update"))  # most certain first
+    failures.sort(key=lambda failure: PRECEDENCE.get(failure.diagnosis.check, len(PRECEDENCE)))
     if failures:
         row.verdict, row.reason, row.diagnosis = "different", _reason(failures[0]), failures[0].diagnosis
         row.would_pass = _would_pass(failures)
+        if (drawn := _reference(results).randomness) and drawn.undisabled and failures[0].diagnosis.tensors:
+            row.reason += f"; the likely cause is that {drawn.undisabled} draws random numbers even with dropout off"
     elif why_unchecked:
         row.reason = f"unchecked: {why_unchecked}"
     else:
@@ -95,10 +101,24 @@ def _runtime_failures(cell: Cell, results: StudyResults, check: Check) -> Iterat
     return equivalence.runtime_checks(results.result(cell), losses, finer_by, check)
 
 
+def _behaviour_failures(cell: Cell, results: StudyResults, check: Check) -> Iterator[Failure]:
+    own, truth = results.result(cell), _reference(results)
+    yield from behaviour.randomness(own, truth, check)
+    yield from behaviour.optimizer(own, truth, results.study.prepared.workload.optimizer, check)
+
+
+def _reference(results: StudyResults) -> Result:
+    reference = results.study.find("reference")
+    assert reference
+    return results.result(reference)
+
+
 def _reason(failure: Failure) -> str:
     found = failure.diagnosis
     words = f"{found.check} check failed: {'in fp32, ' * (found.check == 'logic')}{failure.message}"
     where = "" if found.layer is None else f", from layer {found.layer}"
+    if failure.in_loss:
+        return f"{words}; the forward pass is off, in the loss"
     if found.direction == "forward":
         return f"{words}; the forward pass is off{where or ', after the last layer'}"
     return f"{words}; only the backward pass is off{where}" if found.direction else words
@@ -116,9 +136,7 @@ def _would_pass(failures: list[Failure]) -> list[str]:
 
 def _why_unchecked(cell: Cell, results: StudyResults, name: str = "it") -> str | None:
     """Why this cell cannot be compared with the reference, or None if it can."""
-    reference = results.study.find("reference")
-    assert reference
-    own, truth = results.result(cell), results.result(reference)
+    own, truth = results.result(cell), _reference(results)
     if not truth.fingerprints:
         return f"the reference has no result ({truth.status})"
     if not own.fingerprints:

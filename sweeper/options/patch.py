@@ -1,22 +1,28 @@
 """kernels.patch: running the user's own function on the model, and finding what it changed."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from sweeper.errors import Unsupported
-from sweeper.models.edits import Edits, own_objects, put, shared_objects
+from sweeper.models.edits import Edits, Missing, own_objects, put, shared_objects
 from sweeper.models.rebinding import Copyable, captures_state
 from sweeper.models.upcasting import as_stored
 from sweeper.options.base import Change, Target
 from sweeper.user_code import resolve
 
+TRAINING_CODE = ("torch.optim", "torch.nn", "torch.amp", "torch.utils.checkpoint")  # packages that a step runs
+
 
 def install_patch(name: str, target: Target, change: Change) -> None:
     model, weights = target.model, set(target.model.parameters())
     head, loss_before = (target.head, _loss_entry_points(model)) if target.causal_lm else (None, None)
-    own, shared = Edits(own_objects(model)), Edits(shared_objects(model))
+    own, shared = Edits(own_objects(model)), Edits(_process_objects(model))
     change.on_undo(shared.revert)
     with as_stored(model), own, shared:
         before = _unrecorded_state(model)
@@ -42,6 +48,28 @@ def install_patch(name: str, target: Target, change: Change) -> None:
     for edit in own:
         if captures_state(edit.after):
             put(edit.owner, edit.place, Copyable(edit.after))
+
+
+@contextmanager
+def process_restored(model: Any) -> Iterator[None]:
+    """Revert what the block changes for the whole process, even if it does so only once training runs."""
+    edits = Edits(_process_objects(model))
+    try:
+        with edits:
+            yield
+    finally:
+        for owner, place, before, _ in edits:
+            # A module's new globals stay: dynamo keeps its compiled functions there.
+            if not (isinstance(owner, ModuleType) and len(place) == 1 and before is Missing.value):
+                put(owner, place, before)
+
+
+def _process_objects(model: Any) -> list[Any]:
+    """What a patch can change for the whole process: the model's code, and torch's for layers, optimizers and clipping."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(TRAINING_CODE) and module]
+    values = (value for module in modules for value in vars(module).values())
+    classes = [value for value in values if type(value) is type and value.__module__.startswith(TRAINING_CODE)]
+    return list(dict.fromkeys([*shared_objects(model), *modules, *classes, torch.Tensor]))
 
 
 def _loss_entry_points(model: Any) -> tuple[object, ...]:

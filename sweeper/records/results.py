@@ -65,6 +65,27 @@ class Update:
 
 
 @dataclass
+class DropoutSamples:
+    """What dropout does to one short example under each of several seeds. Gradients are relative to that without it."""
+
+    losses: list[float]  # the change in the per-token losses, along a seeded direction
+    projections: list[float]  # the change in the gradient, likewise
+    gains: list[float]  # the same, along the gradient itself
+    spreads: list[float]  # the distance between the gradients of two seeds
+
+
+@dataclass
+class Randomness:
+    """When a model draws random numbers."""
+
+    rates: dict[str, float]  # the dropout rates that the checked steps switch off, by name
+    undisabled: str | None = None  # a module that draws even so
+    drops: bool = False  # whether it draws with the rates on
+    in_backward: bool = False  # and whether its backward pass then draws new numbers
+    samples: DropoutSamples | None = None  # in fp32 only
+
+
+@dataclass
 class Result:
     status: Status
     reason: str | None = None
@@ -75,6 +96,9 @@ class Result:
     memory: Memory | None = None
     update: Update | None = None
     noise: dict[str, float] = field(default_factory=dict)  # reference only: rounding noise per tensor / gradient norm
+    # These two are measured in the reference, and in cells that run the user's code.
+    dry_run: dict[str, list[float]] = field(default_factory=dict)  # clipping and the optimizer, on seeded gradients
+    randomness: Randomness | None = None
     rounds: dict[str, list[float]] = field(default_factory=dict)  # a re-timing job's seconds, by cell and round
     cycle: int = 1  # the number of rounds after which the same steps repeat
     startup_s: float | None = None
@@ -119,3 +143,4 @@ class Distances:
     non_finite: list[str]  # left out of the figures above
     later: "Distances | None" = None  # the same distances for the later step
     noise: list[float] = field(default_factory=list)  # the reference's rounding noise per tensor; empty if unknown
+    variants: "dict[str, Distances]" = field(default_factory=dict)  # of the same step in other micro-batches

@@ -1,7 +1,7 @@
 """One step's loss and gradients, in a form small enough to keep: the content of sketches.safetensors."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Self
@@ -15,7 +15,7 @@ from sweeper.errors import BadInput
 
 # A sketched distance has a relative error of about 1 / sqrt(2 * BUCKETS), or 1.1%.
 BUCKETS = 4093
-ARRAYS = "loss", "token_losses", "outputs", "gradients"  # the keys in the file
+ARRAYS = "loss", "token_losses", "outputs", "gradients"  # the keys in the file; a variant's start with its name
 
 Vector = NDArray[np.floating]
 
@@ -27,11 +27,12 @@ class Sketches:
     gradients: dict[str, Vector]  # each of at most BUCKETS values
     sizes: dict[str, int]  # of the tensors sketched
     outputs: Vector = field(default_factory=lambda: np.zeros((0, 0)))  # one row per layer, to locate a fault
+    variants: dict[str, Self] = field(default_factory=dict)  # the same step in other micro-batches, by description
 
     def to_bytes(self) -> bytes:
-        # One array for all tensors: a thousand cells of five hundred tensors are then quick to read.
-        flat = np.concatenate([self.gradients[name] for name in self.sizes], dtype=np.float32)
-        arrays = dict(zip(ARRAYS, (np.array([self.loss]), self.token_losses, self.outputs, flat), strict=True))
+        arrays = self._arrays("")
+        for name, variant in self.variants.items():
+            arrays |= variant._arrays(name)
         return safetensors.numpy.save(arrays, metadata={"sizes": json.dumps(self.sizes)})
 
     @classmethod
@@ -39,11 +40,25 @@ class Sketches:
         try:
             with safe_open(path, framework="numpy") as file:
                 sizes = json.loads(file.metadata()["sizes"])
-                loss, token_losses, outputs, flat = map(file.get_tensor, ARRAYS)
-            ends = list(accumulate((min(size, BUCKETS) for size in sizes.values()), initial=0))
-            if ends[-1] != len(flat):
-                raise ValueError(f"its tensors should have {ends[-1]} values, and have {len(flat)}")
-            gradients = {name: flat[start:end] for name, (start, end) in zip(sizes, pairwise(ends), strict=True)}
-            return cls(float(loss[0]), token_losses, gradients, sizes, outputs)
+                prefixes = [key.removesuffix("gradients") for key in file.keys() if key.endswith("gradients")]  # noqa: SIM118
+                steps = {
+                    prefix: cls._of(sizes, *(file.get_tensor(prefix + key) for key in ARRAYS)) for prefix in prefixes
+                }
+            return replace(steps.pop(""), variants=steps)
         except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
             raise BadInput(f"{path} is missing or damaged: {error}") from error
+
+    def _arrays(self, prefix: str) -> dict[str, Vector]:
+        # One array for all tensors: a thousand cells of five hundred tensors are then quick to read.
+        flat = np.concatenate([self.gradients[name] for name in self.sizes], dtype=np.float32)
+        arrays = np.array([self.loss]), self.token_losses, self.outputs, flat
+        return {prefix + key: array for key, array in zip(ARRAYS, arrays, strict=True)}
+
+    @classmethod
+    def _of(cls, sizes: dict[str, int], *arrays: Vector) -> Self:
+        loss, token_losses, outputs, flat = arrays
+        ends = list(accumulate((min(size, BUCKETS) for size in sizes.values()), initial=0))
+        if ends[-1] != len(flat):
+            raise ValueError(f"its tensors should have {ends[-1]} values, and have {len(flat)}")
+        gradients = {name: flat[start:end] for name, (start, end) in zip(sizes, pairwise(ends), strict=True)}
+        return cls(float(loss[0]), token_losses, gradients, sizes, outputs)

@@ -1,17 +1,19 @@
 """One cell, from top to bottom: build, check, update, probe memory, time, and check again."""
 
+import hashlib
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import safetensors.numpy
 import torch
 
 from sweeper.errors import Unsupported
-from sweeper.records import Fingerprints, Folder, Job, Result, Sketches, Steps, files, fingerprint
-from sweeper.worker import check, machine, memory, updates
+from sweeper.records import Fingerprints, Folder, Job, Result, Steps, files, fingerprint
+from sweeper.worker import arrangements, check, machine, memory, randomness, updates
 from sweeper.worker.build import build
 from sweeper.worker.oom_fallbacks import OomFallbacks
 from sweeper.worker.routing import Routing
@@ -20,32 +22,39 @@ from sweeper.worker.timing import Stopwatch
 from sweeper.worker.training import Training
 from sweeper.workloads.task import digested
 
+T = TypeVar("T")
+
 
 def measure(job: Job, folder: Folder) -> Result:
+    with ExitStack() as cleanup:
+        return _measure(job, folder, cleanup)
+
+
+def _measure(job: Job, folder: Folder, cleanup: ExitStack) -> Result:
     cell, place, workload = job.cell, folder.cell(job.cell.id), job.prepared.workload
     announce: Callable[[str], object] = place.phase.write_text
     result = Result("ok", machine=machine.of_job(job))
     steps = folder.read_steps(job.prepared.id)
 
     announce("loading")
-    training, weights = build(job)
+    training, weights = build(job, cleanup)
     applied, start = training.applied, updates.snapshot(training)
     routing = _routing(job, folder, training)
     fallbacks = OomFallbacks(training, workload.step_tokens or 0)
 
-    def checked(name: str, examples: list[Any], fill_tokens: int = 0) -> tuple[Sketches, str]:
+    def attempt(work: Callable[..., T], *args: Any) -> T:
         torch.manual_seed(workload.seed)
-        work = partial(check.checked_step, training, examples, routing, name, fill_tokens)
+        work = partial(work, training, *args)
         # One rank that retried would fall out of step with the others.
-        sketches = work() if cell.timing or cell.processes > 1 else fallbacks.attempt(work)
-        return sketches, checksum(training.gradients(), applied.device)
+        return work() if cell.timing or cell.processes > 1 else fallbacks.attempt(work)
 
     announce("checking")
-    first, first_sum = checked("first", steps.check)
+    first = attempt(check.checked_step, steps.check, routing, "first")
+    sums = [checksum(training.gradients(), applied.device)]
     result.proofs = _proofs(training)
     result.update = updates.checked_update(training, start)
-    updated_sum = checksum(training.weights, applied.device)
-    if applied.setup.packed:
+    sums.append(checksum(training.weights, applied.device))
+    if applied.setup.packed and first.token_losses.size:
         _prove_no_leak(job, training, steps, result)
     result.startup_s = time.time() - psutil.Process().create_time()
 
@@ -53,13 +62,28 @@ def measure(job: Job, folder: Folder) -> Result:
         _time(job, training, steps, result, announce)
 
     announce("checking again")
-    updates.perturb(training, start, workload.seed)
-    # In other trainers the user's code meets attention masks, so it gets one in the step that is sure to have padding.
-    applied.with_mask = bool(applied.setup.user_code)
-    later, later_sum = checked("later", steps.later, fill_tokens=workload.step_tokens or 0)
-    if cell.id == job.reference:
-        torch.manual_seed(workload.seed)
-        result.noise = fallbacks.attempt(partial(check.rounding_noise, training, steps.later, later))
+    users_code, is_reference = bool(applied.setup.user_code), cell.id == job.reference
+    applied.with_mask = users_code  # as in other trainers; the later step is sure to have padding
+    tokens, variants = workload.step_tokens or 0, {}
+    if users_code:
+        tokens += len(steps.lengths[-1]) // 2  # a step ends at the nearest boundary between examples
+        for name, (decoys, arrange) in _variants(training, steps, tokens).items():
+            for _ in range(decoys):
+                attempt(_decoy_step, steps.later)
+            updates.perturb(training, start, workload.seed)
+            variants[name] = attempt(check.checked_step, steps.later, routing, "later", arrange)
+        training.discard()
+    else:
+        updates.perturb(training, start, workload.seed)
+    later = attempt(check.checked_step, steps.later, routing, "later", partial(arrangements.repeated, tokens))
+    later.variants = variants
+    sums.append(checksum(training.gradients(), applied.device))
+    sums += [hashlib.sha256(variant.to_bytes()).hexdigest() for variant in variants.values()]
+    if is_reference:
+        result.noise = attempt(check.rounding_noise, steps.later, later)
+    if (is_reference or users_code) and training.weights:
+        result.randomness = attempt(randomness.observe, steps.later, workload.seed)
+        result.dry_run = attempt(updates.dry_run)
 
     if training.is_main_rank:
         files.write_bytes(place.sketches, first.to_bytes())
@@ -68,11 +92,32 @@ def measure(job: Job, folder: Folder) -> Result:
         files.write_bytes(place.routing, safetensors.numpy.save(routing.choices))
     seen = steps.check + steps.later
     examples = fingerprint(digested(applied.task, seen) if workload.own_task else seen)
-    result.fingerprints = Fingerprints(weights, examples, files.digest(first_sum, updated_sum, later_sum))
+    result.fingerprints = Fingerprints(weights, examples, files.digest(*sums))
     result.stand_ins, result.uncovered = applied.checks.errors, list(fallbacks.uncovered.values())
     result.proofs += fallbacks.taken
     result.warnings += [warning for change in applied.changes.values() for warning in change.warnings()]
     return result
+
+
+def _variants(training: Training, steps: Steps, tokens: int) -> dict[str, tuple[int, arrangements.Arrangement]]:
+    """The further forms of the later step that the user's code has to pass, each after so many decoy steps.
+
+    Their distances are coprime, in steps and in micro-batches, so no periodic refresh of a cache precedes them all.
+    """
+    count = 2 + max(training.gather(len(training.split(steps.check))))
+    return {
+        "after another of the same shape": (1, arrangements.fewest),
+        "in a full micro-batch": (1, partial(arrangements.topped_up, tokens, len(steps.lengths[-1]))),
+        "in several micro-batches": (2, partial(arrangements.accumulated, count)),
+    }
+
+
+def _decoy_step(training: Training, examples: list[Any]) -> None:
+    """Fill any cache with what will be stale: other weights, and a micro-batch of the same shape in another order."""
+    updates.displace(training)
+    with randomness.without_dropout(training.applied.model):
+        training.backward([arrangements.fewest(training, examples)[0][::-1]])
+    training.discard()
 
 
 def _time(job: Job, training: Training, steps: Steps, result: Result, announce: Callable[[str], object]) -> None:
@@ -116,4 +161,4 @@ def _routing(job: Job, folder: Folder, training: Training) -> Routing | None:
     if not job.prepared.model.experts:
         return None
     recorded = None if job.cell.id == job.reference else safetensors.numpy.load_file(folder.cell(job.reference).routing)
-    return Routing(training.applied.model, training.applied.setup.precision.exact, recorded)
+    return Routing(training.applied.model, training.applied.setup.precision.exact, recorded, training.origins.modules)

@@ -2,8 +2,8 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cache, partial
 from itertools import accumulate
 from typing import Any
@@ -14,12 +14,13 @@ import torch
 from sweeper.kernels import noise
 from sweeper.kernels.varlen import CUDNN_SHORTEST
 from sweeper.records import BUCKETS, Example, Sketches, Vector
+from sweeper.worker import arrangements
+from sweeper.worker.randomness import without_dropout as without_dropout
 from sweeper.worker.routing import Routing
 from sweeper.worker.sketch import sketch
-from sweeper.worker.training import MicroBatch, Training, terms_of
+from sweeper.worker.training import DummyBatch, MicroBatch, Training, terms_of
 from sweeper.workloads.applied import AppliedSetup
 
-RANDOMNESS = ("dropout", "pdrop", "layerdrop", "jitter")
 SMALLEST_LOSS_SCALE = 1.0
 # Of the examples in the leak test: long enough for every kernel to take part, and no multiple of any tile size.
 LEAK_LENGTHS = (CUDNN_SHORTEST + 53, 149, 67)
@@ -29,16 +30,16 @@ LEAK_TOLERANCE, EXPERTS_EPSILONS = 1e-7, 4
 
 
 def checked_step(
-    training: Training, examples: list[Any], routing: Routing | None = None, name: str = "", fill_tokens: int = 0
+    training: Training,
+    examples: list[Any],
+    routing: Routing | None = None,
+    name: str = "",
+    arrange: arrangements.Arrangement = arrangements.fastest,
 ) -> Sketches:
-    """Run a step through the setup's own batching and loss scaling, and sketch it. Its gradient stays in the weights.
-
-    With `fill_tokens`, the examples are repeated until they fill a micro-batch, as a long run's will. The mean over
-    the copies is the mean over the examples, so the reference needs no copies.
-    """
-    step = examples * training.applied.copies_to_fill(examples, fill_tokens) if fill_tokens else examples
-    batches = training.split(step, fill=bool(fill_tokens))
-    record = partial(_RecordedPass, training, examples, batches, terms_of(step), routing, name)
+    """Run a step through the setup's own batching and loss scaling, and sketch it. The weights keep its gradient."""
+    batches = arrange(training, examples)
+    terms = sum(training.gather(sum(terms_of(batch) for batch in batches if not isinstance(batch, DummyBatch))))
+    record = partial(_RecordedPass, training, examples, batches, terms, routing, name)
     with without_dropout(training.applied.model):
         recorded = record()
         while _overflowed(training):
@@ -46,13 +47,12 @@ def checked_step(
             recorded = record()
 
     gradients = training.gradients()
-    sizes = {name: tensor.numel() for name, tensor in {**training.weights, **gradients}.items()}
-    losses, terms, outputs = zip(*training.gather((recorded.loss, recorded.terms, recorded.outputs)), strict=True)
-    in_order = range(len(examples))
-    by_layer = zip(*(ChainMap(*outputs).get(index, ()) for index in in_order), strict=True)
+    sizes = {name: tensor.numel() for name, tensor in (training.original_weights() | gradients).items()}
+    losses, by_token, outputs = zip(*training.gather((recorded.loss, recorded.terms, recorded.outputs)), strict=True)
+    by_layer = zip(*_in_order(outputs, len(examples)), strict=True)
     return Sketches(
         loss=sum(losses),
-        token_losses=np.concatenate([ChainMap(*terms)[index] for index in in_order]),
+        token_losses=np.concatenate([np.zeros(0, np.float32), *_in_order(by_token, len(examples))]),
         gradients={
             name: sketch(name, gradients[name]) if name in gradients else np.zeros(min(size, BUCKETS))
             for name, size in sizes.items()
@@ -60,6 +60,12 @@ def checked_step(
         sizes=sizes,
         outputs=np.array([sketch("output", torch.from_numpy(np.concatenate(parts))) for parts in by_layer], np.float32),
     )
+
+
+def _in_order(by_rank: Sequence[dict[int, Vector]], count: int) -> list[Vector]:
+    """Each example's record, or none at all if one is missing."""
+    records = ChainMap(*by_rank)
+    return [records[index] for index in range(count)] if len(records) == count else []
 
 
 def rounding_noise(training: Training, examples: list[Any], sketches: Sketches) -> dict[str, float]:
@@ -81,8 +87,7 @@ def packing_leak(applied: AppliedSetup, examples: list[Example], has_experts: bo
     def losses(row: list[Example]) -> tuple[torch.Tensor, ...]:
         with without_dropout(applied.model):  # with gradients on, or compiled layers would run other code
             terms = applied.loss(row, 1, detailed=True).terms
-        assert terms is not None
-        return terms.split([example.labels for example in row])
+        return () if terms is None else terms.split([example.labels for example in row])
 
     longest_first = sorted(examples, key=len, reverse=True)
     row = [Example.all_labelled(each.ids[:length]) for each, length in zip(longest_first, LEAK_LENGTHS, strict=False)]
@@ -120,8 +125,9 @@ class _RecordedPass:
 
         def before(batch: list[Any]) -> None:
             if routing and (rows := applied.task.token_positions(batch)) is not None:
-                places = np.concatenate([starts[example] + np.arange(len(example)) for example in batch])
-                routing.expect(name, sum(map(len, examples)), places, rows)
+                known = [example for example in batch if example in starts]  # fillers are not, and come first
+                places = np.concatenate([starts[example] + np.arange(len(example)) for example in known])
+                routing.expect(name, sum(map(len, examples)), places, rows[-len(places) :])
 
         with ExitStack() as stack:
             layers = [] if applied.task.token_positions(examples) is None else applied.layers
@@ -144,40 +150,22 @@ class _RecordedPass:
         self._seen.append((hidden * _direction(hidden.shape[-1:], hidden.device)).sum(-1).flatten())
 
     def _store(self, batch: list[Any], terms: torch.Tensor | None) -> None:
-        places = [self._places[example] for example in batch]
-        parts = [torch.zeros(0)] * len(batch) if terms is None else terms.float().cpu().split([e.labels for e in batch])
-        self.terms.update(zip(places, (part.numpy() for part in parts), strict=True))
-        if self._seen:
+        def keep(records: dict[int, Vector], parts: Sequence[torch.Tensor]) -> None:
+            pairs = zip(batch, parts, strict=True)
+            records.update((self._places[example], part.numpy()) for example, part in pairs if example in self._places)
+
+        if terms is not None:
+            keep(self.terms, terms.float().cpu().split([example.labels for example in batch]))
+        # A patch that pads or unpads its input has moved the tokens to other positions.
+        if len(self._seen) == self._depth and {len(each) for each in self._seen} == {self.applied.tokens(batch)}:
             rows = self.applied.task.token_positions(batch)
-            layers = torch.stack(self._seen).cpu()[:, rows].split(list(map(len, batch)), dim=1)
-            self.outputs.update(zip(places, (part.numpy() for part in layers), strict=True))
+            keep(self.outputs, torch.stack(self._seen).cpu()[:, rows].split(list(map(len, batch)), dim=1))
         self._seen.clear()
 
 
 @cache
 def _direction(shape: torch.Size, device: torch.device) -> torch.Tensor:
     return noise.normal("outputs", shape, 1.0, device).float()
-
-
-@contextmanager
-def without_dropout(model: Any) -> Iterator[None]:
-    """Set every dropout rate to zero. `eval()` would do more than that: some layers take another path under it."""
-    configs = [model.config.get_text_config()] if hasattr(getattr(model, "config", None), "get_text_config") else []
-    rates = [
-        (owner, name, value)
-        for owner in (*model.modules(), *configs)
-        for name, value in vars(owner).items()
-        if isinstance(value, float) and any(word in name for word in RANDOMNESS)
-    ]
-    dropouts = (module for module in model.modules() if isinstance(module, torch.nn.modules.dropout._DropoutNd))
-    rates += [(module, "p", module.p) for module in dropouts]
-    for owner, name, _ in rates:
-        setattr(owner, name, 0.0)
-    try:
-        yield
-    finally:
-        for owner, name, value in rates:
-            setattr(owner, name, value)
 
 
 def _overflowed(training: Training) -> bool:

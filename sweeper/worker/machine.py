@@ -1,5 +1,6 @@
 """Describing this machine."""
 
+import os
 import platform
 import re
 import subprocess
@@ -48,6 +49,12 @@ def describe_software(kind: DeviceKind, cwd: str) -> Machine:
     return Machine(kind, versions=versions, commit=_first_line("git", "-C", cwd, "rev-parse", "--short", "HEAD"))
 
 
+def has_exclusive_gpu() -> bool:
+    """Whether a GPU of this job admits only one process at a time. Asking torch would take that one place."""
+    visible = [f"--id={gpus}"] if (gpus := os.environ.get("CUDA_VISIBLE_DEVICES")) else []
+    return "Exclusive_Process" in _words("nvidia-smi", *visible, "--query-gpu=compute_mode", "--format=csv,noheader")
+
+
 def _processor() -> str:
     info = Path("/proc/cpuinfo")
     named = info.exists() and re.search(r"^model name\s*: (.+)$", info.read_text(), re.MULTILINE)
@@ -55,7 +62,11 @@ def _processor() -> str:
 
 
 def _first_line(*command: str) -> str | None:
+    return next(iter(_words(*command)), None)
+
+
+def _words(*command: str) -> list[str]:
     try:
-        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=20).stdout.split()[0]
-    except (OSError, IndexError, subprocess.SubprocessError):
-        return None
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=20).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []

@@ -11,10 +11,16 @@ from dataclasses import replace
 from functools import partial
 
 from sweeper import statistics
+from sweeper.config import DeviceKind
 from sweeper.records import Folder, Job, Result
+from sweeper.worker.machine import has_exclusive_gpu
 from sweeper.worker.process import Handler, Rank, before_import, quick_imports, ranks
 
 SHORTEST_TURN_S = 0.25
+EXCLUSIVE = (
+    "the GPU is in exclusive-process mode, and re-timing keeps one process per leader on it. Use a GPU in the default "
+    "mode (nvidia-smi -c DEFAULT), or raise timing.seconds for steadier first timings"
+)
 
 
 class _CellFailed(Exception):
@@ -22,6 +28,8 @@ class _CellFailed(Exception):
 
 
 def retime(job: Job, folder: Folder) -> Result:
+    if job.prepared.machine.kind is DeviceKind.cuda and has_exclusive_gpu():
+        return Result("unsupported", EXCLUSIVE)
     size, announce = job.cell.processes, folder.cell(job.cell.id).phase.write_text
     with ExitStack() as stack:
         cells = {

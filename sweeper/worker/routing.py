@@ -3,7 +3,7 @@
 Rounding flips close choices, and one flip changes the gradient more than any fault that we look for.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -22,13 +22,13 @@ Choices = dict[str, NDArray[np.int16]]  # by step and by call of topk: one row p
 
 
 class Routing:
-    def __init__(self, model: Any, exact: bool, recorded: Choices | None) -> None:
-        """Without `recorded`, this is the reference, which records."""
+    def __init__(self, model: Any, exact: bool, recorded: Choices | None, names: Mapping[str, str] = {}) -> None:
+        """Without `recorded`, this is the reference, which records. `names` gives the original names of modules."""
         self.recording, self.choices = recorded is None, recorded or {}
         self.tie = EXACT_TIE if exact else ROUNDED_TIE
         self.batch: tuple[str, int, NDArray[np.int64], NDArray[np.int64]] | None = None
         for name, block in expert_blocks(model).items():
-            block.forward = torch.compiler.disable(partial(self._forward, name, block.forward))
+            block.forward = torch.compiler.disable(partial(self._forward, names.get(name, name), block.forward))
 
     def expect(self, step: str, step_tokens: int, places: NDArray[np.int64], rows: NDArray[np.int64]) -> None:
         """The coming micro-batch holds the step's tokens `places` in its `rows`."""

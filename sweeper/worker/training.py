@@ -13,6 +13,7 @@ from sweeper.config import DeviceKind, Optimizer
 from sweeper.errors import Unsupported
 from sweeper.options.budget import balance
 from sweeper.worker.optimizers import make_optimizers
+from sweeper.worker.origins import Origins
 from sweeper.worker.process import Rank
 from sweeper.workloads.applied import AppliedSetup, backward_on_this_thread
 from sweeper.workloads.task import Loss
@@ -30,7 +31,8 @@ class StepMetrics:
 
 
 class Training:
-    def __init__(self, applied: AppliedSetup, settings: Optimizer) -> None:
+    def __init__(self, applied: AppliedSetup, settings: Optimizer, origins: Origins) -> None:
+        self.origins = origins
         self.applied, self.settings, self.scaler = applied, settings, applied.scaler
         self.weights = trainable(applied.model) if applied.has_autograd else {}
         self.optimizers = make_optimizers(self.weights, settings, applied.fused_optimizer, applied.sharded_optimizer)
@@ -84,7 +86,12 @@ class Training:
             weight.grad = None
 
     def gradients(self) -> dict[str, Tensor]:
-        return {name: weight.grad for name, weight in self.weights.items() if weight.grad is not None}
+        """By the names and in the shapes that the weights had before any user's code rearranged them."""
+        return self.origins.read({name: w.grad for name, w in self.weights.items() if w.grad is not None})
+
+    def original_weights(self) -> dict[str, Tensor]:
+        """The trainable weights, named and shaped as `gradients` are."""
+        return self.origins.read({name: weight.detach() for name, weight in self.weights.items()})
 
     def gather(self, value: T) -> list[T]:
         """The value from each of the cell's processes."""
@@ -108,8 +115,8 @@ class Training:
 class TrainingWithoutAutograd(Training):
     """For a task that defines `step`: its named tensors take the place of gradients, and nothing is updated."""
 
-    def __init__(self, applied: AppliedSetup, settings: Optimizer) -> None:
-        super().__init__(applied, settings)
+    def __init__(self, applied: AppliedSetup, settings: Optimizer, origins: Origins) -> None:
+        super().__init__(applied, settings, origins)
         self.scaler = torch.amp.GradScaler(applied.device.type, enabled=False)
         self.means: dict[str, Tensor] = {}
 

@@ -1,6 +1,9 @@
 """Checking the optimizer's step, and moving the weights alike in every cell before the later checked step."""
 
 import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -11,10 +14,18 @@ from sweeper.worker.training import Training
 
 FLOOR = 0.1  # of a typical change, for tensors that hardly move
 PERTURBATION = 0.02  # of each tensor's size: far more than the logic check can see, and far less than would harm
+DISPLACEMENT = 1.25  # a factor on every weight, so that a stale copy stands out from bf16's rounding
+IDLE_LR = 1e-20  # moves no weight, and unlike zero can be divided by
+# The dry run's gradients, as multiples of `optimizer.clip`: clipped ones, others, and some as small as Adam's epsilon.
+DRY_RUN_NORMS = (1e-6, 1e-4, 0.5, 3.0, 0.1, 1.2, 30.0, 0.9) * 2
+DRY_RUN_SHAPES = {"vector": (96,), "wide": (24, 200), "tall": (200, 24)}
+DRY_RUN_LR = 0.1  # besides the workload's own: large enough for weight decay to show in fp32
+LARGEST_UNIT = 1e3  # in place of a larger `optimizer.clip`, which only switches clipping off
+PROJECTIONS = 16
 
 
 def snapshot(training: Training) -> dict[str, torch.Tensor]:
-    return {name: weight.detach().to("cpu", torch.float32, copy=True) for name, weight in training.weights.items()}
+    return {name: weight.to("cpu", torch.float32, copy=True) for name, weight in training.original_weights().items()}
 
 
 @torch.no_grad()
@@ -35,14 +46,15 @@ def checked_update(training: Training, start: dict[str, torch.Tensor]) -> Update
         for optimizer in make_optimizers(plains, training.settings):
             optimizer.step()
         expected |= {name: plain.detach().cpu() for name, plain in plains.items()}
+    del gradients
     training.update()
     if not expected or not math.isfinite(norm):
         return None  # the gradient check reports this more clearly
 
-    gaps, changes = {}, {}
+    gaps, changes, weights = {}, {}, training.original_weights()
     for name, on_host in expected.items():
         plain = on_host.to(device)
-        beyond_rounding = (training.weights[name].float() - plain).abs() - torch.finfo().eps * plain.abs()
+        beyond_rounding = (weights[name].float() - plain).abs() - torch.finfo().eps * plain.abs()
         gaps[name] = beyond_rounding.nan_to_num(1e9).clamp_min(0).norm().item()
         changes[name] = (plain - start[name].to(device)).norm().item()
     typical = math.hypot(*changes.values()) / math.sqrt(sum(map(torch.numel, expected.values())))
@@ -52,10 +64,82 @@ def checked_update(training: Training, start: dict[str, torch.Tensor]) -> Update
     return Update(worst, min(errors[worst], 1e9))
 
 
+def dry_run(training: Training) -> dict[str, list[float]]:
+    """Run clipping and the optimizer on small seeded tensors, and summarise what each did.
+
+    A patch can replace them for its whole process, the plain optimizer of `checked_update` included. So these results
+    are compared with those of the reference, which runs no patch.
+    """
+    applied, clip = training.applied, training.settings.clip
+    unit = min(clip, LARGEST_UNIT)
+    ranks = {min(2, max(1, weight.ndim)) for weight in training.original_weights().values()}
+    shapes = {name: torch.Size(shape) for name, shape in DRY_RUN_SHAPES.items() if len(shape) in ranks}
+    sizes = [shape.numel() for shape in shapes.values()]
+    table = torch.Size([1 + PROJECTIONS + len(DRY_RUN_NORMS), sum(sizes)])
+    values = noise.normal("dry run", table, 1.0, applied.device).float()
+    start, directions, gradients = values[0], values[1 : 1 + PROJECTIONS], values[1 + PROJECTIONS :]
+
+    def shaped(flat: torch.Tensor) -> list[torch.Tensor]:
+        return [part.view(shape).clone() for part, shape in zip(flat.split(sizes), shapes.values(), strict=True)]
+
+    def projected(tensors: list[Any]) -> torch.Tensor:  # no matmul, which TF32 would round
+        return (directions * torch.cat([tensor.detach().flatten() for tensor in tensors])).sum(1)
+
+    clipped, changes = [], []
+    for lr in (training.settings.lr, DRY_RUN_LR):
+        weights = [torch.nn.Parameter(part) for part in shaped(lr * start)]
+        named, settings = dict(zip(shapes, weights, strict=True)), replace(training.settings, lr=lr)
+        optimizers = make_optimizers(named, settings, applied.fused_optimizer)
+        for norm, gradient in zip(DRY_RUN_NORMS, gradients, strict=True):
+            for weight, part in zip(weights, shaped(gradient * (norm * unit / math.sqrt(len(start)))), strict=True):
+                weight.grad = part
+            torch.nn.utils.clip_grad_norm_(weights, clip)
+            clipped.append(projected([weight.grad for weight in weights])[:1] / unit)
+            for optimizer in optimizers:
+                optimizer.step()
+        changes.append(projected(weights) / lr - projected([start]))
+    results = {"clipping": clipped, "the optimizer's update": changes}
+    return {what: torch.cat(parts).nan_to_num(1e9, 1e9, 1e9).tolist() for what, parts in results.items()}
+
+
 @torch.no_grad()
 def perturb(training: Training, start: dict[str, torch.Tensor], seed: int) -> None:
     """Set the weights to the same noisy copy of `start` in every cell, since real updates differ between cells."""
-    for name, weight in training.weights.items():
-        values = start[name].to(weight.device)
-        factors = 1 + noise.normal(f"{seed}/later/{name}", weight.shape, PERTURBATION, weight.device).float()
-        weight.copy_(values * factors)
+
+    def write(weights: Mapping[str, torch.Tensor]) -> None:
+        device = training.applied.device
+        for name, values in start.items():
+            factors = 1 + noise.normal(f"{seed}/later/{name}", values.shape, PERTURBATION, device).float()
+            training.origins.write(weights, name, values.to(device) * factors)
+
+    if training.applied.setup.user_code:
+        _as_optimizer_step(training, write)
+    else:
+        write(training.weights)
+
+
+def displace(training: Training) -> None:
+    """Move the weights far from where they are."""
+    _as_optimizer_step(training, lambda weights: [weight.mul_(DISPLACEMENT) for weight in weights.values()])
+
+
+def _as_optimizer_step(training: Training, write: Callable[[Mapping[str, torch.Tensor]], object]) -> None:
+    """Write the weights so that the user's code learns of it just as it learns of a real update, and no other way.
+
+    The write leaves the version counters alone. An idle step then runs the optimizer's hooks, and may bump them.
+    """
+    data = {name: weight.data for name, weight in training.weights.items()}
+    training.discard()
+    write(data)
+    for weight in training.weights.values():
+        weight.grad = torch.zeros_like(weight)
+    for optimizer in training.optimizers:
+        rates = [group["lr"] for group in optimizer.param_groups]
+        for group in optimizer.param_groups:
+            group["lr"] = IDLE_LR
+        optimizer.step()
+        for group, lr in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = lr
+    if training.settings._target_:  # a user's optimizer may move weights whatever its learning rate
+        write(data)
+    training.discard()

@@ -135,12 +135,29 @@ class CausalLM(Task):
         return step_flops(model, list(map(len, examples)), sum(example.labels for example in examples))
 
     def _external(self, compute: Callable[[], torch.Tensor], batch: Batch, detailed: bool) -> Loss:
-        """A loss that a patch or a trainer computes. Its per-token terms are recomputed from the hidden states."""
-        seen: list[Any] = []
-        with self.head.model.get_decoder().register_forward_hook(lambda _, args, out: seen.append(out[0].detach())):
-            share = compute().float()
+        """A loss that a patch or a trainer computes. Its per-token terms are recomputed from what the model produced.
+
+        They come from the first of these that has the batch's shape: the head's input, the decoder's output (a fused
+        loss never calls the head), and the logits (a patch may pad its input). With none, there are no terms.
+        """
         if not detailed:
+            return Loss(compute().float(), None)
+        model, shape = self.head.model, batch.inputs["input_ids"].shape
+        found: dict[str, torch.Tensor] = {}
+
+        def keep(source: str, tensor: torch.Tensor | None) -> None:
+            if tensor is not None and tensor.shape[:-1] == shape and not (source == "logits" and found):
+                found.setdefault(source, tensor.detach())
+
+        with (
+            self.head.linear.register_forward_pre_hook(lambda _, args: keep("head", args[0])),
+            model.get_decoder().register_forward_hook(lambda _, args, out: keep("decoder", out[0])),
+            model.register_forward_hook(lambda _, args, out: keep("logits", getattr(out, "logits", None))),
+        ):
+            share = compute().float()
+        if not (source := next((each for each in ("head", "decoder", "logits") if each in found), None)):
             return Loss(share, None)
+        to_logits = torch.nn.Identity() if source == "logits" else self.head
         with torch.no_grad():
-            hidden = seen[0].flatten(0, -2)[batch.positions]
-            return Loss(share, cross_entropy.chunked(self.head, hidden, batch.targets, self.target.loss_chunk))
+            rows = found[source].flatten(0, -2)[batch.positions]
+            return Loss(share, cross_entropy.chunked(to_logits, rows, batch.targets, self.target.loss_chunk))

@@ -1,0 +1,54 @@
+"""The checks of what the user's code can change beyond the checked steps: the optimizer, clipping and randomness."""
+
+import math
+from collections.abc import Iterator
+from statistics import fmean, stdev
+
+from sweeper.config import Check, Optimizer, OptimizerKind
+from sweeper.judge.equivalence import Failure, off_by
+from sweeper.records import Diagnosis, Result
+from sweeper.records.results import DropoutSamples
+
+SAME_MASKS = 0.01  # two cells drew the same masks if dropout's effect on their losses agrees to within this share
+STANDARD_ERRORS = 8  # with eight samples, chance exceeds this once in ten thousand
+
+
+def optimizer(cell: Result, reference: Result, settings: Optimizer, check: Check) -> Iterator[Failure]:
+    """Compare what clipping and the optimizer made of the same seeded gradients in the two processes."""
+    # Other optimizers may round to 16 bits on the way, as Muon does.
+    is_adamw = settings.kind is OptimizerKind.adamw and not settings._target_
+    key = "logic_tolerance" if is_adamw else "update_tolerance"
+    for what, truth in reference.dry_run.items() if cell.dry_run else ():
+        error, limit = math.dist(cell.dry_run[what], truth) / (math.hypot(*truth) or 1), getattr(check, key)
+        if error > limit:
+            yield Failure(off_by(f"on seeded gradients, {what}", error, limit), Diagnosis("update"), (key, error))
+
+
+def randomness(cell: Result, reference: Result, check: Check) -> Iterator[Failure]:
+    """Require a cell to be random where the reference is, in the same way, and nowhere else."""
+    if not (own := cell.randomness) or not (truth := reference.randomness):
+        return
+    faults = [
+        f"{name} is not one of the model's own rates" for name, p in own.rates.items() if p not in truth.rates.values()
+    ]
+    if own.undisabled and not truth.undisabled:
+        faults.append(f"{own.undisabled} draws random numbers with dropout off, and the reference draws none")
+    if own.in_backward and not truth.in_backward:
+        faults.append("the backward pass draws new random numbers, so its dropout masks are not the forward pass's")
+    if own.samples and truth.samples:
+        faults += _dropout(own.samples, truth.samples, check.logic_tolerance)
+    elif own.drops != truth.drops:
+        faults.append(f"dropout acts only in {'this cell' if own.drops else 'the reference'}")
+    yield from (Failure(fault, Diagnosis("randomness")) for fault in faults)
+
+
+def _dropout(own: DropoutSamples, truth: DropoutSamples, tolerance: float) -> Iterator[str]:
+    """With the same masks, gradients must agree. Padding or a kernel may draw others; then their statistics must."""
+    if math.dist(own.losses, truth.losses) <= SAME_MASKS * math.hypot(*truth.losses):
+        if (error := math.dist(own.projections, truth.projections) / math.sqrt(len(truth.projections))) > tolerance:
+            yield off_by("under the reference's dropout masks, the gradient", error, tolerance)
+        return
+    for what, *pair in (("mean", own.gains, truth.gains), ("spread", own.spreads, truth.spreads)):
+        gaps = [mine - theirs for mine, theirs in zip(*pair, strict=True)]
+        if (error := abs(fmean(gaps))) > (limit := STANDARD_ERRORS * stdev(gaps) / math.sqrt(len(gaps)) + tolerance):
+            yield off_by(f"with dropout on, the gradient's {what}", error, limit)

@@ -1,0 +1,141 @@
+"""Switching dropout off for the checked steps, and observing what that hides from them."""
+
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sweeper.kernels import noise
+from sweeper.records import Example
+from sweeper.records.results import DropoutSamples, Randomness
+from sweeper.worker.training import Training
+from sweeper.workloads.applied import backward_on_this_thread
+
+RATE_WORDS = ("drop", "jitter", "stochasticdepth")  # in an attribute's name, or in the class name of one called `p`
+SAMPLES = 16
+SAMPLE_TOKENS = 64
+VALUES_PER_TENSOR = 1024
+
+
+@contextmanager
+def without_dropout(model: Any) -> Iterator[None]:
+    """Set every dropout rate to zero. `eval()` would do more than that: some layers take another path under it."""
+    rates = _rates(model)
+    for owner, name, _ in rates:
+        setattr(owner, name, 0.0)
+    try:
+        yield
+    finally:
+        for owner, name, value in rates:
+            setattr(owner, name, value)
+
+
+def observe(training: Training, examples: list[Any], seed: int) -> Randomness:
+    """Run one short example with dropout off and on, and record when the model draws random numbers."""
+    applied, example = training.applied, min(examples, key=len)
+    if applied.causal_lm:
+        example = Example.all_labelled(example.ids[:SAMPLE_TOKENS])
+    run = partial(_Pass, training, example)
+    rates = _rates(applied.model)
+    found = Randomness({f"{type(owner).__name__}.{name}={value:g}": value for owner, name, value in rates})
+    with without_dropout(applied.model):
+        # The first pass at a new shape may draw numbers only to tune a kernel.
+        if (plain := run(seed)).draws and run(seed).draws:
+            found.undisabled = _drawing_module(training, example)
+    if not rates or not (first := run(seed)).draws:
+        return found
+    found.drops = True
+    found.in_backward = first.draws_in_backward and run(seed).draws_in_backward
+    if applied.setup.precision.exact:
+        found.samples = _statistics(plain, [run(seed + offset) for offset in range(SAMPLES)])
+    return found
+
+
+class _Pass:
+    """One forward and backward pass on this process alone, with a strided sample of its gradient."""
+
+    def __init__(self, training: Training, example: Any, seed: int) -> None:
+        device = training.applied.device
+        training.discard()
+        torch.manual_seed(seed)
+        start = _generator_states(device)
+        loss = training.applied.loss([example], example.labels, detailed=True)
+        middle = _generator_states(device)
+        if loss.share.requires_grad:
+            with backward_on_this_thread():
+                loss.share.backward()
+        end = _generator_states(device)
+        self.draws, self.draws_in_backward = start != end, middle != end
+        self.losses = (loss.share if loss.terms is None else loss.terms).detach().cpu().double().flatten()
+        weights, gradients = training.original_weights(), training.gradients()
+        parts = [_strided(gradients.get(name), weights[name]) for name in sorted(weights)]
+        self.gradient = torch.cat(parts).cpu().double()
+        training.discard()
+
+
+def _statistics(plain: _Pass, passes: list[_Pass]) -> DropoutSamples:
+    scale = plain.gradient.norm().item() or 1
+    deviations = (torch.stack([each.gradient for each in passes]) - plain.gradient).nan_to_num(0, 0, 0) / scale
+    columns = (
+        _projected(torch.stack([each.losses for each in passes]) - plain.losses),
+        _projected(deviations),
+        deviations @ plain.gradient / scale,
+        (deviations[::2] - deviations[1::2]).norm(dim=1),
+    )
+    return DropoutSamples(*(column.nan_to_num(0, 0, 0).tolist() for column in columns))
+
+
+def _projected(rows: Tensor) -> Tensor:
+    return rows @ noise.normal("dropout", rows.shape[1:], 1.0, rows.device).double()
+
+
+def _strided(gradient: Tensor | None, weight: Tensor) -> Tensor:
+    stride = weight.numel() // VALUES_PER_TENSOR | 1
+    values = (weight if gradient is None else gradient).detach().flatten()[::stride].float()
+    return torch.zeros_like(values) if gradient is None else values
+
+
+def _drawing_module(training: Training, example: Any) -> str:
+    """The first innermost module whose forward pass draws random numbers."""
+    applied, drawing, states = training.applied, [], {}
+
+    def before(name: str, *_: object) -> None:
+        states[name] = _generator_states(applied.device)
+
+    def after(name: str, module: Any, *_: object) -> None:
+        if states[name] != _generator_states(applied.device):
+            drawing.append(f"{type(module).__name__} '{name}'" if name else "the model")
+
+    with ExitStack() as stack, torch.compiler.set_stance("force_eager"):
+        for name, module in applied.model.named_modules():
+            stack.enter_context(module.register_forward_pre_hook(partial(before, name), prepend=True))
+            stack.enter_context(module.register_forward_hook(partial(after, name)))
+        applied.loss([example], example.labels)
+    return next(iter(drawing), "the training step")
+
+
+def _generator_states(device: torch.device) -> tuple[object, ...]:
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    _, numpy_key, *numpy_position = np.random.get_state()
+    return *(state.numpy().tobytes() for state in states), bytes(numpy_key), numpy_position, random.getstate()  # type: ignore[arg-type]
+
+
+def _rates(model: Any) -> list[tuple[Any, str, float]]:
+    """Each dropout rate that is above zero, with its owner and its name."""
+    configs = [model.config.get_text_config()] if hasattr(getattr(model, "config", None), "get_text_config") else []
+    return [
+        (owner, name, value)
+        for owner in (*model.modules(), *configs)
+        for name, value in vars(owner).items()
+        if isinstance(value, float) and 0 < value <= 1 and _is_rate(owner, name)
+    ]
+
+
+def _is_rate(owner: Any, name: str) -> bool:
+    names = [kind.__name__ for kind in type(owner).__mro__] if name == "p" else [name]
+    return any(word in each.lower().replace("_", "") for each in names for word in RATE_WORDS)
