@@ -65,6 +65,15 @@ def optimizer_forgets_its_moments_every_10_steps(model):
 
 
 @planted("update")
+def optimizer_keeps_no_moments_for_the_models_own_weights(model):
+    def forget(optimizer, *_):
+        for weight in model.parameters():
+            optimizer.state.pop(weight, None)
+
+    register_optimizer_step_post_hook(forget)
+
+
+@planted("update")
 def clipping_left_out(model):
     torch.nn.utils.clip_grad_norm_ = lambda weights, limit: torch.nn.utils.get_total_norm(gradients(model))
 

@@ -65,7 +65,7 @@ def process_restored(model: Any) -> Iterator[None]:
 
 
 def _process_objects(model: Any) -> list[Any]:
-    """What a patch can change for the whole process: the model's code, and torch's for layers, optimizers and clipping."""
+    """What a patch can change for the whole process: the model's code, and torch's training code."""
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(TRAINING_CODE) and module]
     values = (value for module in modules for value in vars(module).values())
     classes = [value for value in values if type(value) is type and value.__module__.startswith(TRAINING_CODE)]

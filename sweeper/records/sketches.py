@@ -27,7 +27,9 @@ class Sketches:
     gradients: dict[str, Vector]  # each of at most BUCKETS values
     sizes: dict[str, int]  # of the tensors sketched
     outputs: Vector = field(default_factory=lambda: np.zeros((0, 0)))  # one row per layer, to locate a fault
-    variants: dict[str, Self] = field(default_factory=dict)  # the same step in other micro-batches, by description
+    variants: dict[str, "Sketches"] = field(
+        default_factory=dict
+    )  # the same step in other micro-batches, by description
 
     def to_bytes(self) -> bytes:
         arrays = self._arrays("")
@@ -44,7 +46,7 @@ class Sketches:
                 steps = {
                     prefix: cls._of(sizes, *(file.get_tensor(prefix + key) for key in ARRAYS)) for prefix in prefixes
                 }
-            return replace(steps.pop(""), variants=steps)
+            return replace(steps.pop(""), variants={**steps})
         except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
             raise BadInput(f"{path} is missing or damaged: {error}") from error
 

@@ -32,7 +32,7 @@ def repeated(tokens: int, training: Training, examples: list[Any]) -> list[Micro
 
 def accumulated(count: int, training: Training, examples: list[Any]) -> list[MicroBatch]:
     """At least `count` micro-batches per process, of unequal sizes."""
-    copies = math.ceil(count * training.applied.setup.parallel.processes / len(examples))
+    copies = math.ceil((count + 1) * training.applied.setup.parallel.processes / len(examples))
     batches = fewest(training, examples * copies)
     if isinstance(batches[0], DummyBatch):
         return batches

@@ -72,9 +72,9 @@ def _measure(job: Job, folder: Folder, cleanup: ExitStack) -> Result:
                 attempt(_decoy_step, steps.later)
             updates.perturb(training, start, workload.seed)
             variants[name] = attempt(check.checked_step, steps.later, routing, "later", arrange)
-        training.discard()
-    else:
-        updates.perturb(training, start, workload.seed)
+        checked = filter(None, (result.update, updates.repeated_update(training)))
+        result.update = max(checked, key=lambda update: update.error, default=None)
+    updates.perturb(training, start, workload.seed)
     later = attempt(check.checked_step, steps.later, routing, "later", partial(arrangements.repeated, tokens))
     later.variants = variants
     sums.append(checksum(training.gradients(), applied.device))

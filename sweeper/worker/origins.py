@@ -113,9 +113,9 @@ class Inventory:
         for name, module in self.model.named_modules():
             parent, _, child = name.rpartition(".")
             adapted = module._modules.get("base_layer")
-            known = self.modules.get(module if adapted is None else adapted)
+            known = self.modules.get(module)
             if known is None and adapted is not None:
-                known = self._copied_from(adapted, name)
+                known = self.modules.get(adapted) or self._copied_from(adapted, name)
             names[name] = f"{names[parent]}.{child}".lstrip(".") if known is None else known
         return names
 

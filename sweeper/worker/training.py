@@ -35,9 +35,13 @@ class Training:
         self.origins = origins
         self.applied, self.settings, self.scaler = applied, settings, applied.scaler
         self.weights = trainable(applied.model) if applied.has_autograd else {}
-        self.optimizers = make_optimizers(self.weights, settings, applied.fused_optimizer, applied.sharded_optimizer)
+        self.reset_optimizers()
         self.is_main_rank = not applied.ddp or dist.get_rank() == 0  # it writes the cell's files
         self._unscaled = False
+
+    def reset_optimizers(self) -> None:
+        fused, sharded = self.applied.fused_optimizer, self.applied.sharded_optimizer
+        self.optimizers = make_optimizers(self.weights, self.settings, fused, sharded)
 
     def step(self, examples: list[Any]) -> StepMetrics:
         shares = [loss.share for _, loss in self.each_backward(self.split(examples), terms_of(examples))]

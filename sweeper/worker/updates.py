@@ -1,7 +1,7 @@
 """Checking the optimizer's step, and moving the weights alike in every cell before the later checked step."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from sweeper.worker.training import Training
 
 FLOOR = 0.1  # of a typical change, for tensors that hardly move
 PERTURBATION = 0.02  # of each tensor's size: far more than the logic check can see, and far less than would harm
+REPEAT_FACTORS = (-0.5, -4.0)  # powers of two, which round nothing
 DISPLACEMENT = 1.25  # a factor on every weight, so that a stale copy stands out from bf16's rounding
 IDLE_LR = 1e-20  # moves no weight, and unlike zero can be divided by
 # The dry run's gradients, as multiples of `optimizer.clip`: clipped ones, others, and some as small as Adam's epsilon.
@@ -29,10 +30,11 @@ def snapshot(training: Training) -> dict[str, torch.Tensor]:
 
 
 @torch.no_grad()
-def checked_update(training: Training, start: dict[str, torch.Tensor]) -> Update | None:
+def checked_update(training: Training, start: dict[str, torch.Tensor], factors: Sequence[float] = ()) -> Update | None:
     """Make the step's update, and compare it with that of a plain fp32 optimizer on the same gradient.
 
     Comparing with the reference's update would not work: Adam magnifies the gradient's rounding to a full step.
+    Each of `factors` adds one more update, with the gradient multiplied by it.
     """
     norm, device = training.clip().item(), training.applied.device
     gradients = training.gradients() if training.weights else {}
@@ -43,18 +45,23 @@ def checked_update(training: Training, start: dict[str, torch.Tensor]) -> Update
         plains = {name: start[name].to(device, copy=True).requires_grad_() for name in names}
         for name, plain in plains.items():
             plain.grad = gradients[name].to(torch.float32, copy=True)
-        for optimizer in make_optimizers(plains, training.settings):
-            optimizer.step()
+        optimizers = make_optimizers(plains, training.settings)
+        _step_again(optimizers, {plain: plain.grad for plain in plains.values()}, (1, *factors))
         expected |= {name: plain.detach().cpu() for name, plain in plains.items()}
-    del gradients
+    own = {weight: weight.grad for weight in training.weights.values()}
     training.update()
+    if math.isfinite(norm):
+        _step_again(training.optimizers, own, factors)
+    training.discard()
+    del gradients, own
     if not expected or not math.isfinite(norm):
         return None  # the gradient check reports this more clearly
 
     gaps, changes, weights = {}, {}, training.original_weights()
+    rounding = (1 + len(factors)) * torch.finfo().eps
     for name, on_host in expected.items():
         plain = on_host.to(device)
-        beyond_rounding = (weights[name].float() - plain).abs() - torch.finfo().eps * plain.abs()
+        beyond_rounding = (weights[name].float() - plain).abs() - rounding * plain.abs()
         gaps[name] = beyond_rounding.nan_to_num(1e9).clamp_min(0).norm().item()
         changes[name] = (plain - start[name].to(device)).norm().item()
     typical = math.hypot(*changes.values()) / math.sqrt(sum(map(torch.numel, expected.values())))
@@ -62,6 +69,20 @@ def checked_update(training: Training, start: dict[str, torch.Tensor]) -> Update
     errors = {name: gaps[name] / (max(changes[name], floors[name]) or 1) for name in expected}
     worst = max(errors, key=errors.__getitem__)
     return Update(worst, min(errors[worst], 1e9))
+
+
+def repeated_update(training: Training) -> Update | None:
+    """Check several updates of the model's own weights. Adam's first is a sign step, whatever its moments."""
+    training.reset_optimizers()
+    return checked_update(training, snapshot(training), REPEAT_FACTORS)
+
+
+def _step_again(optimizers: list[Any], gradients: Mapping[Any, Any], factors: Sequence[float]) -> None:
+    for factor in factors:
+        for weight, gradient in gradients.items():
+            weight.grad = None if gradient is None else gradient.mul_(factor)
+        for optimizer in optimizers:
+            optimizer.step()
 
 
 def dry_run(training: Training) -> dict[str, list[float]]:
