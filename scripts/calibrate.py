@@ -20,6 +20,7 @@ from lab import SHAPES, Lab
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("models", nargs="+")
 parser.add_argument("--seeds", type=int, default=1)
+parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="NAME")
 options = parser.parse_args()
 warnings.simplefilter("ignore")
 
@@ -45,7 +46,7 @@ for seed in range(options.seeds):
         with tempfile.TemporaryDirectory() as home:
             model_type = SHAPES[model]["model_type"] if model in SHAPES else "llama"
             # Full fine-tuning of a pretrained model is too slow for a CPU.
-            names = [name for name, case in CASES.items() if model in SHAPES or "adapter=full" not in case.overrides]
+            names = [name for name in options.cases if model in SHAPES or "adapter=full" not in CASES[name].overrides]
             for outcome in run_cases(Lab(Path(home)), model_type, f"model={model}", f"seed={seed}", names=names):
                 by_case[outcome.faulty, outcome.name].append(outcome)
                 if outcome.faulty != bool(outcome.ours):
