@@ -12,7 +12,7 @@ import safetensors.numpy
 import torch
 
 from sweeper.errors import Unsupported
-from sweeper.records import Fingerprints, Folder, Job, Result, Steps, files, fingerprint
+from sweeper.records import Fingerprints, Folder, Job, Result, Sketches, Steps, files, fingerprint
 from sweeper.worker import arrangements, check, machine, memory, randomness, updates
 from sweeper.worker.build import build
 from sweeper.worker.oom_fallbacks import OomFallbacks
@@ -48,6 +48,10 @@ def _measure(job: Job, folder: Folder, cleanup: ExitStack) -> Result:
         # One rank that retried would fall out of step with the others.
         return work() if cell.timing or cell.processes > 1 else fallbacks.attempt(work)
 
+    def later_step(arrange: arrangements.Arrangement) -> Sketches:
+        updates.perturb(training, start, workload.seed)
+        return attempt(check.checked_step, steps.later, routing, "later", arrange)
+
     announce("checking")
     first = attempt(check.checked_step, steps.check, routing, "first")
     sums = [checksum(training.gradients(), applied.device)]
@@ -70,12 +74,10 @@ def _measure(job: Job, folder: Folder, cleanup: ExitStack) -> Result:
         for name, (decoys, arrange) in _variants(training, steps, tokens).items():
             for _ in range(decoys):
                 attempt(_decoy_step, steps.later)
-            updates.perturb(training, start, workload.seed)
-            variants[name] = attempt(check.checked_step, steps.later, routing, "later", arrange)
+            variants[name] = later_step(arrange)
         checked = filter(None, (result.update, updates.repeated_update(training)))
         result.update = max(checked, key=lambda update: update.error, default=None)
-    updates.perturb(training, start, workload.seed)
-    later = attempt(check.checked_step, steps.later, routing, "later", partial(arrangements.repeated, tokens))
+    later = later_step(partial(arrangements.repeated, tokens))
     later.variants = variants
     sums.append(checksum(training.gradients(), applied.device))
     sums += [hashlib.sha256(variant.to_bytes()).hexdigest() for variant in variants.values()]
@@ -102,7 +104,7 @@ def _measure(job: Job, folder: Folder, cleanup: ExitStack) -> Result:
 def _variants(training: Training, steps: Steps, tokens: int) -> dict[str, tuple[int, arrangements.Arrangement]]:
     """The further forms of the later step that the user's code has to pass, each after so many decoy steps.
 
-    Their distances are coprime, in steps and in micro-batches, so no periodic refresh of a cache precedes them all.
+    The gaps between them are coprime, in steps and in micro-batches, so no periodic refresh of a cache precedes all.
     """
     count = 2 + max(training.gather(len(training.split(steps.check))))
     return {
