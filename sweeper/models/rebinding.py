@@ -30,14 +30,22 @@ def override_globals(model: nn.Module, source: ModuleType, replacements: Mapping
         scope = namespace if function.__globals__ is vars(source) else function.__globals__
         return _copy(function, lambda value: rebind(value) if reads_affected(value) else value, scope)
 
-    while helpers := {name for name, value in namespace.items() if name not in affected and reads_affected(value)}:
+    functions = {name: as_function(value) for name, value in namespace.items()}
+    while helpers := {name for name, value in functions.items() if name not in affected and reads_affected(value)}:
         affected |= helpers
-    namespace |= {name: rebind(namespace[name]) for name in affected - replacements.keys()} | dict(replacements)
+    namespace |= {name: rebind(functions[name]) for name in affected - replacements.keys()} | dict(replacements)
     methods = {kind: inspect.getmembers_static(kind, reads_affected) for kind in set(map(type, model.modules()))}
     for module in model.modules():
         for name, method in methods[type(module)]:
             beneath_hook = name == "forward" and ACCELERATE_FORWARD in vars(module)
             vars(module)[ACCELERATE_FORWARD if beneath_hook else name] = MethodType(rebind(method), module)
+
+
+def as_function(value: Any) -> Any:
+    """The function behind a global of a modelling file. The `kernels` package, if installed, wraps some in modules."""
+    if isinstance(value, nn.Module):
+        return inspect.getclosurevars(type(value).forward).nonlocals.get("func", value)
+    return value
 
 
 class Copyable:
