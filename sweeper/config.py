@@ -180,6 +180,7 @@ class Machine:
     driver: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
     commit: str | None = None  # of the repository that the sweep was started in
+    before_ampere: bool = False  # the GPU is known to be too old for flash attention
 
 
 @dataclass
@@ -194,7 +195,9 @@ class ModelFacts:
     vocabulary: int = 0
     context: int | None = None
     takes_sdpa: bool = True
-    linear_attention: bool = False
+    takes_flash: bool = True  # by the sizes of its heads
+    linear_attention: bool = False  # of the kind that fla runs: gated delta networks
+    rope_switch: int | None = None  # the length above which RoPE takes other frequencies
     experts: bool = False
     autograd: bool = True
     unit: str = "tokens"

@@ -1,7 +1,7 @@
 """Causal attention within each sequence of a flattened batch. Its tensors are (tokens, heads, head size)."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import import_module
 from itertools import accumulate, pairwise
 from typing import Any
@@ -10,6 +10,9 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.backends import cuda
+
+from sweeper.errors import Unsupported
 
 BOUNDS = "sweeper_bounds"  # the keyword under which a model passes `Bounds` down to its layers
 aten = torch.ops.aten
@@ -68,7 +71,13 @@ def plain(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return torch.cat([_tokens_first(_plain_sequence(call, *map(_heads_first, sequence))) for sequence in sequences])
 
 
+def flash_takes(key_size: int, value_size: int) -> bool:
+    """Whether flash attention takes heads of these sizes, on any GPU that has it."""
+    return key_size == value_size <= 256 and not key_size % 8
+
+
 def flash(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    _require("flash", call, query, key, value)
     # The operator behind torch.nn.attention.varlen, which in torch 2.11 takes no dropout.
     window = {"window_size_left": call.window - 1, "window_size_right": 0} if call.window else {}
     arguments = *_extent(call.bounds), call.dropout, True, False
@@ -85,8 +94,11 @@ def flash_package(package: str, call: Call, query: Tensor, key: Tensor, value: T
 
 def cudnn(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """cuDNN for the long sequences, and flash for the rest."""
+    if not (call.window or call.dropout):  # whatever the lengths, so that a short probe is refused too
+        _require("cudnn", call, query, key, value)
     if not count_for_cudnn(call):
         return flash(call, query, key, value)
+    _require("flash", call, query, key, value)
     return _LongByCudnn.apply(call, query.contiguous(), key.contiguous(), value.contiguous())
 
 
@@ -138,6 +150,34 @@ class _LongByCudnn(torch.autograd.Function):
             for gradient, part in zip(gradients, parts, strict=True):
                 gradient[ctx.short] = part
         return None, *gradients
+
+
+def _require(kernel: str, call: Call, *qkv: Tensor) -> None:
+    """Refuse what torch's sdpa would not give this kernel. The private operators skip those checks."""
+    if call.cap:
+        raise Unsupported(f"{kernel} attention has no soft cap on its scores; try attention=eager")
+    device, dtype, shapes = qkv[0].device, qkv[0].dtype, tuple(tensor.shape[1:] for tensor in qkv)
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    if not _can_use(kernel, device, dtype, shapes, call.dropout, deterministic):
+        heads = f"{dtype} keys of size {shapes[1][1]} and values of size {shapes[2][1]}"
+        where = torch.cuda.get_device_name(device) + ", under deterministic algorithms" * deterministic
+        raise Unsupported(f"torch has no {kernel} attention for {heads} on {where}; try attention=sdpa")
+
+
+@cache
+def _can_use(
+    kernel: str, device: torch.device, dtype: torch.dtype, shapes: tuple[torch.Size, ...], dropout: float, _: bool
+) -> bool:
+    """torch's answer for training with these heads. The last argument is determinism, on which it depends too."""
+    with torch.inference_mode(False), torch.enable_grad():  # some head sizes lack only the backward pass
+        query, key, value = (
+            torch.empty(1, heads, CUDNN_STEP, size, dtype=dtype, device=device, requires_grad=True)
+            for heads, size in shapes
+        )
+        params = cuda.SDPAParams(query, key, value, None, dropout, True, query.shape[1] != key.shape[1])
+        if kernel == "cudnn":
+            return cuda.can_use_cudnn_attention(params)
+        return flash_takes(key.shape[3], value.shape[3]) and cuda.can_use_flash_attention(params)
 
 
 def _plain_sequence(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

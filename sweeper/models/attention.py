@@ -15,8 +15,10 @@ from sweeper.errors import Unsupported
 from sweeper.kernels import varlen
 from sweeper.kernels.checks import Kernel, KernelChecks
 from sweeper.kernels.varlen import BOUNDS, Bounds
+from sweeper.models.masks import Windows
 
 IMPLEMENTATION = "sweeper_sdpa"  # our entry in transformers' registry; only a model that is set to it is affected
+UNGROUPED = "sweeper_sdpa_ungrouped"  # the same, for a GPU on which flash cannot run
 VARLEN = "sweeper_attend"  # the keyword under which a model passes `Varlen` down to its layers
 KERNELS: dict[str, Kernel] = {
     "flash": varlen.flash,
@@ -29,15 +31,16 @@ KERNELS: dict[str, Kernel] = {
 class Varlen:
     """Attention within the bounds of a batch. fp32, and a backend without a kernel, take the plain form."""
 
-    def __init__(self, backend: str, dtype: torch.dtype, checks: KernelChecks) -> None:
-        self.backend, self.dtype, self.checks = backend, dtype, checks
+    def __init__(self, backend: str, dtype: torch.dtype, checks: KernelChecks, windows: Windows) -> None:
+        self.backend, self.dtype, self.checks, self.windows = backend, dtype, checks, windows
         self.calls: Counter[str] = Counter()
         self.cudnn_sequences = 0
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # or each new set of lengths would compile again
-    def attend(self, bounds: Bounds, heads: list[Tensor], options: dict[str, Any]) -> Tensor:
+    def attend(self, module: Any, bounds: Bounds, heads: list[Tensor], options: dict[str, Any]) -> Tensor:
         rows, _, length, size = heads[0].shape
-        window, cap = options.get("sliding_window"), options.get("softcap")
+        # Only a module that a patch has brought is unknown.
+        window, cap = self.windows.get(module, options.get("sliding_window")), options.get("softcap")
         call = varlen.Call(bounds, options.get("scaling") or size**-0.5, window, cap, options.get("dropout") or 0.0)
         if options.get("s_aux") is not None or options.get("position_bias") is not None:
             raise Unsupported(f"{self.backend} takes no attention sinks or biases here; try attention=eager")
@@ -55,16 +58,28 @@ class Varlen:
 def _forward(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any = None, **kwargs: Any) -> Any:
     """Variable-length attention for a batch that brings its bounds, and transformers' sdpa for any other."""
     if VARLEN in kwargs:
-        return kwargs[VARLEN].attend(kwargs[BOUNDS], [query, key, value], kwargs), None
+        return kwargs[VARLEN].attend(module, kwargs[BOUNDS], [query, key, value], kwargs), None
     mask = kwargs.pop("attention_mask", mask)
-    if query.is_cuda and value.dtype is torch.float32 and mask is None:
-        # torch's fused fp32 kernel takes no grouped heads, and its fallback holds every score: 12 GB per copy for
-        # 32 heads and 10,000 tokens. transformers then gets a module without groups, so that it repeats nothing again.
-        groups = query.shape[1] // key.shape[1]
-        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
-        module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))
     return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
 
 
-AttentionInterface.register(IMPLEMENTATION, _forward)
-AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
+def _ungrouped(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`_forward`, with a key and a value head for each query head.
+
+    Without flash, sdpa gives grouped heads to its math kernel, which holds every score: in fp32, 12 GB per copy for
+    32 heads and 10,000 tokens.
+    """
+    if VARLEN not in kwargs and (groups := query.shape[1] // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+        module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))  # or transformers may repeat them again
+    return _forward(module, query, key, value, *args, **kwargs)
+
+
+def lacks_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether this is a GPU on which flash cannot run. For heads that it does not take, transformers repeats."""
+    return device.type == "cuda" and (dtype is torch.float32 or torch.cuda.get_device_capability(device) < (8, 0))
+
+
+for name, function in ((IMPLEMENTATION, _forward), (UNGROUPED, _ungrouped)):
+    AttentionInterface.register(name, function)
+    AttentionMaskInterface.register(name, sdpa_mask)

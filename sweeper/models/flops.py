@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from sweeper.models.structure import head_sizes
+
 
 def step_flops(model: Any, lengths: list[int], labels: int) -> float:
     config = model.config.get_text_config()
@@ -30,8 +32,7 @@ def _attention_flops(config: Any, index: int, lengths: list[int]) -> int:
     kind = kinds[index] if kinds else "sliding_attention"
     if kind not in reach or not (heads := getattr(config, "num_attention_heads", None)):
         return 0
-    usual = getattr(config, "head_dim", None) or config.hidden_size // heads
-    width = heads * sum(getattr(config, key, None) or usual for key in ("qk_head_dim", "v_head_dim"))
+    width = heads * sum(head_sizes(config))
     # Scores and values each take one matmul forward and two backward.
     return 6 * width * sum(_pairs(length, reach[kind]) for length in lengths)
 

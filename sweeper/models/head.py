@@ -15,7 +15,7 @@ class Head:
         config = model.config.get_text_config()
         self.model = model
         self.cap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
-        self.scale = 1.0
+        self.scale, self.unpadded = 1.0, getattr(config, "unpadded_vocab_size", None)
         self._calibrate(config, device)
 
     @property
@@ -24,6 +24,8 @@ class Head:
 
     def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
         logits = self.linear(hidden)
+        if self.unpadded:
+            logits = logits[..., : self.unpadded]
         if self.scale != 1:
             logits = logits * self.scale
         return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
@@ -45,8 +47,10 @@ class Head:
         stated = [getattr(config, key, None) for key in ("logit_scale", "logits_scaling", "lm_head_multiplier")]
         for self.scale in (1.0, *(value**power for value in stated if value for power in (1, -1))):
             logits = self(seen[0])
-            tolerance = 4 * torch.finfo(logits.dtype).eps
-            if torch.allclose(logits.float(), own, rtol=tolerance, atol=0, equal_nan=True):
+            limits = torch.finfo(logits.dtype)
+            if logits.shape == own.shape and torch.allclose(
+                logits.float(), own, rtol=4 * limits.eps, atol=limits.tiny, equal_nan=True
+            ):
                 return
         raise Unsupported("the model changes its logits in a way that the chunked loss cannot repeat")
 

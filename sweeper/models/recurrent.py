@@ -3,6 +3,7 @@
 import inspect
 import sys
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,20 +13,27 @@ from sweeper.errors import Unsupported
 from sweeper.kernels import fla
 from sweeper.kernels.checks import KernelChecks
 from sweeper.kernels.varlen import BOUNDS, Bounds
-from sweeper.models.rebinding import override_globals
+from sweeper.models.rebinding import as_function, override_globals
+from sweeper.models.structure import backbone
 
 # The functions through which transformers' gated delta networks compute, in each such model's file.
 DELTA_RULE, CONVOLUTION = "torch_chunk_gated_delta_rule", "causal_conv1d_fn"
 GATED_NORM = "RMSNormGated"  # ends the class name of their last norm
 
 
+def has_gated_delta(model: Any) -> bool:
+    """Whether it has gated delta networks. Configs call Mamba's layers, and others, `linear_attention` too."""
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return "linear_attention" in kinds and all(hasattr(_source(model), name) for name in (DELTA_RULE, CONVOLUTION))
+
+
 def respect_bounds(model: Any, with_fla: KernelChecks | None = None) -> None:
     """Make the delta rule and the convolution stop at the bounds of a batch. `with_fla` runs them on fla's kernels."""
-    source = sys.modules[type(model).__module__]
-    if not (hasattr(source, DELTA_RULE) and hasattr(source, CONVOLUTION)):
-        raise Unsupported("packing and fla need a gated delta network, and this model's linear attention is not one")
+    if not has_gated_delta(model):
+        raise Unsupported("fla has nothing to act on: the model has no gated delta network")
+    source = _source(model)
     replacements = {
-        name: torch.compiler.disable(partial(ours, inspect.unwrap(getattr(source, name)), with_fla))
+        name: torch.compiler.disable(partial(ours, inspect.unwrap(as_function(getattr(source, name))), with_fla))
         for name, ours in ((DELTA_RULE, _delta_rule), (CONVOLUTION, _convolution))
     }
     override_globals(model, source, replacements)
@@ -37,6 +45,10 @@ def fuse_gated_norms(model: Any, checks: KernelChecks) -> int:
     for norm in norms:
         norm.forward = partial(_gated_norm, norm, checks)
     return len(norms)
+
+
+def _source(model: Any) -> ModuleType:
+    return sys.modules[type(backbone(model)).__module__]
 
 
 def _delta_rule(stock: Any, checks: KernelChecks | None, *qkv: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
@@ -59,12 +71,13 @@ def _convolution(
     stock: Any, checks: KernelChecks | None, x: Tensor, weight: Tensor, bias: Any = None, **options: Any
 ) -> Tensor:
     bounds, activation = _bounds(x, options), options.get("activation")
+    dilated = {"dilation": options["dilation"]} if options.get("dilation", 1) != 1 else {}  # fla has no such kernel
 
     def plain(x: Tensor, weight: Tensor) -> Tensor:
         own_bias = None if bias is None else bias.to(weight.dtype)
-        return torch.cat([stock(part, weight, own_bias, activation) for part in _split(x, bounds, dim=2)], dim=2)
+        return torch.cat([stock(part, weight, own_bias, activation, **dilated) for part in _split(x, bounds, 2)], dim=2)
 
-    if not (checks and bounds):
+    if dilated or not (checks and bounds):
         return plain(x, weight)
     kernel = partial(fla.convolution, bounds, bias=bias, activation=activation)
     return checks.run_autotuned("fla's convolution", kernel, plain, x, weight)

@@ -2,21 +2,64 @@
 
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from sweeper.errors import Unsupported
+from sweeper.kernels import varlen
+
+
+def backbone(model: Any) -> Any:
+    """The model without its head. Asked directly, some models would return a head that is called `decoder`."""
+    return model.base_model.get_decoder()
+
+
+@torch.no_grad()
+def run_backbone(model: Any, ids: Tensor, **inputs: Any) -> Tensor:
+    """The last hidden states of one row of tokens, without dropout. The model's mode and the RNG stay as they were."""
+    modes, device = {module: module.training for module in model.modules()}, ids.device
+    try:
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            return backbone(model.eval())(input_ids=ids[None], use_cache=False, **inputs)[0][0].float()
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:
     depth = model.config.get_text_config().num_hidden_layers
-    for module in model.get_decoder().modules():
+    for module in backbone(model).modules():
         if isinstance(module, nn.ModuleList) and len(module) == depth:
             return list(module)
     raise Unsupported(f"the model has no list of its {depth} layers")
 
 
-def has_linear_attention(model: Any) -> bool:
-    return "linear_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ())
+def head_sizes(config: Any) -> tuple[int, int]:
+    """The size of a head's keys and of its values, from one layer's config. Zeros for a model without attention."""
+    if not (heads := getattr(config, "num_attention_heads", None)):
+        return 0, 0
+    usual = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return getattr(config, "qk_head_dim", None) or usual, getattr(config, "v_head_dim", None) or usual
+
+
+def fits_flash(model: Any) -> bool:
+    """Whether flash attention takes the heads of every layer."""
+    return all(varlen.flash_takes(*head_sizes(layer)) for layer in model.config.get_text_config().per_layer_config)
+
+
+def rope_switch(model: Any) -> int | None:
+    """The length above which RoPE takes other frequencies, as LongRoPE and dynamic scaling do. None if it never does.
+
+    A batch's longest example decides for all, so examples of at most this length must not share one with longer ones.
+    """
+    config = model.config.get_text_config()
+    stated = getattr(config, "rope_parameters", None) or {}
+    for rope in [stated, *(each for each in stated.values() if isinstance(each, dict))]:  # or one per kind of layer
+        if rope.get("rope_type") == "longrope":
+            return rope["original_max_position_embeddings"]
+        if rope.get("rope_type") == "dynamic":
+            return config.max_position_embeddings
+    return None
 
 
 def expert_blocks(model: nn.Module) -> dict[str, nn.Module]:

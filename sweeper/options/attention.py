@@ -46,6 +46,7 @@ class Attention(Option):
     def resolve(self, context: Context) -> Self:
         # For packed batches on a GPU, sdpa would plan a kernel for every new length of example.
         flash = context.setup.packed and context.on_gpu and context.setup.precision.dtype is not Dtype.fp32
+        flash = flash and not _why_no_flash(context)
         default = Backend.eager if not context.model.takes_sdpa else Backend.flash if flash else Backend.sdpa
         return replace(self, backend=self.backend or default)
 
@@ -59,6 +60,10 @@ class Attention(Option):
             raise Unsupported(f"{backend} cannot compute this model's attention")
         if backend in (*VARLEN_KERNELS, Backend.flex):
             context.require_gpu(f"{backend} attention", PACKAGES.get(backend))
+        if backend in (Backend.flash, Backend.cudnn, Backend.flash2) and (why := _why_no_flash(context)):
+            raise Unsupported(f"{backend} attention needs {why}; try attention=sdpa")
+        if backend is Backend.cudnn and context.setup.deterministic:
+            raise Unsupported("cuDNN attention is not deterministic; try attention=flash")
         # A twin runs the reference implementation in the kernel's place. Any other cell would be misnamed if it did.
         if backend in VARLEN_KERNELS and context.setup.precision.dtype is Dtype.fp32 and not context.is_twin:
             raise Unsupported(f"{backend} attention has no fp32 form")
@@ -82,9 +87,9 @@ class Attention(Option):
         model, dtype = target.model, target.setup.precision.torch_dtype
         by_bounds = self.backend in VARLEN_KERNELS or (target.setup.packed and self.backend is Backend.sdpa)
         name = "sdpa" if by_bounds else IN_TRANSFORMERS[self.backend]
-        fp32_on_gpu = target.device.type == "cuda" and dtype.itemsize == 4
-        if name == "sdpa" and (by_bounds or fp32_on_gpu) and model._can_set_attn_implementation():
-            name = attention.IMPLEMENTATION
+        ungrouped = attention.lacks_flash(target.device, dtype)
+        if name == "sdpa" and (by_bounds or ungrouped) and model._can_set_attn_implementation():
+            name = attention.UNGROUPED if ungrouped else attention.IMPLEMENTATION
         try:
             model.set_attn_implementation(name)
         except ValueError as error:
@@ -99,10 +104,9 @@ class Attention(Option):
                 layer.forward = partial(strictly, layer.forward)
             change.around_probe = partial(_probing_flex, model, change)
             return
-        varlen = attention.Varlen(str(self.backend), dtype, target.checks) if by_bounds else None
-        if varlen:
-            if getattr(model.config.get_text_config(), "attention_chunk_size", None):
-                raise Unsupported("chunked attention needs a mask; try attention=flex")
+        varlen = None
+        if by_bounds:
+            varlen = attention.Varlen(str(self.backend), dtype, target.checks, _read_windows(target))
             target.keywords, target.attends_by_bounds = {attention.VARLEN: varlen}, True
         if self.backend is Backend.cudnn and dtype.itemsize == 2:
             change.prove_step = partial(_prove_cudnn, varlen)  # the probe is too short for cuDNN
@@ -113,12 +117,27 @@ class Attention(Option):
         yield
         patched = target.setup.kernels.patch  # it may bring attention of its own
         sdpa = target.trace.calls["scaled_dot_product_attention"]
-        if varlen and not (varlen.calls or patched):
-            raise Unsupported("the model does not pass keywords down to its attention; try attention=eager")
         if not (varlen or patched) and bool(sdpa) != (self.backend is Backend.sdpa):
             raise Unsupported(f"attention is set to {self.backend}, but the model called sdpa {sdpa} times")
         ran = f"{varlen.calls.total()} calls of {', '.join(varlen.calls)}" if varlen else None
         proofs.append(f"attention: {ran or f'{self.backend}, with {sdpa} calls of sdpa'} in a forward pass")
+
+
+def _why_no_flash(context: Context) -> str | None:
+    """What flash attention needs and lacks there. The cell asks torch too, since a login node sees no GPU."""
+    if context.machine.before_ampere:
+        return "an Ampere GPU or a later one"
+    return None if context.model.takes_flash else "keys and values of one size, a multiple of 8 and at most 256"
+
+
+def _read_windows(target: Target) -> Any:
+    from sweeper.models.masks import read_windows
+
+    with target.autocast():
+        windows = read_windows(target.model, target.device) if target.model._can_set_attn_implementation() else {}
+    if not (windows or target.setup.kernels.patch):  # a patch may bring attention of its own
+        raise Unsupported("the model does not pass keywords down to its attention; try attention=eager")
+    return windows
 
 
 @contextmanager

@@ -40,18 +40,30 @@ class Batching(Option):
             context.require_own_loop("packing")
 
     def install(self, target: Target, change: Change) -> None:
-        from sweeper.models import recurrent, structure
+        if self.layout is not Layout.packed:
+            return
+        from sweeper.models import packing, recurrent
 
-        if self.layout is Layout.packed and structure.has_linear_attention(target.model):
+        if recurrent.has_gated_delta(target.model):
             recurrent.respect_bounds(target.model)
             change.proofs.append("batching: linear attention restarts its state at each example")
+        with target.autocast():
+            packing.require_separate_examples(target.model, target.device, target.keywords)
 
     def tokens(self, batch: list[Any]) -> int:
         """The tokens that are computed for a micro-batch, padding included."""
         return sum(map(len, batch)) if self.layout is Layout.packed else splitting.padded_tokens(batch)
 
-    def split(self, step: list[Any], budget: int, busy_tokens: int, fill: bool) -> list[list[Any]]:
-        """A step's micro-batches: the fastest split, or with `fill`, the fullest."""
+    def split(
+        self, step: list[Any], budget: int, busy_tokens: int, fill: bool, rope_switch: int | None = None
+    ) -> list[list[Any]]:
+        """A step's micro-batches: the fastest split, or with `fill`, the fullest.
+
+        Examples longer than `rope_switch` are batched apart from the others.
+        """
+        if rope_switch:
+            sides = [[example for example in step if (len(example) > rope_switch) is long] for long in (True, False)]
+            return [batch for side in sides if side for batch in self.split(side, budget, busy_tokens, fill)]
         if self.layout is Layout.fixed:
             return splitting.split_fixed(step, self.size)
         if fill:

@@ -19,7 +19,7 @@ class LigerKernel(StrEnum):
 @dataclass
 class Kernels(Option):
     liger: list[LigerKernel] = field(default_factory=list)
-    fla: bool | None = None  # null: on for a linear-attention model on a GPU, where fla is installed
+    fla: bool | None = None  # null: on for a gated delta network on a GPU, where fla is installed
     patch: str | None = None
 
     @property
@@ -54,7 +54,7 @@ class Kernels(Option):
             context.require_gpu("Liger", "liger_kernel")
         if self.fla:
             if not context.model.linear_attention:
-                raise Unsupported("fla has nothing to act on: the model has no linear-attention layers")
+                raise Unsupported("fla has nothing to act on: the model has no gated delta network")
             context.require_gpu("fla", "fla")
 
     def twin(self) -> Self:

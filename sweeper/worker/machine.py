@@ -36,6 +36,7 @@ def describe(wanted: DeviceKind, cwd: str) -> Machine:
     cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     machine = describe_software(DeviceKind.cuda, cwd)
     machine.device, machine.memory_gb = cards[0].name, cards[0].total_memory / 1e9
+    machine.before_ampere = cards[0].major < 8
     machine.gpus = [f"GPU-{card.uuid}" for card in cards]
     machine.driver = _first_line("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
     return machine

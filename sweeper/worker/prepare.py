@@ -84,6 +84,12 @@ def _language_model(workload: Workload, source: dataset.Source, model: Path | No
     facts = inspect_model(workload, model)
     tokenizer = load_tokenizer(workload, model) if source.needs_tokenizer else None
     data = dataset.encode(source, workload, tokenizer, facts.vocabulary, facts.context)
+    switch, lengths = facts.rope_switch, list(map(len, data.shuffled + data.longest))
+    if switch and min(lengths) <= switch < max(lengths):
+        data.notes.append(
+            f"RoPE takes other frequencies above {switch:,} tokens, so longer examples are batched apart from the "
+            "rest. A trainer that mixes them gives the short ones those frequencies too."
+        )
     if model is None:
         data.notes.append("The weights are random, which can hide faults that a pretrained model would show.")
     return _Loaded(facts, data)

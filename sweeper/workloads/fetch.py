@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import get_hf_file_metadata, hf_hub_url, snapshot_download
+from huggingface_hub.errors import GatedRepoError
 
 from sweeper.config import Model
 from sweeper.errors import BadInput, summary
@@ -47,6 +48,8 @@ def _ask_hub(name: str, revision: str | None) -> str | None:
     """The Hub's refusal, if any. Asked once, since a download without a network retries for half a minute."""
     try:
         get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision))
+    except GatedRepoError:
+        return f"it is gated. Accept its terms at huggingface.co/{name}, then run `hf auth login` or set HF_TOKEN."
     except Exception as error:  # the HTTP library, and so its errors, vary by version
         return summary(error)
     return None

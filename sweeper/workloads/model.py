@@ -10,14 +10,16 @@ import torch
 import transformers
 from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from sweeper.config import Adapter, AdapterKind, Model, ModelFacts, Workload
 from sweeper.errors import BadInput, summary, unknown
 from sweeper.kernels import noise
 from sweeper.models.byte_tokenizer import byte_tokenizer
-from sweeper.models.structure import expert_blocks, has_linear_attention, is_router
+from sweeper.models.multimodal import auto_class, text_tower
+from sweeper.models.recurrent import has_gated_delta
+from sweeper.models.structure import expert_blocks, fits_flash, is_router, rope_switch
 from sweeper.records import files
 
 SHRUNK_LAYERS = 4  # the fewest that show every kind of layer in a hybrid model
@@ -50,7 +52,7 @@ def _looks_for(kind: type, key: str) -> bool:
 def skeleton(model: Model, config: Any) -> Any:
     """The model without any storage."""
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=model.trust_remote_code)
+        return text_tower(auto_class(config).from_config(config, trust_remote_code=model.trust_remote_code))
 
 
 def load_model(workload: Workload, folder: str | None, device: torch.device) -> Any:
@@ -58,14 +60,15 @@ def load_model(workload: Workload, folder: str | None, device: torch.device) -> 
 
     A checkpoint stays on the host: it may fit on the device only once it is cast.
     """
+    config = load_config(workload, folder)
     if not folder:
-        return _seeded(skeleton(workload.model, load_config(workload, None)), workload.seed, device).train()
-    model, loading = AutoModelForCausalLM.from_pretrained(
+        return _seeded(skeleton(workload.model, config), workload.seed, device).train()
+    model, loading = auto_class(config).from_pretrained(
         folder, dtype="auto", trust_remote_code=workload.model.trust_remote_code, output_loading_info=True
     )
     if missing := sorted(loading["missing_keys"]):
         raise BadInput(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
-    return model.train()
+    return text_tower(model).train()
 
 
 @torch.no_grad()
@@ -165,7 +168,9 @@ def facts_of(model: Any, folder: Path | None = None) -> ModelFacts:
         context=getattr(config, "max_position_embeddings", None),
         # transformers' sdpa drops a soft cap on attention scores without a word.
         takes_sdpa=model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None),
-        linear_attention=has_linear_attention(model),
+        takes_flash=fits_flash(model),
+        linear_attention=has_gated_delta(model),
+        rope_switch=rope_switch(model),
         experts=bool(expert_blocks(model)),
     )
 

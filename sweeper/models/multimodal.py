@@ -1,0 +1,44 @@
+"""The text tower of a multimodal model."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
+
+
+def auto_class(config: Any) -> Any:
+    """The class that builds a model of this config. `AutoModelForCausalLM` knows only some multimodal ones."""
+    kind = type(config)
+    multimodal = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and kind not in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+
+
+def text_tower(model: Any) -> Any:
+    """The model without its other towers and their projectors, to which text would give no gradient."""
+    text = getattr(model.config, "text_config", None)
+    if text is None:
+        return model
+    decoder, head = model.get_decoder(), model.get_output_embeddings()
+    if type(text) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        with torch.device("meta"):
+            tower = AutoModelForCausalLM.from_config(text)
+        if type(tower.base_model) is type(decoder):
+            setattr(tower, tower.base_model_prefix, decoder)
+            tower.set_output_embeddings(head)
+            return tower
+    _prune(model, {decoder, head})  # transformers has no causal LM for this decoder, so its own class stays
+    return model
+
+
+def _prune(module: nn.Module, kept: set[nn.Module]) -> None:
+    for name, child in list(module.named_children()):
+        if kept.isdisjoint(child.modules()):
+            setattr(module, name, None)
+        elif child not in kept:
+            _prune(child, kept)
