@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from sweeper.kernels.checks import KernelChecks
+from sweeper.models.structure import rope_switch
 from sweeper.models.trace import Trace
 from sweeper.options.base import Option
 from sweeper.options.setup import ADAPTERS, ORDER, PLUGINS, PROBE, Setup
@@ -27,7 +28,7 @@ class AppliedSetup(Target):
         super().__init__(model, setup, device, has_autograd=task.has_autograd, **facts)
         self.task, self.checks = task, KernelChecks()
         self.changes: dict[str, Change] = {}  # by group, in the order of application
-        self.busy_tokens = 0
+        self.busy_tokens, self.rope_switch = 0, rope_switch(model) if self.causal_lm else None
         if options:
             self.install(options)
 
@@ -78,7 +79,7 @@ class AppliedSetup(Target):
         return self.setup.batching.tokens(batch)
 
     def split(self, step: list[Any], fill: bool = False) -> list[list[Any]]:
-        return self.setup.batching.split(step, self.budget, self.busy_tokens, fill)
+        return self.setup.batching.split(step, self.budget, self.busy_tokens, fill, self.rope_switch)
 
     def copies_to_fill(self, examples: list[Any], step_tokens: int) -> int:
         """How many copies of these examples give each process its largest micro-batch."""
