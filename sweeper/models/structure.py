@@ -28,10 +28,19 @@ def run_backbone(model: Any, ids: Tensor, **inputs: Any) -> Tensor:
 
 def decoder_layers(model: Any) -> list[nn.Module]:
     depth = model.config.get_text_config().num_hidden_layers
-    for module in backbone(model).modules():
+    by_nesting = sorted(backbone(model).named_modules(), key=lambda named: named[0].count("."))
+    for _, module in by_nesting:  # an image encoder inside the backbone may be just as deep
         if isinstance(module, nn.ModuleList) and len(module) == depth:
             return list(module)
+    # Some configs count a layer once for each of its attention blocks, or for each time that it runs.
+    if layers := [module for _, module in by_nesting if _is_layer(module)]:
+        return layers
     raise Unsupported(f"the model has no list of its {depth} layers")
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """By name, since a user's own task imports this file and need not wait for transformers."""
+    return any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__)
 
 
 def head_sizes(config: Any) -> tuple[int, int]:
@@ -64,7 +73,8 @@ def rope_switch(model: Any) -> int | None:
 
 def expert_blocks(model: nn.Module) -> dict[str, nn.Module]:
     """The mixture-of-experts blocks, each holding a router and its experts, by name."""
-    return {name: block for name, block in model.named_modules() if "experts" in block._modules}
+    blocks = {name: block for name, block in model.named_modules() if {"experts", "router"} & block._modules.keys()}
+    return {name: block for name, block in blocks.items() if name.rpartition(".")[0] not in blocks}
 
 
 def is_router(module: nn.Module) -> bool:

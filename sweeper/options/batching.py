@@ -40,15 +40,17 @@ class Batching(Option):
             context.require_own_loop("packing")
 
     def install(self, target: Target, change: Change) -> None:
-        if self.layout is not Layout.packed:
+        if not (target.causal_lm or self.layout is Layout.packed):
             return
-        from sweeper.models import packing, recurrent
+        from sweeper.models import independence, recurrent
 
-        if recurrent.has_gated_delta(target.model):
+        packed = self.layout is Layout.packed
+        if packed and recurrent.has_gated_delta(target.model):
             recurrent.respect_bounds(target.model)
             change.proofs.append("batching: linear attention restarts its state at each example")
+        require = independence.require_packable if packed else independence.require_causal
         with target.autocast():
-            packing.require_separate_examples(target.model, target.device, target.keywords)
+            require(target.model, target.device, target.keywords)
 
     def tokens(self, batch: list[Any]) -> int:
         """The tokens that are computed for a micro-batch, padding included."""

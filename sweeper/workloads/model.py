@@ -100,20 +100,23 @@ def add_lora(model: Any, adapter: Adapter) -> None:
         return
     modules = dict(model.named_modules())
     routers = [name for name, module in modules.items() if is_router(module)]
+    grouped = [name for name, module in modules.items() if type(module).__name__.endswith("GroupedLinear")]
     linear = {name for name, module in modules.items() if isinstance(module, torch.nn.Linear | Conv1D)}
-    choices = sorted({name.rpartition(".")[2] for name in linear.difference(routers)})
+    choices = sorted({name.rpartition(".")[2] for name in linear.difference(routers, grouped)})
     # PEFT only complains if no target at all matches.
     for target in adapter.targets:
         if not (matches := {name for name in modules if f".{name}".endswith(f".{target}")}):
             raise unknown("adapter target", target, choices)
         if matches.intersection(routers):
             raise BadInput(f"The adapter target '{target}' is a router of experts, which cannot take LoRA.")
+        if matches.intersection(grouped):
+            raise BadInput(f"The adapter target '{target}' has a block-diagonal weight, which cannot take LoRA.")
     config = LoraConfig(
         r=adapter.rank,
         lora_alpha=adapter.alpha,
         lora_dropout=adapter.dropout,
         target_modules=adapter.targets or "all-linear",
-        exclude_modules=routers or None,
+        exclude_modules=routers + grouped or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in modules.values()),
     )
     try:
@@ -164,7 +167,7 @@ def facts_of(model: Any, folder: Path | None = None) -> ModelFacts:
         parameters=sum(weight.numel() for weight in model.parameters()),
         layers=config.num_hidden_layers,
         hidden=config.hidden_size,
-        vocabulary=model.get_input_embeddings().num_embeddings,
+        vocabulary=_vocabulary(model),
         context=getattr(config, "max_position_embeddings", None),
         # transformers' sdpa drops a soft cap on attention scores without a word.
         takes_sdpa=model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None),
@@ -173,6 +176,12 @@ def facts_of(model: Any, folder: Path | None = None) -> ModelFacts:
         rope_switch=rope_switch(model),
         experts=bool(expert_blocks(model)),
     )
+
+
+def _vocabulary(model: Any) -> int:
+    """How many ids the model can both read and predict. Some embed special tokens that have no logit."""
+    embedded, config = model.get_input_embeddings().num_embeddings, model.config.get_text_config()
+    return min(embedded, getattr(config, "unpadded_vocab_size", None) or getattr(config, "vocab_size", embedded))
 
 
 def load_tokenizer(workload: Workload, folder: Path | None) -> Any:

@@ -1,0 +1,74 @@
+"""Showing that a model computes an example in a padded or packed batch as it would alone.
+
+Any layer that mixes tokens can break that, such as a convolution or a state-space scan, so the model is run, not listed.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sweeper.errors import Unsupported
+from sweeper.kernels.varlen import BOUNDS, Bounds
+from sweeper.models.structure import run_backbone
+from sweeper.models.trace import PROBE_TOKENS
+
+FIRST = 9  # tokens in the first part of a row; odd, so that the second is out of step with any block size
+FP32_ROUNDING, HALF_ROUNDING = 0.01, 0.1  # above what a deep model's hidden states suffer from TF32, and from bf16
+
+
+def require_causal(model: Any, device: torch.device, keywords: dict[str, Any]) -> None:
+    """Refuse a model whose tokens see those that follow, since they would see padding."""
+    first, second = _parts(device)
+    inputs = keywords | {BOUNDS: Bounds([PROBE_TOKENS], device)} if keywords else {}
+    with _probing(model):
+        one, other = (
+            run_backbone(model, torch.cat([first, rest]), **inputs) for rest in (second, second + PROBE_TOKENS)
+        )
+    if _differ(one[:FIRST], other[:FIRST], model):
+        raise Unsupported("this is not a causal language model: its tokens see those that follow, and so padding too")
+
+
+def require_packable(model: Any, device: torch.device, keywords: dict[str, Any]) -> None:
+    """Refuse a model in which a packed example depends on the one before it, or on its place in the row."""
+    first, second = _parts(device)
+    positions = torch.cat([torch.arange(len(part), device=device) for part in (first, second)])[None]
+    inputs = keywords | {BOUNDS: Bounds([len(first), len(second)], device), "position_ids": positions}
+    with _probing(model):
+        one, other = (
+            run_backbone(model, torch.cat([rest, second]), **inputs) for rest in (first, first + PROBE_TOKENS)
+        )
+        alone = run_backbone(model, second, **keywords, **{BOUNDS: Bounds([len(second)], device)})
+    if not torch.equal(one[FIRST:], other[FIRST:]):
+        cause = "a convolution, a recurrence or an attention mask of this model reaches across their bounds"
+        raise Unsupported(f"packed examples leak: {cause}; try batching=padded")
+    if _differ(one[FIRST:], alone, model):
+        raise Unsupported("this model gives a packed example other positions than it has alone; try batching=padded")
+
+
+def _parts(device: torch.device) -> tuple[Tensor, ...]:
+    return torch.arange(2, 2 + PROBE_TOKENS, device=device).tensor_split([FIRST])
+
+
+def _differ(hidden: Tensor, expected: Tensor, model: Any) -> bool:
+    in_fp32 = model.dtype is torch.float32 and not torch.is_autocast_enabled(hidden.device.type)
+    return bool((hidden - expected).norm() > (FP32_ROUNDING if in_fp32 else HALF_ROUNDING) * expected.norm())
+
+
+@contextmanager
+def _probing(model: Any) -> Iterator[None]:
+    """Leave out the experts, which mix no tokens but round by how all are routed, and flex, which would compile."""
+    with ExitStack() as stack:
+        for name, module in model.named_modules():
+            if name.endswith(".experts") or type(module).__name__.endswith("Experts"):
+                stack.enter_context(module.register_forward_hook(_zeros))
+        if model.config._attn_implementation == "flex_attention":
+            model.set_attn_implementation("eager")
+            stack.callback(model.set_attn_implementation, "flex_attention")
+        yield
+
+
+def _zeros(module: Any, args: Any, output: Any) -> Tensor | None:
+    return torch.zeros_like(output) if isinstance(output, Tensor) else None
