@@ -13,10 +13,10 @@ from transformers import (
 
 
 def auto_class(config: Any) -> Any:
-    """The class that builds a model of this config. `AutoModelForCausalLM` knows only some multimodal ones."""
-    kind = type(config)
-    multimodal = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and kind not in MODEL_FOR_CAUSAL_LM_MAPPING
-    return AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+    """The class that builds a model of this config. `AutoModelForCausalLM` can load only some multimodal ones."""
+    known = all(type(each) in MODEL_FOR_CAUSAL_LM_MAPPING for each in (config, getattr(config, "text_config", config)))
+    multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if multimodal and not known else AutoModelForCausalLM
 
 
 def text_tower(model: Any) -> Any:

@@ -161,6 +161,8 @@ def _require_causal(name: str, config: Any) -> None:
 
 def facts_of(model: Any, folder: Path | None = None) -> ModelFacts:
     config = model.config.get_text_config()
+    if not hasattr(config, "num_hidden_layers"):
+        raise BadInput(f"A {config.model_type} model is not one stack of layers. Give it a task with task._target_.")
     return ModelFacts(
         folder=str(folder) if folder else None,
         stamp=_stamp(folder),
