@@ -146,7 +146,7 @@ class _RecordedPass:
     def _project(self, layer: Any, args: Any, output: Any) -> None:
         if len(self._seen) == self._depth:  # transformers' checkpointing calls hooks again
             return
-        hidden = (output[0] if isinstance(output, tuple) else output).detach()
+        hidden = (output[0] if isinstance(output, tuple | list) else output).detach()
         self._seen.append((hidden * _direction(hidden.shape[-1:], hidden.device)).sum(-1).flatten())
 
     def _store(self, batch: list[Any], terms: torch.Tensor | None) -> None:
