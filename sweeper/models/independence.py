@@ -1,6 +1,6 @@
 """Showing that a model computes an example in a padded or packed batch as it would alone.
 
-Any layer that mixes tokens can break that, such as a convolution or a state-space scan, so the model is run, not listed.
+Any layer that mixes tokens can break that, such as a convolution or a scan, so the model is run, not looked up.
 """
 
 from collections.abc import Iterator

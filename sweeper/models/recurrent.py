@@ -14,7 +14,7 @@ from sweeper.kernels import fla
 from sweeper.kernels.checks import KernelChecks
 from sweeper.kernels.varlen import BOUNDS, Bounds
 from sweeper.models.rebinding import as_function, override_globals
-from sweeper.models.structure import backbone
+from sweeper.models.structure import backbone, drop_hub_kernels
 
 # The functions through which transformers' gated delta networks compute, in each such model's file.
 DELTA_RULE, CONVOLUTION = "torch_chunk_gated_delta_rule", "causal_conv1d_fn"
@@ -31,6 +31,7 @@ def respect_bounds(model: Any, with_fla: KernelChecks | None = None) -> None:
     """Make the delta rule and the convolution stop at the bounds of a batch. `with_fla` runs them on fla's kernels."""
     if not has_gated_delta(model):
         raise Unsupported("fla has nothing to act on: the model has no gated delta network")
+    drop_hub_kernels(model)
     source = _source(model)
     replacements = {
         name: torch.compiler.disable(partial(ours, inspect.unwrap(as_function(getattr(source, name))), with_fla))

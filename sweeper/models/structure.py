@@ -19,8 +19,10 @@ def run_backbone(model: Any, ids: Tensor, **inputs: Any) -> Tensor:
     """The last hidden states of one row of tokens, without dropout. The model's mode and the RNG stay as they were."""
     modes, device = {module: module.training for module in model.modules()}, ids.device
     try:
+        for module in modes:
+            module.training = False  # `eval()` would also swap Hub kernels
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            return backbone(model.eval())(input_ids=ids[None], use_cache=False, **inputs)[0][0].float()
+            return backbone(model)(input_ids=ids[None], use_cache=False, **inputs)[0][0].float()
     finally:
         for module, training in modes.items():
             module.training = training
@@ -80,6 +82,12 @@ def expert_blocks(model: nn.Module) -> dict[str, nn.Module]:
 def is_router(module: nn.Module) -> bool:
     """Whether this is a router that subclasses Linear. It returns its choices, so it cannot be wrapped or replaced."""
     return isinstance(module, nn.Linear) and type(module).__name__.endswith("Router")
+
+
+def drop_hub_kernels(model: Any) -> None:
+    """Return to transformers' own layers. With Hub kernels, each `train()` or `eval()` resets the layers' `forward`."""
+    if getattr(model, "use_kernels", False):
+        model.use_kernels = False
 
 
 def checkpoints_itself(model: Any) -> bool:

@@ -84,9 +84,10 @@ class Kernels(Option):
             sys.modules[package] = None  # type: ignore[assignment]
 
     def install(self, target: Target, change: Change) -> None:
-        from sweeper.models import liger
+        from sweeper.models import liger, structure
         from sweeper.options.patch import install_patch
 
+        structure.drop_hub_kernels(target.model)
         if self.fla:
             change.proofs.append(f"kernels: linear attention runs through fla's {_install_fla(target)}")
         if self.liger:

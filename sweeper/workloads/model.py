@@ -63,9 +63,9 @@ def load_model(workload: Workload, folder: str | None, device: torch.device) -> 
     config = load_config(workload, folder)
     if not folder:
         return _seeded(skeleton(workload.model, config), workload.seed, device).train()
-    model, loading = auto_class(config).from_pretrained(
-        folder, dtype="auto", trust_remote_code=workload.model.trust_remote_code, output_loading_info=True
-    )
+    # transformers would take kernels from the Hub merely because their package is installed, in the reference too.
+    options = {"dtype": "auto", "use_kernels": False, "trust_remote_code": workload.model.trust_remote_code}
+    model, loading = auto_class(config).from_pretrained(folder, output_loading_info=True, **options)
     if missing := sorted(loading["missing_keys"]):
         raise BadInput(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
     return text_tower(model).train()
@@ -152,6 +152,8 @@ def _require_causal(name: str, config: Any) -> None:
         raise BadInput(f"{name} is quantised, so it has no fp32 reference. Use the unquantised checkpoint.")
     if config.is_encoder_decoder:
         raise BadInput(f"{name} is an encoder-decoder, not a causal language model. {advice}")
+    if config.model_type == "reformer":
+        raise BadInput(f"{name} is a Reformer, which trains only on multiples of its chunk length. {advice}")
     decodes = getattr(text, "is_decoder", False) or getattr(text, "causal", False)
     encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not decodes
     both_ways = getattr(text, "use_bidirectional_attention", None) in (True, "all")
