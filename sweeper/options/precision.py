@@ -102,6 +102,9 @@ class Precision(Option):
 
         device = None if target.placed else target.device
         keep_fp32 = getattr(target.model, "_keep_in_fp32_modules_strict", None) or ()
+        if target.device.type == "cpu" and not self.pure:  # its autocast does not cast these to suit an fp32 input
+            norms = (name for name, module in target.model.named_modules() if isinstance(module, torch.nn.LayerNorm))
+            keep_fp32 = [*keep_fp32, *(f"{name}." for name in norms)]
         for name, weight in target.model.named_parameters():
             in_fp32 = (weight.requires_grad and not self.pure) or any(part in name for part in keep_fp32)
             dtype = torch.float32 if in_fp32 else self.torch_dtype
