@@ -9,12 +9,14 @@ import torch
 from sweeper.errors import Unsupported
 from sweeper.models.trace import PROBE_TOKENS
 
+SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+
 
 class Head:
     def __init__(self, model: Any, device: torch.device) -> None:
         config = model.config.get_text_config()
         self.model = model
-        self.cap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
+        self.cap = next(filter(None, (getattr(config, key, None) for key in SOFT_CAPS)), None)
         self.scale, self.unpadded = 1.0, getattr(config, "unpadded_vocab_size", None)
         self._calibrate(config, device)
 

@@ -16,6 +16,7 @@ from sweeper.models.structure import run_backbone
 from sweeper.models.trace import PROBE_TOKENS
 
 FIRST = 9  # tokens in the first part of a row; odd, so that the second is out of step with any block size
+CHUNK_ROUNDING = 1e-3  # a chunked recurrence may scale a whole chunk by its largest value, and so round by later tokens
 FP32_ROUNDING, HALF_ROUNDING = 0.01, 0.1  # above what a deep model's hidden states suffer from TF32, and from bf16
 
 
@@ -27,7 +28,7 @@ def require_causal(model: Any, device: torch.device, keywords: dict[str, Any]) -
         one, other = (
             run_backbone(model, torch.cat([first, rest]), **inputs) for rest in (second, second + PROBE_TOKENS)
         )
-    if _differ(one[:FIRST], other[:FIRST], model):
+    if _differ(one[:FIRST], other[:FIRST], max(CHUNK_ROUNDING, 4 * torch.finfo(_dtype(model, device)).eps)):
         raise Unsupported("this is not a causal language model: its tokens see those that follow, and so padding too")
 
 
@@ -44,7 +45,7 @@ def require_packable(model: Any, device: torch.device, keywords: dict[str, Any])
     if not torch.equal(one[FIRST:], other[FIRST:]):
         cause = "a convolution, a recurrence or an attention mask of this model reaches across their bounds"
         raise Unsupported(f"packed examples leak: {cause}; try batching=padded")
-    if _differ(one[FIRST:], alone, model):
+    if _differ(one[FIRST:], alone, FP32_ROUNDING if _dtype(model, device) is torch.float32 else HALF_ROUNDING):
         raise Unsupported("this model gives a packed example other positions than it has alone; try batching=padded")
 
 
@@ -52,9 +53,12 @@ def _parts(device: torch.device) -> tuple[Tensor, ...]:
     return torch.arange(2, 2 + PROBE_TOKENS, device=device).tensor_split([FIRST])
 
 
-def _differ(hidden: Tensor, expected: Tensor, model: Any) -> bool:
-    in_fp32 = model.dtype is torch.float32 and not torch.is_autocast_enabled(hidden.device.type)
-    return bool((hidden - expected).norm() > (FP32_ROUNDING if in_fp32 else HALF_ROUNDING) * expected.norm())
+def _dtype(model: Any, device: torch.device) -> torch.dtype:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else model.dtype
+
+
+def _differ(hidden: Tensor, expected: Tensor, tolerance: float) -> bool:
+    return bool((hidden - expected).norm() > tolerance * expected.norm())
 
 
 @contextmanager
