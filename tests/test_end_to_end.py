@@ -65,7 +65,7 @@ def test_a_moved_folder_is_judged_again_under_new_limits(swept, tmp_path):
     assert done.returncode == 1
     assert "THE BASELINE IS NOT ELIGIBLE" in done.stdout
     assert not (folder / "winner.yaml").exists()
-    assert run("report", folder).returncode == 0
+    assert run("report", folder, "select.memory_gb=null").returncode == 0
     assert report_in(folder) == report_in(swept[0])
 
 

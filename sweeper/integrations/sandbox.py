@@ -18,7 +18,7 @@ from sweeper.kernels import noise
 from sweeper.models.edits import Edits, own_objects
 from sweeper.models.upcasting import upcast_module
 from sweeper.records import Vector
-from sweeper.worker.check import without_dropout
+from sweeper.worker.randomness import without_dropout
 from sweeper.worker.sketch import sketch
 
 OPENED_STD = 0.002

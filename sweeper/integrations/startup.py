@@ -21,6 +21,7 @@ from sweeper.integrations import step
 from sweeper.integrations.backbone import Backbone
 from sweeper.integrations.batches import NotUnderstood, collated_like, reads_padding, shortened
 from sweeper.integrations.sandbox import Outcome, restoring
+from sweeper.worker.randomness import coarse_dropout
 from sweeper.workloads.applied import AppliedSetup
 
 Problem = Callable[[list[str]], str | None]  # what is wrong with running these option groups, if anything
@@ -85,9 +86,12 @@ class StartupCheck:
         self.divisor = trainer._get_num_items_in_batch(self.slice, trainer.args.device)
         if self.divisor is None:
             found.own_step = found.own_step or "the trainer's loss is no mean over a whole step's tokens"
+        if rate := coarse_dropout(trainer.model):  # the comparison switches it off
+            found.own_step = why = f"what {rate} drops depends on the batch"
+            found.left_out = {"batching": why} if self.winner.packed else {}
         with loaded.suspended(self.live, self.models, copy_weights=any(step.users_code(trainer))):
             try:
-                self._compare(groups)
+                self._compare([group for group in groups if group not in found.left_out])
             except _OutOfMemory:
                 found.unchecked = "the start-up check ran out of memory"
         if torch.cuda.is_initialized():
@@ -100,7 +104,7 @@ class StartupCheck:
         if why := self._attempt(self._measure_own_step):
             found.unchecked = f"the trainer's own step could not be run in fp32 ({why})"
             return
-        found.left_out = failing(groups, lambda some: self._attempt(lambda: self._under_own_step(some)))
+        found.left_out |= failing(groups, lambda some: self._attempt(lambda: self._under_own_step(some)))
         kept = [group for group in groups if group not in found.left_out]
         if not found.own_step and agreed("drew" if self.drew_random_numbers else None):
             differs = self._attempt(lambda: self._outcome(self._own, seed=1).difference(self.true, self.tolerance))

@@ -45,12 +45,9 @@ def why_own_step(trainer: Any) -> str | None:
         "the model is no causal language model": not trainer._loss_shifts_labels,
         "the trainer offloads its activations": getattr(trainer.args, "activation_offloading", False),
         "the optimizer steps during the backward pass": "lomo" in trainer.args.optim,
-        "the model drops layers at random": any(value for key, value in settings.items() if "layerdrop" in key),
         "a router's balancing loss depends on the batch": getattr(trainer, "aux_loss_enabled", False)
         or settings.get("output_router_logits"),
-        "the model's RoPE depends on a batch's length": any(
-            kind in str(settings.get("rope_parameters")) for kind in ("longrope", "dynamic")
-        ),
+        "the model's RoPE depends on a batch's length": trainer.applied._live.rope_switch,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 

@@ -15,9 +15,9 @@ from sweeper.kernels.lora import Fused
 
 def drop_input_casts(model: nn.Module) -> int:
     """Stop PEFT casting each LoRA input to fp32 where autocast would only cast it back. Returns the layers' number."""
-    layers = [module for module in model.modules() if isinstance(module, lora.LoraLayer)]
+    layers: list[Any] = [module for module in model.modules() if isinstance(module, lora.LoraLayer)]
     for layer in layers:
-        vars(layer)["_cast_input_dtype"] = _cast_unless_autocast
+        layer._cast_input_dtype = _cast_unless_autocast
     return len(layers)
 
 

@@ -15,7 +15,7 @@ from sweeper.kernels import noise
 from sweeper.kernels.varlen import CUDNN_SHORTEST
 from sweeper.records import BUCKETS, Example, Sketches, Vector
 from sweeper.worker import arrangements
-from sweeper.worker.randomness import without_dropout as without_dropout
+from sweeper.worker.randomness import without_dropout
 from sweeper.worker.routing import Routing
 from sweeper.worker.sketch import sketch
 from sweeper.worker.training import DummyBatch, MicroBatch, Training, terms_of

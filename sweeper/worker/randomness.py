@@ -17,6 +17,7 @@ from sweeper.worker.training import Training
 from sweeper.workloads.applied import backward_on_this_thread
 
 RATE_WORDS = ("drop", "jitter", "stochasticdepth")  # in an attribute's name, or in the class name of one called `p`
+PER_ELEMENT_WORDS = ("dropout", "pdrop", "jitter")
 SAMPLES = 16
 SAMPLE_TOKENS = 64
 VALUES_PER_TENSOR = 1024
@@ -33,6 +34,12 @@ def without_dropout(model: Any) -> Iterator[None]:
     finally:
         for owner, name, value in rates:
             setattr(owner, name, value)
+
+
+def coarse_dropout(model: Any) -> str | None:
+    """The name of a rate that drops more than single elements, as stochastic depth does: a whole row, or a layer."""
+    names = (f"{type(owner).__name__}.{name}" for owner, name, _ in _rates(model))
+    return next((name for name in names if not any(word in name.lower() for word in PER_ELEMENT_WORDS)), None)
 
 
 def observe(training: Training, examples: list[Any], seed: int) -> Randomness:

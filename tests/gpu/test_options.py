@@ -41,9 +41,11 @@ def plain_gradient(model, examples):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_an_option_acts_matches_the_plain_model_and_is_undone(lab, name):
+def test_an_option_acts_matches_the_plain_model_and_is_undone(lab, name, monkeypatch):
     overrides, package, proof, tolerance = CASES[name]
     pytest.importorskip(package)
+    if name == "fla":  # compiling all configurations of its kernels takes minutes
+        monkeypatch.setattr("triton.runtime.Autotuner.prune_configs", lambda tuner, _: tuner.configs[-1:])
     case = subject(lab, *overrides)
     model, other, process = case.model, deepcopy(case.model), process_state()
     before, expected = case.plain(model), plain_gradient(model, case.examples)

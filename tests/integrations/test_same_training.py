@@ -158,6 +158,10 @@ CASES = {
     "compute_loss_func": (Job(keywords=lambda _: {"compute_loss_func": focal_loss}), STEP),
     "loss_function": (Job(model=with_z_loss), STEP),
     "label smoothing": (Job(arguments={"label_smoothing_factor": 0.2}), STEP),
+    "layer drop": (
+        Job(model=lambda: adapted(bare("opt", dropout=0.0, layerdrop=0.01, ffn_dim=48))),
+        {*STEP, "batching"},
+    ),
     "NEFTune": (Job(arguments={"neftune_noise_alpha": 10}), STEP),
     "AdaLoRA": (Job(model=lambda: adapted(kind=AdaLoraConfig, total_step=3, orth_reg_weight=2)), STEP),
     "activated LoRA": (Job(model=lambda: adapted(alora_invocation_tokens=[7])), {*STEP, "batching", "checkpointing"}),
