@@ -12,17 +12,18 @@ from sweeper.models.edits import Edits, shared_objects
 MODEL = "model=qwen3", "model.shape.hidden_size=128", "model.shape.head_dim=64", "model.shape.intermediate_size=256"
 HYBRID = "model=qwen3.5", "model.shape.linear_key_head_dim=128", "model.shape.linear_value_head_dim=128"
 # Overrides, a package that they need, a proof that they acted, and the largest error of the whole gradient.
+# Slow and quick cases alternate, since a test process takes two at a time.
 CASES = {
     "fla": ([*HYBRID, "batching=packed", "kernels=fla"], "fla", "its convolution and 1 gated norms", 0.05),
+    "tf32": (["precision=tf32"], "torch", "ran in TF32", 0.005),
     "flex": (["attention=flex", "batching=packed"], "torch", "flex attention ran as", 0.03),
+    "fp32": (["precision=fp32"], "torch", "ran in fp32", 1e-4),
     "compile": (["compile=layers", "batching=packed", "fusion=all"], "torch", "2 layers ran as", 0.03),
-    "compiled liger": (["compile=layers", "kernels=liger-all"], "liger_kernel", "1 rope", 0.03),
-    "liger": (["kernels=liger-all", "batching=packed", "fusion=all"], "liger_kernel", "2 swiglu, 1 rope", 0.03),
     "cudnn": (["attention=cudnn", "batching=packed", "data=benchmark"], "torch", "cuDNN took", 0.03),
+    "compiled liger": (["compile=layers", "kernels=liger-all"], "liger_kernel", "1 rope", 0.03),
     "selective": (["checkpointing=selective", "attention=flash"], "torch", "calls were recomputed", 0.03),
     "fp8": (["precision=fp8"], "torchao", "14 linear layers compute in fp8", 0.3),
-    "tf32": (["precision=tf32"], "torch", "ran in TF32", 0.005),
-    "fp32": (["precision=fp32"], "torch", "ran in fp32", 1e-4),
+    "liger": (["kernels=liger-all", "batching=packed", "fusion=all"], "liger_kernel", "2 swiglu, 1 rope", 0.03),
 }
 
 
