@@ -177,6 +177,8 @@ def _outcomes(lab, setups, *overrides):
     lab.numbers, found = repeat(0), {}  # one folder, so that the reference and the baseline run once
     while setups:
         results, setups = _sweep(lab, setups, *overrides), []
+        if results["baseline",][0] == "unsupported":
+            return {"model": ("refused", results["baseline",][1])}
         for setup, (outcome, reason) in results.items():
             if outcome == "equivalent" or len(setup) == 1 or results["baseline",][0] != "equivalent":
                 found |= dict.fromkeys(setup, (outcome, reason))
