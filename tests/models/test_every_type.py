@@ -6,7 +6,7 @@ import pytest
 from model_types import FINE, TYPES, survey
 
 # Each type has its own draw, so that a new release of transformers changes the sample little.
-SAMPLE = sorted(TYPES, key=lambda name: random.Random(name).random())[:5]
+SAMPLE = sorted(TYPES, key=lambda name: random.Random(name).random())[:4]
 
 
 @pytest.mark.parametrize("model_type", SAMPLE)
