@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 CASES = {}
 DROPOUT, FULL, PACKED = "adapter.dropout=0.1", "adapter=full", "batching=packed"
 ONE_MICRO_BATCH = PACKED, "budget=2048"
-WITH_MLP = "llama", "qwen2"
+WITH_MLP = "llama", "qwen2"  # without experts, whose LoRA takes no dropout
 
 
 def planted(check, *overrides, models=None):
@@ -112,12 +112,12 @@ def recompute_attention(model, run):
     attention.forward = partial(run, attention.forward)
 
 
-@planted("randomness", DROPOUT)
+@planted("randomness", DROPOUT, models=WITH_MLP)
 def recomputation_draws_other_masks(model):
     recompute_attention(model, partial(checkpoint, use_reentrant=False, preserve_rng_state=False))
 
 
-@planted("randomness", DROPOUT, "checkpointing=none")
+@planted("randomness", DROPOUT, "checkpointing=none", models=WITH_MLP)
 def recomputation_starts_from_the_wrong_random_state(model):
     def contexts():
         return torch.enable_grad(), torch.random.fork_rng([])
@@ -125,12 +125,12 @@ def recomputation_starts_from_the_wrong_random_state(model):
     recompute_attention(model, partial(checkpoint, use_reentrant=False, preserve_rng_state=False, context_fn=contexts))
 
 
-@planted("randomness", DROPOUT)
+@planted("randomness", DROPOUT, models=WITH_MLP)
 def dropout_without_its_rescaling(model):
     nn.Dropout.forward = lambda self, x: F.dropout(x, self.p) * (1 - self.p)
 
 
-@planted("randomness", DROPOUT)
+@planted("randomness", DROPOUT, models=WITH_MLP)
 def dropout_with_one_mask_for_ever(model):
     def forward(self, x):
         kept = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)) >= self.p
@@ -139,17 +139,17 @@ def dropout_with_one_mask_for_ever(model):
     nn.Dropout.forward = forward
 
 
-@planted("randomness", DROPOUT)
+@planted("randomness", DROPOUT, models=WITH_MLP)
 def dropout_left_out(model):
     nn.Dropout.forward = lambda self, x: x
 
 
-@planted(None, DROPOUT)
+@planted(None, DROPOUT, models=WITH_MLP)
 def recomputation_keeps_its_masks(model):
     recompute_attention(model, partial(checkpoint, use_reentrant=False))
 
 
-@planted(None, DROPOUT)
+@planted(None, DROPOUT, models=WITH_MLP)
 def dropout_with_masks_of_its_own(model):
     nn.Dropout.forward = lambda self, x: x * (torch.rand(x.shape) >= self.p) / (1 - self.p) if self.p else x
 
