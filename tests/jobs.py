@@ -110,7 +110,7 @@ class Job:
 
 
 def weights(model):
-    return torch.cat([weight.detach().flatten().float().cpu() for weight in model.parameters()])
+    return torch.cat([weight.detach().flatten().float().cpu() for _, weight in sorted(model.named_parameters())])
 
 
 def logged(trainer, key):

@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Iterable, Mapping
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
+
+import torch
 
 from sweeper.errors import Unsupported
 from sweeper.models.edits import Edits, put, shared_objects
@@ -13,9 +15,15 @@ from sweeper.models.rebinding import ACCELERATE_FORWARD, override_globals
 FUNCTION_NAMES = {"rms_norm": ("RMSNorm",), "swiglu": ("GLU", "MLP", "Experts"), "rope": ("rotary",)}
 
 
-def apply(model: Any, switches: Mapping[str, bool]) -> str:
-    """Let Liger patch the model, then move its process-wide patches onto this instance. Returns the proof."""
+def apply(model: Any, switches: Mapping[str, bool], compiled: bool = False) -> str:
+    """Let Liger patch the model, then move its process-wide patches onto this instance. Returns the proof.
+
+    In layers that will be `compiled`, its kernels run between graphs: torch 2.11 crashes on tracing its norm.
+    """
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    def untraced(function: Any) -> Any:
+        return torch.compiler.disable(function) if compiled else function
 
     shared, own = Edits(shared_objects(model)), Edits(model.modules())
     try:
@@ -27,13 +35,15 @@ def apply(model: Any, switches: Mapping[str, bool]) -> str:
     finally:
         shared.revert()
     for module, place, before, after in own:
-        if place == ("forward",) and hasattr(type(module), "get_base_layer"):  # it would bypass PEFT's adapter
+        if place == ("forward",):
             put(module, place, before)
-        elif place == ("forward",) and ACCELERATE_FORWARD in vars(module):
-            vars(module).update({"forward": before, ACCELERATE_FORWARD: after})
+            if not hasattr(type(module), "get_base_layer"):  # there it would bypass PEFT's adapter
+                name = ACCELERATE_FORWARD if ACCELERATE_FORWARD in vars(module) else "forward"
+                vars(module)[name] = MethodType(untraced(after.__func__), module)
     functions = [edit for edit in shared if isinstance(edit.owner, ModuleType) and isinstance(edit.after, FunctionType)]
     for source in {edit.owner for edit in functions}:
-        override_globals(model, source, {edit.place[0]: edit.after for edit in functions if edit.owner is source})
+        replacements = {edit.place[0]: untraced(edit.after) for edit in functions if edit.owner is source}
+        override_globals(model, source, replacements)
     return proof
 
 

@@ -91,7 +91,8 @@ class Kernels(Option):
         if self.fla:
             change.proofs.append(f"kernels: linear attention runs through fla's {_install_fla(target)}")
         if self.liger:
-            change.proofs.append(liger.apply(target.model, self.liger_switches | {"fused_linear_cross_entropy": False}))
+            switches = self.liger_switches | {"fused_linear_cross_entropy": False}
+            change.proofs.append(liger.apply(target.model, switches, target.setup.compiled))
         if LigerKernel.cross_entropy in self.liger:
             from liger_kernel.transformers import LigerCrossEntropyLoss
             from torch import float32
