@@ -112,9 +112,11 @@ class Inventory:
         names: dict[str, str] = {}
         for name, module in self.model.named_modules():
             parent, _, child = name.rpartition(".")
-            adapted = module._modules.get("base_layer")
             known = self.modules.get(module)
-            if known is None and adapted is not None:
+            if known is None and "base_layer" in module._modules and child != "base_layer":
+                adapted = module
+                while "base_layer" in adapted._modules:  # LoRA on experts nests one adapter per weight
+                    adapted = adapted.get_submodule("base_layer")
                 known = self.modules.get(adapted) or self._copied_from(adapted, name)
             names[name] = f"{names[parent]}.{child}".lstrip(".") if known is None else known
         return names

@@ -55,6 +55,11 @@ def test_merged_weights_are_different_under_an_optimizer_that_is_not_elementwise
     assert (cell.logic, cell.diagnosis.check) == ("passed", "update")
 
 
+def test_the_nested_adapters_of_experts_keep_their_names_inside_a_wrapper(lab):
+    cell = controls(lab, {"wrapped": CASES["modules_wrapped"].overrides}, "model=moe")["wrapped"]
+    assert (cell.verdict, cell.logic) == ("equivalent", "passed"), cell.reason
+
+
 def test_only_a_cell_with_the_users_code_pays_for_the_further_steps(lab):
     workload = lab.sweep(*SMALL, "kernels.patch=planted_patches.modules_wrapped")
     results = gather(lab.folder, lab.manifest.studies[0])
