@@ -6,6 +6,7 @@ released/folder was written by that commit, and released/expected.json holds wha
 import contextlib
 import inspect
 import json
+import math
 import re
 import shutil
 from pathlib import Path
@@ -82,9 +83,12 @@ def test_its_folder_is_judged_as_it_was(folder, from_sketches):
     assert main(["report", str(folder)]) == 0
     now = files.flatten(by_id(folder))
     for key, value in was.items():
-        if isinstance(value, float) or (value and "interval" in key):
-            value = pytest.approx(value, rel=0.02 if "interval" in key else 1e-6)
-        assert now[key] == value, key
+        if value and "interval" in key:  # that release's series for Student's t was 11% low at one degree of freedom
+            (low, high), (new_low, new_high) = value, now[key]
+            assert new_low * new_high == pytest.approx(low * high)
+            assert math.log(high / low) <= math.log(new_high / new_low) + 1e-9 <= 1.13 * math.log(high / low) + 1e-8
+        else:
+            assert now[key] == (pytest.approx(value) if isinstance(value, float) else value), key
     assert (sweeper.load_winner(folder).setup, sweeper.load_winner(folder).cell) == (winner.setup, winner.cell)
 
 

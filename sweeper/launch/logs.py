@@ -10,8 +10,8 @@ from pathlib import Path
 
 from sweeper.errors import BadInput
 
-TAIL_LINES = 30
-TAIL_BYTES = 6000
+TAIL_LINES = 60  # a whole traceback from the user's code, and what that printed before it
+TAIL_BYTES = 10_000
 SECRET_NAME = re.compile(r"TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|_KEY|APIKEY|JWT", re.IGNORECASE)
 URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")  # as in a proxy's or a package index's address
 RANDOM_TEXT = re.compile(r"[A-Za-z\d]{20}|(?=[A-Za-z]*\d)[A-Za-z\d]{12}")  # no word or name: too long, or with digits

@@ -16,7 +16,7 @@ from sweeper.models.structure import run_backbone
 from sweeper.models.trace import PROBE_TOKENS
 
 IMPLEMENTATION = "sweeper_sdpa_masks"  # in transformers' registry; a model is set to it for one forward pass
-WINDOW = "sweeper_window"  # an attribute of a mask that is shown to be causal, and the keyword of the `Windows` found
+WINDOW = "sweeper_window"  # an attribute of a mask that is shown to be causal, and the keyword that records a window
 FAR = 2**20  # a position past any window
 
 Windows = dict[nn.Module, int | None]  # by attention module; None: it sees every earlier token
@@ -27,7 +27,8 @@ def read_windows(model: Any, device: torch.device) -> Windows:
     windows: Windows = {}
     before = model.config._attn_implementation
     model.set_attn_implementation(IMPLEMENTATION)
-    run_backbone(model, torch.arange(PROBE_TOKENS, device=device), **{WINDOW: windows})
+    # A function, since the hooks of a device_map would pass a copy of the dict on.
+    run_backbone(model, torch.arange(PROBE_TOKENS, device=device), **{WINDOW: windows.setdefault})
     model.set_attn_implementation(before)
     return windows
 
@@ -52,7 +53,7 @@ def _is_causal(mask_function: Callable[..., Tensor], window: int | None, device:
 def _record(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any = None, **kwargs: Any) -> Any:
     mask = kwargs.get("attention_mask", mask)
     if WINDOW in kwargs and not (
-        hasattr(mask, WINDOW) and kwargs[WINDOW].setdefault(module, getattr(mask, WINDOW)) == getattr(mask, WINDOW)
+        hasattr(mask, WINDOW) and kwargs[WINDOW](module, getattr(mask, WINDOW)) == getattr(mask, WINDOW)
     ):
         problem = f"the mask of {type(module).__name__} is neither causal nor a sliding window"
         raise Unsupported(f"{problem}, which is all that variable-length attention takes; try attention=eager")

@@ -77,7 +77,8 @@ def saved_files(draw, rows):
         content = file.getvalue()
     else:
         if ending in ("csv", "tsv"):
-            text = as_table(rows, "\t" if ending == "tsv" else draw(st.sampled_from(",;")), draw(st.booleans()))
+            separators = ",;" if len(rows[0]) > 1 else ","  # a single column would not show that it is ";"
+            text = as_table(rows, "\t" if ending == "tsv" else draw(st.sampled_from(separators)), draw(st.booleans()))
         else:
             text = as_jsonl(rows) if ending == "jsonl" else json.dumps(rows, indent=1, ensure_ascii=False)
             text = text.replace("\n", draw(st.sampled_from(["\n", "\r\n", "\r", "\n\n"])))
