@@ -1,2 +1,2 @@
-# sdpa; flash for packed batches on a GPU; eager for a model that sdpa cannot compute.
+# sdpa; flash for packed batches on a GPU that has it; eager for a model that sdpa cannot compute.
 backend: null

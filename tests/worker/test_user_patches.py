@@ -11,6 +11,8 @@ from sweeper.report.outputs import gather
 
 SMALL = "model=qwen2", "model.shape.num_hidden_layers=1"
 
+pytestmark = pytest.mark.xdist_group("user_patches")
+
 
 def controls(lab, cases, *overrides):
     """The cases' rows, by name. Controls are checked like any cell, and not timed."""
