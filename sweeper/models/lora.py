@@ -27,7 +27,7 @@ def _cast_unless_autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def plain_layers(model: nn.Module) -> list[Any]:
     """The ordinary LoRA linear layers: no variant such as DoRA, no bias, and no forward of another library's."""
-    layers = (module for module in model.modules() if type(module) is lora.Linear and "forward" not in vars(module))
+    layers: list[Any] = [each for each in model.modules() if type(each) is lora.Linear and "forward" not in vars(each)]
     return [layer for layer in layers if not layer.lora_variant and not any(layer.lora_bias.values())]
 
 
