@@ -45,7 +45,7 @@ class Run:
         if not earlier[0]:
             warn_of_differences(trainer.winner, self.live[0].model)
 
-    def training_step(self, model: Any, inputs: Any, labels: Any) -> torch.Tensor:
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any) -> torch.Tensor:
         trainer, batches, self.fetched = self.trainer, self.fetched, []
         if not self.started:
             self._start(batches or [inputs])
@@ -54,13 +54,13 @@ class Run:
         if not self.examples:
             self.backbone.keep_padding = reads_padding(inputs)
             try:
-                return self.own_step(model, *send_to_device((inputs, labels), trainer.args.device))
+                return self.own_step(model, *send_to_device((inputs, num_items_in_batch), trainer.args.device))
             finally:
                 self.backbone.keep_padding = False
         if not trainer.accelerator.sync_gradients:  # ours is one step for all of these batches, taken at the last
             return torch.zeros((), device=trainer.args.device)
         _train_mode(trainer, model)
-        loss = step.run(trainer, self.live[0], self.examples, labels, self.metrics)
+        loss = step.run(trainer, self.live[0], self.examples, num_items_in_batch, self.metrics)
         if trainer.accelerator.num_processes > 1:
             step.average_gradients(trainer.model)
         return loss

@@ -1,7 +1,6 @@
 """The start-up check: which of a winner's options compute the same step as the user's trainer does by itself."""
 
 import gc
-import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -9,7 +8,6 @@ from copy import copy, deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from accelerate.utils import gather_object, send_to_device
 from torch import Tensor
@@ -21,7 +19,7 @@ from sweeper.integrations import step
 from sweeper.integrations.backbone import Backbone
 from sweeper.integrations.batches import NotUnderstood, collated_like, reads_padding, shortened
 from sweeper.integrations.sandbox import Outcome, restoring
-from sweeper.worker.randomness import coarse_dropout
+from sweeper.worker.randomness import coarse_dropout, generator_states
 from sweeper.workloads.applied import AppliedSetup
 
 Problem = Callable[[list[str]], str | None]  # what is wrong with running these option groups, if anything
@@ -119,9 +117,9 @@ class StartupCheck:
 
     def _measure_own_step(self) -> None:
         def own() -> Tensor:
-            before = _generators()
+            before = generator_states(self.trainer.args.device)
             loss = self._own()
-            self.drew_random_numbers = _generators() != before
+            self.drew_random_numbers = generator_states(self.trainer.args.device) != before
             self.found.metrics = set(getattr(self.trainer, "_metrics", {}).get("train", ()))
             return loss
 
@@ -187,11 +185,6 @@ def _copied(value: Any) -> Any:
     if type(value) is list:
         return list(map(_copied, value))
     return value.clone() if type(value) is Tensor else copy(value) if type(value) in (set, deque) else value
-
-
-def _generators() -> str:
-    gpu = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else None
-    return repr((torch.get_rng_state().tolist(), gpu, random.getstate(), np.random.get_state()))
 
 
 def _size(batch: Any) -> int:

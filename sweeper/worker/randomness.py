@@ -70,13 +70,13 @@ class _Pass:
         device = training.applied.device
         training.discard()
         torch.manual_seed(seed)
-        start = _generator_states(device)
+        start = generator_states(device)
         loss = training.applied.loss([example], example.labels, detailed=True)
-        middle = _generator_states(device)
+        middle = generator_states(device)
         if loss.share.requires_grad:
             with backward_on_this_thread():
                 loss.share.backward()
-        end = _generator_states(device)
+        end = generator_states(device)
         self.draws, self.draws_in_backward = start != end, middle != end
         self.losses = (loss.share if loss.terms is None else loss.terms).detach().cpu().double().flatten()
         weights, gradients = training.original_weights(), training.gradients()
@@ -112,10 +112,10 @@ def _drawing_module(training: Training, example: Any) -> str:
     applied, drawing, states = training.applied, [], {}
 
     def before(name: str, *_: object) -> None:
-        states[name] = _generator_states(applied.device)
+        states[name] = generator_states(applied.device)
 
     def after(name: str, module: Any, *_: object) -> None:
-        if states[name] != _generator_states(applied.device):
+        if states[name] != generator_states(applied.device):
             drawing.append(f"{type(module).__name__} '{name}'" if name else "the model")
 
     with ExitStack() as stack, torch.compiler.set_stance("force_eager"):
@@ -126,7 +126,8 @@ def _drawing_module(training: Training, example: Any) -> str:
     return next(iter(drawing), "the training step")
 
 
-def _generator_states(device: torch.device) -> tuple[object, ...]:
+def generator_states(device: torch.device) -> tuple[object, ...]:
+    """The state of each random generator that a step on this device can draw from."""
     states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
     _, numpy_key, *numpy_position = np.random.get_state()
     return *(state.numpy().tobytes() for state in states), bytes(numpy_key), numpy_position, random.getstate()  # type: ignore[arg-type]
