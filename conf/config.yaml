@@ -14,6 +14,7 @@ defaults:
   - batching: padded
   - compile: none
   - fusion: none
+  - graphs: none
   - parallel: none
   - trainer: loop
   - launcher: local

@@ -7,27 +7,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from sweeper.errors import BadInput
 from sweeper.integrations.batches import BOUNDARY_KEYS, NotUnderstood, sequences_in
-from sweeper.kernels.varlen import BOUNDS, Bounds, to_device
+from sweeper.kernels.varlen import BOUNDS, Bounds, placeholder_mask, to_device
+from sweeper.models import structure
+from sweeper.models.structure import foreign_hooks as foreign_hooks
 from sweeper.options.base import Change, Option
-from sweeper.workloads.causal_lm import placeholder_mask
 
 UNUSED_KEYS = {"num_items_in_batch", "length", *BOUNDARY_KEYS}  # a backbone is handed them, and needs none of them
-
-
-def backbone_of(model: Any) -> Any:
-    return model.get_decoder() if hasattr(model, "get_decoder") else model
-
-
-def foreign_hooks(model: nn.Module) -> set[int]:
-    """The ids of the forward hooks in a model, less transformers' own, which work on any batch."""
-    tables = (table for module in model.modules() for table in (module._forward_hooks, module._forward_pre_hooks))
-    hooks = (item for table in tables if table for item in table.items())
-    return {key for key, hook in hooks if not getattr(hook, "__module__", "").startswith("transformers.")}
 
 
 @dataclass
@@ -38,7 +28,7 @@ class Backbone(Option):
     keep_padding: bool = False  # the trainer sets it for a batch whose loss reads the padding
 
     def install(self, target: Any, change: Change) -> None:
-        backbone = backbone_of(target.model)
+        backbone = structure.backbone(target.model)
         forward = partial(self._forward, target, backbone, foreign_hooks(backbone), backbone.forward)
         backbone.forward = update_wrapper(forward, backbone.forward, updated=())
 

@@ -11,11 +11,10 @@ from transformers import PreTrainedModel
 
 from sweeper.config import Check, DeviceKind, Machine, ModelFacts, Workload
 from sweeper.errors import Unsupported
-from sweeper.integrations.backbone import backbone_of
 from sweeper.integrations.sandbox import Outcome, in_fp32, restoring
 from sweeper.kernels.varlen import CUDNN_SHORTEST
 from sweeper.models.edits import own_objects
-from sweeper.models.structure import checkpoints_itself, decoder_layers, expert_blocks
+from sweeper.models.structure import backbone, checkpoints_itself, decoder_layers, expert_blocks
 from sweeper.models.trace import PROBE_TOKENS
 from sweeper.options.base import Change, Context, Depth, Option, Target
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
@@ -27,7 +26,8 @@ from sweeper.workloads.causal_lm import CausalLM, collate
 from sweeper.workloads.model import facts_of
 from sweeper.workloads.task import Task
 
-NOT_COMPARED = ("precision", "compile", "deterministic")  # in fp32 they would do nothing, or compile all over again
+# In fp32 they would do nothing, or compile or capture all over again. Graphs compare their own replays.
+NOT_COMPARED = ("precision", "compile", "graphs", "deterministic")
 
 
 class LoadedModel(CausalLM):
@@ -47,7 +47,7 @@ class LoadedModel(CausalLM):
 def forward_examples(target: Target, lengths: list[int]) -> None:
     """Run the backbone on made-up examples of these lengths."""
     examples = [Example.all_labelled(np.arange(length) % PROBE_TOKENS) for length in lengths]
-    backbone_of(target.model)(**collate(examples, target).inputs, use_cache=False)
+    backbone(target.model)(**collate(examples, target).inputs, use_cache=False)
 
 
 def unwrapped(model: Any) -> Any:
@@ -130,10 +130,12 @@ def kernel_fault(applied: AppliedSetup, longest: int) -> str | None:
     """Compare the kernels that have no fp32 form with their reference implementations, as a cell does."""
     if applied.device.type != "cuda" or not (applied.attends_by_bounds or applied.setup.kernels.fla):
         return None
-    applied.checks.recording = True
-    with restoring([]), torch.no_grad(), applied.autocast():
-        forward_examples(applied, [min(longest, length) for length in (CUDNN_SHORTEST + 53, 149)])
-    applied.checks.recording = False
+    lengths = [min(longest, length) for length in (CUDNN_SHORTEST + 53, 149)]
+    with restoring([]), applied.autocast():
+        with torch.no_grad(), applied.checks.record():
+            forward_examples(applied, lengths)
+        if applied.replays:  # the first capture raises if the model cannot be replayed
+            forward_examples(applied, lengths[1:])
     applied.checks.compare()
     errors, applied.checks.errors = applied.checks.errors, {}
     wrong = (f"{name} is off by {error:.2g}" for name, error in errors.items() if error > Check.stand_in_tolerance)

@@ -1,15 +1,17 @@
 """Our step in place of a trainer's: its examples, split the winner's way, on a token-mean cross entropy."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from sweeper.integrations.batches import NotUnderstood, examples_in
 from sweeper.integrations.model import unwrapped
+from sweeper.kernels import cross_entropy
 from sweeper.records import Example
 from sweeper.workloads.applied import AppliedSetup, backward_on_this_thread
 
@@ -68,14 +70,29 @@ def run(trainer: Any, applied: AppliedSetup, examples: list[Example], divisor: A
     """
     ranks = trainer.accelerator.num_processes if trainer.args.average_tokens_across_devices else 1
     total = torch.zeros((), device=applied.device)
-    for batch in applied.split(examples):
-        applied.on_logits = metrics and metrics.observe
+    for batch in _fullest_first(applied, applied.split(examples)):
+        applied.on_logits = metrics and partial(metrics.observe, applied.token_metrics or cross_entropy.token_metrics)
         share = applied.loss(batch, float(divisor) / ranks).share  # type: ignore[arg-type]
         applied.on_logits = None  # a recomputed chunk is not seen twice
         with backward_on_this_thread():
             trainer.accelerator.backward(share)
         total += share.detach()
     return total
+
+
+def _fullest_first(applied: AppliedSetup, batches: list[list[Example]]) -> list[list[Example]]:
+    """In the first step that exceeds the budget, top a micro-batch up to it with unlabelled tokens, and start there.
+
+    A later step is sure to come close to the budget, and each new largest micro-batch empties the allocator's cache.
+    """
+    lightest, *others = sorted(batches, key=applied.tokens)
+    gap = applied.budget - applied.tokens(lightest)
+    if not (others and applied.setup.packed and applied.device.type == "cuda") or gap <= 0 or applied.topped_up:
+        return batches
+    applied.topped_up, ids = True, lightest[0].ids
+    fillers = [ids[: gap - start] for start in range(0, gap, len(ids))]
+    full = [*lightest, *(Example(each, np.zeros(len(each), np.bool_)) for each in fillers)]
+    return [sorted(full, key=len, reverse=True), *others]
 
 
 def average_gradients(model: torch.nn.Module) -> None:
@@ -99,12 +116,9 @@ class TokenMetrics:
         self.sums: list[Tensor] = []  # per chunk of logits: entropy, correct predictions, and labels
 
     @torch.no_grad()
-    def observe(self, logits: Tensor, targets: Tensor) -> None:
-        with torch.autocast(logits.device.type, enabled=False):  # which would make a copy in fp32
-            log_probs = F.log_softmax(logits, -1)
-            entropy = -log_probs.exp().mul_(log_probs).sum(dtype=torch.float32)
-        correct = (logits.argmax(-1) == targets).sum()
-        self.sums.append(torch.stack([entropy, correct, entropy.new_full((), len(targets))]))
+    def observe(self, token_metrics: Callable[..., tuple[Tensor, Tensor]], logits: Tensor, targets: Tensor) -> None:
+        entropy, correct = token_metrics(logits, targets)
+        self.sums.append(torch.stack([entropy, correct, torch.ones_like(entropy)]).sum(1))
 
     def flush(self) -> None:
         """Add what has been seen to the trainer's own metrics. All ranks call it together."""

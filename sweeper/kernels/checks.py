@@ -1,6 +1,7 @@
 """Checking kernels that have no fp32 form, and so cannot run in a twin, against their reference implementations."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
@@ -20,6 +21,14 @@ class KernelChecks:
         if self.recording and name not in self._calls:
             self._calls[name] = kernel, plain, [tensor.detach().clone() for tensor in inputs]
         return kernel(*inputs)
+
+    @contextmanager
+    def record(self, on: bool = True) -> Iterator[None]:
+        before, self.recording = self.recording, on
+        try:
+            yield
+        finally:
+            self.recording = before
 
     def run_autotuned(self, name: str, kernel: Kernel, plain: Kernel, *inputs: torch.Tensor) -> torch.Tensor:
         """Like `run`, but the short probe takes the plain form, since the kernel is tuned once, on its first input."""
@@ -41,7 +50,8 @@ def relative_error(kernel: Kernel, plain: Kernel, inputs: Sequence[torch.Tensor]
 
 def _outcome(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    output = kernel(*leaves)
+    with torch.random.fork_rng([leaves[0].device] if leaves[0].is_cuda else []):  # so that both draw the same numbers
+        output = kernel(*leaves)
     generator = torch.Generator(output.device).manual_seed(0)
     upstream = torch.randn(output.shape, generator=generator, device=output.device).bfloat16().to(output.dtype)
     return [output.detach(), *torch.autograd.grad(output, leaves, upstream)]

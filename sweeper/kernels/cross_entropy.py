@@ -16,6 +16,14 @@ def plain(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), targets, reduction="none")
 
 
+def token_metrics(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's entropy, and whether its likeliest token is the target."""
+    with torch.autocast(logits.device.type, enabled=False):  # which would make a copy in fp32
+        log_probs = F.log_softmax(logits, -1)
+        entropy = -log_probs.exp().mul_(log_probs).sum(-1, dtype=torch.float32)
+    return entropy, (logits.argmax(-1) == targets).float()
+
+
 def chunked(head: Head, hidden: Tensor, targets: Tensor, chunk: int, cross_entropy: CrossEntropy = plain) -> Tensor:
     """Per-token losses. Each chunk's logits are recomputed in the backward pass."""
 

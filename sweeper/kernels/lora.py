@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,37 +12,81 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def plain(x: Tensor, scale: float, *tensors: Tensor) -> tuple[Tensor, ...]:
-    layers = zip(*(tensors[index::4] for index in range(4)), strict=True)
-    return tuple(F.linear(x, weight, bias) + scale * x @ down.T @ up.T for weight, bias, down, up in layers)
+@dataclass
+class Projection:
+    """The adapters' A matrices on an input, after dropout. Each adapter drops other elements of it, as in PEFT.
+
+    `down` is the matrices, one below the other. The caller multiplies by `scale`.
+    """
+
+    lora_scale: float
+    rate: float = 0.0
+
+    @property
+    def scale(self) -> float:
+        return self.lora_scale / (1 - self.rate)
+
+    def draw(self, x: Tensor, adapters: int) -> Tensor | None:
+        """The random numbers that decide which elements are kept."""
+        return x.new_empty((adapters, *x.shape), dtype=torch.bool).bernoulli_(1 - self.rate) if self.rate else None
+
+    def masks(self, x: Tensor, drawn: Tensor) -> Tensor:
+        return drawn
+
+    def forward(self, x: Tensor, down: Tensor, drawn: Tensor | None) -> Tensor:
+        if drawn is None:
+            return F.linear(x, down)
+        return _joined([F.linear(x * mask, own) for mask, own in zip(drawn, down.chunk(len(drawn)), strict=True)], 1)
+
+    def backward(self, x: Tensor, down: Tensor, drawn: Tensor | None, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of `x` and of `down`."""
+        if drawn is None:
+            return upstream @ down, upstream.T @ x
+        to_x, to_downs = torch.zeros_like(x), []
+        for mask, own, own_upstream in zip(drawn, down.chunk(len(drawn)), upstream.chunk(len(drawn), 1), strict=True):
+            to_x.addcmul_(own_upstream @ own, mask)
+            to_downs.append(own_upstream.T @ (x * mask))
+        return to_x, _joined(to_downs, 0)
+
+
+def plain(x: Tensor, projection: Projection, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Under the same seed, it draws the same masks as `Fused`."""
+    layers = list(zip(*(tensors[index::4] for index in range(4)), strict=True))
+    drawn = projection.draw(x, len(layers))
+    inputs = [x] * len(layers) if drawn is None else x * projection.masks(x, drawn)
+    return tuple(
+        F.linear(x, weight, bias) + projection.scale * kept @ down.T @ up.T
+        for kept, (weight, bias, down, up) in zip(inputs, layers, strict=True)
+    )
 
 
 class Fused(torch.autograd.Function):
     """Writes the LoRA matmul first, and accumulates the frozen matmul onto it, which makes the addition free."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: float, *tensors: Tensor) -> Any:
+    def forward(ctx: Any, x: Tensor, projection: Projection, *tensors: Tensor) -> Any:
         weights, biases, downs, ups = (tensors[index::4] for index in range(4))
-        ctx.scale, ctx.ranks = scale, [down.shape[0] for down in downs]
-        down, ups = _joined(downs, dim=0).to(x.dtype), tuple(up.to(x.dtype) for up in ups)
-        low = F.linear(x, down).mul_(scale)
-        ctx.save_for_backward(x, down, low, *weights, *ups)
-        layers = zip(low.split_with_sizes(ctx.ranks, 1), ups, biases, weights, strict=True)
+        down, ups = _joined(downs, 0).to(x.dtype), tuple(up.to(x.dtype) for up in ups)
+        drawn = projection.draw(x, len(downs))
+        low = projection.forward(x, down, drawn).mul_(projection.scale)
+        ctx.projection = projection
+        ctx.save_for_backward(x, down, drawn, low, *weights, *ups)
+        layers = zip(low.chunk(len(ups), 1), ups, biases, weights, strict=True)
         return tuple(F.linear(own_low, up, bias).addmm_(x, weight.T) for own_low, up, bias, weight in layers)
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
-        x, down, low, *matrices = ctx.saved_tensors
-        weights, ups = matrices[: len(upstreams)], matrices[len(upstreams) :]
-        to_low = _joined(list(map(torch.mm, upstreams, ups)), dim=1).mul_(ctx.scale)
-        to_x = to_low @ down if ctx.needs_input_grad[0] else None
-        to_downs, lows = (to_low.T @ x).split_with_sizes(ctx.ranks), low.split_with_sizes(ctx.ranks, 1)
+        x, down, drawn, low, *matrices = ctx.saved_tensors
+        count = len(upstreams)
+        to_low = _joined(list(map(torch.mm, upstreams, matrices[count:])), 1).mul_(ctx.projection.scale)
+        to_x, to_down = ctx.projection.backward(x, down, drawn, to_low)
         to_tensors: list[Tensor | None] = []
-        for upstream, weight, to_down, own_low in zip(upstreams, weights, to_downs, lows, strict=True):
-            if to_x is not None:
+        layers = zip(upstreams, matrices[:count], to_down.chunk(count), low.chunk(count, 1), strict=True)
+        for upstream, weight, own_to_down, own_low in layers:
+            if ctx.needs_input_grad[0]:
                 to_x.addmm_(upstream, weight)
-            to_tensors += [None, None, to_down, upstream.T @ own_low]
-        return to_x, None, *to_tensors
+            to_tensors += [None, None, own_to_down, upstream.T @ own_low]
+        return to_x if ctx.needs_input_grad[0] else None, None, *to_tensors
 
 
 def _joined(tensors: Sequence[Tensor], dim: int) -> Tensor:

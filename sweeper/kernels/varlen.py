@@ -21,6 +21,7 @@ aten = torch.ops.aten
 # gradients in torch 2.11) and spends 60 ms planning each new length. So it gets only long ones, in rounded lengths.
 CUDNN_SHORTEST = 2048
 CUDNN_STEP = 512
+CAUSAL_MASK = 1  # the memory-efficient kernel's number for it
 IGNORE_ROW = 1e9  # as a log-sum-exp, it makes every probability of its row zero
 
 
@@ -44,6 +45,29 @@ class Bounds:
     def offsets(self) -> torch.Tensor:
         """`starts` on the device: what other libraries call cu_seqlens."""
         return to_device(self.host_offsets.numpy(), self.device)
+
+    @cached_property
+    def longest(self) -> int:
+        return max(self.lengths)
+
+
+class DeviceBounds(Bounds):
+    """Bounds that only the device knows, as in a CUDA graph. No sequence exceeds `longest`, and some may be empty."""
+
+    def __init__(self, offsets: Tensor, longest: int) -> None:
+        self.offsets, self.longest, self.device = offsets, longest, offsets.device
+
+    @property
+    def lengths(self) -> list[int]:  # type: ignore[override]
+        raise Unsupported("the model reads its examples' lengths on the host, and a graph would keep the first batch's")
+
+
+def placeholder_mask(tokens: int, device: torch.device) -> Tensor:
+    """A 4-D mask of one byte, for attention that goes by bounds and reads no mask.
+
+    transformers passes a 4-D mask on unread. Any other it would inspect, which synchronises with the GPU, or expand.
+    """
+    return torch.ones((), dtype=torch.bool, device=device).expand(1, 1, tokens, tokens)
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> torch.Tensor:
@@ -82,6 +106,16 @@ def flash(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     window = {"window_size_left": call.window - 1, "window_size_right": 0} if call.window else {}
     arguments = *_extent(call.bounds), call.dropout, True, False
     return aten._flash_attention_forward(query, key, value, *arguments, scale=call.scale, **window)[0]
+
+
+def efficient(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """torch's memory-efficient kernel, which takes fp32 and, unlike `plain`, needs no lengths on the host."""
+    if call.cap:
+        raise Unsupported("memory-efficient attention has no soft cap on its scores")
+    groups = query.shape[1] // key.shape[1]
+    parts = (part[None] for part in (query, key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)))
+    arguments = *parts, None, *_extent(call.bounds), call.dropout, CAUSAL_MASK, True
+    return aten._efficient_attention_forward(*arguments, scale=call.scale, window_size=call.window)[0][0]
 
 
 def flash_package(package: str, call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -198,7 +232,7 @@ def _rounded(tensor: Tensor, start: int, end: int) -> Tensor:
 
 
 def _extent(bounds: Bounds) -> tuple[Tensor, Tensor, int, int]:
-    return bounds.offsets, bounds.offsets, max(bounds.lengths), max(bounds.lengths)
+    return bounds.offsets, bounds.offsets, bounds.longest, bounds.longest
 
 
 def _heads_first(tensor: Tensor) -> Tensor:

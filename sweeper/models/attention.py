@@ -14,7 +14,7 @@ from transformers.masking_utils import sdpa_mask
 from sweeper.errors import Unsupported
 from sweeper.kernels import varlen
 from sweeper.kernels.checks import Kernel, KernelChecks
-from sweeper.kernels.varlen import BOUNDS, Bounds
+from sweeper.kernels.varlen import BOUNDS, Bounds, DeviceBounds
 from sweeper.models.masks import Windows
 
 IMPLEMENTATION = "sweeper_sdpa"  # our entry in transformers' registry; only a model that is set to it is affected
@@ -38,27 +38,30 @@ class Varlen:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # or each new set of lengths would compile again
     def attend(self, module: Any, bounds: Bounds, heads: list[Tensor], options: dict[str, Any]) -> Tensor:
-        rows, _, length, size = heads[0].shape
+        """`heads` are the query, key and value. They and the output are (tokens, heads, head size)."""
+        size = heads[0].shape[2]
         # Only a module that a patch has brought is unknown.
         window, cap = self.windows.get(module, options.get("sliding_window")), options.get("softcap")
         call = varlen.Call(bounds, options.get("scaling") or size**-0.5, window, cap, options.get("dropout") or 0.0)
         if options.get("s_aux") is not None or options.get("position_bias") is not None:
             raise Unsupported(f"{self.backend} takes no attention sinks or biases here; try attention=eager")
-        flat = [part.transpose(1, 2).flatten(0, 1).to(self.dtype) for part in heads]
+        flat = [part.to(self.dtype) for part in heads]
+        if self.dtype is torch.float32 and isinstance(bounds, DeviceBounds):
+            return varlen.efficient(call, *flat)
         if self.backend not in KERNELS or self.dtype is torch.float32:
             self.calls["sdpa, one sequence at a time"] += 1
-            return varlen.plain(call, *flat).unflatten(0, (rows, length))
+            return varlen.plain(call, *flat)
         self.calls[self.backend] += 1
         self.cudnn_sequences += varlen.count_for_cudnn(call) if self.backend == "cudnn" else 0
         name = f"{self.backend} attention" + (f" in a window of {window}" if window else "")
-        output = self.checks.run(name, partial(KERNELS[self.backend], call), partial(varlen.plain, call), *flat)
-        return output.unflatten(0, (rows, length))
+        return self.checks.run(name, partial(KERNELS[self.backend], call), partial(varlen.plain, call), *flat)
 
 
 def _forward(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any = None, **kwargs: Any) -> Any:
     """Variable-length attention for a batch that brings its bounds, and transformers' sdpa for any other."""
     if VARLEN in kwargs:
-        return kwargs[VARLEN].attend(module, kwargs[BOUNDS], [query, key, value], kwargs), None
+        heads = [part.transpose(1, 2).flatten(0, 1) for part in (query, key, value)]
+        return kwargs[VARLEN].attend(module, kwargs[BOUNDS], heads, kwargs).unflatten(0, (len(query), -1)), None
     mask = kwargs.pop("attention_mask", mask)
     return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
 

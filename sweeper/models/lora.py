@@ -4,13 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from sweeper.kernels.lora import Fused
+from sweeper.kernels.lora import Fused, Projection
+from sweeper.models.structure import has_hooks
 
 
 def drop_input_casts(model: nn.Module) -> int:
@@ -31,18 +32,30 @@ def plain_layers(model: nn.Module) -> list[Any]:
     return [layer for layer in layers if not layer.lora_variant and not any(layer.lora_bias.values())]
 
 
-def fuse(layer: Any, in_place: bool) -> None:
+def fuse(layer: Any, in_place: bool, projection: type[Projection] = Projection) -> None:
     base = layer.base_layer
     stock = isinstance(base, nn.Linear) and type(base).forward is nn.Linear.forward
-    undropped = all(isinstance(dropout, nn.Identity) for dropout in layer.lora_dropout.values())
     layer.__class__ = FusedLinear
-    layer.in_place, layer.siblings = in_place and stock and undropped, None
+    layer.in_place, layer.projection, layer.siblings = in_place and stock, projection, None
+
+
+def dropout_settings(model: nn.Module) -> set[tuple[int, float]]:
+    """The ranks and rates of the adapters that have dropout."""
+    layers = [each for each in model.modules() if isinstance(each, FusedLinear)]
+    rates = ((layer.r[name], getattr(each, "p", 0)) for layer in layers for name, each in layer.lora_dropout.items())
+    return {(rank, rate) for rank, rate in rates if 0 < rate < 1}
+
+
+def sole_adapter(layer: Any) -> str | None:
+    """The name of the one active, unmerged adapter; in any other state PEFT's own forward runs."""
+    names = layer.active_adapters
+    plain = len(names) == 1 and names[0] in layer.scaling and not (layer.disable_adapters or layer.merged)
+    return names[0] if plain and not layer.lora_variant and not layer.lora_bias[names[0]] else None
 
 
 def _is_bare(module: nn.Module) -> bool:
     """Whether bypassing this module's call would skip nothing, such as a hook or a user's patch."""
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return not hooks and "forward" not in vars(module)
+    return not has_hooks(module) and "forward" not in vars(module)
 
 
 @contextmanager
@@ -70,40 +83,61 @@ def finding_siblings(model: nn.Module, proofs: list[str]) -> Iterator[None]:
         proofs.append(f"fusion: {len(groups)} groups of LoRA layers share an input, and their LoRA matmuls on it")
 
 
+class Operands(NamedTuple):
+    """What `kernels.lora` takes of one or more layers."""
+
+    projection: Projection
+    rank: int
+    tensors: list[Any]
+
+    def rows(self, x: Tensor) -> Tensor:
+        return x.reshape(-1, x.shape[-1]).to(self.tensors[0].dtype).contiguous()
+
+    def outputs(self, x: Tensor) -> list[Tensor]:
+        outputs = Fused.apply(self.rows(x), self.projection, *self.tensors)
+        return [output.view(*x.shape[:-1], output.shape[1]) for output in outputs]
+
+
+def joint_operands(layers: list[Any], x: Tensor) -> Operands | None:
+    """The operands of all these layers, if each can add in place, at one rank, scale and dropout rate."""
+    first, *others = parts = [layer.operands(x) if isinstance(layer, FusedLinear) else None for layer in layers]
+    if not (first and all(other and other[:2] == first[:2] for other in others)):
+        return None
+    return first._replace(tensors=[tensor for part in filter(None, parts) for tensor in part.tensors])
+
+
 class FusedLinear(lora.Linear):
     in_place: bool
+    projection: type[Projection]
     siblings: "_Siblings | None"
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if args or kwargs or not (name := self.sole_adapter()):
+        if args or kwargs or not (name := sole_adapter(self)):
             return super().forward(x, *args, **kwargs)
-        if self.siblings and (output := self.siblings.collect(self, x)) is not None:
+        if self.siblings and (output := self.siblings.output(self, x)) is not None:
             return output
-        if not self.can_add_in_place(name, x):
-            frozen, down = self.base_layer(x), self.lora_A[name]
-            low = down(self.lora_dropout[name](_cast_unless_autocast(x, down.weight.dtype)))
-            return (frozen + self.lora_B[name](low * self.scaling[name])).to(frozen.dtype)
-        # Without autograd, nothing would notice if the input changed in place between two siblings.
-        leads = self.siblings and self.siblings.layers[0] is self and torch.is_grad_enabled()
-        output = self.siblings.compute(x, name) if self.siblings and leads else None
-        return _outputs([self], x, name)[0] if output is None else output
+        if operands := self.operands(x):
+            return operands.outputs(x)[0]
+        frozen, down = self.base_layer(x), self.lora_A[name]
+        low = down(self.lora_dropout[name](_cast_unless_autocast(x, down.weight.dtype)))
+        return (frozen + self.lora_B[name](low * self.scaling[name])).to(frozen.dtype)
 
-    def sole_adapter(self) -> str | None:
-        """The name of the one active, unmerged adapter; in any other state PEFT's own forward runs."""
-        names = self.active_adapters
-        plain = len(names) == 1 and names[0] in self.scaling and not (self.disable_adapters or self.merged)
-        return names[0] if plain and not self.lora_variant and not self.lora_bias[names[0]] else None
-
-    def can_add_in_place(self, name: str, x: Tensor) -> bool:
-        """Asked at every call, since training may unfreeze a weight or add a hook at any time."""
-        if not self.in_place:
-            return False
-        base, device = self.base_layer, x.device.type
-        if torch.is_autocast_enabled(device) and base.weight.dtype != torch.get_autocast_dtype(device):
-            return False
-        frozen = not any(weight is not None and weight.requires_grad for weight in base._parameters.values())
-        undropped = isinstance(self.lora_dropout[name], nn.Identity)
-        return frozen and undropped and all(map(_is_bare, (base, self.lora_A[name], self.lora_B[name])))
+    def operands(self, x: Tensor) -> Operands | None:
+        """None if it cannot add in place now. Asked at every call: training may unfreeze a weight, or add a hook."""
+        if not (self.in_place and (name := sole_adapter(self))):
+            return None
+        children, device = self._modules, x.device.type  # nn.Module's own lookup of a child is ten times as slow
+        base, dropout = children["base_layer"], children["lora_dropout"][name]
+        down, up = children["lora_A"][name], children["lora_B"][name]
+        if type(dropout) not in (nn.Identity, nn.Dropout) or not all(map(_is_bare, (base, dropout, down, up))):
+            return None
+        rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
+        if rate == 1 or any(weight is not None and weight.requires_grad for weight in base._parameters.values()):
+            return None
+        tensors = [base.weight, base.bias, down.weight, up.weight]
+        if torch.is_autocast_enabled(device) and tensors[0].dtype != torch.get_autocast_dtype(device):
+            return None
+        return Operands(self.projection(self.scaling[name], rate), tensors[2].shape[0], tensors)
 
 
 class _Siblings:
@@ -113,26 +147,9 @@ class _Siblings:
         self.layers = layers
         self.waiting: dict[FusedLinear, tuple[Tensor, Tensor]] = {}  # an input, and the layer's output for it
 
-    def compute(self, x: Tensor, name: str) -> Tensor | None:
-        """Compute for all and return the first layer's output, if all are in the same state."""
-        first, *others = self.layers
-        alike = (each.sole_adapter() == name and each.scaling[name] == first.scaling[name] for each in others)
-        if not (all(alike) and all(each.can_add_in_place(name, x) for each in others)):
-            return None
-        own, *outputs = _outputs(self.layers, x, name)
-        self.waiting = {each: (x, output) for each, output in zip(others, outputs, strict=True)}
-        return own
-
-    def collect(self, layer: FusedLinear, x: Tensor) -> Tensor | None:
+    def output(self, layer: FusedLinear, x: Tensor) -> Tensor | None:
+        # Without autograd, nothing would notice if the input changed in place between two siblings.
+        if layer is self.layers[0] and torch.is_grad_enabled() and (operands := joint_operands(self.layers, x)):
+            self.waiting = {each: (x, output) for each, output in zip(self.layers, operands.outputs(x), strict=True)}
         given, output = self.waiting.pop(layer, (None, None))
         return output if given is x else None
-
-
-def _outputs(layers: list[FusedLinear], x: Tensor, name: str) -> list[Tensor]:
-    tensors = []
-    for layer in layers:
-        base = layer.base_layer
-        tensors += [base.weight, base.bias, layer.lora_A[name].weight, layer.lora_B[name].weight]
-    rows = x.reshape(-1, x.shape[-1]).to(tensors[0].dtype)
-    outputs = Fused.apply(rows, layers[0].scaling[name], *tensors)
-    return [output.view(*x.shape[:-1], output.shape[1]) for output in outputs]

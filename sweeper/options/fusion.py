@@ -1,9 +1,12 @@
-"""fusion: the loss, the LoRA layers and the optimizer step, each in fewer passes over memory."""
+"""fusion: the loss, the LoRA layers, the optimizer step and the layers' parts, in fewer passes over memory."""
 
+from collections import Counter
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from functools import partial
+from typing import Any
 
+from sweeper.config import Check
 from sweeper.errors import Unsupported
 from sweeper.options.base import Change, Context, Depth, Destination, Export, Option, Target
 from sweeper.options.compile import Compiled
@@ -20,10 +23,11 @@ class Fusion(Option):
     loss: bool = False
     optimizer: bool = False
     lora: LoraPath = LoraPath.peft
+    triton: bool = False  # our own kernels: in the layers' parts that they fit, and in the fused loss and LoRA
 
     @property
     def of_loss_or_lora(self) -> bool:
-        return self.loss or self.lora is not LoraPath.peft
+        return self.loss or self.triton or self.lora is not LoraPath.peft
 
     @property
     def active(self) -> bool:
@@ -39,6 +43,12 @@ class Fusion(Option):
             context.require_own_loop("fused loss or LoRA")
         if self.optimizer:
             context.require_autograd("the fused optimizer")
+        if self.triton:
+            context.require_gpu("fusion=triton", "triton")
+            if context.setup.compiled or context.setup.checkpointing.name == "selective":
+                raise Unsupported("neither compile nor selective checkpointing can see into our Triton kernels")
+            if context.setup.deterministic:
+                raise Unsupported("our Triton kernels sum LoRA's gradients in no fixed order; try fusion=all")
 
     def export(self, to: Destination) -> Export:
         # axolotl turns its own LoRA kernels on unless told not to, and no cell has checked those.
@@ -52,6 +62,8 @@ class Fusion(Option):
         target.fused_optimizer = self.optimizer
         if self.lora is not LoraPath.peft:
             self._install_lora(target, change)
+        if self.triton:
+            self._install_triton(target, change)
         if self.loss and not target.fused_cross_entropy:
             target.fused_cross_entropy = Compiled(plain) if target.setup.compiled else plain
             kind = "a compiled" if target.setup.compiled else "torch's"
@@ -61,7 +73,7 @@ class Fusion(Option):
         from sweeper.models import lora
 
         layers, uncast = lora.plain_layers(target.model), lora.drop_input_casts(target.model)
-        if not (layers or self.loss or self.optimizer):
+        if not (layers or self.loss or self.optimizer or self.triton):
             raise Unsupported("the model has no plain LoRA layer to act on")
         if self.lora is LoraPath.uncast:
             change.proofs.append(f"fusion: {uncast} LoRA layers take their input uncast")
@@ -69,7 +81,58 @@ class Fusion(Option):
         # The compiler fuses the sum itself, and selective checkpointing keeps matmul results that must not change.
         in_place = not target.setup.compiled and target.setup.checkpointing.name != "selective"
         for layer in layers:
-            lora.fuse(layer, in_place)
+            lora.fuse(layer, in_place, self._projection)
         count = sum(layer.in_place for layer in layers)
         change.proofs.append(f"fusion: {len(layers)} LoRA layers, of which {count} add in place")
         change.around_probe = partial(lora.finding_siblings, target.model, change.proofs)
+
+    @property
+    def _projection(self) -> Any:
+        if not self.triton:
+            from sweeper.kernels.lora import Projection
+
+            return Projection
+        from sweeper.kernels.triton.dropout import HashedProjection
+
+        return HashedProjection
+
+    def _install_triton(self, target: Target, change: Change) -> None:
+        import torch
+
+        from sweeper.kernels.triton import cross_entropy
+        from sweeper.models import fused_layers
+
+        devices = {weight.device for weight in target.model.parameters() if weight.is_cuda}
+        if any(device.index != torch.cuda.current_device() for device in devices):
+            raise Unsupported("Triton launches on the current GPU, and some of the model is on another")
+        calls = fused_layers.install(target.model)
+        change.prove_step = partial(_prove_calls, calls)
+        if calls:
+            change.proofs.append(f"fusion: Triton kernels for {'; '.join(calls)}")
+        if self.loss:
+            target.fused_cross_entropy, target.token_metrics = cross_entropy.per_token, cross_entropy.token_metrics
+            change.proofs.append("loss: the head's gradient is made in the forward pass, with our cross entropy")
+        elif not calls:
+            raise Unsupported("no part of this model computes as our Triton kernels do; try fusion=all")
+        if self.lora is LoraPath.fused:
+            change.proofs += _prove_dropout(target)
+
+
+def _prove_calls(calls: Counter[str]) -> list[str]:
+    return [f"fusion: {count} calls of {name}" for name, count in calls.items()]
+
+
+def _prove_dropout(target: Target) -> list[str]:
+    """Compare the kernels that draw LoRA's dropout with their plain forms, since the checked steps switch it off."""
+    from sweeper.kernels.triton import mlp
+    from sweeper.models import lora
+
+    proofs = []
+    for rank, rate in sorted(lora.dropout_settings(target.model)):
+        error = mlp.dropout_error(min(rank, mlp.LARGEST_RANK), rate, target.setup.precision.torch_dtype, target.device)
+        if error > Check.stand_in_tolerance:
+            raise Unsupported(f"under dropout, our LoRA kernels are off by {error:.2g} here; try fusion=all")
+        proofs.append(
+            f"fusion: LoRA's dropout of {rate:g} runs inside the kernels, within {error:.1g} of its plain form"
+        )
+    return proofs

@@ -11,6 +11,7 @@ from sweeper.options.checkpointing import Checkpointing
 from sweeper.options.compile import Compile
 from sweeper.options.determinism import Determinism
 from sweeper.options.fusion import Fusion
+from sweeper.options.graphs import Graphs
 from sweeper.options.kernels import Kernels, LigerKernel
 from sweeper.options.parallel import Parallel
 from sweeper.options.plugin import Knobs, Plugin
@@ -30,6 +31,7 @@ ORDER = (
     PROBE,  # one short forward pass shows that the options so far act; it must not set off a compilation
     "compile",
     "checkpointing",
+    "graphs",
     "deterministic",
     "parallel",
     "trainer",
@@ -48,6 +50,7 @@ class Setup:
     batching: Batching = field(default_factory=Batching)
     compile: Compile = field(default_factory=Compile)
     fusion: Fusion = field(default_factory=Fusion)
+    graphs: Graphs = field(default_factory=Graphs)
     parallel: Parallel = field(default_factory=Parallel)
     trainer: Trainer = field(default_factory=Trainer)
     deterministic: bool = False

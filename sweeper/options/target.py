@@ -41,6 +41,8 @@ class Target:
     fused_cross_entropy: Callable[..., Any] | None = None  # to take the head's gradient in the forward pass
     external_loss: Callable[[dict[str, Any], int], Any] | None = None  # from inputs and the step's labels
     on_logits: Callable[[Any, Any], None] | None = None  # sees each chunk of logits, with its targets
+    token_metrics: Callable[..., Any] | None = None  # a faster form of `cross_entropy.token_metrics`
+    replays: bool = False  # the backbone is replayed from CUDA graphs, so a hook inside it would switch that off
     fused_optimizer: bool = False
     sharded_optimizer: bool = False
     ddp: Any = None  # calls `loss`, and reduces the gradients
@@ -70,6 +72,8 @@ class Change:
         self.around_batch: Callable[[int], AbstractContextManager[Any]] = nullcontext  # is given the batch's tokens
         self.prove_step: Callable[[], list[str]] = list  # proofs that need a real forward and backward pass first
         self.warnings: Callable[[], list[str]] = list  # is called at the end of a cell
+        self.pooled_bytes: Callable[[], int] = int  # GPU memory that it holds, and torch does not count as allocated
+        self.release: Callable[[], object] = int  # frees that memory, until the next step needs it
         self.irreversible: str | None = None  # why it cannot be undone, if so
         self._model = target.model
         self._edits = Edits([target, *own_objects(target.model)])

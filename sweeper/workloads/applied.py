@@ -30,6 +30,7 @@ class AppliedSetup(Target):
         self.changes: dict[str, Change] = {}  # by group, in the order of application
         self.busy_tokens, self.rope_switch = 0, rope_switch(model) if self.causal_lm else None
         self.most_tokens = 0  # in any batch so far
+        self.topped_up = False  # a micro-batch has filled the whole budget
         if options:
             self.install(options)
 
@@ -71,6 +72,10 @@ class AppliedSetup(Target):
     @property
     def proofs(self) -> list[str]:
         return [proof for change in self.changes.values() for proof in change.proofs]
+
+    @property
+    def pooled_bytes(self) -> int:
+        return sum(change.pooled_bytes() for change in self.changes.values())
 
     @property
     def layers(self) -> list[torch.nn.Module]:

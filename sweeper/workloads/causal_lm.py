@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from sweeper.config import AdapterKind, Workload
 from sweeper.kernels import cross_entropy
-from sweeper.kernels.varlen import BOUNDS, Bounds, to_device
+from sweeper.kernels.varlen import BOUNDS, Bounds, placeholder_mask, to_device
 from sweeper.models.flops import step_flops
 from sweeper.models.structure import decoder_layers
 from sweeper.models.trace import PROBE_TOKENS
@@ -62,14 +62,6 @@ def real_tokens(examples: list[Example], packed: bool) -> NDArray[np.bool_]:
     """Mask of the non-padding positions in a batch."""
     lengths = np.array([len(example) for example in examples])
     return np.ones((1, lengths.sum()), dtype=np.bool_) if packed else np.arange(lengths.max()) < lengths[:, None]
-
-
-def placeholder_mask(tokens: int, device: torch.device) -> torch.Tensor:
-    """A 4-D mask of one byte, for attention that goes by bounds and reads no mask.
-
-    transformers passes a 4-D mask on unread. Any other it would inspect, which synchronises with the GPU, or expand.
-    """
-    return torch.ones((), dtype=torch.bool, device=device).expand(1, 1, tokens, tokens)
 
 
 class CausalLM(Task):

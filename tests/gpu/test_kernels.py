@@ -1,5 +1,6 @@
 """Every kernel against its plain form in fp32: the output, and the gradient of each input."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -46,14 +47,26 @@ def test_attention_across_a_bound_would_be_seen():
     assert attention_error(leaky, [700, 129]) > 10 * BF16_ERROR
 
 
+@pytest.mark.parametrize("window", [None, 100])
+def test_fp32_attention_with_bounds_on_the_device_and_empty_sequences(window):
+    def kernel(call, *qkv):
+        offsets = torch.tensor([0, 700, 829, 830, 830, 830], dtype=torch.int32, device=GPU)
+        return varlen.efficient(replace(call, bounds=varlen.DeviceBounds(offsets, 1024)), *(x.float() for x in qkv))
+
+    call = varlen.Call(varlen.Bounds([700, 129, 1], GPU), 0.11, window, None, 0.0)
+    inputs = [randn(830, heads, 64).float() for heads in (8, 2, 2)]
+    assert relative_error(partial(kernel, call), partial(varlen.plain, call), inputs) < 1e-5
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.2])
 @pytest.mark.parametrize("widths", [[384], [512, 128, 128]])
-def test_fused_lora(widths):
+def test_fused_lora(widths, rate):
     frozen = [(randn(width, 256, std=0.05), randn(width)) for width in widths]
 
     def run(function, x, *adapters):
         layers = zip(frozen, adapters[::2], adapters[1::2], strict=True)
         tensors = [tensor.to(x.dtype) for (weight, bias), down, up in layers for tensor in (weight, bias, down, up)]
-        return torch.cat(function(x, 2.0, *tensors), 1)
+        return torch.cat(function(x, lora.Projection(2.0, rate), *tensors), 1)
 
     inputs = [randn(999, 256), *(each for width in widths for each in (randn(16, 256, std=0.1), randn(width, 16)))]
     assert relative_error(partial(run, lora.Fused.apply), partial(run, lora.plain), inputs) < BF16_ERROR

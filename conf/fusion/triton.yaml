@@ -1,0 +1,4 @@
+loss: true
+optimizer: true
+lora: fused
+triton: true

@@ -1,0 +1,109 @@
+"""A function's forward and backward pass as two CUDA graphs, which autograd sees as one operation."""
+
+import gc
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+class Graph:
+    """Graphs may share a memory pool, as long as none replays while another of them is `pending`."""
+
+    def __init__(
+        self, function: Function, inputs: Sequence[Tensor], weights: Sequence[Tensor], pool: Any, scratch: Tensor
+    ) -> None:
+        """Capture `function(inputs)`, which reads the leaves `weights`. `scratch` has room for their gradients."""
+        self._inputs = [each.detach().clone().requires_grad_(each.requires_grad) for each in inputs]
+        self._forward, self._backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        self._call: Callable[[], Any] = _nothing  # the autograd node of the latest replay, until its backward pass
+        with _capturing(self._forward, pool):
+            outputs = function(self._inputs)
+        self._outputs = [each.detach() for each in outputs]
+        self._upstreams = [torch.empty_like(each) if each.requires_grad else None for each in outputs]
+        if any(each.requires_grad for each in outputs):
+            with _capturing(self._backward, pool):
+                self._capture_backward(outputs, weights, scratch)
+
+    @property
+    def pending(self) -> bool:
+        """Whether the pool holds activations that a backward pass may still ask for."""
+        return self._call() is not None
+
+    def __call__(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        """`weights` share their storage with those that were captured, and get the gradients."""
+        return _Replay.apply(self, *inputs, *weights)
+
+    def _capture_backward(self, outputs: Sequence[Tensor], weights: Sequence[Tensor], scratch: Tensor) -> None:
+        torch.rand((), device=outputs[0].device)  # torch hands the generator's state only to a graph that advances it
+        found = gradients(outputs, self._upstreams, [*self._inputs, *weights])
+        self._to_inputs, to_weights = found[: len(self._inputs)], found[len(self._inputs) :]
+        self._shapes = [None if each is None else each.shape for each in to_weights]
+        parts = [each.flatten() for each in to_weights if each is not None]
+        self._sizes = list(map(len, parts))
+        self._to_weights = scratch[: sum(self._sizes)]
+        if parts:
+            torch.cat(parts, out=self._to_weights)
+
+
+def gradients(outputs: Sequence[Tensor], upstreams: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor | None]:
+    """The gradient of each of `tensors`, or None. On this thread, since a capture covers no other."""
+    roots, given = zip(*(pair for pair in zip(outputs, upstreams, strict=True) if pair[0].requires_grad), strict=True)
+    with torch.autograd.set_multithreading_enabled(False), torch.autocast("cuda", enabled=False):
+        found = iter(torch.autograd.grad(roots, [t for t in tensors if t.requires_grad], given, allow_unused=True))
+    return [next(found) if tensor.requires_grad else None for tensor in tensors]
+
+
+class _Replay(torch.autograd.Function):
+    """Hands out copies only, since the next replay overwrites the graph's own tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, graph: Graph, *tensors: Tensor) -> tuple[Tensor, ...]:
+        for static, given in zip(graph._inputs, tensors, strict=False):
+            static.copy_(given)
+        ctx.graph, ctx.random_state, graph._call = graph, torch.cuda.get_rng_state(), weakref.ref(ctx)
+        graph._forward.replay()
+        outputs = tuple(each.clone() for each in graph._outputs)
+        ctx.mark_non_differentiable(*(each for each, to in zip(outputs, graph._upstreams, strict=True) if to is None))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
+        graph = ctx.graph
+        if graph._call() is not ctx:
+            raise RuntimeError("graphs=cuda allows one backward pass for each forward pass, even with retain_graph.")
+        graph._call = _nothing
+        for static, given in zip(graph._upstreams, upstreams, strict=True):
+            if static is not None:
+                static.copy_(given)
+        random_state = torch.cuda.get_rng_state()
+        torch.cuda.set_rng_state(ctx.random_state)  # so that recomputed layers draw the forward pass's dropout masks
+        graph._backward.replay()
+        torch.cuda.set_rng_state(random_state)
+        parts = iter(graph._to_weights.clone().split_with_sizes(graph._sizes))
+        to_weights = (None if shape is None else next(parts).view(shape) for shape in graph._shapes)
+        return None, *(None if each is None else each.clone() for each in graph._to_inputs), *to_weights
+
+
+def _nothing() -> None:
+    return None
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()  # freeing an old graph would invalidate the capture
+    torch._C._cuda_clearCublasWorkspaces()  # so that this graph's workspace lies in its own pool, and no other's does
+    try:
+        # A data loader's or NCCL's threads may call CUDA meanwhile.
+        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+            yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+        if collecting:
+            gc.enable()

@@ -1,0 +1,271 @@
+"""Replaying a backbone from CUDA graphs, one for each state of the model and each bucket of packed tokens.
+
+A row is filled up to its bucket with one more sequence, whose outputs are dropped.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import update_wrapper
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from sweeper.errors import Unsupported
+from sweeper.kernels.checks import KernelChecks
+from sweeper.kernels.graph import Graph
+from sweeper.kernels.varlen import BOUNDS, DeviceBounds, placeholder_mask, to_device
+from sweeper.models.attention import VARLEN
+from sweeper.models.replay_check import require_replayable
+from sweeper.models.state import State
+from sweeper.models.structure import foreign_hooks
+
+MOST_CAPTURES = 256
+SMALLEST_BUCKET, BUCKETS_PER_DOUBLING = 128, 8
+HEADROOM = 1.25  # a pool is made for rows this much larger than any so far, within the token budget
+
+
+def bucket(tokens: int) -> int:
+    """The size that a row is filled up to: by at most an eighth, or 127 tokens."""
+    step = max(SMALLEST_BUCKET, _power_of_two(tokens) // (2 * BUCKETS_PER_DOUBLING))
+    return tokens + -tokens % step
+
+
+def _power_of_two(number: int) -> int:
+    """The least that is not below this number."""
+    return 1 << (number - 1).bit_length()
+
+
+@dataclass
+class Row:
+    """The keywords of a forward pass over one packed row."""
+
+    lengths: list[int]
+    per_token: dict[str, Tensor]
+    constants: dict[str, Any]
+
+    @classmethod
+    def of(cls, keywords: dict[str, Any]) -> "Row":
+        row = cls(keywords[BOUNDS].lengths, {}, {})
+        for key in sorted(keywords.keys() - {BOUNDS, "attention_mask"}):
+            if isinstance(value := keywords[key], Tensor) and value.shape[:2] == (1, row.tokens):
+                row.per_token[key] = value
+            elif key == VARLEN or isinstance(value, bool | int | float | str | None):
+                row.constants[key] = value
+            else:
+                raise Unsupported(f"the backbone's input `{key}` is neither a constant nor one value per token")
+        return row
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.lengths)
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """All but the row's size that decides what is computed."""
+        tensors = ((key, each.shape[2:], each.dtype, each.requires_grad) for key, each in self.per_token.items())
+        autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+        return *tensors, *self.constants.items(), autocast, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+    def cut(self, tokens: int) -> "Row":
+        """Its first tokens, as two sequences."""
+        kept = {
+            key: each[:, :tokens].detach().requires_grad_(each.requires_grad) for key, each in self.per_token.items()
+        }
+        tokens = min(tokens, self.tokens)
+        return replace(self, lengths=[tokens - tokens // 3, tokens // 3], per_token=kept)
+
+    def tensors(self, size: int, sequences: int) -> list[Tensor]:
+        """The offsets of this many sequences, the filler and empty ones among them, and the filled inputs."""
+        given = list(self.per_token.values())
+        offsets = np.full(sequences + 1, size, dtype=np.int32)
+        offsets[: len(self.lengths) + 1] = np.cumsum([0, *self.lengths])
+        filled = (F.pad(each, (0, 0) * (each.ndim - 2) + (0, size - self.tokens)) for each in given)
+        return [to_device(offsets, given[0].device), *filled]
+
+
+@dataclass
+class Pass:
+    """The backbone as a function of `Row.tensors`, for rows of one kind and bucket, and within these limits."""
+
+    forward: Callable[..., Any]
+    keys: list[str]
+    constants: dict[str, Any]
+    sequences: int
+    longest: int
+    structure: Any = None  # of the backbone's output
+
+    def takes(self, row: Row) -> bool:
+        return len(row.lengths) < self.sequences and max(row.lengths) <= self.longest
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        offsets, *per_token = tensors
+        size = per_token[0].shape[1]
+        keywords = self.constants | dict(zip(self.keys, per_token, strict=True))
+        keywords |= {
+            BOUNDS: DeviceBounds(offsets, self.longest),
+            "attention_mask": placeholder_mask(size, offsets.device),
+        }
+        # A cached cast of a weight would be computed outside the graph, once.
+        with torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False):
+            outputs, self.structure = tree_flatten(self.forward(**keywords))
+        if not all(isinstance(each, Tensor) and each.shape[:2] == (1, size) for each in outputs):
+            raise Unsupported("the backbone returns more than one value per token")
+        return outputs
+
+
+@dataclass(eq=False)
+class Pool:
+    """Graphs that share their memory, and so serve one forward and backward pass at a time."""
+
+    graphs: dict[tuple[Any, ...], tuple[Pass, Graph]] = field(default_factory=dict)
+    handle: Any = field(default_factory=torch.cuda.graph_pool_handle)
+    most_tokens: int = 0  # of a graph with a backward pass
+
+    @property
+    def free(self) -> bool:
+        return not any(graph.pending for _, graph in self.graphs.values())
+
+
+class Replayer:
+    """Takes the place of a backbone's forward. Calls that bring no bounds, such as generating, pass through."""
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        budget: int,
+        checks: KernelChecks,
+        batch_of: Callable[[int], AbstractContextManager[Any]],
+    ) -> None:
+        """`batch_of` tells the other options a batch's size, on which alone they may depend."""
+        self.backbone, self.forward = backbone, backbone.forward
+        self.budget, self.checks, self.batch_of = budget, checks, batch_of
+        self.captures = self.replays = 0
+        self.causes: set[str] = set()  # of eager passes
+        self.sequences, self.longest = 1, SMALLEST_BUCKET  # the limits of new graphs, which only grow
+        self.release()
+        update_wrapper(self, self.forward, updated=())
+
+    def release(self) -> None:
+        self.pools: list[Pool] = []
+        self.states: dict[State, list[Tensor]] = {}  # with the weights that train in each
+        self.verdicts: dict[tuple[Any, ...], str | None] = {}  # by state and kind of row: why it cannot be replayed
+        self.scratch = torch.empty(0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model captures graphs of its own."""
+        return vars(self) | {"pools": [], "states": {}, "verdicts": {}, "scratch": torch.empty(0)}
+
+    def pooled_bytes(self) -> int:
+        handles = {tuple(pool.handle) for pool in self.pools}
+        segments = (each for each in torch.cuda.memory_snapshot() if tuple(each["segment_pool_id"]) in handles)
+        return sum(each["total_size"] - each["allocated_size"] for each in segments)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if args or BOUNDS not in kwargs or (self.checks.recording and not torch.is_grad_enabled()):
+            return self.forward(*args, **kwargs)
+        if self.checks.recording:  # a kernel's inputs cannot be recorded inside a graph
+            with torch.no_grad(), torch.random.fork_rng([torch.cuda.current_device()]):
+                self.forward(**kwargs)
+        try:
+            with self.checks.record(False):
+                return self._replay(Row.of(kwargs))
+        except Unsupported as error:
+            if not self.replays:
+                raise
+            if str(error) not in self.causes:
+                self.causes.add(str(error))
+                warnings.warn(f"Some passes run without CUDA graphs: {error}.", stacklevel=2)
+        return self.forward(**kwargs)
+
+    def _replay(self, row: Row) -> Any:
+        if torch._C._autograd._top_saved_tensors_default_hooks(True):
+            raise Unsupported("activations are offloaded or recomputed outside the backbone")
+        state, size = self._checked_state(row), bucket(row.tokens)
+        if not (pool := next((pool for pool in self.pools if pool.free), None)):
+            self.pools.append(pool := Pool())
+        if torch.is_grad_enabled() and size > pool.most_tokens:
+            # Smaller graphs can reuse a larger one's blocks, but not the other way round. So start again.
+            self._require_captures_left()
+            most = max(size, bucket(min(int(HEADROOM * size), self.budget)))
+            self.pools[self.pools.index(pool)] = pool = Pool(most_tokens=most)
+            self._capture(pool, state, row, most)
+        function, graph = pool.graphs.get((state, row.kind, size), (None, None))
+        if not (function and graph and function.takes(row)):
+            function, graph = self._capture(pool, state, row, size)
+        outputs = graph(row.tensors(size, function.sequences), self.states[state] if torch.is_grad_enabled() else [])
+        self.replays += 1
+        return tree_unflatten([each[:, : row.tokens] for each in outputs], function.structure)
+
+    def _capture(self, pool: Pool, state: State, row: Row, size: int) -> tuple[Pass, Graph]:
+        self._require_captures_left()
+        self.captures += 1
+        self.sequences = max(self.sequences, _power_of_two(len(row.lengths) + 1))
+        self.longest = max(self.longest, _power_of_two(max(row.lengths)))
+        longest = min(size, max(self.longest, size // BUCKETS_PER_DOUBLING))  # the filler is a sequence too
+        function = Pass(self.forward, list(row.per_token), row.constants, self.sequences, longest)
+        with self.batch_of(size), _on_new_leaves(self.backbone) as weights:
+            graph = Graph(function, row.tensors(size, self.sequences), weights, pool.handle, self._scratch(weights))
+        pool.graphs[state, row.kind, size] = function, graph
+        return function, graph
+
+    def _checked_state(self, row: Row) -> State:
+        """The model's present state, once it is shown that rows of this kind can be replayed in it."""
+        state = self._known_state()
+        if not state or (state, row.kind) not in self.verdicts:
+            self._require_captures_left()
+            self.captures += 1
+            why, state = self._why_not_replayable(row), self._known_state() or State(self.backbone)
+            self.states[state] = [weight for weight in self.backbone.parameters() if weight.requires_grad]
+            self.verdicts[state, row.kind] = why
+        if why := self.verdicts[state, row.kind]:
+            raise Unsupported(why)
+        return state
+
+    def _known_state(self) -> State | None:
+        return next((state for state in reversed(self.states) if state.holds()), None)
+
+    def _why_not_replayable(self, row: Row) -> str | None:
+        if any(map(foreign_hooks, self.backbone.children())):
+            return "a module has a hook, which a replay would not call"
+        short = row.cut(SMALLEST_BUCKET)
+        function = Pass(self.forward, list(row.per_token), row.constants, 4, SMALLEST_BUCKET)
+        try:
+            with self.batch_of(bucket(row.tokens)), _on_new_leaves(self.backbone) as weights:
+                require_replayable(
+                    self.backbone, function, short.tensors(SMALLEST_BUCKET, 4), weights, self._scratch(weights)
+                )
+        except Unsupported as error:
+            return str(error)
+        return None
+
+    def _require_captures_left(self) -> None:
+        if self.captures >= MOST_CAPTURES:
+            raise Unsupported(f"{MOST_CAPTURES} graphs have been captured; does the model change at every step?")
+
+    def _scratch(self, weights: list[Tensor]) -> Tensor:
+        """Room for the gradients, which all graphs share."""
+        size = sum(weight.numel() for weight in weights) if torch.is_grad_enabled() else 0
+        if size > len(self.scratch):
+            self.scratch = weights[0].new_empty(size, dtype=torch.float32)
+        return self.scratch
+
+
+@contextmanager
+def _on_new_leaves(model: nn.Module) -> Iterator[list[Tensor]]:
+    """Give the trainable weights substitutes on the same storage, which no hook of DDP's or of a user's is tied to."""
+    leaves = {weight: nn.Parameter(weight.detach()) for weight in model.parameters() if weight.requires_grad}
+    tables: list[dict[str, Any]] = [module._parameters for module in model.modules()]
+    places = [(table, name, weight) for table in tables for name, weight in table.items() if weight in leaves]
+    try:
+        for table, name, weight in places:
+            table[name] = leaves[weight]
+        yield list(leaves.values())
+    finally:
+        for table, name, weight in places:
+            table[name] = weight

@@ -1,0 +1,102 @@
+"""`fusion=triton` on whole models, in fp32. With TRITON_INTERPRET=1 it runs on a CPU."""
+
+from collections import Counter
+from contextlib import nullcontext
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+from jobs import adapted, bare, winner
+
+from sweeper.records import Example
+from sweeper.workloads.applied import AppliedSetup
+from sweeper.workloads.causal_lm import CausalLM
+
+pytest.importorskip("triton")
+from sweeper.models.fused_layers import PARTS, Attention, Experts, Layer, Mlp
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+EXAMPLES = [Example.all_labelled(np.arange(start, stop)) for start, stop in ((20, 29), (50, 55))]
+MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+ON_EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+# The shape, LoRA's settings, and the parts that must run through our kernels.
+CASES = {
+    "llama": ({}, {}, {Layer, Attention, Mlp}),
+    "qwen2": ({}, {}, {Layer, Attention, Mlp}),
+    "qwen3": ({"head_dim": 8}, {}, {Layer, Attention, Mlp}),
+    "mistral": ({"sliding_window": 4}, {}, {Layer, Attention, Mlp}),
+    "qwen3_moe": (MOE, ON_EXPERTS, {Layer, Attention, Experts}),
+    "mixtral": ({}, {"target_modules": ["q_proj"]}, {Layer, Attention, Experts}),
+    "granite": ({"residual_multiplier": 0.9}, {}, {Attention, Mlp}),  # its layer differs by one factor
+    "gemma": ({"head_dim": 8}, {}, {Attention}),  # its norm has an offset, and its MLP another activation
+    "cohere": ({}, {}, {Mlp}),  # its RoPE interleaves
+}
+
+
+def fused_and_plain(name):
+    """A model with `fusion=triton`, and a copy without."""
+    torch.manual_seed(0)
+    shape, settings, _ = CASES[name]
+    model = adapted(bare(name, num_hidden_layers=1, **shape), **settings).to(DEVICE)
+    for weight in model.parameters():
+        weight.data += 0.1 * torch.randn_like(weight) * (weight.ndim == 1)  # norms and biases
+    plain, setup = deepcopy(model), winner(fusion={"triton": True}).setup
+    options = {group: option for group, option in setup.options.items() if group != "checkpointing"}
+    return model, AppliedSetup(CausalLM(), model.get_base_model(), setup, torch.device(DEVICE), options), plain
+
+
+def assert_same_step(model, applied, plain):
+    (loss := applied.loss(EXAMPLES, 1).share).backward()
+    rows = (torch.tensor(example.ids[None], device=DEVICE) for example in EXAMPLES)
+    (expected := sum(plain(input_ids=ids, labels=ids, num_items_in_batch=1).loss for ids in rows)).backward()
+    own, true = ([weight.grad for weight in each.parameters() if weight.requires_grad] for each in (model, plain))
+    torch.testing.assert_close([loss, *own], [expected, *true], rtol=1e-4, atol=1e-4)
+
+
+def parts_called(model):
+    calls = next((each.forward.calls for each in model.modules() if isinstance(each.forward, PARTS)), Counter())
+    return {part for part in PARTS if calls[part.name]}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_only_parts_with_the_known_code_are_fused(name):
+    model, applied, plain = fused_and_plain(name)
+    assert_same_step(model, applied, plain)
+    assert parts_called(model) == CASES[name][2]
+
+
+def hook_a_norm(layer):
+    layer.self_attn.k_norm.register_forward_hook(lambda module, args, output: 2 * output)
+
+
+def patch_the_activation(layer):
+    layer.mlp.act_fn.forward = torch.tanh
+
+
+def unfreeze_a_norm(layer):
+    layer.input_layernorm.requires_grad_()
+
+
+@pytest.mark.parametrize(
+    ("change", "part"), [(hook_a_norm, Attention), (patch_the_activation, Mlp), (unfreeze_a_norm, Layer)]
+)
+def test_a_part_that_changes_later_runs_its_own_code(change, part):
+    model, applied, plain = fused_and_plain("qwen3")
+    for each in (model, plain):
+        change(each.get_decoder().layers[0])
+    assert_same_step(model, applied, plain)
+    assert parts_called(model) == CASES["qwen3"][2] - {part}
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("adapters", [True, False])
+def test_it_generates_as_before(name, adapters):
+    model, _, plain = fused_and_plain(name)
+
+    def logits(model):
+        with nullcontext() if adapters else model.disable_adapter():
+            options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+            return model.eval().generate(input_ids=torch.tensor([[11, 12, 13]], device=DEVICE), **options).logits
+
+    torch.testing.assert_close(logits(model), logits(plain), rtol=1e-4, atol=1e-4)

@@ -1,0 +1,143 @@
+"""Our Triton kernels against their plain forms. With TRITON_INTERPRET=1 they run on a CPU, small and in fp32."""
+
+from functools import partial
+from itertools import chain
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from sweeper.kernels import cross_entropy, lora
+from sweeper.kernels.checks import relative_error
+
+pytest.importorskip("triton")
+from sweeper.kernels.triton import cross_entropy as triton_cross_entropy
+from sweeper.kernels.triton import experts, mlp, norm, rope
+from sweeper.kernels.triton.dropout import HashedProjection
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+LIMITS = {torch.float32: 1e-5} | ({torch.bfloat16: 0.012} if ON_GPU else {})
+# Sizes that fill no tile. On a GPU they also cross the span of one program.
+TOKENS, WIDTH = (1100, 600) if ON_GPU else (37, 40)
+
+
+@pytest.fixture(params=LIMITS, ids=str)
+def dtype(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+def randn(dtype, *shape, std=1.0):
+    return (std * torch.randn(*shape, device=DEVICE)).to(dtype)
+
+
+def assert_matches(kernel, plain, inputs):
+    assert relative_error(kernel, plain, inputs) < LIMITS[inputs[0].dtype]
+
+
+def lora_layers(dtype, shapes, rank):
+    """A function that runs a kernel on layers of these shapes, and the adapters that it takes."""
+    frozen = [randn(dtype, *shape, std=0.3 * shape[1] ** -0.5) for shape in shapes]
+    downs = [randn(dtype, rank, shape[1], std=shape[1] ** -0.5) for shape in shapes]
+    ups = [randn(dtype, shape[0], rank, std=rank**-0.5) for shape in shapes]
+
+    def run(function, projection, x, *adapters):
+        layers = zip(frozen, adapters[: len(shapes)], adapters[len(shapes) :], strict=True)
+        output = function(x, projection, *chain(*((weight.to(x.dtype), None, a, b) for weight, a, b in layers)))
+        return torch.cat(output, 1) if isinstance(output, tuple) else output
+
+    return run, [*downs, *ups]
+
+
+@pytest.mark.parametrize(("count", "rank"), [(1, 32), (3, 6)])
+def test_lora_under_dropout(dtype, count, rank):
+    run, adapters = lora_layers(dtype, [(24, WIDTH)] * count, rank)
+    kernel, plain = (partial(run, each, HashedProjection(0.7, 0.3)) for each in (lora.Fused.apply, lora.plain))
+    assert_matches(kernel, plain, [randn(dtype, TOKENS, WIDTH), *adapters])
+
+
+@pytest.mark.parametrize(("rate", "rank"), [(0.0, 32), (0.3, 6), (0.05, mlp.LARGEST_RANK)])
+def test_the_mlp(dtype, rate, rank):
+    run, adapters = lora_layers(dtype, [(WIDTH, 48), (WIDTH, 48), (48, WIDTH)], rank)
+    kernel, plain = (partial(run, each, HashedProjection(0.7, rate)) for each in (mlp.Fused.apply, mlp.plain))
+    assert_matches(kernel, plain, [randn(dtype, TOKENS, 48), *adapters])
+
+
+def test_a_recomputed_mlp_draws_the_same_masks(dtype):
+    run, adapters = lora_layers(dtype, [(WIDTH, 48), (WIDTH, 48), (48, WIDTH)], 6)
+    kernel, plain = (partial(run, each, HashedProjection(0.7, 0.3)) for each in (mlp.Fused.apply, mlp.plain))
+    assert_matches(partial(checkpoint, kernel, use_reentrant=False), plain, [randn(dtype, TOKENS, 48), *adapters])
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.5])
+def test_masks_have_their_rate_and_are_independent(rate):
+    torch.manual_seed(0)
+    projection, x = HashedProjection(1.0, rate), torch.empty(1024, 1024, device=DEVICE)
+    masks = torch.cat([projection.masks(x, projection.draw(x, 2)) for _ in range(2)])
+    scores = (masks.double() - (1 - rate)) / (rate * (1 - rate)) ** 0.5  # of mean 0 and variance 1, if the rate holds
+    one = scores[0]
+    products = [
+        *scores,
+        one * scores[1],  # another adapter
+        one * scores[2],  # another call
+        one[1:] * one[:-1],
+        one[:, 1:] * one[:, :-1],
+        one[::2, ::2] * one[1::2, ::2] * one[::2, 1::2] * one[1::2, 1::2],  # the keys of these four cancel
+    ]
+    assert max(abs(each.mean()) * each.numel() ** 0.5 for each in products) < 4.5
+    assert [float(one.mean(dim).std() * 32) for dim in (0, 1)] == pytest.approx([1, 1], abs=0.1)
+    assert projection.scale == 1 / (1 - rate)
+
+
+@pytest.mark.parametrize("branches", [0, 1])
+def test_the_norm(dtype, branches):
+    weight = randn(dtype, WIDTH)
+
+    def run(function, residual, branch=None):
+        return torch.cat(function(residual, branch, weight.to(residual.dtype), 0.01))
+
+    inputs = [randn(dtype, 2, 9, WIDTH, std=0.2) for _ in range(1 + branches)]
+    assert_matches(partial(run, norm.Fused.apply), partial(run, norm.plain), inputs)
+
+
+@pytest.mark.parametrize(("heads", "size", "normed"), [(20, 128, True), (3, 24, True), (2, 24, False)])
+def test_rope(dtype, heads, size, normed):
+    cos, sin, weight = randn(dtype, 5, size), randn(dtype, 5, size), randn(dtype, size)
+
+    def run(function, x):
+        return function(x, cos.to(x.dtype), sin.to(x.dtype), weight.to(x.dtype) if normed else None, 0.01)
+
+    assert_matches(partial(run, rope.Fused.apply), partial(run, rope.plain), [randn(dtype, 10, heads, size, std=0.2)])
+
+
+@pytest.mark.parametrize("vocabulary", [77, 20_001])
+def test_cross_entropy_and_token_metrics(dtype, vocabulary):
+    logits, targets = randn(dtype, 6, vocabulary, std=3), torch.randint(1, vocabulary - 1, (6,), device=DEVICE)
+    logits[range(3), targets[:3]] = logits[0, 0] = logits[1, -1] = 20  # tied with an earlier token, and a later one
+    entropy, correct = triton_cross_entropy.token_metrics(logits, targets)
+    torch.testing.assert_close(entropy, cross_entropy.token_metrics(logits.float(), targets)[0], rtol=1e-4, atol=1e-4)
+    assert correct.tolist() == [0, 1, 1, 0, 0, 0]
+    plain = partial(cross_entropy.plain, targets=targets)
+    assert_matches(lambda logits: triton_cross_entropy.per_token(logits.clone(), targets), plain, [logits])
+
+
+def test_logits_that_autograd_still_needs_are_not_overwritten_in_silence():
+    logits = torch.randn(2, 77, device=DEVICE, requires_grad=True).tanh()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        triton_cross_entropy.per_token(logits, torch.tensor([1, 2], device=DEVICE)).sum().backward()
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_experts(dtype, rank):
+    tokens, count, shapes = TOKENS // 3, 6, [(48, 32), (32, 24)]
+    chosen = torch.rand(tokens, count - 1, device=DEVICE).topk(2).indices
+    chosen += chosen >= 2  # which leaves one expert without a token
+    weights = [randn(dtype, count, *shape, std=0.2) for shape in shapes]
+    lows = [randn(dtype, count, *each, std=0.2) for out, size in shapes for each in ((rank, size), (out, rank))]
+
+    def run(function, x, shares, first, second, *lows):
+        return function(x, chosen, shares, experts.Matrices(first, *lows[:2]), experts.Matrices(second, *lows[2:]))
+
+    inputs = [randn(dtype, tokens, 32), randn(dtype, tokens, 2), *weights, *lows * bool(rank)]
+    assert_matches(partial(run, experts.fused), partial(run, experts.plain), inputs)
