@@ -154,6 +154,26 @@ def dropout_with_masks_of_its_own(model):
     nn.Dropout.forward = lambda self, x: x * (torch.rand(x.shape) >= self.p) / (1 - self.p) if self.p else x
 
 
+def drop_at(rate):
+    """Every dropout module takes its rate from this closure."""
+    nn.Dropout.forward = lambda self, x: F.dropout(x, rate, self.training)
+
+
+@planted(None, DROPOUT, models=WITH_MLP)
+def dropout_rate_kept_in_a_closure(model):
+    drop_at(0.1)
+
+
+@planted("randomness", DROPOUT, models=WITH_MLP)
+def another_dropout_rate_kept_in_a_closure(model):
+    drop_at(0.11)
+
+
+@planted("randomness", DROPOUT, models=WITH_MLP)
+def one_more_dropout_at_the_models_rate(model, rate=0.1):
+    last_layer(model).mlp.register_forward_hook(lambda _, args, output: F.dropout(output, rate))
+
+
 def cache_adapter(model, version):
     """One adapter computes with a copy of its weight, which is renewed whenever `version(weight)` changes."""
     copies = {}

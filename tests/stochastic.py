@@ -9,10 +9,11 @@ class DropPath(nn.Module):
     def __init__(self, rate_name):
         super().__init__()
         self.rate_name = rate_name
-        setattr(self, rate_name, 0.3)
+        if rate_name:
+            setattr(self, rate_name, 0.7 if rate_name == "keep" else 0.3)
 
     def forward(self, x):
-        keep = 1 - getattr(self, self.rate_name)
+        keep = getattr(self, "keep", 1 - getattr(self, self.rate_name or "", 0.3))
         return x if keep == 1 else x * (torch.rand(len(x), 1) < keep) / keep
 
 

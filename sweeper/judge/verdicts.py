@@ -93,7 +93,7 @@ def _uncovered(cell: Cell, results: StudyResults) -> list[str]:
 def _runtime_failures(cell: Cell, results: StudyResults, check: Check) -> Iterator[Failure]:
     """Run the runtime checks. The baseline's losses count only if it runs no user's code and passes them too."""
     baseline, losses, finer_by = results.study.find("baseline"), None, 0
-    if baseline and not baseline.choice.setup.user_code:
+    if baseline and not baseline.choice.setup.runs_user_code:
         result = results.result(baseline)
         losses = None if any(equivalence.runtime_checks(result, None, 0, check)) else result.speed
         own_bits, plain_bits = (MANTISSA_BITS[each.choice.setup.precision.dtype] for each in (cell, baseline))

@@ -32,6 +32,20 @@ def require_causal(model: Any, device: torch.device, keywords: dict[str, Any]) -
         raise Unsupported("this is not a causal language model: its tokens see those that follow, and so padding too")
 
 
+def require_right_padding(model: Any, device: torch.device, keywords: dict[str, Any]) -> None:
+    """Refuse a model that misreads a mask whose zeros come last, as one does that counts them as left padding."""
+    ids = torch.cat(_parts(device))
+    inputs = keywords | {BOUNDS: Bounds([PROBE_TOKENS], device)} if keywords else {}
+    mask = (torch.arange(PROBE_TOKENS, device=device) < FIRST).long()[None]
+    with _probing(model):
+        masked, plain = run_backbone(model, ids, attention_mask=mask, **inputs), run_backbone(model, ids, **inputs)
+    if _differ(masked[:FIRST], plain[:FIRST], _rounding(model, device)):
+        raise Unsupported(
+            "this model computes an example differently once a mask marks padding on its right. batching=fixed and "
+            "the check of your own code pass such a mask; batching=padded alone does not"
+        )
+
+
 def require_packable(model: Any, device: torch.device, keywords: dict[str, Any]) -> None:
     """Refuse a model in which a packed example depends on the one before it, or on its place in the row."""
     first, second = _parts(device)
@@ -45,7 +59,7 @@ def require_packable(model: Any, device: torch.device, keywords: dict[str, Any])
     if not torch.equal(one[FIRST:], other[FIRST:]):
         cause = "a convolution, a recurrence or an attention mask of this model reaches across their bounds"
         raise Unsupported(f"packed examples leak: {cause}; try batching=padded")
-    if _differ(one[FIRST:], alone, FP32_ROUNDING if _dtype(model, device) is torch.float32 else HALF_ROUNDING):
+    if _differ(one[FIRST:], alone, _rounding(model, device)):
         raise Unsupported("this model gives a packed example other positions than it has alone; try batching=padded")
 
 
@@ -55,6 +69,10 @@ def _parts(device: torch.device) -> tuple[Tensor, ...]:
 
 def _dtype(model: Any, device: torch.device) -> torch.dtype:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else model.dtype
+
+
+def _rounding(model: Any, device: torch.device) -> float:
+    return FP32_ROUNDING if _dtype(model, device) is torch.float32 else HALF_ROUNDING
 
 
 def _differ(hidden: Tensor, expected: Tensor, tolerance: float) -> bool:

@@ -23,6 +23,7 @@ def text_tower(model: Any) -> Any:
     """The model without its other towers and their projectors, to which text would give no gradient."""
     text = getattr(model.config, "text_config", None)
     if text is None:
+        _drop_encoders(model)
         return model
     decoder, head = model.get_decoder(), model.get_output_embeddings()
     if type(text) in MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -34,6 +35,14 @@ def text_tower(model: Any) -> Any:
             return tower
     _prune(model, {decoder, head})  # transformers has no causal LM for this decoder, so its own class stays
     return model
+
+
+def _drop_encoders(model: Any) -> None:
+    """Remove the image and audio encoders of a model that keeps them inside its decoder."""
+    for module in list(model.modules()):
+        for name, child in list(module.named_children()):
+            if "text" not in getattr(child, "input_modalities", "text") and child.config is not model.config:
+                setattr(module, name, None)
 
 
 def _prune(module: nn.Module, kept: set[nn.Module]) -> None:

@@ -51,6 +51,8 @@ class Batching(Option):
         require = independence.require_packable if packed else independence.require_causal
         with target.autocast():
             require(target.model, target.device, target.keywords)
+            if self.layout is Layout.fixed or (target.setup.user_code and not packed):  # these batches carry a mask
+                independence.require_right_padding(target.model, target.device, target.keywords)
 
     def tokens(self, batch: list[Any]) -> int:
         """The tokens that are computed for a micro-batch, padding included."""

@@ -83,6 +83,11 @@ class Setup:
         return [name for option in self.options.values() for name in option.user_code]
 
     @property
+    def runs_user_code(self) -> bool:
+        """Whether the user's code makes it differ from the reference, which calls for further checks."""
+        return bool(self.user_code or self.knobs)
+
+    @property
     def packed(self) -> bool:
         return self.batching.layout is Layout.packed
 

@@ -49,7 +49,7 @@ def _last_checks(results: StudyResults, report: WorkloadReport, settings: Settin
 
 
 def _needs_logic(cell: Cell, row: CellReport, settings: Settings) -> bool:
-    if cell.competes and (settings.check.logic is LogicScope.all or cell.choice.setup.user_code):
+    if cell.competes and (settings.check.logic is LogicScope.all or cell.choice.setup.runs_user_code):
         return True
     return ("baseline" in cell.roles or "control" in cell.roles) and row.verdict == "equivalent"
 

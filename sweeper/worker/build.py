@@ -37,7 +37,7 @@ def build(job: Job, cleanup: ExitStack | None = None) -> tuple[Training, str]:
     if setup.precision.exact and not job.cell.timing and device.type == "cuda":
         upcast = oom_fallbacks.place_frozen(model, device, machine.memory_gb or torch.cuda.mem_get_info()[1] / 1e9)
     inventory = Inventory(model) if setup.user_code else None
-    if cleanup and setup.user_code:
+    if cleanup and setup.runs_user_code:
         cleanup.enter_context(process_restored(model))
     torch.manual_seed(workload.seed)
     facts = {"causal_lm": not workload.own_task, "timed": bool(job.cell.timing), "upcast_frozen": upcast}

@@ -53,7 +53,7 @@ def _measure(job: Job, folder: Folder, cleanup: ExitStack) -> Result:
         return attempt(check.checked_step, steps.later, routing, "later", arrange)
 
     announce("checking")
-    first = attempt(check.checked_step, steps.check, routing, "first")
+    first = attempt(partial(randomness.with_rates_found, check.checked_step), steps.check, routing, "first")
     sums = [checksum(training.gradients(), applied.device)]
     result.proofs = _proofs(training)
     result.update = updates.checked_update(training, start)
@@ -66,7 +66,7 @@ def _measure(job: Job, folder: Folder, cleanup: ExitStack) -> Result:
         _time(job, training, steps, result, announce)
 
     announce("checking again")
-    users_code, is_reference = bool(applied.setup.user_code), cell.id == job.reference
+    users_code, is_reference = applied.setup.runs_user_code, cell.id == job.reference
     applied.with_mask = users_code  # as in other trainers; the later step is sure to have padding
     tokens, variants = workload.step_tokens or 0, {}
     if users_code:

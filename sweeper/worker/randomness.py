@@ -1,18 +1,21 @@
 """Switching dropout off for the checked steps, and observing what that hides from them."""
 
 import random
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sweeper.kernels import noise
+from sweeper.models.edits import shared_objects
 from sweeper.records import Example
 from sweeper.records.results import DropoutSamples, Randomness
+from sweeper.worker.held_numbers import Held, held_floats
 from sweeper.worker.training import Training
 from sweeper.workloads.applied import backward_on_this_thread
 
@@ -21,35 +24,91 @@ PER_ELEMENT_WORDS = ("dropout", "pdrop", "jitter")
 SAMPLES = 16
 SAMPLE_TOKENS = 64
 VALUES_PER_TENSOR = 1024
+SMALLEST_RATE = 1e-3  # of those that are searched for; epsilons are below it
+FOUND_RATES = "_sweeper_found_rates"  # an attribute of the model
+
+T = TypeVar("T")
+
+
+class Rate(NamedTuple):
+    held: Held
+    off: float = 0.0  # 1 for the probability of keeping
+
+    @property
+    def probability(self) -> float:
+        return round(abs(self.held.value - self.off), 12)
 
 
 @contextmanager
 def without_dropout(model: Any) -> Iterator[None]:
     """Set every dropout rate to zero. `eval()` would do more than that: some layers take another path under it."""
-    rates = _rates(model)
-    for owner, name, _ in rates:
-        setattr(owner, name, 0.0)
-    try:
+    with _switched_off(_rates(model)):
         yield
-    finally:
-        for owner, name, value in rates:
-            setattr(owner, name, value)
+
+
+@contextmanager
+def _switched_off(rates: list[Rate]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for held, off in rates:
+            held.put(off)
+            stack.callback(held.put, held.value)
+        yield
 
 
 def coarse_dropout(model: Any) -> str | None:
     """The name of a rate that drops more than single elements, as stochastic depth does: a whole row, or a layer."""
-    names = (f"{type(owner).__name__}.{name}" for owner, name, _ in _rates(model))
+    names = (rate.held.name for rate in _rates(model))
     return next((name for name in names if not any(word in name.lower() for word in PER_ELEMENT_WORDS)), None)
+
+
+def with_rates_found(step: Callable[..., T], training: Training, examples: list[Any], *args: Any) -> T:
+    """Take a step that has dropout off. If the user's code draws all the same, find its rates and take it again."""
+    applied = training.applied
+    before = generator_states(applied.device)
+    result = step(training, examples, *args)
+    is_users = applied.setup.runs_user_code or not applied.causal_lm
+    if not (is_users and training.weights and any(training.gather(generator_states(applied.device) != before))):
+        return result
+    with without_dropout(applied.model), torch.compiler.set_stance("force_eager"):
+        found = _find_rates(training, _short_example(training, examples))
+    vars(applied.model)[FOUND_RATES] = found
+    return step(training, examples, *args)
+
+
+def _find_rates(training: Training, example: Any) -> list[Rate]:
+    """The rates that no name gives away, such as one in a closure: the numbers without which nothing is drawn."""
+    applied, run = training.applied, partial(_Pass, training, example, 0)
+    if not (drawing := run()).draws:  # it drew only to tune a kernel
+        return []
+    alike: dict[tuple[str, float], list[Held]] = defaultdict(list)
+    for held in held_floats([applied.model, applied.task, *shared_objects(applied.model)]):
+        if SMALLEST_RATE <= held.value < 1:
+            alike[held.name, held.value].append(held)
+    found: list[Rate] = []
+    for (_, value), places in alike.items():
+        tried = []
+        for off in sorted((0.0, 1.0), key=lambda end: abs(end - value)):
+            rates = [Rate(held, off) for held in places]
+            with suppress(Exception), _switched_off(rates):  # a number that is no rate can break the model in any way
+                if (quieter := run()).states != drawing.states:
+                    tried.append((int(quieter.gradient.nan_to_num().count_nonzero()), rates))
+        # Dropping everything draws nothing either, but leaves less of a gradient.
+        found += max(tried, key=lambda each: each[0])[1] if tried else []
+    with _switched_off(found):
+        return [] if run().draws else found
+
+
+def _short_example(training: Training, examples: list[Any]) -> Any:
+    example = min(examples, key=len)
+    return Example.all_labelled(example.ids[:SAMPLE_TOKENS]) if training.applied.causal_lm else example
 
 
 def observe(training: Training, examples: list[Any], seed: int) -> Randomness:
     """Run one short example with dropout off and on, and record when the model draws random numbers."""
-    applied, example = training.applied, min(examples, key=len)
-    if applied.causal_lm:
-        example = Example.all_labelled(example.ids[:SAMPLE_TOKENS])
+    applied, example = training.applied, _short_example(training, examples)
     run = partial(_Pass, training, example)
     rates = _rates(applied.model)
-    found = Randomness({f"{type(owner).__name__}.{name}={value:g}": value for owner, name, value in rates})
+    found = Randomness({f"{rate.held.name}={rate.held.value:g}": rate.probability for rate in rates})
     with without_dropout(applied.model):
         # The first pass at a new shape may draw numbers only to tune a kernel.
         if (plain := run(seed)).draws and run(seed).draws:
@@ -77,7 +136,7 @@ class _Pass:
             with backward_on_this_thread():
                 loss.share.backward()
         end = generator_states(device)
-        self.draws, self.draws_in_backward = start != end, middle != end
+        self.states, self.draws, self.draws_in_backward = end, start != end, middle != end
         self.losses = (loss.share if loss.terms is None else loss.terms).detach().cpu().double().flatten()
         weights, gradients = training.original_weights(), training.gradients()
         parts = [_strided(gradients.get(name), weights[name]) for name in sorted(weights)]
@@ -133,11 +192,11 @@ def generator_states(device: torch.device) -> tuple[object, ...]:
     return *(state.numpy().tobytes() for state in states), bytes(numpy_key), numpy_position, random.getstate()  # type: ignore[arg-type]
 
 
-def _rates(model: Any) -> list[tuple[Any, str, float]]:
-    """Each dropout rate that is above zero, with its owner and its name."""
+def _rates(model: Any) -> list[Rate]:
+    """Each dropout rate that is above zero: those that are named as one, and those that were found by trial."""
     configs = [model.config.get_text_config()] if hasattr(getattr(model, "config", None), "get_text_config") else []
-    return [
-        (owner, name, value)
+    return vars(model).get(FOUND_RATES, []) + [
+        Rate(Held(f"{type(owner).__name__}.{name}", value, partial(setattr, owner, name)))
         for owner in (*model.modules(), *configs)
         for name, value in vars(owner).items()
         if isinstance(value, float) and 0 < value <= 1 and _is_rate(owner, name)

@@ -133,7 +133,7 @@ def perturb(training: Training, start: dict[str, torch.Tensor], seed: int) -> No
             factors = 1 + noise.normal(f"{seed}/later/{name}", values.shape, PERTURBATION, device).float()
             training.origins.write(weights, name, values.to(device) * factors)
 
-    if training.applied.setup.user_code:
+    if training.applied.setup.runs_user_code:
         _as_optimizer_step(training, write)
     else:
         write(training.weights)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from lab import row
-from model_types import LENGTHS, tiny_model, under
+from model_types import LENGTHS, TYPES, tiny_model, under
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from sweeper.errors import Unsupported
@@ -49,6 +49,14 @@ def test_a_loaded_model_stays_packable_when_a_trainer_switches_its_mode(tmp_path
 def test_a_model_that_would_see_padding_is_refused():
     with pytest.raises(Unsupported, match="see those that follow"):
         under(tiny_model("cpmant"), "eager", "padded")
+
+
+@pytest.mark.skipif("kolibri1_1" not in TYPES, reason="this transformers has no model that assumes left padding")
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_a_model_that_takes_a_masks_zeros_for_left_padding_gets_no_mask(dtype):
+    under(tiny_model("kolibri1_1"), "sdpa", "padded", dtype)
+    with pytest.raises(Unsupported, match="padding on its right"):
+        under(tiny_model("kolibri1_1"), "sdpa", "fixed", dtype)
 
 
 def test_the_probes_need_no_lm_head_and_leave_the_rng_and_the_mode():

@@ -2,6 +2,7 @@
 
 import pytest
 from lab import TASK, row, rows
+from model_types import LENGTHS, tiny_model
 
 pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.usefixtures("forked_ranks")]
 
@@ -21,6 +22,14 @@ def test_a_rank_that_gets_no_examples_changes_nothing(lab):
     losses = [lab.folder.cell(key).read_result().speed.losses for key in (row(workload).id, workload.baseline)]
     assert row(workload).verdict == "equivalent"
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+def test_weights_that_text_never_reaches_do_not_stall_the_exchange(lab):
+    tiny_model("git").save_pretrained(lab.path / "git")  # it keeps the projection of its images
+    (lab.path / "lengths.csv").write_text(LENGTHS)
+    data = "data=benchmark", f"data.lengths={lab.path / 'lengths.csv'}", "step_tokens=160"
+    cell = row(lab.sweep(f"model={lab.path / 'git'}", *data, "parallel=ddp"))
+    assert cell.verdict == "equivalent", cell.reason
 
 
 def test_a_rank_that_dies_ends_the_cell(lab):

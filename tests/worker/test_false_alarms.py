@@ -15,14 +15,14 @@ from sweeper.worker.retiming import retime
 STOCHASTIC = "task._target_=stochastic.StochasticDepth"
 
 
-@pytest.mark.parametrize("rate_name", ["drop_prob", "p"])
+@pytest.mark.parametrize("rate_name", ["drop_prob", "p", "chance", "keep"])
 def test_stochastic_depth_is_switched_off_like_dropout(lab, rate_name):
     workload = lab.sweep(STOCHASTIC, f"+task.rate_name={rate_name}")
     assert workload.winner == workload.baseline
 
 
 def test_randomness_that_cannot_be_switched_off_is_named_as_the_cause(lab):
-    cell = row(lab.sweep(STOCHASTIC, "+task.rate_name=chance"))
+    cell = row(lab.sweep(STOCHASTIC, "+task.rate_name=null"))  # the rate is a literal
     assert cell.verdict == "different"
     assert "DropPath '2' draws random numbers even with dropout off" in cell.reason
 

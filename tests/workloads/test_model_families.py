@@ -8,6 +8,7 @@ from transformers import AutoModelForImageTextToText
 
 from sweeper.config import Model
 from sweeper.errors import BadInput
+from sweeper.models.multimodal import text_tower
 from sweeper.workloads import fetch
 
 
@@ -25,6 +26,14 @@ def test_only_the_text_tower_is_loaded_and_all_that_trains_gets_a_gradient(lab, 
         torch.testing.assert_close(model(ids).logits, whole(ids).logits)
     training.backward([steps.check])
     assert training.gradients().keys() == training.weights.keys()
+
+
+@pytest.mark.parametrize("name", ["git", "phi4_multimodal"])
+def test_encoders_inside_the_decoder_are_dropped_too(name):
+    whole, ids = tiny_model(name).eval(), torch.arange(20, 60)[None]
+    logits, tower = whole(ids).logits, text_tower(whole)
+    assert not any(word in key for key in tower.state_dict() for word in ("image_encoder", "img_processor", "encoders"))
+    assert torch.equal(tower(ids).logits, logits)
 
 
 def test_a_gated_model_says_how_to_get_access(monkeypatch):
