@@ -180,6 +180,7 @@ def run(row, overrides):
 
 for name in (word for word in options.words if "=" not in word):
     run(name, [word for word in options.words if "=" in word])
+    torch.compiler.reset()
     gc.collect()
     if torch.cuda.is_available():
         torch.cuda.empty_cache()

@@ -14,7 +14,7 @@ from sweeper.errors import BadInput
 from sweeper.integrations.batches import BOUNDARY_KEYS, NotUnderstood, sequences_in
 from sweeper.kernels.varlen import BOUNDS, Bounds, placeholder_mask, to_device
 from sweeper.models import structure
-from sweeper.models.structure import foreign_hooks as foreign_hooks
+from sweeper.models.traversal import foreign_hooks
 from sweeper.options.base import Change, Option
 
 UNUSED_KEYS = {"num_items_in_batch", "length", *BOUNDARY_KEYS}  # a backbone is handed them, and needs none of them

@@ -13,6 +13,7 @@ from sweeper.errors import BadInput
 from sweeper.integrations import step
 from sweeper.integrations.run import Run
 from sweeper.integrations.winner import WinnerOrPath, load_winner
+from sweeper.models.traversal import quick_parameters
 from sweeper.options.kernels import Kernels
 from sweeper.records import Winner
 
@@ -86,6 +87,10 @@ class WinnerMixin(Trainer):
         on_host = self._run.our_step and self.accelerator.num_processes == 1  # copying the count would wait too
         self._run.fetched, labels = super().get_batch_samples(batches, count, "cpu" if on_host else device)
         return self._run.fetched, labels
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with quick_parameters(self.model):  # it lists them twice in each step, which is a quarter of a short one
+            return super()._inner_training_loop(*args, **kwargs)
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         with self.applied.autocast():

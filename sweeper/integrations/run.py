@@ -6,16 +6,18 @@ from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
+from torch.utils.hooks import RemovableHandle
 
 from sweeper.errors import BadInput
 from sweeper.integrations import model as loaded
 from sweeper.integrations import step
 from sweeper.integrations.api import Applied, applied_before
-from sweeper.integrations.backbone import Backbone, foreign_hooks
+from sweeper.integrations.backbone import Backbone
 from sweeper.integrations.batches import NotUnderstood, reads_padding
 from sweeper.integrations.startup import Findings, StartupCheck, attempt, failing
 from sweeper.integrations.winner import warn_of_differences
 from sweeper.models.structure import checkpoints_itself
+from sweeper.models.traversal import foreign_hooks
 from sweeper.options.base import Depth
 from sweeper.records import Example
 
@@ -32,6 +34,7 @@ class Run:
         self.fetched: list[Any] = []  # the batches of the coming optimizer step
         self.examples: list[Example] = []  # the same, if our step takes them
         self.metrics: step.TokenMetrics | None = None
+        self.next_hook = -1  # torch's counter of hooks after our last step; while it stands, nobody has added one
         self.backbone, self.reported = Backbone(self._keeps_padding), set[str]()
 
         models = [trainer.model, *filter(None, [getattr(trainer, "ref_model", None)])]
@@ -61,6 +64,7 @@ class Run:
             return torch.zeros((), device=trainer.args.device)
         _train_mode(trainer, model)
         loss = step.run(trainer, self.live[0], self.examples, num_items_in_batch, self.metrics)
+        self.next_hook = RemovableHandle.next_id
         if trainer.accelerator.num_processes > 1:
             step.average_gradients(trainer.model)
         return loss
@@ -130,7 +134,7 @@ class Run:
         """Take this step only if all that the start-up check rested on still holds."""
 
         def read() -> None:
-            if not foreign_hooks(self.trainer.model) <= self.hooks:
+            if RemovableHandle.next_id != self.next_hook and not foreign_hooks(self.trainer.model) <= self.hooks:
                 raise NotUnderstood("the model has gained a hook")
             if any(step.users_code(self.trainer)):
                 raise NotUnderstood("a part of the step has been replaced")

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -70,7 +69,7 @@ def run(trainer: Any, applied: AppliedSetup, examples: list[Example], divisor: A
     """
     ranks = trainer.accelerator.num_processes if trainer.args.average_tokens_across_devices else 1
     total = torch.zeros((), device=applied.device)
-    for batch in _fullest_first(applied, applied.split(examples)):
+    for batch in applied.split(examples):
         applied.on_logits = metrics and partial(metrics.observe, applied.token_metrics or cross_entropy.token_metrics)
         share = applied.loss(batch, float(divisor) / ranks).share  # type: ignore[arg-type]
         applied.on_logits = None  # a recomputed chunk is not seen twice
@@ -78,21 +77,6 @@ def run(trainer: Any, applied: AppliedSetup, examples: list[Example], divisor: A
             trainer.accelerator.backward(share)
         total += share.detach()
     return total
-
-
-def _fullest_first(applied: AppliedSetup, batches: list[list[Example]]) -> list[list[Example]]:
-    """In the first step that exceeds the budget, top a micro-batch up to it with unlabelled tokens, and start there.
-
-    A later step is sure to come close to the budget, and each new largest micro-batch empties the allocator's cache.
-    """
-    lightest, *others = sorted(batches, key=applied.tokens)
-    gap = applied.budget - applied.tokens(lightest)
-    if not (others and applied.setup.packed and applied.device.type == "cuda") or gap <= 0 or applied.topped_up:
-        return batches
-    applied.topped_up, ids = True, lightest[0].ids
-    fillers = [ids[: gap - start] for start in range(0, gap, len(ids))]
-    full = [*lightest, *(Example(each, np.zeros(len(each), np.bool_)) for each in fillers)]
-    return [sorted(full, key=len, reverse=True), *others]
 
 
 def average_gradients(model: torch.nn.Module) -> None:

@@ -33,6 +33,10 @@ class Projection:
     def masks(self, x: Tensor, drawn: Tensor) -> Tensor:
         return drawn
 
+    def outer(self, upstream: Tensor, x: Tensor) -> Tensor:
+        """The gradient of a matrix, from that of its output and from its input."""
+        return upstream.T @ x
+
     def forward(self, x: Tensor, down: Tensor, drawn: Tensor | None) -> Tensor:
         if drawn is None:
             return F.linear(x, down)
@@ -41,7 +45,7 @@ class Projection:
     def backward(self, x: Tensor, down: Tensor, drawn: Tensor | None, upstream: Tensor) -> tuple[Tensor, Tensor]:
         """The gradients of `x` and of `down`."""
         if drawn is None:
-            return upstream @ down, upstream.T @ x
+            return upstream @ down, self.outer(upstream, x)
         to_x, to_downs = torch.zeros_like(x), []
         for mask, own, own_upstream in zip(drawn, down.chunk(len(drawn)), upstream.chunk(len(drawn), 1), strict=True):
             to_x.addcmul_(own_upstream @ own, mask)
@@ -85,7 +89,7 @@ class Fused(torch.autograd.Function):
         for upstream, weight, own_to_down, own_low in layers:
             if ctx.needs_input_grad[0]:
                 to_x.addmm_(upstream, weight)
-            to_tensors += [None, None, own_to_down, upstream.T @ own_low]
+            to_tensors += [None, None, own_to_down, ctx.projection.outer(upstream, own_low)]
         return to_x if ctx.needs_input_grad[0] else None, None, *to_tensors
 
 

@@ -56,7 +56,7 @@ class Part:
     def recognises(module: Any) -> bool:
         raise NotImplementedError
 
-    def skipped_modules(self) -> list[nn.Module]:
+    def skipped_modules(self) -> list[Any]:
         raise NotImplementedError
 
     def fused(self, *args: Any, **kwargs: Any) -> Any:
@@ -73,7 +73,7 @@ class Layer(Part):
             map(_is_frozen_norm, (module.input_layernorm, module.post_attention_layernorm))
         )
 
-    def skipped_modules(self) -> list[nn.Module]:
+    def skipped_modules(self) -> list[Any]:
         return [self.module.input_layernorm, self.module.post_attention_layernorm]
 
     def fused(self, *args: Any, **kwargs: Any) -> Tensor | None:
@@ -96,7 +96,7 @@ class Attention(Part):
         without_norms = computes_as(module, llama.LlamaAttention, MistralAttention, Qwen2Attention)
         return without_norms and _has_llamas_rope(module) and not hasattr(module, "q_norm")
 
-    def skipped_modules(self) -> list[nn.Module]:
+    def skipped_modules(self) -> list[Any]:
         return [self.module.q_norm, self.module.k_norm] if hasattr(self.module, "q_norm") else []
 
     def fused(self, *args: Any, **kwargs: Any) -> tuple[Tensor, None] | None:
@@ -127,7 +127,7 @@ class Mlp(Part):
             and all(isinstance(each, FusedLinear) and each.in_place for each in _projections(module))
         )
 
-    def skipped_modules(self) -> list[nn.Module]:
+    def skipped_modules(self) -> list[Any]:
         return [*_projections(self.module), self.module.act_fn]
 
     def fused(self, *args: Any, **kwargs: Any) -> Tensor | None:
@@ -153,7 +153,7 @@ class Experts(Part):
             and len({each.parameter_name for each in wrappers if "forward" not in vars(each)}) == len(wrappers)
         )
 
-    def skipped_modules(self) -> list[nn.Module]:
+    def skipped_modules(self) -> list[Any]:
         chain = _wrapped(self.module)
         return [*chain[1:], chain[-1].act_fn]
 

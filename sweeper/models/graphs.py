@@ -23,7 +23,7 @@ from sweeper.kernels.varlen import BOUNDS, DeviceBounds, placeholder_mask, to_de
 from sweeper.models.attention import VARLEN
 from sweeper.models.replay_check import require_replayable
 from sweeper.models.state import State
-from sweeper.models.structure import foreign_hooks
+from sweeper.models.traversal import foreign_hooks
 
 MOST_CAPTURES = 256
 SMALLEST_BUCKET, BUCKETS_PER_DOUBLING = 128, 8

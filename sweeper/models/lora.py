@@ -11,7 +11,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from sweeper.kernels.lora import Fused, Projection
-from sweeper.models.structure import has_hooks
+from sweeper.models.traversal import has_hooks
 
 
 def drop_input_casts(model: nn.Module) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from sweeper.models.rebinding import as_function
-from sweeper.models.structure import has_hooks
+from sweeper.models.traversal import has_hooks
 
 DECORATING = ("transformers", "kernels")  # packages whose decorators leave a forward pass's maths as it is
 

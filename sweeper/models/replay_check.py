@@ -1,5 +1,6 @@
 """Showing that a CUDA graph of a model computes what the model does. A replay runs none of its Python."""
 
+import pickle
 import random
 import warnings
 from collections.abc import Iterator, Sequence
@@ -62,7 +63,7 @@ def _sample(tensor: Tensor) -> Tensor:
 
 
 def _host_generators() -> tuple[object, ...]:
-    return random.getstate(), np.random.get_state()[1].tobytes(), np.random.get_state()[2]
+    return random.getstate(), pickle.dumps(np.random.get_state())
 
 
 @contextmanager

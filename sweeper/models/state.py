@@ -1,8 +1,7 @@
-"""Noticing, in about a millisecond, that anything in a model has changed but the values of its tensors."""
+"""Noticing, quickly enough for every step, that anything in a model has changed but the values of its tensors."""
 
 from copy import copy
 from itertools import chain
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -20,14 +19,15 @@ class State:
     def __init__(self, model: nn.Module) -> None:
         attributes = list(map(vars, own_objects(model)))
         inner = (value for table in attributes for name, value in table.items() if name not in IGNORED)
-        self._live: list[Any] = [*attributes, *(value for value in inner if isinstance(value, dict | list | set))]
-        self._copies = list(map(copy, self._live))
+        containers = [value for value in inner if isinstance(value, dict | list | set)]
+        self._empty, self._live = [each for each in containers if not each], [*attributes, *filter(None, containers)]
+        self._copies = [dict(each) if isinstance(each, dict) else copy(each) for each in self._live]
         self._tables = [table[name] for table in attributes for name in TENSOR_TABLES if table.get(name)]
         self._tensors = self._identities()
 
     def holds(self) -> bool:
         try:
-            return self._live == self._copies and self._identities() == self._tensors
+            return not any(self._empty) and self._live == self._copies and self._identities() == self._tensors
         except RuntimeError:  # a tensor has been replaced, and the two have no single answer to ==
             return False
 

@@ -14,28 +14,6 @@ def backbone(model: Any) -> Any:
     return model.base_model.get_decoder() if hasattr(model, "get_decoder") else model
 
 
-def has_hooks(module: nn.Module) -> bool:
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(hooks)
-
-
-def foreign_hooks(model: nn.Module) -> set[int]:
-    """The ids of the hooks on a model's modules, less transformers' own, which work on any batch."""
-    found, modules = set[int](), [model]
-    for module in modules:  # it runs at every step, and `modules()` takes five times as long
-        modules += [child for child in module._modules.values() if child is not None]
-        if has_hooks(module):
-            tables = (
-                module._forward_hooks,
-                module._forward_pre_hooks,
-                module._backward_hooks,
-                module._backward_pre_hooks,
-            )
-            hooks = (item for table in tables for item in table.items())
-            found |= {key for key, hook in hooks if not getattr(hook, "__module__", "").startswith("transformers.")}
-    return found
-
-
 @torch.no_grad()
 def run_backbone(model: Any, ids: Tensor, **inputs: Any) -> Tensor:
     """The last hidden states of one row of tokens, without dropout. The model's mode and the RNG stay as they were."""

@@ -1,6 +1,7 @@
 """budget: the number of tokens in a micro-batch, and splitting a step's examples to keep to it."""
 
 import math
+import os
 from collections.abc import Callable, Sized
 from dataclasses import dataclass, replace
 from typing import Self, TypeVar
@@ -40,6 +41,22 @@ class Budget(Option):
     def install(self, target: Target, change: Change) -> None:
         assert self.tokens, "planning fills in the budget"
         target.budget = self.tokens
+        if target.device.type == "cuda":
+            _expand_segments(change)
+
+
+def _expand_segments(change: Change) -> None:
+    """Let CUDA's allocator grow its segments, unless the user has chosen otherwise.
+
+    Micro-batches differ in size, and in fixed segments that strands a quarter of the memory within a few steps.
+    """
+    import torch
+
+    settings = os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or ""
+    if "expandable_segments" not in settings and "backend" not in settings:
+        others = f"{settings}," if settings else ""
+        torch._C._accelerator_setAllocatorSettings(f"{others}expandable_segments:True")
+        change.on_undo(torch._C._accelerator_setAllocatorSettings, f"{others}expandable_segments:False")
 
 
 def _largest_that_fits(context: Context) -> int:

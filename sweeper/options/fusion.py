@@ -47,8 +47,6 @@ class Fusion(Option):
             context.require_gpu("fusion=triton", "triton")
             if context.setup.compiled or context.setup.checkpointing.name == "selective":
                 raise Unsupported("neither compile nor selective checkpointing can see into our Triton kernels")
-            if context.setup.deterministic:
-                raise Unsupported("our Triton kernels sum LoRA's gradients in no fixed order; try fusion=all")
 
     def export(self, to: Destination) -> Export:
         # axolotl turns its own LoRA kernels on unless told not to, and no cell has checked those.

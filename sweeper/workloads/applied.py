@@ -29,8 +29,6 @@ class AppliedSetup(Target):
         self.task, self.checks = task, KernelChecks()
         self.changes: dict[str, Change] = {}  # by group, in the order of application
         self.busy_tokens, self.rope_switch = 0, rope_switch(model) if self.causal_lm else None
-        self.most_tokens = 0  # in any batch so far
-        self.topped_up = False  # a micro-batch has filled the whole budget
         if options:
             self.install(options)
 
@@ -105,11 +103,6 @@ class AppliedSetup(Target):
     @contextmanager
     def batch_of(self, tokens: int) -> Iterator[None]:
         """Tell the options that a forward pass over this many tokens runs in this block."""
-        if self.placed and tokens > self.most_tokens:
-            # Cached blocks that are just too small would be split up, which can strand a third of the memory.
-            # A cell needs none of this, since it probes its largest micro-batches before it trains.
-            self.most_tokens = tokens
-            torch.cuda.empty_cache()
         with ExitStack() as stack:
             for change in self.changes.values():
                 stack.enter_context(change.around_batch(tokens))

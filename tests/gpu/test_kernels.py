@@ -51,7 +51,7 @@ def test_attention_across_a_bound_would_be_seen():
 def test_fp32_attention_with_bounds_on_the_device_and_empty_sequences(window):
     def kernel(call, *qkv):
         offsets = torch.tensor([0, 700, 829, 830, 830, 830], dtype=torch.int32, device=GPU)
-        return varlen.efficient(replace(call, bounds=varlen.DeviceBounds(offsets, 1024)), *(x.float() for x in qkv))
+        return varlen.efficient(replace(call, bounds=varlen.DeviceBounds(offsets, 768)), *(x.float() for x in qkv))
 
     call = varlen.Call(varlen.Bounds([700, 129, 1], GPU), 0.11, window, None, 0.0)
     inputs = [randn(830, heads, 64).float() for heads in (8, 2, 2)]

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE = {"BLOCK": 8192, "num_warps": 16}
+TILE = {"BLOCK": 2048, "num_warps": 4}
 
 
 def per_token(logits: Tensor, targets: Tensor) -> Tensor:
@@ -80,4 +80,4 @@ def _metrics(logits, targets, entropy, correct, width, BLOCK: tl.constexpr):
         ahead += tl.sum(((values > own) | ((values == own) & (columns < target))).to(tl.int32))  # as argmax breaks ties
         largest = new_largest
     tl.store(entropy + row, largest + tl.log(total) - weighted / total)
-    tl.store(correct + row, (ahead == 0).to(tl.float32))
+    tl.store(correct + row, tl.where(ahead == 0, 1.0, 0.0))

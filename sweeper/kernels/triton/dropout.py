@@ -15,7 +15,7 @@ from sweeper.kernels.triton.tiles import dot, load, rank_block, store
 FIRST, SECOND, SHIFT = tl.constexpr(0x2C1B3C6D), tl.constexpr(0x297A2D39), tl.constexpr(15)  # of the hash
 SPAN = 1024  # rows that one program sums A's gradient over
 FORWARD_TILE = {"ROWS": 32, "COLUMNS": 128, "num_warps": 4}
-TO_INPUT_TILE = {"ROWS": 64, "COLUMNS": 128, "num_warps": 8}
+TO_INPUT_TILE = {"ROWS": 64, "COLUMNS": 128, "num_warps": 4}
 TO_DOWN_TILE = {"ROWS": 64, "COLUMNS": 64, "num_warps": 4}
 FP32_TILE = {"ROWS": 32, "COLUMNS": 32, "num_warps": 4}  # without tensor cores, larger tiles take long to compile
 
@@ -36,6 +36,10 @@ class HashedProjection(Projection):
         column_keys, row_keys = drawn.split([x.shape[1], x.shape[0]], dim=1)
         bits = (row_keys[:, :, None] ^ column_keys[:, None, :]) * FIRST.value
         return (bits ^ (bits >> SHIFT.value)) * SECOND.value >= self.threshold
+
+    def outer(self, upstream: Tensor, x: Tensor) -> Tensor:
+        """In fp32 at once, which saves autograd a cast."""
+        return upstream.T @ x if x.dtype is torch.float32 else torch.mm(upstream.T, x, out_dtype=torch.float32)
 
     def forward(self, x: Tensor, down: Tensor, drawn: Tensor | None) -> Tensor:
         if drawn is None:

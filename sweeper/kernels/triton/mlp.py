@@ -21,9 +21,8 @@ from sweeper.kernels.triton.tiles import dot, load, rank_block, store
 
 LARGEST_RANK = 64  # whose gradients still fit in registers
 # One program covers SPAN columns in the forward pass, and SPAN rows in the backward pass.
-FORWARD_TILE = {"ROWS": 64, "COLUMNS": 64, "SPAN": 512, "num_warps": 4}
-BACKWARD_TILE = {"ROWS": 64, "COLUMNS": 64, "SPAN": 1024, "num_warps": 8, "num_stages": 2}
-ATOMIC = True
+FORWARD_TILE = {"ROWS": 64, "COLUMNS": 64, "SPAN": 512, "STAGES": 3, "num_warps": 4}
+BACKWARD_TILE = {"ROWS": 64, "COLUMNS": 64, "SPAN": 512, "STAGES": 2, "num_warps": 4}
 
 
 def plain(x: Tensor, projection: HashedProjection, *tensors: Tensor) -> Tensor:
@@ -63,21 +62,18 @@ class Fused(torch.autograd.Function):
 
         sizes, (rank, width) = _sizes(gate, down_a, projection, BACKWARD_TILE), down_a.shape
         grid = triton.cdiv(width, sizes["COLUMNS"]), triton.cdiv(len(x), sizes["SPAN"])
-        to_first_low = x.new_zeros(len(x), 2 * rank, dtype=torch.float32)
         to_matrices = x.new_empty(grid[1], 3, width * rank, dtype=torch.float32)
-        _backward[grid](*wide, to_down_low, to_gate, to_up, to_first_low, to_matrices, ATOMIC=ATOMIC, **sizes)
-        if not ATOMIC:
-            to_first_low = torch.cat([to_gate @ first_b[:, :rank], to_up @ first_b[:, rank:]], 1)
+        _backward[grid](*wide, to_down_low, to_gate, to_up, to_matrices, **sizes)
         to_gate_b, to_up_b, to_down_a = to_matrices.sum(0)
 
-        to_first_low = to_first_low.mul_(projection.scale).to(x.dtype)
+        to_first_low = torch.cat([to_gate @ first_b[:, :rank], to_up @ first_b[:, rank:]], 1).mul_(projection.scale)
         to_x, to_first_a = projection.backward(x, first_a, first_keys, to_first_low)
         to_x.addmm_(to_gate, gate_weight).addmm_(to_up, up_weight)
         return (
             *(to_x, None),
             *(None, None, to_first_a[:rank], to_gate_b.view(width, rank)),
             *(None, None, to_first_a[rank:], to_up_b.view(width, rank)),
-            *(None, None, to_down_a.view(rank, width), upstream.T @ down_low),
+            *(None, None, to_down_a.view(rank, width), projection.outer(upstream, down_low)),
         )
 
 
@@ -109,6 +105,7 @@ def _sizes(gate: Tensor, down_a: Tensor, projection: HashedProjection, tile: dic
 @triton.jit(do_not_specialize=["height", "threshold"])
 def _forward(
     frozen_gate, frozen_up, first_low, first_b, down_a, keys, hidden, down_lows, scale, height, width, threshold,
+    STAGES: tl.constexpr,
     RANK: tl.constexpr, RANKS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     span, rows, ranks = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.arange(0, RANKS)
@@ -116,7 +113,7 @@ def _forward(
     gate_low = load(first_low, rows, gate_ranks, height, 2 * RANK)
     up_low = load(first_low, rows, up_ranks, height, 2 * RANK)
     down_low = tl.zeros((ROWS, RANKS), tl.float32)
-    for start in range(span * SPAN, min(width, (span + 1) * SPAN), COLUMNS):
+    for start in tl.range(span * SPAN, min(width, (span + 1) * SPAN), COLUMNS, num_stages=STAGES):
         columns = start + tl.arange(0, COLUMNS)
         gate = dot(gate_low, load(first_b, columns, gate_ranks, width, 2 * RANK).T, None)
         gate += load(frozen_gate, rows, columns, height, width)
@@ -133,7 +130,7 @@ def _forward(
 @triton.jit(do_not_specialize=["height", "threshold"])
 def _backward(
     frozen_gate, frozen_up, first_low, first_b, down_a, keys,
-    to_down_low, to_gates, to_ups, to_first_low, to_matrices, height, width, threshold, ATOMIC: tl.constexpr,
+    to_down_low, to_gates, to_ups, to_matrices, height, width, threshold, STAGES: tl.constexpr,
     RANK: tl.constexpr, RANKS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     dtype = to_gates.dtype.element_ty
@@ -145,7 +142,7 @@ def _backward(
     to_gate_b = tl.zeros((COLUMNS, RANKS), tl.float32)
     to_up_b = tl.zeros((COLUMNS, RANKS), tl.float32)
     to_down_a = tl.zeros((COLUMNS, RANKS), tl.float32)
-    for start in range(span * SPAN, min(height, (span + 1) * SPAN), ROWS):
+    for start in tl.range(span * SPAN, min(height, (span + 1) * SPAN), ROWS, num_stages=STAGES):
         rows = start + tl.arange(0, ROWS)
         gate_low = load(first_low, rows, gate_ranks, height, 2 * RANK)
         up_low = load(first_low, rows, up_ranks, height, 2 * RANK)
@@ -168,11 +165,6 @@ def _backward(
         store(to_gates, rows, columns, height, width, to_gate)
         to_gate_b = dot(to_gate.T, gate_low, to_gate_b)
         to_up_b = dot(to_up.T, up_low, to_up_b)
-        if ATOMIC:
-            places = to_first_low + rows[:, None] * 2 * RANK + ranks[None, :]
-            inside = (rows < height)[:, None] & (ranks < RANK)[None, :]
-            tl.atomic_add(places, dot(to_gate, gate_b, None), inside, sem="relaxed")
-            tl.atomic_add(places + RANK, dot(to_up, up_b, None), inside, sem="relaxed")
     to_matrices += span.to(tl.int64) * 3 * width * RANK
     store(to_matrices, columns, ranks, width, RANK, to_gate_b)
     store(to_matrices + width * RANK, columns, ranks, width, RANK, to_up_b)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE = {"ROWS": 16, "num_warps": 4}  # the most heads in one program
+TILE = {"ROWS": 32, "num_warps": 4}  # the most heads in one program
 
 
 def plain(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, eps: float) -> Tensor:

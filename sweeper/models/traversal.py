@@ -1,0 +1,54 @@
+"""Walking a model at every step. torch's own generators build each module's name, and take 6 ms for 2,000 modules."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+
+def modules_of(model: nn.Module) -> list[nn.Module]:
+    """`model.modules()`, in the same order."""
+    found: dict[nn.Module, None] = {}
+    waiting: list[Any] = [model]
+    while waiting:
+        if (module := waiting.pop()) is not None and module not in found:
+            found[module] = None
+            waiting += reversed(module._modules.values())
+    return list(found)
+
+
+def parameters_of(model: nn.Module, recurse: bool = True) -> Iterator[nn.Parameter]:
+    """`model.parameters()`, in the same order."""
+    modules = modules_of(model) if recurse else [model]
+    found = {id(weight): weight for module in modules for weight in module._parameters.values() if weight is not None}
+    return iter(found.values())
+
+
+@contextmanager
+def quick_parameters(model: nn.Module) -> Iterator[None]:
+    """Give this model the quick form of `parameters`, unless it has one of its own."""
+    stock = all(getattr(type(model), name) is getattr(nn.Module, name) for name in ("parameters", "named_parameters"))
+    if added := stock and "parameters" not in vars(model):
+        vars(model)["parameters"] = partial(parameters_of, model)
+    try:
+        yield
+    finally:
+        if added:
+            del vars(model)["parameters"]
+
+
+def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(hook_tables(module))
+
+
+def foreign_hooks(model: nn.Module) -> set[int]:
+    """The ids of the hooks on a model's modules, less transformers' own, which work on any batch."""
+    tables = (table for module in filter(has_hooks, modules_of(model)) for table in hook_tables(module))
+    hooks = (item for table in tables for item in table.items())
+    return {key for key, hook in hooks if not getattr(hook, "__module__", "").startswith("transformers.")}
