@@ -11,6 +11,8 @@ EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
 
 COMMANDS = {  # name -> its module in sweeper.commands, and its description
+    "tune": ("sweep", "Sweep with your own training command as the workload."),
+    "run": ("run", "Run your training command under a folder's winner."),
     "report": ("folder", "Judge a folder again, without running anything."),
     "resume": ("sweep", "Run the cells that a folder still lacks."),
     "status": ("folder", "Show a sweep's progress."),
@@ -21,6 +23,8 @@ COMMANDS = {  # name -> its module in sweeper.commands, and its description
 DESCRIPTION = """\
 Find the fastest training setup that still computes the same step and fits in memory.
 
+  sweeper tune -- python train.py --lr 2e-4
+  sweeper run outputs/LATEST -- python train.py --lr 2e-4
   sweeper -m precision=bf16,fp32 kernels=liger,none
   sweeper model=ORG/NAME data=train.jsonl 'budget=range(4096,16385,4096)' 'checkpointing=glob(*)'
 """
@@ -34,6 +38,8 @@ exit status: 0 a winner was chosen, 1 no cell qualifies, 2 bad input"""
 def main(argv: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else argv
     try:
+        if arguments and arguments[0] in ("tune", "run"):
+            return _with_users_command(arguments[0], arguments[1:])
         if arguments and arguments[0] in COMMANDS:
             return _command(arguments[0], arguments[1:])
         return _sweep(arguments)
@@ -52,7 +58,7 @@ def main(argv: list[str] | None = None) -> int:
 def _sweep(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         "sweeper",
-        usage="sweeper [-m] [options] [KEY=VALUE[,VALUE...] ...]\n       sweeper COMMAND DIR ...",
+        usage="sweeper [-m] [options] [KEY=VALUE[,VALUE...] ...]\n       sweeper COMMAND ...",
         description=DESCRIPTION,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         add_help=False,
@@ -81,6 +87,36 @@ def _sweep(arguments: list[str]) -> int:
     return sweep(options.overrides, options.config_dir, options.dry_run)
 
 
+def _with_users_command(name: str, arguments: list[str]) -> int:
+    """`tune` and `run`. All that follows the first `--` is the user's command, and is not parsed."""
+    cut = arguments.index("--") if "--" in arguments else len(arguments)
+    own, command = arguments[:cut], arguments[cut + 1 :]
+    usage = f"sweeper {name} [options] {'[KEY=VALUE[,VALUE...] ...]' if name == 'tune' else 'DIR'} -- COMMAND..."
+    if not (command or {"-h", "--help"} & set(own)):
+        raise BadInput(f"Give your training command after --.\nUsage: {usage}")
+    parser = argparse.ArgumentParser(f"sweeper {name}", usage, COMMANDS[name][1])
+    add = parser.add_argument
+    if name == "run":
+        from sweeper.commands.run import run
+
+        add("path", metavar="DIR", help="an output folder, or a winner.yaml")
+        add("--strict", action="store_true", help="fail, and do not warn, if a part of the winner has to be left out")
+        return run(command=command, **vars(parser.parse_args(own)))
+    from sweeper.commands.sweep import sweep
+
+    add(
+        "overrides",
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="with any option of a setup it runs that grid, and else searches",
+    )
+    add("-m", "--multirun", action="store_true", help="as in Hydra; it may be left out")
+    add("--dry-run", action="store_true", help="start the command and list the cells, but run none")
+    add("-cd", "--config-dir", metavar="DIR", help="a folder of your own options")
+    options = parser.parse_intermixed_args(own)
+    return sweep(options.overrides, options.config_dir, options.dry_run, command)
+
+
 def _command(name: str, arguments: list[str]) -> int:
     """Parse a command's arguments, and pass them by keyword to the function of the same name in its module."""
     module, description = COMMANDS[name]
@@ -88,7 +124,7 @@ def _command(name: str, arguments: list[str]) -> int:
     add = parser.add_argument
     add("path", metavar="DIR" if name == "compare" else "dir")
     if name == "report":
-        add("overrides", nargs="*", default=[], help="select.* and check.* keys; the folder keeps them")
+        add("overrides", nargs="*", default=[], help="select.*, check.* and price_per_gpu_hour; the folder keeps them")
     elif name == "resume":
         add("overrides", nargs="*", default=[], help="select.*, check.*, timing.* and launcher.* keys")
         failed = "also rerun cells that crashed, timed out or ran out of memory"

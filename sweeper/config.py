@@ -71,6 +71,7 @@ class Workload:
     optimizer: Optimizer = field(default_factory=Optimizer)
     # A user's own Task and its keywords, in place of model, data and adapter.
     task: dict[str, Any] = field(default_factory=lambda: {"_target_": None})
+    command: list[str] = field(default_factory=list)  # a user's training command, from `sweeper tune`
     opened_std: Positive = 0.002  # trainable tensors that start at zero get noise of this standard deviation
     step_tokens: Count | None = None  # null: 32,768 on a GPU, 1,024 on a CPU
     seed: Whole = 0
@@ -168,6 +169,7 @@ class Settings:
     memory_cap_gb: Positive | None = None  # makes a GPU act as a smaller one
     flags: dict[str, Flag] = field(default_factory=dict)
     max_cells: Count = 256
+    price_per_gpu_hour: Positive | None = None  # in any currency, for the cost of a tuned command's run
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """`sweeper export`: print the winner as another trainer's settings on stdout, with remarks on stderr."""
 
+import shlex
 from pathlib import Path
 
 import yaml
@@ -24,6 +25,10 @@ def export(path: str, target: str, workload_id: str | None, flags_file: str | No
     for warning in workload.warnings:
         say(err, f"Warning: {warning}", "yellow")
     row = workload.cell(winner.cell)
+    if winner.as_written:
+        say(err, "No setup beat the command as written, so there is no setting to change.")
+        print("" if target == "flags" else "{}")
+        return 0
     if target == "flags":
         exports.validate_flags(mapping := _mapping(flags_file, settings.flags), row.options)
         print(exports.as_flags(mapping, winner.setup, winner.overrides))
@@ -39,8 +44,12 @@ def export(path: str, target: str, workload_id: str | None, flags_file: str | No
         say(err, f"These are the nearest settings of {target}. Their speed and memory were not measured.", "yellow")
         for group, gap in nearest.gaps.items():
             say(err, f"  {group}={row.options[group]}: {gap}{_cost(group, row.options[group], workload)}")
-        say(err, MIXIN.format(path=str(winner_folder / "winner.yaml")))
-        say(err, "To measure what plain arguments give, sweep trainer=stock batching.size=...")
+        if winner.script:
+            run = shlex.join(["sweeper", "run", str(winner_folder), "--", *winner.workload.command])
+            say(err, f"To apply the whole winner: {run}")
+        else:
+            say(err, MIXIN.format(path=str(winner_folder / "winner.yaml")))
+            say(err, "To measure what plain arguments give, sweep trainer=stock batching.size=...")
     return 0
 
 

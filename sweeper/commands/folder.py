@@ -23,7 +23,7 @@ def report(path: str, overrides: list[str]) -> int:
     if overrides:
         from sweeper.plan.composer import override  # OmegaConf is slow to import
 
-        manifest.settings = override(manifest.settings, overrides, ("select", "check"))
+        manifest.settings = override(manifest.settings, overrides, ("select", "check", "price_per_gpu_hour"))
     return conclude(folder, manifest, new_rule=bool(overrides))
 
 

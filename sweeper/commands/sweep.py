@@ -1,8 +1,8 @@
-"""Start a sweep, or resume one."""
+"""Start a sweep, of a configured workload or of a user's command, or resume one."""
 
 import shlex
 import signal
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -16,30 +16,35 @@ from sweeper.launch import locks, logs, sbatch, stages
 from sweeper.launch.driver import Launcher, advance_detached, drive, prepare
 from sweeper.launch.local import LocalLauncher, visible_gpus
 from sweeper.launch.slurm import SlurmLauncher
+from sweeper.launch.survey import prepare_commands
 from sweeper.plan import requests
 from sweeper.plan.cells import carry_over, plan_study
 from sweeper.plan.composer import composing, override
+from sweeper.plan.tuning import read_tuning
 from sweeper.records import FAILED, UNFINISHED, Folder, Manifest, PrepareRequest, Steps, Study, files
 from sweeper.records.manifest import Rule
 from sweeper.report import terminal
 from sweeper.report.terminal import console, say
 
-RESUME_KEYS = ("select", "check", "timing", "launcher")
+RESUME_KEYS = ("select", "check", "timing", "launcher", "price_per_gpu_hour")
+LATEST = Path("outputs", "LATEST")  # a link to the newest of the folders beside it
 
 
-def sweep(overrides: list[str], config_dir: str | None, dry_run: bool) -> int:
+def sweep(overrides: list[str], config_dir: str | None, dry_run: bool, command: Sequence[str] = ()) -> int:
     with composing(config_dir) as composer:
-        asked = requests.read(overrides, composer)
+        asked = read_tuning(overrides, command, composer) if command else requests.read(overrides, composer)
         models = composer.presets.standalone("model")
         order = PrepareRequest(asked.requests, asked.settings, str(Path.cwd()), models, dry_run)
     if not (dry_run or asked.dated):
         Folder(asked.folder).require_no_foreign_files()
         Folder(asked.folder).require_writable()
-    manifest, steps = _plan(order, overrides, composer.variables_read)
+    typed = ["tune", *overrides, "--", *command] if command else overrides
+    manifest, steps = _plan(order, typed, asked.folder, composer.variables_read)
     if dry_run:
         terminal.show_plan(manifest.studies)
         return 0
     folder = _make_folder(asked.folder, asked.dated)
+    _link_latest(folder)
     with locks.driving(folder):
         return _run(folder, manifest, steps, retry_failed=False)
 
@@ -52,19 +57,20 @@ def resume(path: str, overrides: list[str], retry_failed: bool) -> int:
     folder.require_writable()
     with locks.driving(folder):
         order = PrepareRequest([study.request for study in earlier.studies], settings, earlier.cwd, [], dry_run=False)
-        manifest, steps = _plan(order, earlier.command)
+        manifest, steps = _plan(order, earlier.command, folder.path)
         # Preparing can take minutes, in which `report` may have set another rule.
         manifest.settings = override(folder.with_last_rule(settings), overrides, RESUME_KEYS)
         return _run(folder, manifest, steps, retry_failed)
 
 
 def _plan(
-    order: PrepareRequest, command: list[str], variables_read: Collection[str] = ()
+    order: PrepareRequest, command: list[str], output: Path, variables_read: Collection[str] = ()
 ) -> tuple[Manifest, dict[str, Steps]]:
     sbatch.validate(order.settings)
     exports.validate_flags(order.settings.flags, order.requests[0].baseline.options)
     logs.refuse_secrets(files.to_json([order, command]), variables_read)
-    prepared = prepare(replace(order, cluster=sbatch.cluster(order.settings)))
+    order = replace(order, cluster=sbatch.cluster(order.settings))
+    prepared = prepare_commands(order, output) if order.requests[0].workload.command else prepare(order)
     studies: dict[str, Study] = {}
     for request, (facts, _) in zip(order.requests, prepared, strict=True):
         study = plan_study(request, facts, order.settings)
@@ -132,6 +138,15 @@ def _launcher(folder: Folder, manifest: Manifest) -> Launcher:
     if folder.submissions.exists():  # in a new folder, sweep.json must be the first record
         slurm.save()
     return slurm
+
+
+def _link_latest(folder: Folder) -> None:
+    """Point the link at this folder, if it is under outputs/. Anything else of that name is the user's, and stays."""
+    path, outputs = folder.path.resolve(), LATEST.parent.resolve()
+    if outputs in path.parents and (LATEST.is_symlink() or not LATEST.exists()):
+        with suppress(OSError):  # some file systems have no links
+            LATEST.unlink(missing_ok=True)
+            LATEST.symlink_to(path.relative_to(outputs))
 
 
 def _make_folder(path: Path, dated: bool) -> Folder:

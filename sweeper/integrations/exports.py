@@ -5,9 +5,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sweeper.config import DeviceKind, Flag
+from sweeper.config import Adapter, DeviceKind, Flag, Lengths
 from sweeper.errors import unknown
-from sweeper.options.base import Destination
+from sweeper.options.base import Destination, Export
+from sweeper.options.batching import Batching, Layout
 from sweeper.options.setup import SETUP_KEYS, Setup
 from sweeper.records import Winner, files, group_of
 
@@ -20,11 +21,14 @@ class Exported:
 
 
 def export(winner: Winner, trainer: str) -> Exported:
-    to = Destination(trainer, winner.setup, winner.workload, winner.lengths)
+    to = _destination(winner, trainer)
     exported = Exported({}, {}, [])
     loading: dict[str, Any] = {}
     for group, option in winner.setup.options.items():
         part = option.export(to)
+        if winner.script and group in ("batching", "budget"):  # their settings would change a script's steps
+            in_use = group not in winner.left_out and (group == "budget" or winner.setup.packed)
+            part = Export(gap="The script keeps its own batches, as they are." if in_use else None)
         exported.settings |= part.settings
         exported.gaps |= {group: part.gap} if part.gap else {}
         exported.remarks += part.remarks
@@ -37,6 +41,15 @@ def export(winner: Winner, trainer: str) -> Exported:
         keywords = " and ".join(f"{key}={value!r}" for key, value in loading.items())
         exported.remarks.append(f"Load the model with {keywords}.")
     return exported
+
+
+def _destination(winner: Winner, trainer: str) -> Destination:
+    """A tuned command keeps its batches and the dtype of its trainable weights, so options plan for those."""
+    if not (script := winner.script):
+        return Destination(trainer, winner.setup, winner.workload, winner.lengths)
+    setup = replace(winner.setup, batching=Batching(Layout.fixed, size=1))
+    workload = replace(winner.workload, adapter=Adapter()) if script.trains_in_16_bits else winner.workload
+    return Destination(trainer, setup, workload, Lengths(script.largest_batch_tokens, script.largest_batch_tokens))
 
 
 def validate_flags(mapping: dict[str, Flag], groups: Collection[str]) -> None:

@@ -1,6 +1,7 @@
 """A winner, for transformers' Trainer and its subclasses, such as TRL's."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -28,6 +29,7 @@ class WinnerMixin(Trainer):
     winner: Any = None
     strict = False
     training_step: Any
+    _target_facts: Any = None  # fields of `Target`, which a cell sets
 
     def __init__(
         self,
@@ -45,24 +47,32 @@ class WinnerMixin(Trainer):
         arguments = next((each for each in (args, *more) if hasattr(each, "output_dir")), None)
         if arguments is None:
             raise BadInput("A trainer with the mixin needs args=, its TrainingArguments.")
-        _hand_over(arguments, self.winner)
+        hand_over(arguments, self.winner)
         if more:
             super().__init__(model, args, *more, **options)
         else:
             super().__init__(model=model, args=args, **options)
+        self._apply_winner()
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with self.dispatching():
+            return super().train(*args, **kwargs)
+
+    def _apply_winner(self) -> None:
         if self.is_fsdp_enabled or self.is_deepspeed_enabled or self.args.n_gpu > 1:
             advice = "Show the process one GPU, or start it with torchrun for DDP."
             raise BadInput(f"The mixin does not support FSDP, DeepSpeed or DataParallel. {advice}")
         self._run = Run(self)
         self.applied = self._run.applied
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        """Takes the place of `training_step` while it runs, whichever class or attribute defines that."""
+    @contextmanager
+    def dispatching(self) -> Iterator[None]:
+        """Take the place of `training_step` in this block, whichever class or attribute defines that."""
         before, self._run.started = vars(self).get("training_step"), False
         self._run.own_step = self.training_step
         self.training_step = partial(_dispatch, self)
         try:
-            return super().train(*args, **kwargs)
+            yield
         finally:
             del self.training_step
             if before:
@@ -117,11 +127,18 @@ def with_winner(trainer: type[Trainer], winner: WinnerOrPath, strict: bool = Fal
     return type(trainer.__name__, (WinnerMixin, trainer), {"winner": winner, "strict": strict})
 
 
+def adopt(trainer: Any, winner: Winner, strict: bool = False, **target_facts: bool) -> None:
+    """Give the mixin to a trainer that is already built, from arguments that went through `hand_over`."""
+    trainer.__class__ = with_winner(type(trainer), winner, strict)
+    trainer._target_facts = target_facts
+    trainer._apply_winner()
+
+
 def _dispatch(trainer: WinnerMixin, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
     return trainer._run.training_step(model, inputs, num_items_in_batch)
 
 
-def _hand_over(args: Any, winner: Winner) -> None:
+def hand_over(args: Any, winner: Winner) -> None:
     """The winner decides precision, kernels and compilation. Liger's fused loss stays, since it saves memory."""
     setup = winner.setup
     for name, value in setup.precision.training_arguments.items():

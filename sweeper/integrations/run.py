@@ -30,6 +30,7 @@ class Run:
         self.trainer, self.setup = trainer, trainer.winner.setup
         self.groups = list(loaded.options_of(self.setup))
         self.own_step: Any = None  # the trainer's training_step
+        self.failed: dict[str, str] = {}  # of the groups that are left out, those that could not run under any step
         self.started = self.our_step = False
         self.fetched: list[Any] = []  # the batches of the coming optimizer step
         self.examples: list[Example] = []  # the same, if our step takes them
@@ -43,6 +44,7 @@ class Run:
         self.applied, self.live = everyone[0], [applied._live for applied in everyone]
         for applied in everyone:
             applied._live.model._sweeper = applied
+            vars(applied._live).update(trainer._target_facts or {}, keep_trainable=bool(trainer.winner.script))
         if not all(earlier):
             self.applied.left_out = self._install(self.groups, with_head=False)
         if not earlier[0]:
@@ -83,7 +85,7 @@ class Run:
         own_step = found.unchecked or found.own_step or left_out.get("precision")
         if found.unchecked and setup.packed:
             left_out["batching"] = found.unchecked
-        if own_step and self._trainer_checkpoints_more():
+        if own_step and not trainer.winner.measured_with_own_step and self._trainer_checkpoints_more():
             left_out["checkpointing"] = "without the token budget, the trainer's own checkpointing stays on"
         longest = max(batch["input_ids"].shape[-1] if "input_ids" in batch else 1 for batch in batches)
         left_out |= self._install([group for group in groups if group not in left_out], not own_step, longest)
@@ -93,7 +95,7 @@ class Run:
         self.started, self.our_step, self.hooks = True, not own_step, foreign_hooks(trainer.model)
         observable = self.our_step and found.metrics and not self.live[0].external_loss
         self.metrics = self.metrics or (step.TokenMetrics(trainer) if observable else None)
-        self.applied.left_out = self._lost_with_our_step(own_step, found) | left_out
+        self.applied.left_out, self.failed = self._lost_with_our_step(own_step, found) | left_out, left_out
         self.applied._checked = self.our_step
         self._report()
 
@@ -154,7 +156,8 @@ class Run:
     def _report(self) -> None:
         by_cause = defaultdict(list)
         for group, why in self.applied.left_out.items():
-            by_cause[why].append(group)
+            if self.trainer.winner.left_out.get(group) != why:  # otherwise the winner was measured without it too
+                by_cause[why].append(group)
         if by_cause:
             lines = (f"\n  {', '.join(groups)}: {why}" for why, groups in by_cause.items())
             self._once(f"Parts of the winner are left out, so that the training stays the same:{''.join(lines)}")

@@ -19,8 +19,7 @@ def load_winner(path: WinnerOrPath) -> Winner:
     """Read a winner.yaml, given its path or the folder that holds it."""
     if isinstance(path, Winner):
         return path
-    file = Path(path, "winner.yaml") if Path(path).is_dir() else Path(path)
-    if not file.is_file():
+    if not (file := winner_file(path)).is_file():
         raise BadInput(f"There is no {file}. A sweep of several workloads keeps each winner in workloads/<id>/.")
     winner = files.read(file, Winner)
     if winner.format > FORMAT:
@@ -28,9 +27,14 @@ def load_winner(path: WinnerOrPath) -> Winner:
     return winner
 
 
+def winner_file(path: str | PathLike[str]) -> Path:
+    return Path(path, "winner.yaml") if Path(path).is_dir() else Path(path)
+
+
 def warn_of_differences(winner: Winner, model: Any) -> None:
     """`model` is the transformers model itself, with its adapters."""
-    if found := [*_model_differences(winner, model), *_adapter_differences(winner, model)]:
+    others = _size_differences if winner.script else _adapter_differences
+    if found := [*_model_differences(winner, model), *others(winner, model)]:
         advice = "Its speed and memory may not hold here; sweep this job to be sure."
         warnings.warn(f"The winner was found for another job: {'; '.join(found)}. {advice}", stacklevel=4)
     if winner.sources and (changed := _changed_source(winner)):
@@ -46,6 +50,12 @@ def _model_differences(winner: Winner, model: Any) -> Iterator[str]:
         if not isinstance(value, dict) and (own := getattr(config, key, None)) != value:
             yield f"a model with {key}={value}, not {own}"
             return
+
+
+def _size_differences(winner: Winner, model: Any) -> Iterator[str]:
+    assert winner.script
+    if (own := sum(weight.numel() for weight in model.parameters() if weight.requires_grad)) != winner.script.trainable:
+        yield f"{winner.script.trainable:,} trainable parameters, not {own:,}"
 
 
 def _adapter_differences(winner: Winner, model: Any) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from sweeper.config import Check, Settings
+from sweeper.config import Check, DeviceKind, Settings
 from sweeper.judge.results import StudyResults
 from sweeper.judge.selection import SpeedComparison
 from sweeper.records import REPEAT, CellReport, Result, SearchStep, Speed, WorkloadReport, group_of
@@ -83,10 +83,16 @@ def warnings(
 ) -> Iterator[str]:
     """Warnings to read before trusting a workload's table. Each one names a remedy."""
     rows, baseline = report.cells, report.cell(report.baseline)
+    script = results.study.prepared.script
     if not baseline_qualifies and baseline.status != "pending":
+        remedy = "" if script else "; baseline.<group>=<option> sets another baseline"
+        yield f"THE BASELINE IS NOT ELIGIBLE: {baseline.reason}. The winner is chosen among the other cells{remedy}."
+    yield from script.warnings if script else ()
+    if script and report.estimate.loader_bound:
         yield (
-            f"THE BASELINE IS NOT ELIGIBLE: {baseline.reason}. The winner is chosen among the other cells; "
-            "baseline.<group>=<option> sets another baseline."
+            f"The data loader, not the {'GPU' if report.machine.kind is DeviceKind.cuda else 'model'}, sets the pace: "
+            f"it needs {script.loader_s:.3g} s for a step's batches, longer than the winner needs for the step. "
+            f"Raise dataloader_num_workers from {script.loader_workers}, or prepare the data beforehand."
         )
     yield from _about_the_check(report, settings.check)
     retimings = (results.result(cell) for cell in results.study.cells if cell.contenders)

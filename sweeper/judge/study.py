@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from sweeper.config import Settings
 from sweeper.judge import findings, selection
+from sweeper.judge.estimate import estimate
 from sweeper.judge.results import PENDING, StudyResults
 from sweeper.judge.selection import SpeedComparison
 from sweeper.judge.verdicts import assess, labels
@@ -55,6 +56,8 @@ def judge(results: StudyResults, settings: Settings, controls: Sequence[StudyRes
         unit=study.prepared.model.unit,
         way=findings.search_path(results, rows, winner) if winner else [],
         pays_off_after_tokens=findings.pays_off_after_tokens(results.by_cell[winner.id], base) if winner else None,
+        estimate=estimate(results, baseline, winner, settings.price_per_gpu_hour),
+        command=study.prepared.workload.command,
     )
     report.warnings = list(findings.warnings(results, report, settings, any(row is baseline for row in eligible)))
     return report
@@ -64,12 +67,12 @@ def assess_all(results: StudyResults, settings: Settings) -> dict[str, CellRepor
     names = labels(results.study)
     rows = {cell.id: assess(cell, names[cell.id], results, settings.check) for cell in results.study.cells}
     reference = rows[results.study.cells[0].id]
-    lacks_routing = results.study.prepared.model.experts and reference.status not in ("ok", "pending", *UNFINISHED)
+    lacking = None if reference.status in ("ok", "pending", *UNFINISHED) else results.study.prepared.replayed
     for cell in results.study.cells:
         row = rows[cell.id]
-        if row.status == "pending" and lacks_routing:
+        if row.status == "pending" and lacking:
             row.status = "skipped"
-            row.reason = f"it needs the routing of the reference, which has no result ({reference.status})"
+            row.reason = f"it needs the {lacking} of the reference, which has no result ({reference.status})"
         elif row.status == "pending" and cell.after and (why := _unmet(cell.choice.when, rows[cell.after])):
             row.status, row.reason = "skipped", why
     return rows

@@ -19,7 +19,7 @@ def assess(cell: Cell, label: str, results: StudyResults, check: Check) -> CellR
     result, choice = results.result(cell), cell.choice
     row = CellReport(cell.id, label, choice.name, cell.roles, choice.options, choice.overrides, result.status)
     row.reason, row.log_tail, row.proofs = result.reason, result.log_tail, result.proofs
-    row.fingerprints, row.processes = result.fingerprints, cell.processes
+    row.fingerprints, row.processes, row.left_out = result.fingerprints, cell.processes, result.left_out
     row.seconds = Seconds(result.total_s, result.startup_s)
     row.device = result.machine.device if result.machine else None
     if result.status == "pending":
@@ -53,7 +53,9 @@ def _check(row: CellReport, cell: Cell, results: StudyResults, check: Check) -> 
     failures: list[Failure] = []
     twin = cell if exact else next(iter(results.twins(cell)), None)
     row.twin = twin.id if twin else None
-    if twin and not _why_unchecked(twin, results):
+    if cell.choice.is_script and not exact:  # the reference is its own step in fp32
+        row.twin, row.logic = results.study.cells[0].id, "passed"
+    elif twin and not _why_unchecked(twin, results):
         failures += equivalence.logic(distances(twin), check)
         if twin is not cell and (leak := results.result(twin).faults.get("packing")):
             failures.append(Failure(leak, Diagnosis("packing")))
@@ -154,12 +156,15 @@ def _why_unchecked(cell: Cell, results: StudyResults, name: str = "it") -> str |
 
 def labels(study: Study) -> dict[str, str]:
     """A short name per cell, made of the overrides that not all of the study's cells share."""
-    timed = [cell.choice.overrides for cell in study.cells if cell.competes]
+    timed = [cell.choice.overrides for cell in study.cells if cell.competes and not cell.choice.is_script]
+    timed += [study.request.baseline.resolved(study.prepared).overrides] if study.prepared.script else []
     shared = set.intersection(*map(set, timed)) if timed else set()
 
     def label(cell: Cell) -> str:
         if cell.roles in (["reference"], ["yardstick"], ["rematch"]):
             return cell.roles[0]
+        if cell.choice.is_script:
+            return "as written"
         if "control" in cell.roles:
             return f"control: {cell.choice.name}"
         words = " ".join(word for word in cell.choice.overrides if word not in shared)

@@ -28,26 +28,31 @@ class Launcher(Protocol):
 
 
 def prepare(order: PrepareRequest) -> list[tuple[Prepared, Steps]]:
-    """Prepare the workloads in a subprocess, since tokenizers import torch. Bad input leaves no files behind."""
+    """Prepare the workloads, and read their steps. Bad input leaves no files behind."""
     with tempfile.TemporaryDirectory(prefix="sweeper-") as name:
         scratch = Folder(Path(name))
-        order_path, reply_path = scratch.path / "order.json", scratch.path / "reply.json"
-        files.write(order_path, order)
-        quiet = {"TRANSFORMERS_VERBOSITY": "error", "PYTHONWARNINGS": "ignore"}
-        if order.dry_run or not sys.stderr.isatty():  # show progress bars only for weights, and only on a terminal
-            quiet["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-        # Send what the user's modules print on import to stderr, since stdout is for the report.
-        worker = processes.start("sweeper.worker.prepare", order_path, reply_path, name, env=quiet, stdout=2)
-        try:
-            code = worker.wait()
-        finally:
-            processes.kill_group(worker.pid)
-        if not reply_path.exists():
-            raise BadInput(f"Preparing the model and the data failed with status {code}.")
-        reply: list[Prepared] | str = files.read(reply_path, list[Prepared] | str)  # type: ignore[arg-type]
-        if isinstance(reply, str):
-            raise BadInput(logs.redact(reply))
-        return [(prepared, scratch.read_steps(prepared.id)) for prepared in reply]
+        return [(prepared, scratch.read_steps(prepared.id)) for prepared in prepare_in(scratch, order)]
+
+
+def prepare_in(scratch: Folder, order: PrepareRequest) -> list[Prepared]:
+    """Run the worker that prepares workloads, in a subprocess since it imports torch."""
+    order_path, reply_path = scratch.path / "order.json", scratch.path / "reply.json"
+    files.write(order_path, order)
+    quiet = {"TRANSFORMERS_VERBOSITY": "error", "PYTHONWARNINGS": "ignore"}
+    if order.dry_run or not sys.stderr.isatty():  # show progress bars only for weights, and only on a terminal
+        quiet["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    # Send what the user's modules print on import to stderr, since stdout is for the report.
+    worker = processes.start("sweeper.worker.prepare", order_path, reply_path, scratch.path, env=quiet, stdout=2)
+    try:
+        code = worker.wait()
+    finally:
+        processes.kill_group(worker.pid)
+    if not reply_path.exists():
+        raise BadInput(f"Preparing the model and the data failed with status {code}.")
+    reply: list[Prepared] | str = files.read(reply_path, list[Prepared] | str)  # type: ignore[arg-type]
+    if isinstance(reply, str):
+        raise BadInput(logs.redact(reply))
+    return reply
 
 
 def drive(folder: Folder, manifest: Manifest, launcher: Launcher) -> None:

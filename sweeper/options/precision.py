@@ -106,7 +106,8 @@ class Precision(Option):
             norms = (name for name, module in target.model.named_modules() if isinstance(module, torch.nn.LayerNorm))
             keep_fp32 = [*keep_fp32, *(f"{name}." for name in norms)]
         for name, weight in target.model.named_parameters():
-            in_fp32 = (weight.requires_grad and not self.pure) or any(part in name for part in keep_fp32)
+            narrow = self.pure or (target.keep_trainable and weight.dtype is self.torch_dtype)
+            in_fp32 = (weight.requires_grad and not narrow) or any(part in name for part in keep_fp32)
             dtype = torch.float32 if in_fp32 else self.torch_dtype
             if frozen_too or weight.requires_grad:
                 weight.data = weight.data.to(device, dtype if weight.is_floating_point() else None)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from sweeper.options.setup import Setup
 
 DUMMY_DATA = [{"input_ids": [0, 1], "labels": [0, 1]}]
-TrainerKind = StrEnum("TrainerKind", "loop stock sft")
+TrainerKind = StrEnum("TrainerKind", "loop stock sft script")  # the last is a tuned command, as it is written
 
 
 @dataclass
@@ -33,6 +33,8 @@ class Trainer(Option):
         return self.kind is not TrainerKind.loop
 
     def require_support(self, context: Context) -> None:
+        if self.kind is TrainerKind.script:
+            raise Unsupported("only `sweeper tune` has a script to run")
         if self.active:
             context.require_causal_lm("a trainer")
         if self.kind is TrainerKind.sft and context.in_cell and not find_spec("trl"):

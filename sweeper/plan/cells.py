@@ -9,6 +9,7 @@ from sweeper.options.budget import Budget
 from sweeper.options.kernels import Kernels
 from sweeper.options.precision import Dtype, Precision
 from sweeper.options.setup import SETUP_GROUPS, Setup
+from sweeper.plan import script
 from sweeper.records import REPEAT, Cell, Choice, Prepared, Request, Role, Study, files
 
 
@@ -16,8 +17,9 @@ def plan_study(request: Request, prepared: Prepared, settings: Settings) -> Stud
     timed: dict[str, Cell] = {}
     named: dict[tuple[int, str | None], str] = {}
     wanted: list[tuple[Role, Choice]] = [("candidate", choice) for choice in request.candidates]
-    for role, choice in [] if request.control_of else [("baseline", request.baseline), *wanted]:
-        new = make_cell(role, choice.resolved(prepared), prepared, settings.timing)
+    baseline = script.as_written(prepared) if prepared.script else request.baseline
+    for role, choice in [] if request.control_of else [("baseline", baseline), *wanted]:
+        new = make_cell(role, choice if choice.is_script else choice.resolved(prepared), prepared, settings.timing)
         new.after = named[choice.point, choice.when.equivalent] if choice.when else None
         cell = timed.setdefault(new.id, new)
         cell.roles = list(dict.fromkeys(cell.roles + new.roles))
@@ -69,6 +71,7 @@ def make_retiming(cells: list[Cell], study_results: StudyResults, timing: Timing
 def make_cell(role: Role, choice: Choice, prepared: Prepared, timing: Timing | None) -> Cell:
     """A cell whose id is the same only for the same measurement, so that an existing result can be trusted."""
     words = [choice.options[group] for group in ("precision", "kernels", "checkpointing", "budget")]
+    words = ["as-written"] if choice.is_script else words
     stem = re.sub(r"[^\w.-]+", "_", "-".join(words) if timing else role, flags=re.ASCII)[:64]
     identity = files.digest(prepared.id, choice.setup, timing.extent if timing else role)
     return Cell(f"{stem}-{identity[:8]}", [role], choice, timing)
@@ -79,6 +82,8 @@ def _plain(role: Role, dtype: Dtype, request: Request, prepared: Prepared) -> Ce
 
     Built from the schema, which no override reaches.
     """
+    if prepared.script:
+        return make_cell(role, script.plain(prepared, dtype), prepared, timing=None)
     setup = Setup(Precision(dtype), Kernels(fla=False), budget=Budget(1), knobs=request.baseline.setup.knobs)
     usual = {"checkpointing": "full", "budget": "1", "attention": "auto", "batching": "padded", "trainer": "loop"}
     names = dict.fromkeys(SETUP_GROUPS, "none") | usual | {"precision": dtype.value}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from sweeper.config import Positive, Settings, Workload
 from sweeper.errors import BadInput, unknown
 from sweeper.options.setup import SETUP_GROUPS, Setup
 from sweeper.plan.presets import CONF, OFF, Presets
-from sweeper.records import Condition
+from sweeper.records import Condition, group_of
 
 Known = dict[tuple[str, ...], DictConfig]  # by overrides
 
@@ -141,12 +141,17 @@ def refuse_unknown_keys(given: Any, known: Any, prefix: str = "") -> None:
 def override(settings: Settings, overrides: list[str], allowed: Collection[str]) -> Settings:
     """Change the settings of a sweep that is already on disk."""
     for word in overrides:
-        if "=" not in word or word.partition(".")[0] not in allowed:
-            groups = ", ".join(f"{group}.*" for group in allowed)
+        if "=" not in word or group_of(word) not in allowed or word[0] in "+~":
+            groups = ", ".join(key + ".*" * is_dataclass(getattr(settings, key)) for key in allowed)
             raise BadInput(f"'{word}' cannot be changed here. Valid keys: {groups}, as KEY=VALUE.")
     values = msgspec.to_builtins(settings)
     with explained():
         # Unresolved, and merged by hand: someone else's folder must not be able to read our environment.
         changes: Any = OmegaConf.to_container(OmegaConf.from_dotlist(overrides), resolve=False)
         refuse_unknown_keys(changes, values)
-        return msgspec.convert(values | {key: values[key] | changes[key] for key in changes}, Settings)
+        nested = {
+            key: values[key] | change
+            for key, change in changes.items()
+            if isinstance(values[key], dict) and isinstance(change, dict)
+        }
+        return msgspec.convert(values | changes | nested, Settings)

@@ -37,6 +37,8 @@ def read(arguments: list[str], composer: Composer) -> Asked:
     found = grid(arguments, composer)
     first = for_hydra([words[0] for words in found.values()])
     config = composer.compose(first).config
+    if config.command:
+        raise BadInput("`command` is no key to set. To tune a command of your own: sweeper tune -- COMMAND")
     named: dict[str | None, NamedSetup] = {**config.setups} or {None: NamedSetup()}  # type: ignore[dict-item]
     if (count := math.prod(map(len, found.values())) * len(named)) > config.max_cells:
         raise BadInput(f"The grid has {count:,} cells, past the limit of {config.max_cells}. Raise max_cells.")

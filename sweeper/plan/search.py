@@ -45,11 +45,13 @@ class _Search:
         # since what a setup leaves open, such as its attention, can change with a move.
         request = results.study.request
         self.choice = request.baseline
-        self.leader = self._cell(request.baseline)
-        self._try(request.candidates)
+        # No move can be made on a command as it is written, so its search starts from the plainest setup of ours.
+        self.leader = results.study.find("baseline") or self._cell(request.baseline)
+        self._try(request.candidates, even_if_slower=bool(self.prepared.script))
 
     def run(self) -> None:
-        for budget in reversed(self.space.budgets):  # a baseline that does not fit is first made to
+        keeps_its_batches = self.prepared.script and self.prepared.script.own_step
+        for budget in [] if keeps_its_batches else reversed(self.space.budgets):  # what does not fit is first made to
             if self._too_large(self.leader) and self._tokens(budget) < self.leader.choice.setup.budget_tokens:
                 self._try([self.choice.moved(budget)], even_if_slower=True)
         for move in self.space.moves:

@@ -12,7 +12,7 @@ def next_stage(results: StudyResults, settings: Settings) -> list[Cell]:
     """The cells to run next, some of which may be new to the study. Empty once the workload is settled."""
     study, rows = results.study, assess_all(results, settings)
     pending = [cell for cell in study.cells if rows[cell.id].status == "pending"]
-    if study.prepared.model.experts and rows[study.cells[0].id].status != "ok":  # the others need its routing
+    if study.prepared.replayed and rows[study.cells[0].id].status != "ok":
         return [cell for cell in pending if "reference" in cell.roles]
     if ready := [cell for cell in pending if not cell.after or rows[cell.after].logic == "passed"]:
         return ready

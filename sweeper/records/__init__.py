@@ -4,6 +4,6 @@ from .choice import Choice, Condition, Move, Prepared, group_of
 from .examples import IGNORED, Example, Item, Steps, fingerprint
 from .folder import CellFolder, Folder
 from .manifest import FORMAT, REPEAT, Cell, Cluster, Job, Manifest, PrepareRequest, Request, Role, SearchSpace, Study
-from .report import CellReport, Diagnosis, Errors, Report, SearchStep, Seconds, Winner, WorkloadReport
+from .report import CellReport, Diagnosis, Errors, Estimate, Report, SearchStep, Seconds, Winner, WorkloadReport
 from .results import FAILED, INTERRUPTED, UNFINISHED, Distances, Fingerprints, Memory, Result, Speed, Status, Update
 from .sketches import BUCKETS, Sketches, Vector

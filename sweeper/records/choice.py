@@ -9,6 +9,8 @@ from sweeper.config import Lengths, Machine, ModelFacts, Positive, Workload
 from sweeper.options.base import Context, Option
 from sweeper.options.plugin import Plugin
 from sweeper.options.setup import SETUP_GROUPS, SETUP_KEYS, Setup
+from sweeper.options.trainer import TrainerKind
+from sweeper.records.script import Script
 
 UNNAMED = set(SETUP_KEYS) - set(SETUP_GROUPS)  # keys that take a value, not an option's name
 
@@ -31,6 +33,14 @@ class Prepared:
     notes: list[str]
     preview: list[str] = field(default_factory=list)  # of the data, for a dry run
     plugins: dict[str, Plugin] = field(default_factory=dict)  # the user's options with their answers, by `key`
+    script: Script | None = None  # if the workload is a user's command
+
+    @property
+    def replayed(self) -> str | None:
+        """What the other cells take from the reference, which therefore runs first."""
+        if self.script:
+            return "log-probabilities" if self.script.replays else None
+        return "routing" if self.model.experts else None
 
     def context(self, setup: Setup, in_cell: bool = False, is_twin: bool = False) -> Context:
         return Context(setup, self.workload, self.model, self.machine, self.plugins, in_cell, is_twin)
@@ -57,6 +67,11 @@ class Choice:
         """The name of each group's option."""
         pairs = (override.partition("=") for override in self.overrides)
         return {key: name for key, _, name in pairs if key.isidentifier() and key not in UNNAMED}
+
+    @property
+    def is_script(self) -> bool:
+        """Whether it runs a user's trainer without the mixin, as a command's baseline, reference and yardstick do."""
+        return self.setup.trainer.kind is TrainerKind.script
 
     def with_option(self, group: str, new: Option) -> Self:
         """A copy with this option in its group. The name that the user typed stays for as long as it is true."""
@@ -93,7 +108,9 @@ class Choice:
     def resolved(self, prepared: Prepared) -> Self:
         """With all that it leaves to the model and the device filled in. The overrides give token counts unshrunk."""
         choice = self
-        for group, option in self.setup.options.items():
+        if prepared.script and (fixed := prepared.script.fixed_precision) and not self.setup.precision.dtype:
+            choice = choice.with_option("precision", fixed)
+        for group, option in choice.setup.options.items():
             choice = choice.with_option(group, option.resolve(prepared.context(choice.setup)))
         setup = choice.setup
         for group, option in setup.options.items():

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from itertools import pairwise
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 IGNORED = -100  # the label that transformers leaves out of the loss
+COLUMN = "column/"  # starts the name of a precomputed column in the file
 
 
 @dataclass(eq=False)
@@ -40,7 +41,7 @@ class Example:
 
 @dataclass(eq=False)
 class Item:
-    """Refers to an example of a user's own task, which can be any object."""
+    """Refers to an example of a user's own task, which can be any object, or to a batch of a user's command."""
 
     index: int
     tokens: int
@@ -53,12 +54,13 @@ class Item:
 
 @dataclass
 class Steps:
-    """The steps that a workload's cells train on. Each holds `Example`s, or for a user's task, `Item`s."""
+    """The steps that a workload's cells train on. Each holds `Example`s, or for a user's code, `Item`s."""
 
     check: list[Any]  # one whole step, with the longest example in it
     later: list[Any]  # a small one, checked after the weights have changed
     timed: list[list[Any]]
     lengths: list[Any]  # a spread of the data set's lengths, from which to build its worst micro-batch
+    columns: dict[str, NDArray[Any]] = field(default_factory=dict)  # that a user's trainer precomputed for its data
 
     def to_bytes(self) -> bytes:
         groups = [self.check, self.later, self.lengths, *self.timed]
@@ -70,7 +72,7 @@ class Steps:
             arrays["ids"] = np.concatenate([example.ids for example in examples])
             arrays["labelled"] = np.concatenate([example.labelled for example in examples])
             arrays["example_ends"] = np.cumsum([len(example) for example in examples])
-        return safetensors.numpy.save(arrays)
+        return safetensors.numpy.save(arrays | {COLUMN + name: values for name, values in self.columns.items()})
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
@@ -82,7 +84,8 @@ class Steps:
             cuts = arrays["example_ends"][:-1]
             examples = list(map(Example, np.split(arrays["ids"], cuts), np.split(arrays["labelled"], cuts)))
         check, later, lengths, *timed = (examples[a:b] for a, b in pairwise([0, *arrays["group_ends"].tolist()]))
-        return cls(check, later, timed, lengths)
+        columns = {key.removeprefix(COLUMN): values for key, values in sorted(arrays.items()) if key.startswith(COLUMN)}
+        return cls(check, later, timed, lengths, columns)
 
 
 def fingerprint(examples: Sequence[Example | Item]) -> str:

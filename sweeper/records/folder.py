@@ -43,6 +43,7 @@ class CellFolder:
     sketches = _Entry("sketches.safetensors")
     later_sketches = _Entry("sketches-later.safetensors")
     routing = _Entry("routing.safetensors")  # the experts that the reference chose
+    log_probs = _Entry("log-probs.safetensors")  # that the reference's loss was made of
     distances = _Entry("distances.json")
 
     def read_job(self) -> Job:
@@ -104,7 +105,7 @@ class Folder:
         return replace(manifest, settings=self.with_last_rule(manifest.settings), format=FOLDER_FORMAT)
 
     def with_last_rule(self, settings: Settings) -> Settings:
-        """These settings, with the `select.*` and `check.*` values last given to `sweeper report`."""
+        """These settings, with the limits, thresholds and price last given to `sweeper report`."""
         try:
             rule = files.read_if_there(self.rule, Rule)
         except Damaged as error:

@@ -10,7 +10,7 @@ FORMAT = 1  # of reports and winners
 FOLDER_FORMAT = 2  # of sweep.json and the cells' configs; `migrate` reads format 1
 REPEAT = "-again"  # ends the id of a deterministic cell's second run
 
-Role = Literal["reference", "yardstick", "baseline", "candidate", "twin", "control", "rematch", "repeat"]
+Role = Literal["reference", "yardstick", "baseline", "candidate", "twin", "control", "rematch", "repeat", "survey"]
 
 
 @dataclass
@@ -98,14 +98,15 @@ class Manifest:
 
 @dataclass
 class Rule:
-    """The settings that choose a winner from the results: the content of rule.json."""
+    """The settings that `sweeper report` can change: the content of rule.json."""
 
     check: Check
     select: Select
+    price_per_gpu_hour: float | None = None
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        return cls(settings.check, settings.select)
+        return cls(settings.check, settings.select, settings.price_per_gpu_hour)
 
 
 @dataclass
@@ -124,6 +125,7 @@ class PrepareRequest:
     presets: list[str]  # of models, for the message when a name is not found
     dry_run: bool  # fetch no weights
     cluster: Cluster | None = None  # where the cells will run, if not here
+    surveyed: list[Prepared] = field(default_factory=list)  # complete but for the answers of the user's own options
 
 
 @dataclass

@@ -5,8 +5,10 @@ from typing import Literal
 
 from sweeper.config import Check, DeviceKind, Lengths, Machine, Select, Workload
 from sweeper.options.setup import Setup
+from sweeper.options.trainer import TrainerKind
 from sweeper.records.manifest import FORMAT, Role
 from sweeper.records.results import Fingerprints, Status
+from sweeper.records.script import Script
 
 Verdict = Literal["equivalent", "different", "unchecked"]
 Logic = Literal["passed", "failed", "not_run"]
@@ -79,6 +81,7 @@ class CellReport:
     determinism_cost_interval: tuple[float, float] | None = None
     proofs: list[str] = field(default_factory=list)
     uncovered: list[str] = field(default_factory=list)  # what its logic check did not cover
+    left_out: dict[str, str] = field(default_factory=dict)  # by group: why it did not run in a user's trainer
     log: str | None = None  # relative to the output folder
     log_tail: str | None = None
 
@@ -101,6 +104,27 @@ class SearchStep:
 
 
 @dataclass
+class Estimate:
+    """A tuned command's whole run, as written and with the winner. Hours are of the clock, start-up included."""
+
+    tokens: int | None = None
+    baseline_hours: float | None = None
+    winner_hours: float | None = None
+    baseline_cost: float | None = None
+    winner_cost: float | None = None
+    steps: int | None = None
+    gpus: int | None = None
+    baseline_startup_s: float | None = None
+    winner_startup_s: float | None = None
+    baseline_step_s: float | None = None
+    winner_step_s: float | None = None
+    loader_step_s: float | None = None  # that the data loader needs for a step's batches
+    loader_bound: bool = False  # that is longer than the winner needs for the step
+    tuning_hours: float | None = None  # of one GPU
+    pays_back_after_steps: int | None = None  # the winner has then saved the GPU time that tuning took
+
+
+@dataclass
 class WorkloadReport:
     id: str
     name: str
@@ -118,6 +142,8 @@ class WorkloadReport:
     flags: str | None = None  # the winner as flags for the user's own script
     way: list[SearchStep] = field(default_factory=list)  # the search path
     pays_off_after_tokens: float | None = None  # for a winner that is slower to start than the baseline
+    estimate: Estimate = field(default_factory=Estimate)
+    command: list[str] = field(default_factory=list)  # the user's own, if that was tuned
 
     def cell(self, cell_id: str) -> CellReport:
         return next(cell for cell in self.cells if cell.id == cell_id)
@@ -148,6 +174,18 @@ class Winner:
     setup: Setup
     workload: Workload
     sources: dict[str, str] = field(default_factory=dict)  # the user's code that was checked: path -> digest
+    script: Script | None = None  # if a user's command was tuned
+    left_out: dict[str, str] = field(default_factory=dict)  # by group: why it did not run in that command's trainer
+
+    @property
+    def as_written(self) -> bool:
+        """Whether no setup beat the tuned command itself."""
+        return self.setup.trainer.kind is TrainerKind.script
+
+    @property
+    def measured_with_own_step(self) -> bool:
+        """Whether its memory was measured on a trainer's own batches, without the token budget."""
+        return "budget" in self.left_out
 
 
 @dataclass

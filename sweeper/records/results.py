@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from sweeper.config import Machine
+from sweeper.records.script import Survey
 
 Status = Literal[
     "ok", "unsupported", "oom", "timeout", "crashed", "cancelled", "preempted", "lost", "skipped", "pending"
@@ -109,6 +110,8 @@ class Result:
     faults: dict[str, str] = field(default_factory=dict)  # by check: what went wrong, whatever the thresholds
     stand_ins: dict[str, float] = field(default_factory=dict)  # by kernel: error against its reference implementation
     sources: dict[str, str] = field(default_factory=dict)  # the user's code that ran: path -> digest
+    left_out: dict[str, str] = field(default_factory=dict)  # by group: why it did not run in a user's trainer
+    survey: Survey | None = None
 
 
 PREEMPTED = Result("preempted", "it was told to stop (SIGTERM)")

@@ -109,6 +109,8 @@ def _winner(folder: Folder, study: Study, workload: WorkloadReport) -> Winner:
         setup=cell.choice.setup,
         workload=study.prepared.workload,
         sources=result.sources if result and cell.choice.setup.user_code else {},
+        script=study.prepared.script,
+        left_out=row.left_out,
     )
 
 

@@ -85,8 +85,13 @@ def show(report: Report, folder: Path) -> None:
             say(out, f"To complete it: {shlex.join(['sweeper', 'resume', str(folder)])}", "yellow")
         say(out, f"Output: {folder}")
         say(out, wording.conclusion(workload), "bold green" if workload.winner else "bold red")
-        if workload.winner:
-            say(out, f"Overrides: {shlex.join(workload.cell(workload.winner).overrides)}")
+        if overrides := wording.overrides(workload):
+            say(out, f"Overrides: {overrides}")
+        for line in wording.whole_run(workload):
+            say(out, line)
+        if overrides and workload.command:
+            place = folder / "workloads" / workload.id if report.workloads[1:] else folder
+            say(out, f"To train with it: {shlex.join(['sweeper', 'run', str(place), '--', *workload.command])}", "bold")
 
 
 def show_plan(studies: list[Study]) -> None:

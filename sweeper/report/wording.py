@@ -1,5 +1,6 @@
 """The text that the terminal and the HTML page share."""
 
+import shlex
 from collections.abc import Callable, Iterator
 
 from sweeper.config import Check
@@ -39,6 +40,37 @@ def conclusion(workload: WorkloadReport) -> str:
     return f"Winner: {row.label}, {row.speedup:.2f}x the baseline ({low:.2f} to {high:.2f}), at {figures}."
 
 
+def overrides(workload: WorkloadReport) -> str | None:
+    """The winner's, unless that is a user's command as it is written."""
+    if not workload.winner or (workload.command and workload.winner == workload.baseline):
+        return None
+    return shlex.join(workload.cell(workload.winner).overrides)
+
+
+def whole_run(workload: WorkloadReport) -> Iterator[str]:
+    """Yield the sentences on a tuned command's whole run: its time, its cost, and when tuning pays back."""
+    found = workload.estimate
+    runs = {"as written": (found.baseline_hours, found.baseline_cost)}
+    runs |= {"with the winner": (found.winner_hours, found.winner_cost)} if overrides(workload) else {}
+    parts = [
+        f"{duration(hours)} {how}" + (f" (cost {cost:,.2f})" if cost else "")
+        for how, (hours, cost) in runs.items()
+        if hours
+    ]
+    if parts:
+        gpus = f" on {found.gpus} devices" if (found.gpus or 1) > 1 else ""
+        yield f"The whole run, {found.steps:,} steps and {found.tokens:,} {workload.unit}{gpus}: {', '.join(parts)}."
+    if (steps := found.pays_back_after_steps) and found.tuning_hours and found.baseline_step_s:
+        length = f"{steps:,} steps ({duration(steps * found.baseline_step_s / 3600)} as written)"
+        yield f"Tuning took {duration(found.tuning_hours)}, and pays back in a run of {length}."
+
+
+def duration(hours: float) -> str:
+    return (
+        f"{hours:,.1f} hours" if hours >= 1 else f"{60 * hours:.1f} min" if 60 * hours >= 1 else f"{3600 * hours:.0f} s"
+    )
+
+
 def findings(workload: WorkloadReport) -> Iterator[str]:
     """Yield one sentence for each notable result besides the winner."""
     winner = workload.cell(workload.winner) if workload.winner else None
@@ -50,9 +82,11 @@ def findings(workload: WorkloadReport) -> Iterator[str]:
         if row.bit_exact is not None:
             exact = "Bit-exact" if row.bit_exact else "NOT bit-exact"
             yield f"{exact} in two processes{_cost_of_determinism(row)}: {row.label}."
-    if winner and (tokens := workload.pays_off_after_tokens):
+    if winner and not workload.command and (tokens := workload.pays_off_after_tokens):
         minutes = tokens / (winner.tokens_per_s or 1) / 60
         yield f"The winner starts slower, and pays off after {tokens:,.0f} {workload.unit} ({minutes:.1f} min)."
+    if winner and winner.left_out:
+        yield f"Left out of the winner in this trainer: {'; '.join(map(': '.join, winner.left_out.items()))}."
     if winner and winner.uncovered:
         yield f"Limits of the winner's logic check: {'; '.join(winner.uncovered)}."
 

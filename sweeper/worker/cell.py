@@ -12,7 +12,7 @@ import safetensors.numpy
 import torch
 
 from sweeper.errors import Unsupported
-from sweeper.records import Fingerprints, Folder, Job, Result, Sketches, Steps, files, fingerprint
+from sweeper.records import Fingerprints, Folder, Job, Result, Sketches, Speed, Steps, files, fingerprint
 from sweeper.worker import arrangements, check, machine, memory, randomness, updates
 from sweeper.worker.build import build
 from sweeper.worker.oom_fallbacks import OomFallbacks
@@ -55,7 +55,7 @@ def _measure(job: Job, folder: Folder, cleanup: ExitStack) -> Result:
     announce("checking")
     first = attempt(partial(randomness.with_rates_found, check.checked_step), steps.check, routing, "first")
     sums = [checksum(training.gradients(), applied.device)]
-    result.proofs = _proofs(training)
+    result.proofs = proofs_of(training)
     result.update = updates.checked_update(training, start)
     sums.append(checksum(training.weights, applied.device))
     if applied.setup.packed and first.token_losses.size:
@@ -63,7 +63,11 @@ def _measure(job: Job, folder: Folder, cleanup: ExitStack) -> Result:
     result.startup_s = time.time() - psutil.Process().create_time()
 
     if cell.timing:
-        _time(job, training, steps, result, announce)
+        run_worst = partial(memory.run_worst_batches, training, steps.lengths, workload.step_tokens or 0)
+        speed = time_steps(job, training, steps.timed, run_worst, result, announce)
+        timed = [example for step in steps.timed[: len(speed.step_tokens)] for example in step]
+        if flops := applied.task.step_flops(applied.model, timed):
+            speed.flops_per_token = flops / sum(speed.step_tokens)
 
     announce("checking again")
     users_code, is_reference = applied.setup.runs_user_code, cell.id == job.reference
@@ -122,25 +126,30 @@ def _decoy_step(training: Training, examples: list[Any]) -> None:
     training.discard()
 
 
-def _time(job: Job, training: Training, steps: Steps, result: Result, announce: Callable[[str], object]) -> None:
+def time_steps(
+    job: Job,
+    training: Training,
+    steps: list[list[Any]],
+    run_worst_batches: Callable[[], None],
+    result: Result,
+    announce: Callable[[str], object],
+) -> Speed:
+    """Add the cell's speed and peak memory to its result."""
     assert job.cell.timing
-    assert job.prepared.workload.step_tokens
     applied, stopwatch = training.applied, Stopwatch(training)
     announce("probing memory")
     memory.reset_peak(applied.device)  # the optimizer's state exists by now
-    memory.run_worst_batches(training, steps.lengths, job.prepared.workload.step_tokens)
-    result.speed = speed = stopwatch.measure(steps.timed, job.cell.timing, announce, job.cell.give_up_s)
+    run_worst_batches()
+    result.speed = speed = stopwatch.measure(steps, job.cell.timing, announce, job.cell.give_up_s)
     result.memory = max(training.gather(memory.peak(applied.device)), key=lambda peak: peak.allocated_gb)
-    timed = [example for step in steps.timed[: len(speed.step_tokens)] for example in step]
-    if flops := applied.task.step_flops(applied.model, timed):
-        speed.flops_per_token = flops / sum(speed.step_tokens)
     if fault := stopwatch.fault():
         result.faults["training"] = fault
     if graphs := stopwatch.late_graphs:
         result.warnings.append(f"{graphs} graphs were compiled in the timed passes; TORCH_LOGS=recompiles says why.")
+    return speed
 
 
-def _proofs(training: Training) -> list[str]:
+def proofs_of(training: Training) -> list[str]:
     """Call after a backward pass."""
     proofs = training.applied.proofs
     if training.gradients():  # otherwise there was no such pass, which the gradient check reports more clearly

@@ -130,7 +130,7 @@ class _RecordedPass:
                 routing.expect(name, sum(map(len, examples)), places, rows[-len(places) :])
 
         with ExitStack() as stack:
-            layers = [] if applied.replays or applied.task.token_positions(examples) is None else applied.layers
+            layers = training.traced_layers(examples)
             self._depth = len(layers)
             for layer in layers:
                 stack.enter_context(layer.register_forward_hook(self._project))

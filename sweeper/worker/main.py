@@ -6,7 +6,6 @@ Usage: python -m sweeper.worker.main FOLDER CELL_ID
 import faulthandler
 import os
 import sys
-import sysconfig
 from functools import partial
 from pathlib import Path
 
@@ -14,17 +13,17 @@ from sweeper import user_code
 from sweeper.errors import is_disk_full
 from sweeper.records import Folder, Job, Result, files
 from sweeper.records.results import EXIT_DISK_FULL
-from sweeper.worker import process
+from sweeper.worker import command, process
 from sweeper.worker.process import Handler, Rank
 from sweeper.worker.retiming import retime
+from sweeper.worker.sources import imported_sources, named_code
 
-GENERATED = ("torch", "triton", "_remote_module", "__triton", "cuda_utils")  # modules written to temporary folders
 COMPILATION_RECORDS = 10_000  # dynamo keeps only the last 64, and a cell warns of every function that stayed eager
 
 
 def run(job: Job, folder: Folder, rank: Rank | None = None) -> Result:
     result = process.attempt(partial(_run, job, folder, rank))
-    result.sources |= _imported_sources(job)
+    result.sources |= imported_sources(job)
     return result
 
 
@@ -32,6 +31,11 @@ def _run(job: Job, folder: Folder, rank: Rank | None) -> Result:
     if job.cell.contenders:
         return retime(job, folder)
     setup = job.cell.choice.setup
+    if job.prepared.workload.command:
+        if not (job.cell.choice.is_script or "survey" in job.cell.roles):
+            setup.require_support(job.prepared.context(setup, is_twin="twin" in job.cell.roles))  # saves a start-up
+        with command.started(job, folder) as ask:
+            return ask(None)
     process.before_import(setup)
     setup.require_support(job.prepared.context(setup, in_cell=True, is_twin="twin" in job.cell.roles))
     if setup.parallel.active and not rank:
@@ -43,10 +47,10 @@ def _run(job: Job, folder: Folder, rank: Rank | None) -> Result:
         from sweeper.worker.cell import measure
         from sweeper.worker.training import init_process_group
     set_compilation_metrics_limit(COMPILATION_RECORDS)
-    for name in _named_code(job):
+    for name in named_code(job):
         user_code.resolve(name)
     # Now, so that a cell that dies without a result also runs again once that code has changed.
-    files.write(folder.cell(job.cell.id).sources, _imported_sources(job))
+    files.write(folder.cell(job.cell.id).sources, imported_sources(job))
     if rank:
         init_process_group(rank, job.prepared.machine.kind)
     return measure(job, folder)
@@ -54,26 +58,6 @@ def _run(job: Job, folder: Folder, rank: Rank | None) -> Result:
 
 def _as_rank(job: Job, folder: Folder, rank: Rank) -> Handler:
     return partial(run, job, folder, rank)
-
-
-def _named_code(job: Job) -> list[str]:
-    workload = job.prepared.workload
-    return [*job.cell.choice.setup.user_code, *filter(None, (workload.own_task, workload.optimizer._target_))]
-
-
-def _imported_sources(job: Job) -> dict[str, str]:
-    """Digests of the imported files that belong to no installed library, or to a package that the job names."""
-    libraries = [sysconfig.get_path(key) for key in ("stdlib", "platstdlib")] + [str(Path(__file__).parents[1])]
-    packages = set(map(user_code.package_of, _named_code(job))) - {"sweeper"}
-    found = {}
-    for name, module in list(sys.modules.items()):
-        path = getattr(module, "__dict__", {}).get("__file__")
-        if not isinstance(path, str) or name.startswith(GENERATED):
-            continue
-        installed = "-packages/" in path or any(path.startswith(f"{folder}/") for folder in libraries)
-        if (user_code.package_of(name) in packages or not installed) and (digest := files.file_digest(Path(path))):
-            found[str(Path(path).resolve())] = digest
-    return found
 
 
 def main(path: str, cell_id: str) -> None:

@@ -27,6 +27,10 @@ DRIVER_ONLY = ("cli.py", "commands", "judge", "launch", "plan", "report")  # a c
 
 
 def prepare_all(order: PrepareRequest, folder: Folder) -> list[Prepared]:
+    if order.surveyed:
+        for request, surveyed in zip(order.requests, order.surveyed, strict=True):
+            _ask_plugins(request, surveyed)
+        return order.surveyed
     # All that needs no torch comes first, so that most bad input is refused at once.
     inputs = [_find(request.workload, order) for request in order.requests]
     named = sorted({name for each in order.requests for choice in each.choices for name in choice.setup.user_code})
@@ -38,6 +42,9 @@ def prepare_all(order: PrepareRequest, folder: Folder) -> list[Prepared]:
         machine = _machine(order)
         for request, found in zip(order.requests, inputs, strict=True):
             workload = request.workload
+            if workload.command:
+                prepared.append(_draft(workload, machine, order))
+                continue
             if request.on_cpu and machine.kind is DeviceKind.cpu:
                 workload, found = request.on_cpu, _find(request.on_cpu, order)
             loaded = _language_model(workload, *found) if found else _own_task(workload, request)
@@ -56,6 +63,8 @@ class _Loaded:
 
 
 def _find(workload: Workload, order: PrepareRequest) -> tuple[dataset.Source, Path | None] | None:
+    if workload.command:
+        return None
     if workload.own_task:
         user_code.require_package(workload.own_task)
         return None
@@ -125,14 +134,23 @@ def _prepare(workload: Workload, loaded: _Loaded, machine: Machine, order: Prepa
     workload = replace(workload, step_tokens=step_tokens)
     used = steps.check, steps.later, steps.lengths, *steps.timed
     examples = files.digest([fingerprint(loaded.finish(step)) for step in used])
-    place = machine.kind, machine.device, machine.driver, machine.versions, order.cluster, order.settings.memory_cap_gb
-    identity = files.digest(workload, loaded.facts, examples, place, source_digest(Path(__file__).parents[1]))[:10]
+    identity = _identity(machine, order, workload, loaded.facts, examples)
     lengths = Lengths(fmean(map(len, data.shuffled)), len(steps.lengths[-1]))
     folder.write_steps(identity, steps)
     notes = list(data.notes)
     if loaded.facts.linear_attention and machine.kind is DeviceKind.cuda and "fla-core" not in machine.versions:
         notes.append("Linear attention will run in plain torch, which is slow. To speed it up, install sweeper[fla].")
     return Prepared(identity, workload, loaded.facts, machine, examples, lengths, notes, data.preview)
+
+
+def _draft(workload: Workload, machine: Machine, order: PrepareRequest) -> Prepared:
+    """A user's command, of which nothing is known until a job has started it."""
+    return Prepared(_identity(machine, order, workload), workload, ModelFacts(""), machine, "", Lengths(0, 0), [])
+
+
+def _identity(machine: Machine, order: PrepareRequest, *trained: object) -> str:
+    place = machine.kind, machine.device, machine.driver, machine.versions, order.cluster, order.settings.memory_cap_gb
+    return files.digest(*trained, place, source_digest(Path(__file__).parents[1]))[:10]
 
 
 def _ask_plugins(request: Request, prepared: Prepared) -> None:

@@ -8,11 +8,13 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from sweeper import statistics
 from sweeper.config import DeviceKind
 from sweeper.records import Folder, Job, Result
+from sweeper.records.script import Turn
+from sweeper.worker import command
 from sweeper.worker.machine import has_exclusive_gpu
 from sweeper.worker.process import Handler, Rank, before_import, quick_imports, ranks
 
@@ -30,12 +32,9 @@ class _CellFailed(Exception):
 def retime(job: Job, folder: Folder) -> Result:
     if job.prepared.machine.kind is DeviceKind.cuda and has_exclusive_gpu():
         return Result("unsupported", EXCLUSIVE)
-    size, announce = job.cell.processes, folder.cell(job.cell.id).phase.write_text
+    announce = folder.cell(job.cell.id).phase.write_text
     with ExitStack() as stack:
-        cells = {
-            cell_id: stack.enter_context(ranks(size, partial(_start_cell, folder, cell_id, job.cell.park)))
-            for cell_id in job.cell.contenders
-        }
+        cells = {cell_id: _contender(job, folder, cell_id, stack) for cell_id in job.cell.contenders}
 
         def turn(cell_id: str, steps: range) -> float:
             if (result := cells[cell_id](steps)).total_s is None:
@@ -64,9 +63,21 @@ def _rounds(job: Job, steps: int, turn: Callable[[str, range], float], announce:
     return result
 
 
+def _contender(job: Job, folder: Folder, cell_id: str, stack: ExitStack) -> Handler:
+    """The function that makes a cell take a turn. Its processes end with `stack`."""
+    if not job.prepared.workload.command:
+        return stack.enter_context(ranks(job.cell.processes, partial(_start_cell, folder, cell_id, job.cell.park)))
+
+    @cache  # started in its first turn, so that no two commands fill the device at once
+    def started() -> Callable[[Turn], Result]:
+        return stack.enter_context(command.started(folder.cell(cell_id).read_job(), folder))
+
+    return lambda steps: started()(Turn(steps.start, steps.stop, job.cell.park))
+
+
 def _start_cell(folder: Folder, cell_id: str, offload: bool, rank: Rank) -> Handler:
     job = folder.cell(cell_id).read_job()
     before_import(job.cell.choice.setup)
     with quick_imports():
-        from sweeper.worker.timing import RetimedCell
-    return RetimedCell(job, folder.read_steps(job.prepared.id).timed, rank, offload).take_turn
+        from sweeper.worker.timing import RetimedCell, build_rank
+    return RetimedCell(partial(build_rank, job, rank), folder.read_steps(job.prepared.id).timed, offload).take_turn

@@ -40,7 +40,7 @@ class Stopwatch:
         self.warm_up, graphs = len(self.metrics), graph_count()
 
         step_tokens = [sum(map(len, step)) for step in steps]
-        computed = sum(self.training.applied.tokens(batch) for step in steps for batch in self.training.split(step))
+        computed = sum(map(self.training.computed_tokens, steps))
         padding = 1 - sum(step_tokens) / sum(self.training.gather(computed))
         speed = Speed(step_tokens, first_pass, [], padding, stopped_early=too_slow)
         contention = CpuContention()
@@ -105,20 +105,24 @@ def _waited_s() -> dict[str, float]:
     return waits
 
 
+def build_rank(job: Job, rank: Rank) -> Training:
+    if job.cell.choice.setup.parallel.active:
+        init_process_group(rank, job.prepared.machine.kind)
+    return build(job)[0]
+
+
 class RetimedCell:
     """One process of one cell in a re-timing job."""
 
-    def __init__(self, job: Job, steps: list[list[Any]], rank: Rank, offload: bool) -> None:
+    def __init__(self, make_training: Callable[[], Training], steps: list[list[Any]], offload: bool) -> None:
         """With `offload`, it waits for its turns in the host's memory."""
-        self.job, self.steps, self.rank, self.offload = job, steps, rank, offload
+        self.make_training, self.steps, self.offload = make_training, steps, offload
         self.on_host = False
 
     @cached_property
     def stopwatch(self) -> Stopwatch:
         """Built in the first turn, so that no two cells fill the device at once."""
-        if self.job.cell.choice.setup.parallel.active:
-            init_process_group(self.rank, self.job.prepared.machine.kind)
-        stopwatch = Stopwatch(build(self.job)[0])
+        stopwatch = Stopwatch(self.make_training())
         stopwatch.time(self.steps)
         return stopwatch
 

@@ -53,6 +53,15 @@ class Training:
         """This process's micro-batches of a step."""
         return self.applied.split(examples, fill)
 
+    def computed_tokens(self, examples: list[Any]) -> int:
+        """The tokens that this process computes for a step, padding included."""
+        return sum(map(self.applied.tokens, self.split(examples)))
+
+    def traced_layers(self, examples: list[Any]) -> list[torch.nn.Module]:
+        """The layers whose outputs a checked step records: all, if it is known where each token lies in them."""
+        unseen = self.applied.replays or self.applied.task.token_positions(examples) is None
+        return [] if unseen else self.applied.layers
+
     def backward(self, batches: list[MicroBatch]) -> list[tuple[MicroBatch, Loss]]:
         return list(self.each_backward(batches, sum(map(terms_of, batches))))
 
@@ -68,9 +77,7 @@ class Training:
             before(batch)
             loss = self._backward(batch, terms, detailed, last=index == len(batches) - 1)
             yield batch, Loss(loss.share.detach(), loss.terms)
-        for optimizer in self._with_gradients():
-            self.scaler.unscale_(optimizer)
-            self._unscaled = True
+        self._unscale()
 
     def clip(self) -> Tensor:
         """Clip the gradient, and return its norm before clipping."""
@@ -107,6 +114,11 @@ class Training:
             with backward_on_this_thread():
                 self.scaler.scale(loss.share).backward()
         return loss
+
+    def _unscale(self) -> None:
+        for optimizer in self._with_gradients():
+            self.scaler.unscale_(optimizer)
+            self._unscaled = True
 
     def _with_gradients(self) -> list[torch.optim.Optimizer]:
         return [

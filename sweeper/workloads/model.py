@@ -184,6 +184,8 @@ def facts_of(model: Any, folder: Path | None = None) -> ModelFacts:
 
 def _vocabulary(model: Any) -> int:
     """How many ids the model can both read and predict. Some embed special tokens that have no logit."""
+    if model.main_input_name != "input_ids":  # a user's model of images or sound
+        return 0
     embedded, config = model.get_input_embeddings().num_embeddings, model.config.get_text_config()
     return min(embedded, getattr(config, "unpadded_vocab_size", None) or getattr(config, "vocab_size", embedded))
 

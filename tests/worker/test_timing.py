@@ -10,7 +10,7 @@ from probes import example
 from sweeper.config import Timing
 from sweeper.records.manifest import Job
 from sweeper.worker.process import Rank
-from sweeper.worker.timing import CpuContention, RetimedCell, Stopwatch
+from sweeper.worker.timing import CpuContention, RetimedCell, Stopwatch, build_rank
 
 
 def test_waiting_for_a_core_counts_as_cpu_contention_and_sleeping_does_not():
@@ -34,7 +34,9 @@ def test_waiting_for_a_core_counts_as_cpu_contention_and_sleeping_does_not():
 def test_an_offloaded_cell_holds_no_weights_and_trains_as_if_it_had_stayed(lab):
     study = lab.plan("model=qwen3", "adapter=full", "optimizer.lr=0.01")  # with tied weights
     job, steps = Job(study.find("baseline"), study.prepared, "", ""), lab.folder.read_steps(study.prepared.id).timed
-    stays, offloaded = (RetimedCell(job, steps, Rank(0, 1, ""), offload) for offload in (False, True))
+    stays, offloaded = (
+        RetimedCell(lambda: build_rank(job, Rank(0, 1, "")), steps, offload) for offload in (False, True)
+    )
     for cell in (stays, offloaded) * 3:
         cell.take_turn(range(1))
     losses = [[metrics.loss.item() for metrics in cell.stopwatch.metrics] for cell in (stays, offloaded)]

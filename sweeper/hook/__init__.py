@@ -1,0 +1,60 @@
+"""Getting into a user's command: a `sitecustomize` on PYTHONPATH, which every Python process of the command imports.
+
+This package imports only the standard library, since launchers and helper processes load it too.
+"""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+SITE = Path(__file__).with_name("site")
+VARIABLE = "SWEEPER_HOOK"
+WORLD_SIZE = "SWEEPER_WORLD_SIZE"  # the ranks that the command's launcher started, of which a cell keeps one
+
+
+@dataclass(frozen=True)
+class RealRun:
+    """Train under this winner.yaml."""
+
+    winner: str
+    strict: bool
+
+
+@dataclass(frozen=True)
+class CellRun:
+    """Measure this cell of this output folder, in place of training."""
+
+    folder: str
+    cell_id: str
+    seed: int
+    start_time: float  # of the command
+    scratch: str  # a folder for the files below, and for the trainer's own output
+
+    @property
+    def requests(self) -> Path:
+        """The named pipe from the cell's worker."""
+        return Path(self.scratch, "requests")
+
+    @property
+    def replies(self) -> Path:
+        """The named pipe to the cell's worker."""
+        return Path(self.scratch, "replies")
+
+    @property
+    def marker(self) -> Path:
+        """The file that each process holds open to show that it has loaded the hook."""
+        return Path(self.scratch, "hooked")
+
+
+def environment(order: RealRun | CellRun) -> dict[str, str]:
+    """This process's environment, with what makes a command carry out the order."""
+    path = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": path, VARIABLE: json.dumps(asdict(order))}
+
+
+def current_order() -> RealRun | CellRun | None:
+    """The order that `environment` left for this process."""
+    if not (fields := json.loads(os.environ.get(VARIABLE, "{}"))):
+        return None
+    return RealRun(**fields) if "winner" in fields else CellRun(**fields)

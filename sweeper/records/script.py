@@ -1,0 +1,61 @@
+"""What is known about a user's training command, from starting it once before any cell."""
+
+from dataclasses import dataclass, field
+
+from sweeper.config import Adapter, Lengths, ModelFacts
+from sweeper.options.precision import Dtype, Precision
+
+
+@dataclass
+class Script:
+    """The command's trainer and its run, as written. Tokens and batches are those of one process."""
+
+    trainer: str  # the name of its class
+    weights: str  # their checksum
+    trainable: int  # parameters
+    precision: Precision
+    trains_in_16_bits: bool  # some trainable weights are stored so
+    checkpointing: bool
+    batch_size: int
+    accumulation: int
+    processes: int
+    steps: int  # optimizer steps in the whole run
+    step_tokens: float  # in the mean step, without padding
+    largest_batch_tokens: int  # of a batch of its longest examples, with padding
+    new_shapes: float  # the share of the run's batches whose shape no earlier batch had
+    loader_s: float  # that the data loader needs for one step's batches
+    loader_workers: int
+    own_step: str | None  # why the trainer keeps its own step under any setup
+    replays: bool  # its loss is made of per-token log-probabilities, which 16-bit cells take from the reference
+    warnings: list[str] = field(default_factory=list)
+    survey_s: float = 0  # that it took to find all this
+
+    @property
+    def fixed_precision(self) -> Precision | None:
+        """The precision that `auto` means, if the script decides that.
+
+        Trainable weights must keep their dtype, and a script that asks for fp16 is written for a GPU without bf16.
+        """
+        return self.precision if self.trains_in_16_bits or self.precision.dtype is Dtype.fp16 else None
+
+
+@dataclass
+class Survey:
+    """The result of the job that starts the command to look at it."""
+
+    script: Script
+    model: ModelFacts
+    model_path: str | None
+    adapter: Adapter
+    lengths: Lengths
+    step_tokens: int  # the most that a setup can put in one micro-batch
+    notes: list[str]
+
+
+@dataclass
+class Turn:
+    """A request to a command in a re-timing job, to time these of its steps."""
+
+    start: int
+    stop: int
+    offload: bool  # afterwards, wait in the host's memory

@@ -1,0 +1,86 @@
+"""The batches of a user's data loader: fetching them in the same order in every process, and sizing them."""
+
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+from accelerate.data_loader import DataLoaderShard
+from accelerate.utils import send_to_device
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from transformers import set_seed
+
+from sweeper.records import Item
+from sweeper.workloads.digest import digest
+
+
+@dataclass(eq=False)
+class Batch:
+    """One batch of the trainer's, on the host. Without token ids in it, its examples count as one token each."""
+
+    inputs: Any
+    lengths: list[int]  # of its rows, without padding
+    shapes: tuple[tuple[int, int], ...]  # of its tensors of token ids
+
+    labels = 1  # the trainer scales its own loss, so to `Training` a batch is one term
+
+    @classmethod
+    def of(cls, inputs: Any) -> Self:
+        lengths: list[int] = []
+        shapes = []
+        for key, ids in inputs.items() if isinstance(inputs, Mapping) else ():
+            if str(key).endswith("input_ids") and isinstance(ids, Tensor) and ids.ndim > 1:
+                mask, ids = inputs.get(key.replace("input_ids", "attention_mask")), ids.flatten(0, -2)
+                has_mask = isinstance(mask, Tensor) and mask.numel() == ids.numel()
+                lengths += mask.reshape(ids.shape).ne(0).sum(1).tolist() if has_mask else [ids.shape[1]] * len(ids)
+                shapes.append((len(ids), ids.shape[1]))
+        return cls(inputs, lengths or [1] * _rows(inputs), tuple(shapes))
+
+    def __len__(self) -> int:
+        return max(1, sum(self.lengths))
+
+    @property
+    def padded(self) -> int:
+        """Its tokens, with the padding."""
+        return sum(rows * width for rows, width in self.shapes) or len(self)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """A key that orders batches by their need of memory: tokens first, and then pixels, labels and the like."""
+        return self.padded, sum(leaf.numel() for leaf in _leaves(self.inputs) if isinstance(leaf, Tensor))
+
+    def as_item(self, index: int) -> Item:
+        return Item(index, len(self), self.labels, digest(self.inputs))
+
+
+def fetch(loader: Any, seed: int) -> Generator[Batch, None, None]:
+    """The batches of the first epoch. The seed is for a collator that draws random numbers, as masking does."""
+    set_seed(seed)
+    if hasattr(loader, "set_epoch"):
+        loader.set_epoch(0)
+    with _on_host(loader):
+        for inputs in loader:
+            yield Batch.of(send_to_device(inputs, "cpu"))
+
+
+@contextmanager
+def _on_host(loader: Any) -> Iterator[None]:
+    if not isinstance(loader, DataLoaderShard):
+        yield
+        return
+    device, loader.device = loader.device, None
+    try:
+        yield
+    finally:
+        loader.device = device
+
+
+def _leaves(inputs: Any) -> list[Any]:
+    return tree_leaves(dict(inputs) if isinstance(inputs, Mapping) else inputs)
+
+
+def _rows(inputs: Any) -> int:
+    first = next(iter(inputs.values()), ()) if isinstance(inputs, Mapping) else inputs
+    tensors = (len(leaf) for leaf in _leaves(inputs) if isinstance(leaf, Tensor) and leaf.ndim)
+    return next(tensors, None) or (len(first) if isinstance(first, list | tuple) else 1)

@@ -1,0 +1,121 @@
+"""A cell, inside the user's command: the trainer prepares itself as usual, and its first epoch is ours.
+
+From then on the process answers its worker's requests until it is killed, so nothing after `train()` runs.
+"""
+
+import signal
+import sys
+import time
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+
+from sweeper.errors import BadInput, Unsupported
+from sweeper.hook import CellRun
+from sweeper.records import Folder, Result
+from sweeper.records.script import Turn
+from sweeper.worker import process
+from sweeper.worker.sources import imported_sources
+
+OWN_LOOP = "it steps an optimizer outside the training loop of a transformers Trainer"
+
+
+class CellTakeover:
+    def __init__(self, order: CellRun) -> None:
+        self.order, self.folder = order, Folder(Path(order.folder))
+        self.job = self.folder.cell(order.cell_id).read_job()
+        self.is_survey = "survey" in self.job.cell.roles
+        # A survey and the baseline run the command as it is written. Any other cell has a setup to impose.
+        self.as_written = self.is_survey or bool(self.job.cell.choice.is_script and self.job.cell.timing)
+        self.steps = self.folder.read_steps(self.job.prepared.id) if self.job.prepared.script else None
+        self.columns = self.steps.columns if self.steps else {}
+
+    def after_torch(self) -> None:
+        from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+        # A script with a loop of its own would otherwise train to its end before we knew.
+        self.watching = register_optimizer_step_pre_hook(lambda *_: self._give_up(Result("unsupported", OWN_LOOP)))
+        if not self.as_written:
+            process.share_caches()
+            self._guarded(process.before_import, self.job.cell.choice.setup)
+
+    def before_init(self, trainer: Any, args: Any) -> None:
+        with process.quick_imports():
+            from sweeper.takeover import precomputed, setups, silence
+
+        silence.silence(trainer, args, self.order.scratch)
+        precomputed.share(trainer, self.columns, recording=not self.steps)
+        self._guarded(setups.before_init, trainer, args, self.job, self.as_written)
+
+    def train(self, trainer: Any, own_train: Callable[..., Any], /, *_: Any, **keywords: Any) -> NoReturn:
+        """A cell starts where a fresh run would, so it resumes no checkpoint."""
+        from sweeper.takeover import setups
+        from sweeper.takeover.training import Epoch
+
+        ready_s = time.time() - self.order.start_time
+
+        def prepare() -> None:
+            weights = setups.checksum_of(trainer)
+            began, own_epoch = time.time(), trainer._run_epoch
+            trainer._run_epoch = lambda **arguments: self._serve(
+                trainer, Epoch(own_epoch, arguments), weights, ready_s + time.time() - began
+            )
+            with setups.applied(trainer, self.job, self.as_written):
+                own_train(trial=keywords.get("trial"))
+            raise Unsupported("its trainer ran no epoch")
+
+        self._give_up(_attempt(prepare))
+
+    def _serve(self, trainer: Any, epoch: Any, weights: str, ready_s: float) -> NoReturn:
+        from sweeper.takeover import cell, survey
+
+        self.watching.remove()
+        started = cell.Started(self.job, self.folder, trainer, epoch, weights, ready_s)
+        measure = partial(cell.measure, started)
+        if self.is_survey:
+            measure = partial(survey.repeat, started) if self.steps else partial(survey.survey, started, self.columns)
+        retimed = cache(partial(cell.retimed, started))
+        with self.order.requests.open("rb") as requests:
+            for line in requests:
+                if turn := msgspec.json.decode(line, type=Turn | None):
+                    steps = range(turn.start, turn.stop)
+                    self._reply(_attempt(lambda: retimed(turn.offload).take_turn(steps)))  # noqa: B023
+                else:
+                    self._reply(_attempt(measure))
+        process.exit_now()  # the worker has died
+
+    def _guarded(self, work: Callable[..., None], *args: Any) -> None:
+        """Run our code in the middle of the script's, which must not get to see an error of ours."""
+        if failure := _attempt(partial(work, *args)):
+            self._give_up(failure)
+
+    def _give_up(self, result: Result) -> NoReturn:
+        self._reply(result)
+        while True:  # exiting would let a shell script go on to its next line
+            signal.pause()
+
+    def _reply(self, result: Result) -> None:
+        result.sources = {} if result.total_s else imported_sources(self.job)  # a turn of re-timing needs none
+        sys.stdout.flush()
+        sys.stderr.flush()
+        self.order.replies.write_bytes(msgspec.json.encode(result) + b"\n")
+
+
+def _attempt(work: Callable[[], Any]) -> Result:
+    """As in any cell, but here the mixin's refusals also concern one setup only."""
+
+    def run() -> Result:
+        try:
+            return work()
+        except BadInput as error:
+            raise Unsupported(str(error)) from error
+
+    return process.attempt(run)
+
+
+@cache
+def takeover(order: CellRun) -> CellTakeover:
+    return CellTakeover(order)

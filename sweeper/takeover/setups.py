@@ -1,0 +1,130 @@
+"""Putting a cell's setup on the user's trainer.
+
+The baseline gets nothing. A candidate or a twin gets the mixin, exactly as `sweeper run` would give it. The reference
+and the yardstick keep the trainer's own step, in their dtype and without the script's speed-ups.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from sweeper.errors import Unsupported
+from sweeper.integrations.api import Applied
+from sweeper.integrations.mixin import WinnerMixin, adopt, hand_over
+from sweeper.integrations.model import unwrapped
+from sweeper.models.structure import checkpoints_itself, drop_hub_kernels
+from sweeper.options.setup import Setup
+from sweeper.records import Job, Winner
+from sweeper.takeover.real_run import HAS_MIXIN
+from sweeper.worker import memory, oom_fallbacks
+from sweeper.worker.sketch import checksum
+
+
+def models_of(trainer: Any) -> list[Any]:
+    """The model that is trained, and the frozen one that a preference trainer compares it with."""
+    return [trainer.model, *filter(None, [getattr(trainer, "ref_model", None)])]
+
+
+def checksum_of(trainer: Any) -> str:
+    weights = torch.nn.ModuleList(models_of(trainer)).named_parameters()
+    return checksum({name: weight for name, weight in weights if not weight.is_meta}, trainer.args.device)
+
+
+def before_init(trainer: Any, args: Any, job: Job, as_written: bool) -> None:
+    """Replace the script's speed arguments, which `Trainer.__init__` is about to fix."""
+    machine, setup = job.prepared.machine, job.cell.choice.setup
+    if isinstance(trainer, WinnerMixin):
+        raise Unsupported(HAS_MIXIN)
+    if args.device.type != machine.kind:
+        raise Unsupported(
+            f"it trains on the {args.device.type}, and the sweep on {machine.kind}. Set `device` to match"
+        )
+    if args.fsdp or args.deepspeed_plugin or os.environ.get("ACCELERATE_USE_FSDP") == "true":
+        raise Unsupported("it trains with FSDP or DeepSpeed, which sweeper does not support")
+    if machine.capped and machine.memory_gb:
+        memory.cap(machine.memory_gb)
+    if as_written:
+        return
+    if not job.cell.choice.is_script:
+        setup.require_support(job.prepared.context(setup, in_cell=True, is_twin="twin" in job.cell.roles))
+    if not job.cell.timing:
+        args.use_liger_kernel = False
+    hand_over(args, _as_winner(job))
+
+
+@contextmanager
+def applied(trainer: Any, job: Job, as_written: bool) -> Iterator[None]:
+    """Around `Trainer.train`. Afterwards `trainer.applied` is the model under the cell's setup."""
+    if as_written or job.cell.choice.is_script:
+        own_prepare = trainer._prepare_for_training
+
+        def prepare(*args: Any) -> Any:  # by now `model_init` has run, and DDP has not
+            _keep_own_step(trainer, job, as_written)
+            return own_prepare(*args)
+
+        trainer._prepare_for_training = prepare
+        yield
+        return
+    stored = {weight: weight.dtype for weight in trainer.model.parameters() if weight.requires_grad}
+    adopt(trainer, _as_winner(job), timed=bool(job.cell.timing), upcast_frozen=_must_upcast(trainer, job))
+    for weight, dtype in stored.items() if job.cell.timing else ():
+        if weight.dtype is not dtype:
+            raise Unsupported(
+                f"the script trains weights in {dtype}, and this precision would make them {weight.dtype}"
+            )
+    with trainer.dispatching():
+        yield
+
+
+def _keep_own_step(trainer: Any, job: Job, as_written: bool) -> None:
+    setup = Setup() if as_written else job.cell.choice.setup
+    upcast = not as_written and _must_upcast(trainer, job)
+    everyone = [Applied(model, setup) for model in models_of(trainer)]
+    trainer.applied, trainer.winner = everyone[0], _as_winner(job)
+    if as_written:
+        return
+    torch.compiler.set_stance("force_eager")
+    for live in (each._live for each in everyone):
+        live.keep_trainable, live.upcast_frozen, live.budget = True, upcast, setup.budget_tokens
+        drop_hub_kernels(live.model)
+        live.apply("precision", setup.precision)
+        if live.causal_lm and live.model.config._attn_implementation != "eager":
+            live.apply("attention", setup.attention)  # without flash, transformers' mask keeps packed examples apart
+        for module in live.model.modules():
+            if hasattr(module, "compute_dtype"):  # of bitsandbytes' 4-bit layers
+                module.compute_dtype = setup.precision.torch_dtype
+    model = unwrapped(trainer.model)
+    can_checkpoint = getattr(model, "supports_gradient_checkpointing", False)
+    if trainer.args.device.type == "cuda" and can_checkpoint and not checkpoints_itself(model):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+
+
+def _must_upcast(trainer: Any, job: Job) -> bool:
+    """Whether this is an untimed fp32 cell whose frozen weights are too large for fp32."""
+    device = trainer.args.device
+    if job.cell.timing or not job.cell.choice.setup.precision.exact or device.type != "cuda":
+        return False
+    memory_gb = job.prepared.machine.memory_gb or torch.cuda.mem_get_info()[1] / 1e9
+    return oom_fallbacks.place_frozen(torch.nn.ModuleList(models_of(trainer)), device, memory_gb)
+
+
+def _as_winner(job: Job) -> Winner:
+    """The cell's setup in the form that the mixin takes."""
+    prepared, choice = job.prepared, job.cell.choice
+    return Winner(
+        cell=job.cell.id,
+        overrides=choice.overrides,
+        tokens_per_s=None,
+        speedup=None,
+        peak_memory_gb=None,
+        device=None,
+        device_kind=prepared.machine.kind,
+        lengths=prepared.lengths,
+        setup=choice.setup,
+        workload=prepared.workload,
+        script=prepared.script,
+        left_out={"budget": "it may be, and the cell then measures its memory without it"},
+    )

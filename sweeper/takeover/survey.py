@@ -1,0 +1,189 @@
+"""The first two starts of a user's command: one to describe it, and one to see that it repeats itself."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from sweeper.config import Adapter, AdapterKind, Lengths, ModelFacts
+from sweeper.errors import BadInput, Unsupported, is_out_of_memory, summary
+from sweeper.hook import WORLD_SIZE
+from sweeper.integrations import step
+from sweeper.integrations.model import unwrapped
+from sweeper.models.structure import checkpoints_itself
+from sweeper.options.precision import Dtype, Precision
+from sweeper.records import Item, Result, files
+from sweeper.records.script import Script, Survey
+from sweeper.takeover.batches import Batch
+from sweeper.takeover.cell import Started
+from sweeper.takeover.longest import find_longest
+from sweeper.takeover.replay import LogProbs
+from sweeper.takeover.scan import Scan
+from sweeper.takeover.setups import models_of
+from sweeper.takeover.silence import users_callbacks
+from sweeper.takeover.training import GENERATES, TrainerTraining
+from sweeper.worker.prepare import STEP_TOKENS, TIMED_STEPS
+from sweeper.worker.sources import imported_sources
+from sweeper.workloads.model import facts_of
+
+DTYPES = {torch.bfloat16: Dtype.bf16, torch.float16: Dtype.fp16}
+LABELS = ("dir", "name", "hub", "token", "project", "trackio")  # in arguments that may differ between two starts
+LOST_SHARE = 0.1  # of the trainable weights: if more cannot take an update, the user is warned
+
+
+def survey(started: Started, columns: dict[str, Any]) -> Result:
+    """Describe the command, and write the steps that its cells will use. `columns` are those that it precomputed."""
+    job, trainer, args, loader = started.job, started.trainer, started.trainer.args, started.epoch.loader
+    assert job.cell.timing
+    training, device = TrainerTraining(trainer, started.epoch), job.prepared.machine.kind
+    scan = Scan.of(trainer, loader)
+    own_step, has_log_probs = _try_step(training, scan.first_step)
+    processes, warnings = int(os.environ.get(WORLD_SIZE, 1)), list(_lost_updates(training))
+    run_steps, step_batches = _length_of_run(trainer, loader, processes)
+
+    steps = replace(scan.steps(STEP_TOKENS[device], job.cell.timing.steps or TIMED_STEPS[device]), columns=columns)
+    largest = max(scan.batches, key=lambda batch: batch.padded)
+    rows, longest = _longest(loader, run_steps * processes * trainer.get_total_train_batch_size(args), warnings)
+    steps.lengths = [Item(row, 1, 1) for row in rows]
+    started.folder.write_steps(job.prepared.id, steps)
+
+    model, largest = unwrapped(trainer.model), max(largest, longest or largest, key=lambda batch: batch.padded)
+    script = Script(
+        trainer=type(trainer).__name__,
+        weights=started.weights,
+        trainable=sum(weight.numel() for weight in training.weights.values()),
+        precision=_precision(training),
+        trains_in_16_bits=any(weight.dtype in DTYPES for weight in training.weights.values()),
+        checkpointing=isinstance(model, PreTrainedModel) and checkpoints_itself(model),
+        batch_size=args.per_device_train_batch_size,
+        accumulation=scan.accumulation,
+        processes=processes,
+        steps=run_steps,
+        step_tokens=step_batches * fmean(map(len, scan.batches)),
+        largest_batch_tokens=largest.padded,
+        new_shapes=scan.new_shapes(run_steps * step_batches),
+        loader_s=scan.loader_s,
+        loader_workers=getattr(loader, "num_workers", 0),
+        own_step=own_step,
+        replays=bool(own_step and has_log_probs),
+        warnings=warnings,
+    )
+    lengths = Lengths(fmean(length for batch in scan.batches for length in batch.lengths), max(largest.lengths))
+    step_tokens = largest.padded if own_step else max(largest.padded, math.ceil(script.step_tokens))
+    facts = replace(_facts(model), stamp=_stamp(started), unit="tokens" if largest.shapes else "examples")
+    path = getattr(getattr(model, "config", None), "name_or_path", None) or None
+    notes = list(_notes(trainer, script))
+    return Result("ok", survey=Survey(script, facts, path, _adapter(trainer.model), lengths, step_tokens, notes))
+
+
+def repeat(started: Started) -> Result:
+    started.fetch_steps()
+    return Result("ok")
+
+
+def _try_step(training: TrainerTraining, batches: list[Batch]) -> tuple[str | None, bool]:
+    """Run one batch as written. Returns why the trainer keeps its step, and whether it uses log-probabilities."""
+    trainer, log_probs = training.trainer, LogProbs(models_of(training.trainer))
+    if getattr(trainer.args, "use_vllm", False):  # which generates in another process
+        raise Unsupported(GENERATES)
+    try:
+        with log_probs.of_step("trial"):
+            training.backward([[min(batches, key=lambda batch: batch.size)]])
+    except Exception as error:
+        if not is_out_of_memory(error):  # a setup may make it fit
+            raise
+    training.discard()
+    why = step.why_own_step(trainer)
+    if not why and not training.examples_in(batches):
+        why = "its batches are not token ids with next-token labels"
+    if not why and trainer._get_num_items_in_batch([batch.inputs for batch in batches], trainer.args.device) is None:
+        why = "its loss is no mean over a whole step's tokens"
+    return why, bool(log_probs.recorded())
+
+
+def _length_of_run(trainer: Any, loader: Any, processes: int) -> tuple[int, float]:
+    """Its optimizer steps, and a process's batches in the mean step: an epoch's last step may have fewer."""
+    args, accumulation = trainer.args, trainer.args.gradient_accumulation_steps
+    try:
+        batches = math.ceil(len(loader) / processes)
+    except TypeError:  # a stream
+        return args.max_steps, accumulation
+    per_epoch = math.ceil(batches / accumulation)
+    steps = (
+        trainer.state.max_steps
+        if processes == 1 or args.max_steps > 0
+        else math.ceil(args.num_train_epochs * per_epoch)
+    )
+    epochs, rest = divmod(steps, per_epoch)
+    return steps, (epochs * batches + rest * accumulation) / steps
+
+
+def _longest(loader: Any, most_rows: int, warnings: list[str]) -> tuple[list[int], Batch | None]:
+    advice = "so the peak memory may be too low. Leave room with select.memory_gb."
+    try:
+        found = find_longest(loader, most_rows)
+    except Exception as error:  # a loader of the user's own need have no data set and no collator
+        warnings.append(f"Only the first batches were searched for long examples ({summary(error)}), {advice}")
+        return [], None
+    if found.scanned:
+        warnings.append(f"There was time to search only the first {found.scanned:,} examples for long ones, {advice}")
+    return found.rows, found.batch
+
+
+def _precision(training: TrainerTraining) -> Precision:
+    autocast, weights = training.trainer.accelerator.mixed_precision, training.applied.model.parameters()
+    if autocast in (Dtype.bf16, Dtype.fp16):
+        return Precision(Dtype(autocast))
+    if stored := next((DTYPES[weight.dtype] for weight in weights if weight.dtype in DTYPES), None):
+        return Precision(stored, pure=all(weight.dtype in DTYPES for weight in training.weights.values()))
+    on_gpu = training.applied.device.type == "cuda"
+    return Precision(Dtype.fp32, tf32=on_gpu and torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+@torch.no_grad()
+def _lost_updates(training: TrainerTraining) -> Iterator[str]:
+    """Adam moves a weight by about the learning rate, which 16 bits may round away."""
+    rate, weights = training.trainer.args.learning_rate, training.weights.values()
+    lost = sum(int((weight + rate == weight).sum()) for weight in weights if weight.dtype in DTYPES)
+    if (share := lost / max(1, sum(weight.numel() for weight in weights))) > LOST_SHARE:
+        yield (
+            f"The script trains weights in 16 bits, where an update of {rate:g} is rounded away for {share:.0%} of "
+            "them. Every setup keeps that. To train them all, load the trainable weights in fp32."
+        )
+
+
+def _facts(model: Any) -> ModelFacts:
+    if isinstance(model, PreTrainedModel):
+        try:
+            return facts_of(model)
+        except BadInput as error:
+            raise Unsupported(f"its {type(model).__name__} is not one stack of layers") from error
+    return ModelFacts("", parameters=sum(weight.numel() for weight in model.parameters()))
+
+
+def _adapter(model: Any) -> Adapter:
+    config = next(iter(getattr(model, "peft_config", {}).values()), None)
+    if not hasattr(config, "lora_alpha"):
+        return Adapter(AdapterKind.lora if config else AdapterKind.full)
+    return Adapter(AdapterKind.lora, config.r, config.lora_alpha, config.lora_dropout)  # type: ignore[union-attr]
+
+
+def _stamp(started: Started) -> str:
+    """Changes with the script's code, its trainer's arguments and its model's settings, wherever they came from."""
+    trainer = started.trainer
+    arguments = {key: value for key, value in trainer.args.to_dict().items() if not set(key.split("_")) & set(LABELS)}
+    plain = {key: value for key, value in arguments.items() if isinstance(value, bool | int | float | str)}
+    attention = getattr(getattr(trainer.model, "config", None), "_attn_implementation", None)
+    return files.digest(sorted(imported_sources(started.job).values()), plain, attention, trainer.state.max_steps)
+
+
+def _notes(trainer: Any, script: Script) -> Iterator[str]:
+    if callbacks := users_callbacks(trainer):
+        yield f"Cells call no callback, so the time of {', '.join(callbacks)} is not in the figures."
+    if script.processes > 1:
+        yield f"Cells ran one of its {script.processes} processes, so exchanging gradients is not in the figures."
