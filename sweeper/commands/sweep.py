@@ -27,7 +27,7 @@ from sweeper.report import terminal
 from sweeper.report.terminal import console, say
 
 RESUME_KEYS = ("select", "check", "timing", "launcher", "price_per_gpu_hour")
-LATEST = Path("outputs", "LATEST")  # a link to the newest of the folders beside it
+LATEST = Path("outputs", "LATEST")  # a link to the folder of the last `tune`
 
 
 def sweep(overrides: list[str], config_dir: str | None, dry_run: bool, command: Sequence[str] = ()) -> int:
@@ -44,7 +44,8 @@ def sweep(overrides: list[str], config_dir: str | None, dry_run: bool, command: 
         terminal.show_plan(manifest.studies)
         return 0
     folder = _make_folder(asked.folder, asked.dated)
-    _link_latest(folder)
+    if command:
+        _link_latest(folder)
     with locks.driving(folder):
         return _run(folder, manifest, steps, retry_failed=False)
 

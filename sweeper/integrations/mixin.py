@@ -12,8 +12,10 @@ from transformers.training_args import OptimizerNames
 
 from sweeper.errors import BadInput
 from sweeper.integrations import step
-from sweeper.integrations.run import Run
+from sweeper.integrations.model import unwrapped
+from sweeper.integrations.run import Run, models_of
 from sweeper.integrations.winner import WinnerOrPath, load_winner
+from sweeper.models.structure import drop_hub_kernels
 from sweeper.models.traversal import quick_parameters
 from sweeper.options.kernels import Kernels
 from sweeper.records import Winner
@@ -131,6 +133,8 @@ def adopt(trainer: Any, winner: Winner, strict: bool = False, **target_facts: bo
     """Give the mixin to a trainer that is already built, from arguments that went through `hand_over`."""
     trainer.__class__ = with_winner(type(trainer), winner, strict)
     trainer._target_facts = target_facts
+    for model in models_of(trainer):  # the winner decides the kernels
+        drop_hub_kernels(unwrapped(model))
     trainer._apply_winner()
 
 

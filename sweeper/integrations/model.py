@@ -82,7 +82,7 @@ def install(applied: AppliedSetup, winner: Setup, groups: Collection[str], with_
     options = {group: option for group, option in options_of(setup).items() if group in groups}
     facts = facts_of(applied.model) if applied.causal_lm else ModelFacts("")
     kind = DeviceKind.cuda if applied.device.type == "cuda" else DeviceKind.cpu
-    context = Context(setup, Workload(), facts, Machine(kind), in_cell=True)
+    context = Context(setup, Workload(), facts, Machine(kind), in_cell=True, is_twin=applied.is_twin)
     for option in options.values():
         option.require_support(context)
     applied.task.with_head = with_head  # type: ignore[attr-defined]

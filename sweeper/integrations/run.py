@@ -38,7 +38,7 @@ class Run:
         self.next_hook = -1  # torch's counter of hooks after our last step; while it stands, nobody has added one
         self.backbone, self.reported = Backbone(self._keeps_padding), set[str]()
 
-        models = [trainer.model, *filter(None, [getattr(trainer, "ref_model", None)])]
+        models = models_of(trainer)
         earlier = [applied_before(model, trainer.winner) for model in models]
         everyone = [applied or Applied(model, self.setup) for applied, model in zip(earlier, models, strict=True)]
         self.applied, self.live = everyone[0], [applied._live for applied in everyone]
@@ -168,6 +168,11 @@ class Run:
         if message not in self.reported and self.trainer.is_world_process_zero():
             warnings.warn(message, stacklevel=2)
         self.reported.add(message)
+
+
+def models_of(trainer: Any) -> list[Any]:
+    """The model that is trained, and the frozen one that a preference trainer compares it with."""
+    return [trainer.model, *filter(None, [getattr(trainer, "ref_model", None)])]
 
 
 def _train_mode(trainer: Any, model: Any) -> None:

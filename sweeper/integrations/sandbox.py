@@ -12,6 +12,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from sweeper.config import Check
 from sweeper.kernels import noise
@@ -73,6 +74,8 @@ def _substitute(module: Any, copies: dict[Any, nn.Parameter]) -> None:
     module._parameters.update({name: copies[weight] for name, weight in module._parameters.items() if weight in copies})
     if any(weight is not None and weight.element_size() == 2 for weight in module._parameters.values()):
         upcast_module(module)
+    if isinstance(module, PreTrainedModel) and "flash" in str(module.config._attn_implementation):
+        module.set_attn_implementation("sdpa" if module._supports_sdpa else "eager")  # flash has no fp32 form
     if hasattr(module, "compute_dtype"):  # of bitsandbytes' 4-bit layers
         module.compute_dtype = torch.float32
     if "_original_forward" in vars(module):  # accelerate wrapped it in autocast

@@ -7,7 +7,7 @@ from sweeper.judge import findings, selection
 from sweeper.judge.estimate import estimate
 from sweeper.judge.results import PENDING, StudyResults
 from sweeper.judge.selection import SpeedComparison
-from sweeper.judge.verdicts import assess, labels
+from sweeper.judge.verdicts import assess, labels, left_out_of_twin
 from sweeper.records import UNFINISHED, CellReport, Condition, WorkloadReport
 
 DEFAULT_MEMORY_SHARE = 0.9
@@ -81,7 +81,8 @@ def assess_all(results: StudyResults, settings: Settings) -> dict[str, CellRepor
 def _add_to_reasons(results: StudyResults, rows: dict[str, CellReport]) -> None:
     for row in rows.values():
         if row.provisional and row.twin and (twin := rows[row.twin]).status != "pending":
-            row.reason = f"provisional: its twin could not run ({twin.status}: {twin.reason})"
+            why = left_out_of_twin(row.id, twin.id, results) or f"{twin.status}: {twin.reason}"
+            row.reason = f"provisional: its twin could not run ({why})"
         if row.reason and (speed := results.by_cell.get(row.id, PENDING).speed) and speed.stopped_early:
             row.reason += "; stopped early, after its first step"
 

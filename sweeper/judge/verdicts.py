@@ -6,7 +6,7 @@ from sweeper.config import Check
 from sweeper.judge import behaviour, equivalence
 from sweeper.judge.distances import summarise, without
 from sweeper.judge.equivalence import Failure
-from sweeper.judge.results import StudyResults
+from sweeper.judge.results import PENDING, StudyResults
 from sweeper.judge.selection import mfu
 from sweeper.options.precision import Dtype
 from sweeper.records import Cell, CellReport, Diagnosis, Distances, Result, Seconds, Study
@@ -55,7 +55,7 @@ def _check(row: CellReport, cell: Cell, results: StudyResults, check: Check) -> 
     row.twin = twin.id if twin else None
     if cell.choice.is_script and not exact:  # the reference is its own step in fp32
         row.twin, row.logic = results.study.cells[0].id, "passed"
-    elif twin and not _why_unchecked(twin, results):
+    elif twin and not (_why_unchecked(twin, results) or left_out_of_twin(cell.id, twin.id, results)):
         failures += equivalence.logic(distances(twin), check)
         if twin is not cell and (leak := results.result(twin).faults.get("packing")):
             failures.append(Failure(leak, Diagnosis("packing")))
@@ -84,6 +84,12 @@ def _check(row: CellReport, cell: Cell, results: StudyResults, check: Check) -> 
         row.reason = f"unchecked: {why_unchecked}"
     else:
         row.verdict = "equivalent"
+
+
+def left_out_of_twin(cell_id: str, twin_id: str, results: StudyResults) -> str | None:
+    """An option that ran in the cell, but that the user's trainer left out of its twin."""
+    own, twin = (results.by_cell.get(each, PENDING).left_out for each in (cell_id, twin_id))
+    return next((f"{group}: {why}" for group, why in twin.items() if group not in own), None)
 
 
 def _uncovered(cell: Cell, results: StudyResults) -> list[str]:

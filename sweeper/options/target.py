@@ -27,6 +27,7 @@ class Target:
     has_autograd: bool = True
     placed: bool = False  # its weights stay on the devices where they are
     timed: bool = False  # its speed is measured, so emulated arithmetic will not do
+    is_twin: bool = False  # a kernel with no fp32 form may run as its reference implementation
     upcast_frozen: bool = False  # frozen weights stay as they are stored, for lack of room in fp32
     keep_trainable: bool = False  # trainable weights that are in the setup's 16-bit dtype stay in it
     checks: Any = None  # the KernelChecks through which a kernel without an fp32 form must run

@@ -13,13 +13,14 @@ import torch
 
 from sweeper.errors import Unsupported
 from sweeper.integrations import step
+from sweeper.integrations.run import models_of
 from sweeper.options.checkpointing import CheckpointMode
+from sweeper.options.precision import Precision
 from sweeper.options.setup import Setup
 from sweeper.records import Fingerprints, Folder, Job, Result, Sketches, Steps, files
 from sweeper.takeover.batches import Batch, fetch
 from sweeper.takeover.longest import collate_rows
 from sweeper.takeover.replay import LogProbs
-from sweeper.takeover.setups import models_of
 from sweeper.takeover.training import Epoch, TrainerTraining
 from sweeper.worker import check, machine, updates
 from sweeper.worker.build import seed_trainable
@@ -175,6 +176,7 @@ def _require_applied(job: Job, failed: dict[str, str]) -> None:
     """A cell is named after its options, so one that it asks for must run. A default that cannot is only left out."""
     setup = job.cell.choice.setup
     defaults = {group: option.resolve(job.prepared.context(setup)) for group, option in Setup().options.items()}
+    defaults["precision"] = Precision(setup.precision.dtype)  # the trainer's own autocast gives that much
     for group, why in failed.items():
         if setup.options[group] != defaults.get(group):
             raise Unsupported(f"{group}: {why}")

@@ -17,6 +17,7 @@ from sweeper.errors import BadInput, Unsupported
 from sweeper.hook import CellRun
 from sweeper.records import Folder, Result
 from sweeper.records.script import Turn
+from sweeper.takeover.real_run import prepare_process
 from sweeper.worker import process
 from sweeper.worker.sources import imported_sources
 
@@ -40,11 +41,10 @@ class CellTakeover:
         self.watching = register_optimizer_step_pre_hook(lambda *_: self._give_up(Result("unsupported", OWN_LOOP)))
         if not self.as_written:
             process.share_caches()
-            self._guarded(process.before_import, self.job.cell.choice.setup)
+            self._guarded(prepare_process, self.job.cell.choice.setup)
 
     def before_init(self, trainer: Any, args: Any) -> None:
-        with process.quick_imports():
-            from sweeper.takeover import precomputed, setups, silence
+        from sweeper.takeover import precomputed, setups, silence
 
         silence.silence(trainer, args, self.order.scratch)
         precomputed.share(trainer, self.columns, recording=not self.steps)

@@ -1,5 +1,6 @@
 """`sweeper run`, inside the user's command: each trainer gets the mixin as it starts to train."""
 
+import os
 import shlex
 import sys
 from collections.abc import Callable
@@ -11,7 +12,9 @@ from weakref import WeakSet
 from sweeper.errors import BadInput
 from sweeper.hook import RealRun
 from sweeper.integrations.winner import load_winner
+from sweeper.options.setup import Setup
 from sweeper.records import Winner
+from sweeper.worker.process import before_import
 
 HAS_MIXIN = "the script applies a winner itself, through sweeper's mixin. Use it or this command, not both"
 
@@ -23,8 +26,7 @@ class RealRunTakeover:
     adopted: WeakSet[Any]
 
     def after_torch(self) -> None:
-        for option in self.winner.setup.options.values():
-            option.before_import()
+        prepare_process(self.winner.setup)
 
     def before_init(self, trainer: Any, args: Any) -> None:
         from sweeper.integrations.mixin import WinnerMixin, hand_over
@@ -44,6 +46,12 @@ class RealRunTakeover:
         self.adopted.add(trainer)
         with trainer.dispatching():
             return own_train(*args, **keywords)
+
+
+def prepare_process(setup: Setup) -> None:
+    """What a setup needs before transformers is imported."""
+    os.environ["ACCELERATE_DYNAMO_BACKEND"] = "no"  # `accelerate launch` asks for compilation through this
+    before_import(setup)
 
 
 @cache

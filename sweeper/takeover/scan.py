@@ -52,7 +52,7 @@ class Scan:
     def new_shapes(self, run_batches: float) -> float:
         """The share of a run's batches with a new shape. Those not read are new as often as a shape was seen once."""
         _, counts = np.unique([str(batch.shapes) for batch in self.batches], return_counts=True)
-        unread = max(0, run_batches - len(self.batches)) * (counts == 1).sum() / len(self.batches)
+        unread = max(0, run_batches - len(self.batches)) * int((counts == 1).sum()) / len(self.batches)
         widths = max((width for batch in self.batches for _, width in batch.shapes), default=1)
         return min(1, max(len(counts), min(widths, len(counts) + unread)) / max(1, run_batches))
 

@@ -15,17 +15,13 @@ from sweeper.errors import Unsupported
 from sweeper.integrations.api import Applied
 from sweeper.integrations.mixin import WinnerMixin, adopt, hand_over
 from sweeper.integrations.model import unwrapped
+from sweeper.integrations.run import models_of
 from sweeper.models.structure import checkpoints_itself, drop_hub_kernels
 from sweeper.options.setup import Setup
 from sweeper.records import Job, Winner
 from sweeper.takeover.real_run import HAS_MIXIN
 from sweeper.worker import memory, oom_fallbacks
 from sweeper.worker.sketch import checksum
-
-
-def models_of(trainer: Any) -> list[Any]:
-    """The model that is trained, and the frozen one that a preference trainer compares it with."""
-    return [trainer.model, *filter(None, [getattr(trainer, "ref_model", None)])]
 
 
 def checksum_of(trainer: Any) -> str:
@@ -69,7 +65,8 @@ def applied(trainer: Any, job: Job, as_written: bool) -> Iterator[None]:
         yield
         return
     stored = {weight: weight.dtype for weight in trainer.model.parameters() if weight.requires_grad}
-    adopt(trainer, _as_winner(job), timed=bool(job.cell.timing), upcast_frozen=_must_upcast(trainer, job))
+    facts = {"timed": bool(job.cell.timing), "is_twin": "twin" in job.cell.roles}
+    adopt(trainer, _as_winner(job), strict=False, upcast_frozen=_must_upcast(trainer, job), **facts)
     for weight, dtype in stored.items() if job.cell.timing else ():
         if weight.dtype is not dtype:
             raise Unsupported(

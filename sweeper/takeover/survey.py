@@ -15,6 +15,7 @@ from sweeper.errors import BadInput, Unsupported, is_out_of_memory, summary
 from sweeper.hook import WORLD_SIZE
 from sweeper.integrations import step
 from sweeper.integrations.model import unwrapped
+from sweeper.integrations.run import models_of
 from sweeper.models.structure import checkpoints_itself
 from sweeper.options.precision import Dtype, Precision
 from sweeper.records import Item, Result, files
@@ -24,7 +25,6 @@ from sweeper.takeover.cell import Started
 from sweeper.takeover.longest import find_longest
 from sweeper.takeover.replay import LogProbs
 from sweeper.takeover.scan import Scan
-from sweeper.takeover.setups import models_of
 from sweeper.takeover.silence import users_callbacks
 from sweeper.takeover.training import GENERATES, TrainerTraining
 from sweeper.worker.prepare import STEP_TOKENS, TIMED_STEPS

@@ -15,6 +15,7 @@ from sweeper.errors import Unsupported
 from sweeper.integrations import step
 from sweeper.integrations.batches import NotUnderstood, collated_like
 from sweeper.integrations.mixin import WinnerMixin
+from sweeper.integrations.run import models_of
 from sweeper.records import Example
 from sweeper.takeover.batches import Batch
 from sweeper.worker.origins import Origins
@@ -82,8 +83,11 @@ class TrainerTraining(Training):
     def traced_layers(self, examples: list[Batch]) -> list[torch.nn.Module]:
         return []  # a hook would make the mixin hand the step back to the trainer
 
+    def all_weights(self) -> list[torch.nn.Parameter]:
+        return [weight for model in models_of(self.trainer) for weight in model.parameters()]
+
     def examples_in(self, batches: list[Batch]) -> list[Example]:
-        """The examples of batches of token ids and next-token labels. None for any other batches."""
+        """The examples of batches of token ids and next-token labels. Empty for any other batches."""
         with suppress(NotUnderstood):
             return step.examples_of([batch.inputs for batch in batches], self.trainer.model)
         return []
@@ -93,8 +97,8 @@ class TrainerTraining(Training):
     ) -> Iterator[tuple[list[Batch], Loss]]:
         """The trainer's forward and backward passes over one step, as the first of its run, and with no update."""
         trainer, (whole,) = self.trainer, batches
-        inputs = self._inputs([part for batch in whole for part in self._fitting(batch)])
-        samples, labels = trainer.get_batch_samples(inputs, 2**31, trainer.args.device)
+        parts = [part for batch in whole for part in self._fitting(batch)]
+        samples, labels = trainer.get_batch_samples(self._inputs(parts), len(parts), trainer.args.device)
         trainer.current_gradient_accumulation_steps, trainer.state.global_step = len(samples), 0
         loss = torch.zeros((), device=trainer.args.device)
         # accelerate divides each loss by this, and Trainer keeps it at one.

@@ -71,7 +71,8 @@ def _ask(
         if select.select([replies], [], [], POLL_S)[0]:
             reply += replies.read(2**16)
         elif (code := command.poll()) is not None:
-            return Result("crashed", NO_TRAINER) if code == 0 else result_of_exit(code)
+            failed = f"it failed with exit status {code} before its trainer's first step"
+            return result_of_exit(code) if code < 0 else Result("crashed", failed if code else NO_TRAINER)
         elif marker and any(_lacks_hook(process, marker) for process in _tree(command)):
             return Result("unsupported", UNHOOKED)
     return msgspec.json.decode(reply, type=Result)

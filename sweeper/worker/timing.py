@@ -154,5 +154,5 @@ def _storages(training: Training) -> list[torch.UntypedStorage]:
     """The storages of the weights and the optimizers' moments. ZeRO keeps those in an inner optimizer."""
     states = (state for each in training.optimizers for state in getattr(each, "optim", each).state.values())
     moments = [value for state in states for value in state.values() if getattr(value, "ndim", 0)]
-    storages = (tensor.untyped_storage() for tensor in (*training.applied.model.parameters(), *moments))
+    storages = (tensor.untyped_storage() for tensor in (*training.all_weights(), *moments))
     return list({storage.data_ptr(): storage for storage in storages}.values())

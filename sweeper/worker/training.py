@@ -100,6 +100,10 @@ class Training:
         """By the names and in the shapes that the weights had before any user's code rearranged them."""
         return self.origins.read({name: w.grad for name, w in self.weights.items() if w.grad is not None})
 
+    def all_weights(self) -> list[torch.nn.Parameter]:
+        """Frozen ones too."""
+        return list(self.applied.model.parameters())
+
     def original_weights(self) -> dict[str, Tensor]:
         """The trainable weights, named and shaped as `gradients` are."""
         return self.origins.read({name: weight.detach() for name, weight in self.weights.items()})
