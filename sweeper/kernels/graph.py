@@ -4,10 +4,12 @@ import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._utils import _unflatten_dense_tensors
 
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -43,12 +45,12 @@ class Graph:
         torch.rand((), device=outputs[0].device)  # torch hands the generator's state only to a graph that advances it
         found = gradients(outputs, self._upstreams, [*self._inputs, *weights])
         self._to_inputs, to_weights = found[: len(self._inputs)], found[len(self._inputs) :]
-        self._shapes = [None if each is None else each.shape for each in to_weights]
-        parts = [each.flatten() for each in to_weights if each is not None]
-        self._sizes = list(map(len, parts))
-        self._to_weights = scratch[: sum(self._sizes)]
+        self._used = [each is not None for each in to_weights]
+        parts = [each for each in to_weights if each is not None]
+        self._to_weights = scratch[: sum(each.numel() for each in parts)]
+        self._shapes = [weight.detach() for weight in compress(weights, self._used)]
         if parts:
-            torch.cat(parts, out=self._to_weights)
+            torch.cat([each.flatten() for each in parts], out=self._to_weights)
 
 
 def gradients(outputs: Sequence[Tensor], upstreams: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor | None]:
@@ -85,8 +87,8 @@ class _Replay(torch.autograd.Function):
         torch.cuda.set_rng_state(ctx.random_state)  # so that recomputed layers draw the forward pass's dropout masks
         graph._backward.replay()
         torch.cuda.set_rng_state(random_state)
-        parts = iter(graph._to_weights.clone().split_with_sizes(graph._sizes))
-        to_weights = (None if shape is None else next(parts).view(shape) for shape in graph._shapes)
+        parts = iter(_unflatten_dense_tensors(graph._to_weights.clone(), graph._shapes))
+        to_weights = [next(parts) if used else None for used in graph._used]
         return None, *(None if each is None else each.clone() for each in graph._to_inputs), *to_weights
 
 

@@ -20,7 +20,7 @@ aten = torch.ops.aten
 # cuDNN is 1.6x as fast as flash on a long sequence, but takes one sequence per call (its ragged form gives wrong
 # gradients in torch 2.11) and spends 60 ms planning each new length. So it gets only long ones, in rounded lengths.
 CUDNN_SHORTEST = 2048
-CUDNN_STEP = 512
+CUDNN_STEP = 256
 CAUSAL_MASK = 1  # the memory-efficient kernel's number for it
 IGNORE_ROW = 1e9  # as a log-sum-exp, it makes every probability of its row zero
 
@@ -114,8 +114,26 @@ def efficient(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         raise Unsupported("memory-efficient attention has no soft cap on its scores")
     groups = query.shape[1] // key.shape[1]
     parts = (part[None] for part in (query, key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)))
-    arguments = *parts, None, *_extent(call.bounds), call.dropout, CAUSAL_MASK, True
-    return aten._efficient_attention_forward(*arguments, scale=call.scale, window_size=call.window)[0][0]
+    return _Efficient.apply(call, *parts)[0]
+
+
+class _Efficient(torch.autograd.Function):
+    """torch's own derivative of this operator forgets the window."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *qkv: Tensor) -> Tensor:
+        ctx.call, ctx.options = call, {"scale": call.scale, "window_size": call.window}
+        arguments = *qkv, None, *_extent(call.bounds), call.dropout, CAUSAL_MASK, True
+        output, *state, _, _ = aten._efficient_attention_forward(*arguments, **ctx.options)
+        ctx.save_for_backward(*qkv, output, *state)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        *qkv, output, log_sums, seed, offset = ctx.saved_tensors
+        state = log_sums, ctx.call.dropout, seed, offset
+        arguments = upstream.contiguous(), *qkv, None, output, *_extent(ctx.call.bounds), *state, CAUSAL_MASK, False
+        return None, *aten._efficient_attention_backward(*arguments, **ctx.options)[:3]
 
 
 def flash_package(package: str, call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

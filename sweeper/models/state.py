@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from sweeper.models.edits import own_objects
 
+CONTAINERS = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict)  # which are never called
 TENSOR_TABLES = ("_parameters", "_buffers")
 # Of nn.Module's many tables, those that decide what a forward or backward pass computes.
 MODULE_TABLES = {"_modules", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"}
@@ -17,12 +18,14 @@ class State:
     """The attributes of its modules and configs: train or eval, dropout rates, active adapters, hooks, weights."""
 
     def __init__(self, model: nn.Module) -> None:
-        attributes = list(map(vars, own_objects(model)))
-        inner = (value for table in attributes for name, value in table.items() if name not in IGNORED)
+        owners = own_objects(model)
+        attributes = [vars(each) for each in owners if type(each) not in CONTAINERS]
+        inner = [value for table in attributes for name, value in table.items() if name not in IGNORED]
+        inner += [each._modules for each in owners if type(each) in CONTAINERS]
         containers = [value for value in inner if isinstance(value, dict | list | set)]
         self._empty, self._live = [each for each in containers if not each], [*attributes, *filter(None, containers)]
         self._copies = [dict(each) if isinstance(each, dict) else copy(each) for each in self._live]
-        self._tables = [table[name] for table in attributes for name in TENSOR_TABLES if table.get(name)]
+        self._tables = [table[name] for table in map(vars, owners) for name in TENSOR_TABLES if table.get(name)]
         self._tensors = self._identities()
 
     def holds(self) -> bool:

@@ -175,7 +175,7 @@ def test_ddp_reduces_replayed_gradients(tmp_path):
     try:
         subject, expected = Subject(), Subject(EAGER).gradient((200, 40), (100,))
         subject.applied.apply("parallel", winner(parallel={"strategy": "ddp"}).setup.parallel)
-        ddp = subject.applied.ddp
+        ddp, subject.replayer.replays = subject.applied.ddp, 0
 
         def double(_, bucket):
             (future := torch.futures.Future()).set_result(2 * bucket.buffer())

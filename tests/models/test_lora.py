@@ -1,10 +1,12 @@
 """Choosing the targets of LoRA, and fusing the layers that share an input."""
 
+import numpy as np
 import pytest
 import torch
 from checkpoints import checkpoint_of
 
 from sweeper.errors import BadInput
+from sweeper.records import Example
 
 
 def test_a_router_is_refused_as_a_target(lab):
@@ -37,4 +39,16 @@ def test_lora_layers_compute_as_one_only_while_that_is_right(lab, upset):
 
     (proofs, fused), (_, plain) = map(outputs_and_gradients, ("lora", "none"))
     assert any("4 groups of LoRA layers share an input" in proof for proof in proofs)
+    torch.testing.assert_close(fused, plain)
+
+
+def test_fusion_stays_on_under_dropout_and_draws_pefts_masks(lab):
+    def loss_and_gradients(fusion):
+        training, _ = lab.build("adapter.dropout=0.3", f"fusion={fusion}")
+        torch.manual_seed(0)
+        [(_, loss)] = training.backward([[Example.all_labelled(np.arange(20))]])
+        return training.applied.proofs, [loss.share, training.gradients()]
+
+    (proofs, fused), (_, plain) = map(loss_and_gradients, ("lora", "none"))
+    assert "fusion: 14 LoRA layers, of which 14 add in place" in proofs
     torch.testing.assert_close(fused, plain)

@@ -21,8 +21,8 @@ from sweeper.kernels.triton.tiles import dot, load, rank_block, store
 
 LARGEST_RANK = 64  # whose gradients still fit in registers
 # One program covers SPAN columns in the forward pass, and SPAN rows in the backward pass.
-FORWARD_TILE = {"ROWS": 64, "COLUMNS": 64, "SPAN": 512, "STAGES": 3, "num_warps": 4}
-BACKWARD_TILE = {"ROWS": 64, "COLUMNS": 64, "SPAN": 512, "STAGES": 2, "num_warps": 4}
+FORWARD_TILE = {"ROWS": 32, "COLUMNS": 64, "SPAN": 512, "STAGES": 3, "num_warps": 2}
+BACKWARD_TILE = {"ROWS": 16, "COLUMNS": 64, "SPAN": 512, "STAGES": 3, "num_warps": 4}
 
 
 def plain(x: Tensor, projection: HashedProjection, *tensors: Tensor) -> Tensor:
@@ -99,7 +99,8 @@ def dropout_error(rank: int, rate: float, dtype: torch.dtype, device: torch.devi
 
 def _sizes(gate: Tensor, down_a: Tensor, projection: HashedProjection, tile: dict[str, int]) -> dict[str, int]:
     shape = {"height": len(gate), "width": gate.shape[1], "RANK": len(down_a), "RANKS": rank_block(len(down_a))}
-    return shape | {"threshold": projection.threshold} | tile | (FP32_TILE if gate.dtype is torch.float32 else {})
+    in_fp32 = FP32_TILE | {"ROWS": 16, "STAGES": 1} if gate.dtype is torch.float32 else {}
+    return shape | {"threshold": projection.threshold} | tile | in_fp32
 
 
 @triton.jit(do_not_specialize=["height", "threshold"])
