@@ -1,9 +1,11 @@
+import compileall
 import gc
 import multiprocessing
 import os
 import signal
 import subprocess
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -23,6 +25,8 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    # Under PYTHONDONTWRITEBYTECODE, every process that a test starts would compile the package anew.
+    compileall.compile_dir(Path(__file__).parents[1] / "sweeper", quiet=1)
     if not all("tests/gpu" in argument for argument in config.args):  # the other tests expect a machine without a GPU
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

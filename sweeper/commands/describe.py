@@ -30,7 +30,7 @@ def show_config(overrides: list[str], config_dir: str | None, part: str, resolve
 
     with composing(config_dir) as composer:
         first = requests.for_hydra([words[0] for words in requests.grid(overrides, composer).values()])
-        config = composer.raw(first)
+        config = composer.whole(first)
         keys = [str(key) for key in config if part == "all" or (key == "hydra") == (part == "hydra")]
         with explained():
             print(OmegaConf.to_yaml(OmegaConf.masked_copy(config, keys), resolve=resolve), end="")

@@ -1,13 +1,15 @@
 """Recording the changes that a piece of code makes to a model, so that they can be reverted."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import Enum
+from operator import is_
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 Place = tuple[Any, ...]  # an attribute's name; or that, and a key of the dict that it holds
 Missing = Enum("Missing", "value")
+NO_ENTRIES: dict[Any, Any] = {}
 
 
 class Edit(NamedTuple):
@@ -24,20 +26,25 @@ class Edits(list[Edit]):
     """
 
     def __init__(self, owners: Iterable[Any] = ()) -> None:
-        self._states = [(owner, _state(owner)) for owner in owners]
+        self._states = list(map(_state, owners))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for owner, before in vars(self).pop("_states"):
-            after = _state(owner)
-            for place in before | after:
-                was, now = before.get(place, Missing.value), after.get(place, Missing.value)
-                in_new_dict = len(place) > 1 and before.get(place[:1]) is not after.get(place[:1])
-                imported = was is Missing.value and isinstance(now, ModuleType)
-                if was is not now and not in_new_dict and not imported:
-                    self.append(Edit(owner, place, was, now))
+        missing = Missing.value
+        for owner, kind, before, tables in vars(self).pop("_states"):
+            if type(owner) is not kind:
+                self.append(Edit(owner, ("__class__",), kind, type(owner)))
+            after = vars(owner)
+            for name, was, now in _differences(before, after):
+                if not (was is missing and isinstance(now, ModuleType)):  # which is only an import
+                    self.append(Edit(owner, (name,), was, now))
+            for name, entries in tables.items():
+                if (entries or before[name]) and after.get(name) is before[name]:
+                    for key, was, now in _differences(entries, _entries(before[name])):
+                        if not (was is missing and isinstance(now, ModuleType)):
+                            self.append(Edit(owner, (name, key), was, now))
 
     def revert(self) -> None:
         for edit in self:
@@ -77,10 +84,26 @@ def shared_objects(model: Any) -> list[Any]:
     return list(filter(None, [*classes, *map(sys.modules.get, names), registry]))
 
 
-def _state(owner: Any) -> dict[Place, Any]:
-    state: dict[Place, Any] = {("__class__",): type(owner)}
-    for name, value in vars(owner).items():
-        state[name,] = value
-        if isinstance(value, dict) and value and not name.startswith("__"):
-            state.update(((name, key), item) for key, item in value.items())
-    return state
+def _state(owner: Any) -> tuple[Any, type, dict[str, Any], dict[str, dict[Any, Any]]]:
+    """The owner, its class, its attributes, and the entries of those that are dicts."""
+    attributes = dict(vars(owner))
+    tables = {
+        name: _entries(value) if value else NO_ENTRIES
+        for name, value in attributes.items()
+        if isinstance(value, dict) and name[:2] != "__"
+    }
+    return owner, type(owner), attributes, tables
+
+
+def _entries(table: dict[Any, Any]) -> dict[Any, Any]:
+    """What a dict really holds. A subclass may compute its values, as transformers' table of activations does."""
+    return dict(dict.items(table))
+
+
+def _differences(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> list[tuple[Any, Any, Any]]:
+    """Each key that holds another object now, with both. Most tables are unchanged, which the first line shows fast."""
+    if len(before) == len(after) and all(map(is_, before.values(), after.values())) and all(map(is_, before, after)):
+        return []
+    missing = Missing.value
+    pairs = ((key, before.get(key, missing), after.get(key, missing)) for key in {**before, **after})
+    return [(key, was, now) for key, was, now in pairs if was is not now]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from sweeper.errors import Unsupported
 from sweeper.models.structure import run_backbone
@@ -44,6 +44,8 @@ def _labelled_mask(mask_function: Callable[..., Tensor], local_size: int | None 
 
 def _is_causal(mask_function: Callable[..., Tensor], window: int | None, device: torch.device) -> bool:
     """Whether two queries far beyond the probe see just their `window` latest keys. A chunk's queries cannot both."""
+    if mask_function is causal_mask_function and not window:  # nothing is laid over it
+        return True
     keys = torch.arange(2 * window + 2 if window else FAR, device=device)
     queries, first = keys[-3:-1, None], keys[:1]
     distance = queries - keys

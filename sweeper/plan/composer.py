@@ -18,10 +18,9 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from sweeper.config import Positive, Settings, Workload
 from sweeper.errors import BadInput, unknown
 from sweeper.options.setup import SETUP_GROUPS, Setup
+from sweeper.plan.compositions import Known, composed
 from sweeper.plan.presets import CONF, OFF, Presets
 from sweeper.records import Condition, group_of
-
-Known = dict[tuple[str, ...], DictConfig]  # by overrides
 
 
 @dataclass
@@ -65,14 +64,19 @@ class Composer:
 
     def raw(self, overrides: list[str]) -> DictConfig:
         """The composed config, with its `hydra` node, and not yet resolved."""
-        if (key := tuple(overrides)) not in self._known:
-            with explained():
-                self._known[key] = compose("config", [*self._always, *overrides], return_hydra_config=True)
-        return self._known[key]
+        with explained():
+            return composed(overrides, self.whole, self.presets, self._known)
+
+    def whole(self, overrides: list[str]) -> DictConfig:
+        """The same, with Hydra's record of every override."""
+        with explained():
+            return compose("config", [*self._always, *overrides], return_hydra_config=True)
 
     def sweep_dir(self, overrides: list[str]) -> tuple[Path, bool]:
         """The output folder, and whether the clock named it."""
         sweep = self.raw(overrides).hydra.sweep
+        if re.search(r"\$\{(?!now:)", OmegaConf.to_yaml(OmegaConf.masked_copy(sweep, "dir"))):
+            sweep = self.whole(overrides).hydra.sweep
         with explained():
             return Path(str(sweep.dir)).expanduser(), "${now:" in OmegaConf.to_yaml(sweep)
 
