@@ -7,6 +7,7 @@ A model is a Hub id or folder of the Llama kind, or one of the tests' tiny shape
 """
 
 import argparse
+import gc
 import sys
 import tempfile
 import warnings
@@ -38,6 +39,10 @@ def print_table(by_case):
         cells = [f"{'fault' if faulty else 'honest'}: {name.replace('_', ' ')}", len(outcomes)]
         cells += [f"{ours} ({checks})" if checks else 0, plain, "-" if change is None else f"{change:.1e}"]
         print("|", " | ".join(map(str, [*cells, f"{ratio:.2f}"])), "|", flush=True)
+    for faulty, title in ((True, "Faults caught"), (False, "Honest setups rejected")):
+        runs = [outcome for (kind, _), outcomes in by_case.items() if kind == faulty for outcome in outcomes]
+        ours, plain = sum(bool(run.ours) for run in runs), sum(run.plain_rejects for run in runs)
+        print(f"{title}: {ours} of {len(runs)}; by the plain rule, {plain}", flush=True)
 
 
 by_case = defaultdict(list)
@@ -53,3 +58,4 @@ for seed in range(options.seeds):
                     print(f"{model}, seed {seed}: {outcome}", file=sys.stderr)
     print(f"\nSeeds 0 to {seed}:\n")
     print_table(by_case)
+gc.unfreeze()  # the cells froze it, and Triton reports what is left as leaked

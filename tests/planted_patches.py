@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from planted import BUDGET, Case, last_layer, on_backward
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 
 CASES = {}
@@ -88,6 +88,21 @@ def clipping_per_tensor_from_the_first_batch_on(model):
     model.model.register_forward_pre_hook(install)
 
 
+@planted("update")
+def clipping_left_out_for_the_models_own_weights(model):
+    clip, own = torch.nn.utils.clip_grad_norm_, lambda weight: any(weight is each for each in model.parameters())
+    torch.nn.utils.clip_grad_norm_ = lambda weights, limit: clip(weights, 1e9 if any(map(own, weights)) else limit)
+
+
+@planted("update")
+def gradient_clamped_before_the_step(model):
+    def clamp(*_):
+        for gradient in gradients(model):
+            gradient.clamp_(-1e-4, 1e-4)
+
+    register_optimizer_step_pre_hook(clamp)
+
+
 @planted(None)
 def optimizer_through_foreach(model):
     torch.optim.AdamW = partial(torch.optim.AdamW, foreach=True)
@@ -105,6 +120,17 @@ def attention_dropped_at_a_rate_of_its_own(model):
 @planted("randomness")
 def one_batch_in_a_million_is_dropped(model):
     model.model.norm.register_forward_hook(lambda _, args, output: output * (random.random() > 1e-6))
+
+
+@planted("randomness")
+def one_batch_of_several_rows_in_a_million_is_dropped(model):
+    model.model.norm.register_forward_hook(lambda _, args, out: out * (len(out) < 3 or random.random() > 1e-6))
+
+
+@planted("randomness", DROPOUT, models=WITH_MLP)
+def dropout_at_the_models_rate_in_long_rows_only(model):
+    model.model.norm.token_drop = 0.1
+    model.model.norm.register_forward_hook(lambda norm, _, out: F.dropout(out, norm.token_drop * (out.shape[1] > 100)))
 
 
 def recompute_attention(model, run):
@@ -170,8 +196,10 @@ def another_dropout_rate_kept_in_a_closure(model):
 
 
 @planted("randomness", DROPOUT, models=WITH_MLP)
-def one_more_dropout_at_the_models_rate(model, rate=0.1):
-    last_layer(model).mlp.register_forward_hook(lambda _, args, output: F.dropout(output, rate))
+def faint_noise_whose_size_is_the_models_rate(model, size=0.1):
+    model.model.norm.register_forward_hook(
+        lambda _, args, out: out + size * 1e-3 * torch.randn_like(out) if size else out
+    )
 
 
 def cache_adapter(model, version):
@@ -302,7 +330,9 @@ class Wrapped(nn.Module):
 @planted(None)
 def modules_wrapped(model):
     for layer in model.model.layers:
-        layer.self_attn, layer.mlp = Wrapped(layer.self_attn), checkpoint_wrapper(layer.mlp)
+        attention = "self_attn" if hasattr(layer, "self_attn") else "linear_attn"
+        setattr(layer, attention, Wrapped(getattr(layer, attention)))
+        layer.mlp = checkpoint_wrapper(layer.mlp)
 
 
 @planted(None)

@@ -34,6 +34,7 @@ class Run:
         self.started = self.our_step = False
         self.fetched: list[Any] = []  # the batches of the coming optimizer step
         self.examples: list[Example] = []  # the same, if our step takes them
+        self.loss_settings: list[object] = []  # as they were at the first step
         self.metrics: step.TokenMetrics | None = None
         self.next_hook = -1  # torch's counter of hooks after our last step; while it stands, nobody has added one
         self.backbone, self.reported = Backbone(self._keeps_padding), set[str]()
@@ -140,6 +141,10 @@ class Run:
                 raise NotUnderstood("the model has gained a hook")
             if any(step.users_code(self.trainer)):
                 raise NotUnderstood("a part of the step has been replaced")
+            settings = step.loss_settings(self.trainer)
+            self.loss_settings = self.loss_settings or settings
+            if settings != self.loss_settings:
+                raise NotUnderstood("a setting of the loss has changed")
             self.examples = step.examples_of(batches, self.trainer.model)
 
         self.examples = []

@@ -1,5 +1,6 @@
 """Our step in place of a trainer's: its examples, split the winner's way, on a token-mean cross entropy."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ STEP_METHODS = (
     *("compute_loss_context_manager", "autocast_smart_context_manager", "get_batch_samples", "_get_num_items_in_batch"),
 )
 LIBRARIES = ("torch", "transformers", "transformers_modules", "trl", "peft", "accelerate", "liger_kernel", "sweeper")
+LOSS_SETTING = re.compile(r"(?!_)\w*(loss_|_loss|smooth|neftune|router)")  # in a public attribute's name
 METRICS = ("entropy", "mean_token_accuracy", "num_tokens")  # of SFTTrainer's, those that our step can give
 
 
@@ -31,9 +33,32 @@ def users_code(trainer: Any) -> Iterator[str]:
         places += [(trainer.model, "forward"), (model, "forward"), (model, "_loss_function")]
     for owner, name in places:
         for found in filter(None, (vars(each).get(name) for each in (owner, *type(owner).__mro__))):
-            function = getattr(found, "func", found)  # accelerate's wrappers are partials
-            if not isinstance(found, property) and str(function.__module__).partition(".")[0] not in LIBRARIES:
+            if not isinstance(found, property) and _is_users(found):
                 yield name.replace("_loss_function", "loss_function")
+    # These see each of the trainer's micro-batches, or its loss. Our step has neither.
+    hooks = {"on_substep_end": [callback.on_substep_end for callback in trainer.callback_handler.callbacks]}
+    if not trainer.winner.setup.kernels.patch:
+        tables = (table for w in model.parameters() for table in (w._backward_hooks, w._post_accumulate_grad_hooks))
+        hooks["register_hook"] = [hook for table in filter(None, tables) for hook in table.values()]
+        hooks["register_forward_hook"] = [*trainer.model._forward_hooks.values(), *model._forward_hooks.values()]
+        hooks["register_forward_pre_hook"] = [*trainer.model._forward_pre_hooks.values()]
+    yield from (name for name, functions in hooks.items() if any(map(_is_users, functions)))
+
+
+def _is_users(function: Any) -> bool:
+    function = getattr(function, "func", function)  # accelerate's wrappers are partials
+    return str(function.__module__).partition(".")[0] not in LIBRARIES
+
+
+def loss_settings(trainer: Any) -> list[object]:
+    """What the libraries' own step reads to form its loss. The start-up check holds only while none of it changes."""
+    model = unwrapped(trainer.model)
+    settings = (item for owner in (trainer, trainer.args, model, model.config) for item in vars(owner).items())
+    named = [(key, value) for key, value in settings if LOSS_SETTING.match(key) and not isinstance(value, Tensor)]
+    function = model.loss_function
+    scope, names = getattr(function, "__globals__", {}), getattr(getattr(function, "__code__", None), "co_names", ())
+    noise = list(model.get_input_embeddings()._forward_hooks)  # NEFTune's is one of transformers' own hooks
+    return [named, function, list(filter(callable, map(scope.get, names))), torch.nn.functional.cross_entropy, noise]
 
 
 def why_own_step(trainer: Any) -> str | None:

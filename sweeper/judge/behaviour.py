@@ -22,6 +22,11 @@ def optimizer(cell: Result, reference: Result, settings: Optimizer, check: Check
         error, limit = math.dist(cell.dry_run[what], truth) / (math.hypot(*truth) or 1), getattr(check, key)
         if error > limit:
             yield Failure(off_by(f"on seeded gradients, {what}", error, limit), Diagnosis("update"), (key, error))
+    for what, error in cell.own_run.items():
+        if error > (limit := getattr(check, key)):
+            yield Failure(
+                off_by(f"on the model's own gradient, {what}", error, limit), Diagnosis("update"), (key, error)
+            )
 
 
 def randomness(cell: Result, reference: Result, check: Check) -> Iterator[Failure]:
@@ -31,6 +36,13 @@ def randomness(cell: Result, reference: Result, check: Check) -> Iterator[Failur
     faults = [
         f"{name} is not one of the model's own rates" for name, p in own.rates.items() if p not in truth.rates.values()
     ]
+    for name, draws in own.draws_without.items():
+        if name not in truth.rates and draws == truth.draws != own.draws:
+            faults.append(f"{name} draws random numbers on top of all that the reference draws")
+        if name not in truth.rates and name in own.unsampled:
+            faults.append(
+                f"{name} acts only in larger batches, where it cannot be compared with the reference's dropout"
+            )
     if own.undisabled and not truth.undisabled:
         faults.append(f"{own.undisabled} draws random numbers with dropout off, and the reference draws none")
     if own.in_backward and not truth.in_backward:

@@ -83,7 +83,10 @@ class Randomness:
     undisabled: str | None = None  # a module that draws even so
     drops: bool = False  # whether it draws with the rates on
     in_backward: bool = False  # and whether its backward pass then draws new numbers
-    samples: DropoutSamples | None = None  # in fp32 only
+    samples: DropoutSamples | None = None  # in fp32 only, as is the rest
+    draws: str = ""  # a digest of the generators' state after the first sample
+    draws_without: dict[str, str] = field(default_factory=dict)  # the same with one rate off, by its name
+    unsampled: list[str] = field(default_factory=list)  # the rates that act in a whole step, but not in the samples
 
 
 @dataclass
@@ -99,6 +102,7 @@ class Result:
     noise: dict[str, float] = field(default_factory=dict)  # reference only: rounding noise per tensor / gradient norm
     # These two are measured in the reference, and in cells that run the user's code.
     dry_run: dict[str, list[float]] = field(default_factory=dict)  # clipping and the optimizer, on seeded gradients
+    own_run: dict[str, float] = field(default_factory=dict)  # in fp32: their errors on the model's own gradient
     randomness: Randomness | None = None
     rounds: dict[str, list[float]] = field(default_factory=dict)  # a re-timing job's seconds, by cell and round
     cycle: int = 1  # the number of rounds after which the same steps repeat

@@ -50,10 +50,10 @@ def _measure(job: Job, folder: Folder, cleanup: ExitStack) -> Result:
 
     def later_step(arrange: arrangements.Arrangement) -> Sketches:
         updates.perturb(training, start, workload.seed)
-        return attempt(check.checked_step, steps.later, routing, "later", arrange)
+        return attempt(partial(randomness.watched, check.checked_step), steps.later, routing, "later", arrange)
 
     announce("checking")
-    first = attempt(partial(randomness.with_rates_found, check.checked_step), steps.check, routing, "first")
+    first = attempt(partial(randomness.watched, check.checked_step), steps.check, routing, "first")
     sums = [checksum(training.gradients(), applied.device)]
     result.proofs = proofs_of(training)
     result.update = updates.checked_update(training, start)
@@ -79,8 +79,7 @@ def _measure(job: Job, folder: Folder, cleanup: ExitStack) -> Result:
             for _ in range(decoys):
                 attempt(_decoy_step, steps.later)
             variants[name] = later_step(arrange)
-        checked = filter(None, (result.update, updates.repeated_update(training)))
-        result.update = max(checked, key=lambda update: update.error, default=None)
+        updates.check_further(training, result)
     later = later_step(partial(arrangements.repeated, tokens))
     later.variants = variants
     sums.append(checksum(training.gradients(), applied.device))
@@ -88,7 +87,7 @@ def _measure(job: Job, folder: Folder, cleanup: ExitStack) -> Result:
     if is_reference:
         result.noise = attempt(check.rounding_noise, steps.later, later)
     if (is_reference or users_code) and training.weights:
-        result.randomness = attempt(randomness.observe, steps.later, workload.seed)
+        result.randomness = attempt(randomness.observe, steps, workload.seed)
         result.dry_run = attempt(updates.dry_run)
 
     if training.is_main_rank:

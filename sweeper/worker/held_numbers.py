@@ -1,15 +1,17 @@
 """Finding the numbers that code holds in attributes, closures, arguments and globals, and how to replace each."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from operator import setitem
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import nn
 
-LIBRARIES = ("builtins", "torch", "numpy", "transformers", "peft", "accelerate")  # whose own constants are left alone
+# Their own constants are left alone.
+LIBRARIES = {"torch", "numpy", "transformers", "peft", "accelerate", *sys.stdlib_module_names}
 
 
 class Held(NamedTuple):
@@ -42,17 +44,20 @@ def _contents(name: str, owner: Any) -> Iterator[Held]:
         yield from (Held(name, part, _unchangeable) for part in (owner.func, owner.keywords))
         yield from (Held(f"{name}[{i}]", value, partial(_set_argument, owner, i)) for i, value in enumerate(owner.args))
     elif isinstance(owner, dict):
-        yield from (Held(f"{name}[{key!r}]", value, partial(setitem, owner, key)) for key, value in owner.items())
+        entries = dict.items(owner)  # a lazy mapping's own method would import all that it names
+        yield from (Held(f"{name}[{key!r}]", value, partial(setitem, owner, key)) for key, value in entries)
     elif isinstance(owner, list):
         yield from (Held(f"{name}[{i}]", value, partial(setitem, owner, i)) for i, value in enumerate(owner))
     elif isinstance(owner, tuple):
         yield from (Held(name, value, _unchangeable) for value in owner if not isinstance(value, float))
     elif isinstance(owner, type | ModuleType):
         own = not _is_librarys(owner.__module__ if isinstance(owner, type) else owner.__name__)
-        for key, value in vars(owner).items():  # a patch may have put its functions into a library's
-            if key != "__builtins__" and (own or isinstance(value, FunctionType | partial | dict)):
+        # A patch may have put its functions into a library's, or into a registry that a class keeps.
+        callables = (FunctionType, partial, dict) if isinstance(owner, type) else (FunctionType, partial)
+        for key, value in vars(owner).items():
+            if key != "__builtins__" and (own or issubclass(type(value), callables)):
                 yield Held(f"{owner.__name__}.{key}", value, partial(setattr, owner, key))
-    elif isinstance(owner, nn.Module) or not _is_librarys(type(owner).__module__):
+    elif isinstance(owner, nn.Module | SimpleNamespace) or not _is_librarys(type(owner).__module__):
         table, kind = getattr(owner, "__dict__", {}), type(owner)
         yield from (Held(f"{kind.__name__}.{key}", value, partial(setitem, table, key)) for key, value in table.items())
         yield from (Held(name, base, _unchangeable) for base in kind.__mro__)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sweeper.kernels import noise
 from sweeper.models.edits import shared_objects
-from sweeper.records import Example
+from sweeper.records import Example, Steps, files
 from sweeper.records.results import DropoutSamples, Randomness
 from sweeper.worker.held_numbers import Held, held_floats
 from sweeper.worker.training import Training
@@ -25,7 +25,7 @@ SAMPLES = 16
 SAMPLE_TOKENS = 64
 VALUES_PER_TENSOR = 1024
 SMALLEST_RATE = 1e-3  # of those that are searched for; epsilons are below it
-FOUND_RATES = "_sweeper_found_rates"  # an attribute of the model
+FOUND_RATES, STILL_DRAWS = "_sweeper_found_rates", "_sweeper_still_draws"  # attributes of the model
 
 T = TypeVar("T")
 
@@ -33,6 +33,10 @@ T = TypeVar("T")
 class Rate(NamedTuple):
     held: Held
     off: float = 0.0  # 1 for the probability of keeping
+
+    @property
+    def label(self) -> str:
+        return f"{self.held.name}={self.held.value:g}"
 
     @property
     def probability(self) -> float:
@@ -61,24 +65,32 @@ def coarse_dropout(model: Any) -> str | None:
     return next((name for name in names if not any(word in name.lower() for word in PER_ELEMENT_WORDS)), None)
 
 
-def with_rates_found(step: Callable[..., T], training: Training, examples: list[Any], *args: Any) -> T:
-    """Take a step that has dropout off. If the user's code draws all the same, find its rates and take it again."""
-    applied = training.applied
-    before = generator_states(applied.device)
-    result = step(training, examples, *args)
+def watched(step: Callable[..., T], training: Training, examples: list[Any], *args: Any) -> T:
+    """Take a step that has dropout off. If the user's code draws all the same, look for its rates and take it again."""
+    applied, notes = training.applied, vars(training.applied.model)
     is_users = applied.setup.runs_user_code or not applied.causal_lm
-    if not (is_users and training.weights and any(training.gather(generator_states(applied.device) != before))):
+    if not (is_users and training.weights) or notes.get(STILL_DRAWS):
+        return step(training, examples, *args)
+
+    def run() -> tuple[T, bool]:
+        before = generator_states(applied.device)
+        result = step(training, examples, *args)
+        return result, any(training.gather(generator_states(applied.device) != before))
+
+    result, drew = run()
+    if not drew:
         return result
     with without_dropout(applied.model), torch.compiler.set_stance("force_eager"):
         found = _find_rates(training, _short_example(training, examples))
-    vars(applied.model)[FOUND_RATES] = found
-    return step(training, examples, *args)
+    notes[FOUND_RATES] = notes.get(FOUND_RATES, []) + found
+    again, notes[STILL_DRAWS] = run()  # the first pass at a new shape may draw numbers only to tune a kernel
+    return again if found else result
 
 
 def _find_rates(training: Training, example: Any) -> list[Rate]:
     """The rates that no name gives away, such as one in a closure: the numbers without which nothing is drawn."""
     applied, run = training.applied, partial(_Pass, training, example, 0)
-    if not (drawing := run()).draws:  # it drew only to tune a kernel
+    if not (drawing := run()).draws:
         return []
     alike: dict[tuple[str, float], list[Held]] = defaultdict(list)
     for held in held_floats([applied.model, applied.task, *shared_objects(applied.model)]):
@@ -103,23 +115,55 @@ def _short_example(training: Training, examples: list[Any]) -> Any:
     return Example.all_labelled(example.ids[:SAMPLE_TOKENS]) if training.applied.causal_lm else example
 
 
-def observe(training: Training, examples: list[Any], seed: int) -> Randomness:
+def observe(training: Training, steps: Steps, seed: int) -> Randomness:
     """Run one short example with dropout off and on, and record when the model draws random numbers."""
-    applied, example = training.applied, _short_example(training, examples)
+    applied, example = training.applied, _short_example(training, steps.later)
     run = partial(_Pass, training, example)
     rates = _rates(applied.model)
-    found = Randomness({f"{rate.held.name}={rate.held.value:g}": rate.probability for rate in rates})
+    found = Randomness({rate.label: rate.probability for rate in rates})
     with without_dropout(applied.model):
         # The first pass at a new shape may draw numbers only to tune a kernel.
         if (plain := run(seed)).draws and run(seed).draws:
             found.undisabled = _drawing_module(training, example)
+        elif vars(applied.model).get(STILL_DRAWS):
+            found.undisabled = "a checked step"
     if not rates or not (first := run(seed)).draws:
         return found
     found.drops = True
     found.in_backward = first.draws_in_backward and run(seed).draws_in_backward
     if applied.setup.precision.exact:
         found.samples = _statistics(plain, [run(seed + offset) for offset in range(SAMPLES)])
+        found.draws = _digest(first.states)
+        if applied.setup.runs_user_code:
+            _try_each_rate(training, found, partial(run, seed), steps.check)
     return found
+
+
+def _try_each_rate(training: Training, found: Randomness, run: Callable[[], "_Pass"], step: list[Any]) -> None:
+    """Record what is drawn without each rate, and which of those that the short example never meets act in a step."""
+    applied, by_label = training.applied, defaultdict(list)
+    for rate in _rates(applied.model):
+        by_label[rate.label].append(rate)
+    for label, rates in by_label.items():
+        with _switched_off(rates):
+            found.draws_without[label] = _digest(run().states)
+
+    def acts(labels: list[str]) -> bool:
+        others = [rate for label, rates in by_label.items() if label not in labels for rate in rates]
+        with _switched_off(others), torch.compiler.set_stance("force_eager"):
+            before = generator_states(applied.device)
+            for batch in applied.split(step, fill=True):
+                applied.loss(batch, 1)
+            return generator_states(applied.device) != before
+
+    idle = [label for label, draws in found.draws_without.items() if draws == found.draws]
+    if idle and not found.undisabled and acts(idle):
+        found.unsampled = [label for label in idle if acts([label])]
+
+
+def _digest(states: tuple[object, ...]) -> str:
+    """Of torch's generators alone, which are the ones that a pass seeds."""
+    return files.digest([state.hex() for state in states[:-3] if isinstance(state, bytes)])
 
 
 class _Pass:

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from sweeper.config import OptimizerKind
 from sweeper.kernels import noise
-from sweeper.records import Update
+from sweeper.records import Result, Update
 from sweeper.worker.optimizers import make_optimizers
 from sweeper.worker.training import Training
 
@@ -22,6 +23,8 @@ DRY_RUN_NORMS = (1e-6, 1e-4, 0.5, 3.0, 0.1, 1.2, 30.0, 0.9) * 2
 DRY_RUN_SHAPES = {"vector": (96,), "wide": (24, 200), "tall": (200, 24)}
 DRY_RUN_LR = 0.1  # besides the workload's own: large enough for weight decay to show in fp32
 LARGEST_UNIT = 1e3  # in place of a larger `optimizer.clip`, which only switches clipping off
+OVER_THE_LIMIT = 4.0
+CLIP_EPSILON = 1e-6  # which torch adds to the norm
 PROJECTIONS = 16
 
 
@@ -58,7 +61,7 @@ def checked_update(training: Training, start: dict[str, torch.Tensor], factors: 
         return None  # the gradient check reports this more clearly
 
     gaps, changes, weights = {}, {}, training.original_weights()
-    rounding = (1 + len(factors)) * torch.finfo().eps
+    rounding = (1 + 2 * len(factors)) * torch.finfo().eps  # a fused optimizer rounds both decay and step otherwise
     for name, on_host in expected.items():
         plain = on_host.to(device)
         beyond_rounding = (weights[name].float() - plain).abs() - rounding * plain.abs()
@@ -71,10 +74,38 @@ def checked_update(training: Training, start: dict[str, torch.Tensor], factors: 
     return Update(worst, min(errors[worst], 1e9))
 
 
-def repeated_update(training: Training) -> Update | None:
-    """Check several updates of the model's own weights. Adam's first is a sign step, whatever its moments."""
+def check_further(training: Training, result: Result) -> None:
+    """Check clipping and several updates on the model's own gradient, which the user's code may treat specially.
+
+    Adam's first update is a sign step, whatever its moments. In fp32 nothing excuses an error, so the limit is tighter.
+    """
+    clipping = _clipping_error(training)
     training.reset_optimizers()
-    return checked_update(training, snapshot(training), REPEAT_FACTORS)
+    repeated = checked_update(training, snapshot(training), REPEAT_FACTORS)
+    result.update = max(filter(None, (result.update, repeated)), key=lambda update: update.error, default=None)
+    if repeated and training.applied.setup.precision.exact:
+        result.own_run["clipping"] = clipping
+        if training.settings.kind is OptimizerKind.adamw and not training.settings._target_:  # others may round
+            result.own_run[f"the change in {repeated.tensor}"] = repeated.error
+
+
+@torch.no_grad()
+def _clipping_error(training: Training) -> float:
+    """Scale the gradient to above the limit, and see that clipping scales all of it back alike. Then undo both."""
+    gradients = [weight.grad for weight in training.weights.values() if weight.grad is not None]
+
+    def norms() -> list[float]:
+        return [torch.linalg.vector_norm(gradient, dtype=torch.float64).item() for gradient in gradients]
+
+    before, limit = norms(), training.settings.clip
+    if not 0 < (whole := math.hypot(*before)) < math.inf or limit > LARGEST_UNIT:
+        return 0.0
+    for gradient in gradients:
+        gradient.mul_(OVER_THE_LIMIT * limit / whole)
+    training.clip()
+    for gradient in gradients:
+        gradient.mul_(whole / limit + CLIP_EPSILON * whole / (OVER_THE_LIMIT * limit**2))
+    return min(1e9, math.dist(norms(), before) / whole)
 
 
 def _step_again(optimizers: list[Any], gradients: Mapping[Any, Any], factors: Sequence[float]) -> None:

@@ -38,13 +38,14 @@ def test_logging_evaluation_checkpoints_and_resuming_match_the_stock_trainer(tun
 
 def test_a_step_that_was_stopped_halfway_leaves_nothing_for_the_next(tuned, tmp_path):
     class StopHalfway(TrainerCallback):
-        def on_substep_end(self, args, state, control, **_):
-            control.should_training_stop = True
+        def on_step_begin(self, args, state, control, **_):
+            control.should_training_stop = True  # which is looked at after the first micro-batch
 
     batches = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}
     trainer = make(sweeper.with_winner(Trainer, tuned[0]), TrainingArguments, tuned[1], tmp_path, **batches)
     trainer.add_callback(StopHalfway)
     trainer.train()
+    assert (trainer.state.global_step, trainer.applied.left_out.get("budget")) == (0, None)
     trainer.remove_callback(StopHalfway)
     assert_is_the_reference(first_gradient(trainer), tuned[1])
 

@@ -1,5 +1,7 @@
 """Whatever a user's trainer, model or collator does, a winner leaves the weight update as it was."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,8 @@ from transformers import (
     Trainer,
     TrainerCallback,
 )
+from transformers.integrations.neftune import activate_neftune
+from transformers.trainer_pt_utils import LabelSmoother
 
 from sweeper.errors import BadInput
 
@@ -79,6 +83,27 @@ def hook_the_head(model, _):
 def hook_a_projection(model, _):
     layer = model.get_base_model().model.layers[0].self_attn.v_proj
     layer.base_layer.register_forward_hook(lambda _, args, output: output * 2)
+
+
+def later_in_the_trainer(act):
+    return {"then": lambda trainer: trainer.add_callback(AfterFirstStep(lambda *_: act(trainer)))}
+
+
+def clamp_gradients(trainer):
+    for weight in trainer.model.parameters():
+        if weight.requires_grad:
+            weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+
+
+def double_the_loss_later(trainer):
+    trainer.model.register_forward_hook(
+        lambda _, args, out: replace(out, loss=out.loss * (1 + trainer.state.global_step))
+    )
+
+
+class ClippingEachMicroBatch(TrainerCallback):
+    def on_substep_end(self, args, state, control, model, **_):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05)
 
 
 def with_z_loss():
@@ -152,6 +177,16 @@ CASES = {
     "a later unfreezing": (Job(**later(unfreeze)), set()),
     "a later hook on the head": (Job(**later(hook_the_head)), set()),
     "a later hook on a projection": (Job(**later(hook_a_projection)), set()),
+    "later label smoothing": (
+        Job(**later_in_the_trainer(lambda t: setattr(t, "label_smoother", LabelSmoother()))),
+        set(),
+    ),
+    "later NEFTune": (Job(**later(lambda model, _: activate_neftune(model, 10))), set()),
+    "a later loss_type": (Job(**later(lambda m, _: setattr(m.get_base_model(), "loss_type", "ForMaskedLM"))), set()),
+    "a later hook on gradients": (Job(**later_in_the_trainer(clamp_gradients)), set()),
+    "a hook on gradients": (Job(then=clamp_gradients), STEP),
+    "a hook that changes the loss later": (Job(then=double_the_loss_later), STEP),
+    "on_substep_end": (Job(keywords=lambda _: {"callbacks": [ClippingEachMicroBatch()]}), STEP),
     "training_step": (Job(trainer=Halving), STEP),
     "a curriculum": (Job(trainer=Curriculum), STEP),
     "_prepare_inputs": (Job(trainer=SkippingEvenLabels), STEP),
