@@ -140,6 +140,7 @@ class Launcher:
     constraint: str | None = None
     gres: str | None = None  # null, with gpus_per_node null too: gpu:1, unless device=cpu
     gpus_per_node: Whole | None = None
+    nodes: Count = 1  # for a cell of several processes, which are spread evenly over them
     cpus: Count = 4
     mem_gb: Positive | None = None  # null: the cluster's default
     time_min: Count | None = None  # null: a little over timeout_s
