@@ -54,16 +54,14 @@ def read(stage):
 def print_figures():
     report = json.loads((folder / "sweep/report.json").read_text())["workloads"][0]
     estimate, cells = report["estimate"], {cell["id"]: cell for cell in report["cells"]}
-    print(
-        f"\ntune: {read('tune').get('wall_s', 0):.0f} s in its last call, {3600 * estimate['tuning_hours']:.0f} s of jobs"
-    )
+    last_call_s = read("tune").get("wall_s", 0)
+    print(f"\ntune: {last_call_s:.0f} s in its last call, {3600 * estimate['tuning_hours']:.0f} s of jobs")
     runs = {stage: found for stage in NAMES if "wall_s" in (found := read(stage))}
     for stage, found in runs.items():
         ends, side = found["ends"], "baseline" if stage == "plain" else "winner"
         step_s, expected_s = (ends[-1] - ends[0]) / (len(ends) - 1), estimate[f"{side}_step_s"] or float("nan")
-        print(
-            f"{NAMES[stage]}: {len(ends)} steps of {step_s:.3f} s (estimated {expected_s:.3f}), {found['wall_s']:.1f} s in all"
-        )
+        steps = f"{len(ends)} steps of {step_s:.3f} s (estimated {expected_s:.3f})"
+        print(f"{NAMES[stage]}: {steps}, {found['wall_s']:.1f} s in all")
         if len(ends) == estimate["steps"] and (hours := estimate[f"{side}_hours"]):
             print(f"  the estimate, {3600 * hours:.1f} s, is off by {3600 * hours / found['wall_s'] - 1:+.1%}")
         if found["peak_gb"]:
