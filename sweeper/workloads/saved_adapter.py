@@ -1,0 +1,119 @@
+"""A PEFT adapter that was saved to a folder: reading its settings, and putting it on its base model to train on."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, inject_adapter_in_model, load_peft_weights, set_peft_model_state_dict
+from peft.mapping import PEFT_TYPE_TO_TUNER_MAPPING
+from peft.tuners.tuners_utils import BaseTuner
+from torch import Tensor
+
+from sweeper.config import Adapter
+from sweeper.errors import BadInput, summary
+
+TUNE = "To measure it in your own trainer: sweeper tune -- COMMAND"
+TEXT_TOWER = "language_model."
+LORA_MATRICES = (".lora_A.", ".lora_embedding_A")
+PLAIN_INITS = (True, False, "gaussian", "orthogonal", "eva")  # these set the adapter's own weights, and nothing else
+
+
+def settings_of(folder: Path) -> Adapter:
+    """The adapter in our terms, for reports. Its layers are built from its own config, which can say much more."""
+    config, adapter = _read_config(folder), Adapter(path=str(folder))
+    if config.peft_type != "LORA":
+        return adapter
+    targets = sorted({name.rpartition(".")[2] for name in _adapted_modules(_read_weights(folder))})
+    return replace(adapter, rank=config.r, alpha=config.lora_alpha, dropout=config.lora_dropout, targets=targets)
+
+
+def grow_vocabulary(model: Any, folder: str | None) -> Any:
+    """Give the model as many embeddings as the adapter has saved, if tokens were added for its training."""
+    if not folder:
+        return model
+    embeddings = model.get_input_embeddings()
+    name = next(name for name, module in model.named_modules() if module is embeddings)
+    saved = _for_text_tower(_read_weights(Path(folder)), model)
+    for key in saved.keys() & {
+        f"{name}.weight",
+        f"{name}.base_layer.weight",
+        f"{name}.token_adapter.base_layer.weight",
+    }:
+        model.resize_token_embeddings(len(saved[key]), mean_resizing=False)
+    return model
+
+
+def add_to(model: Any, folder: str) -> None:
+    """Add the adapter's layers with its saved weights, all trainable as they were. A model without storage will do."""
+    config, every = _read_config(Path(folder)), _read_weights(Path(folder))
+    saved = _for_text_tower(every, model)
+    if saved.keys() != every.keys():  # its config names modules of the whole multimodal model
+        config.target_modules = _adapted_modules(saved) or config.target_modules
+    problem = f"The adapter {folder} does not fit its base model"
+    try:
+        inject_adapter_in_model(config, model)
+        trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        for weight in trainable.values():  # PEFT gave them the base model's dtype, which would round what is loaded
+            weight.data = weight.data.float()
+        if any(weight.is_meta for weight in model.parameters()):
+            saved = {name: tensor.to("meta") for name, tensor in saved.items()}
+        loaded = set_peft_model_state_dict(model, saved)
+    except (ValueError, RuntimeError, KeyError) as error:
+        raise BadInput(f"{problem}: {' '.join(str(error).split())[:400]}") from error
+    if extra := loaded.unexpected_keys:
+        raise BadInput(f"{problem}: {len(extra)} of its tensors have no place there, such as {extra[0]}.")
+    if missing := [name for name in loaded.missing_keys if name in trainable and ".default" in name]:
+        raise BadInput(f"{problem}: it lacks {len(missing)} of the tensors that its config asks for: {missing[0]}.")
+
+
+def _read_config(folder: Path) -> Any:
+    try:
+        config = PeftConfig.from_pretrained(str(folder))
+    except (ValueError, TypeError, KeyError) as error:
+        raise BadInput(f"PEFT cannot read {folder / 'adapter_config.json'}: {summary(error)}") from error
+    if why := _why_unsupported(config):
+        raise BadInput(f"The adapter {folder} {why}. {TUNE}")
+    config.inference_mode = False  # PEFT saves every adapter as frozen
+    if config.peft_type == "LORA":
+        config.init_lora_weights = True
+    return config
+
+
+def _why_unsupported(config: Any) -> str | None:
+    """The built-in workload has no PeftModel around it, so all that the adapter does must be inside its layers."""
+    kind, tuner = getattr(config.peft_type, "value", None), PEFT_TYPE_TO_TUNER_MAPPING.get(config.peft_type, object)
+    if config.task_type not in (None, "CAUSAL_LM"):
+        return f"was trained for {config.task_type}, not as a causal language model"
+    in_layers = issubclass(tuner, BaseTuner) and tuner.forward is BaseTuner.forward
+    if not in_layers or getattr(tuner, "uses_shared_state", False):
+        return f"is of the type {kind}, which needs PEFT's own model around the layers"
+    for key in ("alora_invocation_tokens", "layer_replication"):
+        if getattr(config, key, None):
+            return f"has {key}, which needs PEFT's own model around the layers"
+    if kind == "LORA" and config.init_lora_weights not in PLAIN_INITS:
+        return f"has init_lora_weights={config.init_lora_weights}, which changes the base model or what is trained"
+    return None
+
+
+def _read_weights(folder: Path) -> dict[str, Tensor]:
+    try:
+        with torch.device("cpu"):
+            saved = load_peft_weights(str(folder), device="cpu")
+    except Exception as error:  # safetensors and pickle each raise classes of their own
+        raise BadInput(f"The weights of the adapter {folder} are damaged or cut short ({summary(error)}).") from error
+    return {name.removeprefix("base_model.model."): tensor for name, tensor in saved.items()}
+
+
+def _for_text_tower(saved: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+    """Of a multimodal model's adapter, keep the text tower's tensors, under the names that they have in `model`."""
+    if not any(TEXT_TOWER in name for name in saved):
+        return saved
+    kept = {name: tensor for name, tensor in saved.items() if TEXT_TOWER in name or name.startswith("lm_head.")}
+    if any(TEXT_TOWER in name for name, _ in model.named_modules()):
+        return kept
+    return {name.replace(TEXT_TOWER, ""): tensor for name, tensor in kept.items()}
+
+
+def _adapted_modules(saved: dict[str, Tensor]) -> set[str]:
+    return {name.partition(matrix)[0] for name in saved for matrix in LORA_MATRICES if matrix in name}
