@@ -29,6 +29,12 @@ class Script:
     replays: bool  # its loss is made of per-token log-probabilities, which 16-bit cells take from the reference
     warnings: list[str] = field(default_factory=list)
     survey_s: float = 0  # that it took to find all this
+    sharded: bool = False  # by FSDP2
+
+    @property
+    def ranks(self) -> int:
+        """The processes in a cell. Of DDP's, which all hold the same, one is enough."""
+        return self.processes if self.sharded else 1
 
     @property
     def fixed_precision(self) -> Precision | None:
