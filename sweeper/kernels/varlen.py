@@ -13,14 +13,12 @@ from torch import Tensor
 from torch.backends import cuda
 
 from sweeper.errors import Unsupported
+from sweeper.kernels import CUDNN_SHORTEST as CUDNN_SHORTEST
 
 BOUNDS = "sweeper_bounds"  # the keyword under which a model passes `Bounds` down to its layers
 aten = torch.ops.aten
 
-# cuDNN is 1.6x as fast as flash on a long sequence, but takes one sequence per call (its ragged form gives wrong
-# gradients in torch 2.11) and spends 60 ms planning each new length. So it gets only long ones, in rounded lengths.
-CUDNN_SHORTEST = 2048
-CUDNN_STEP = 256
+CUDNN_STEP = 256  # lengths are rounded up to this, since cuDNN spends 60 ms planning each new one
 CAUSAL_MASK = 1  # the memory-efficient kernel's number for it
 IGNORE_ROW = 1e9  # as a log-sum-exp, it makes every probability of its row zero
 

@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any, Self
 
 from sweeper.errors import Unsupported
-from sweeper.options.base import Change, Context, Destination, Export, Option, Target
+from sweeper.kernels import CUDNN_SHORTEST
+from sweeper.options.base import Bound, Change, Context, Destination, Export, Option, Target
 from sweeper.options.compile import require_graphs, strictly
 from sweeper.options.precision import Dtype
 
@@ -40,6 +41,7 @@ IN_LLAMAFACTORY: Names = {Backend.sdpa: "sdpa", Backend.eager: "disabled", Backe
 @dataclass
 class Attention(Option):
     named_by = "backend"
+    relieves = (Bound.matmuls,)
 
     backend: Backend | None = None
 
@@ -49,6 +51,10 @@ class Attention(Option):
         flash = flash and not _why_no_flash(context)
         default = Backend.eager if not context.model.takes_sdpa else Backend.flash if flash else Backend.sdpa
         return replace(self, backend=self.backend or default)
+
+    def as_run(self, setup: Any, step_tokens: int, longest: int) -> Self:
+        idle = self.backend is Backend.cudnn and longest < CUDNN_SHORTEST
+        return replace(self, backend=Backend.flash) if idle else self
 
     def require_support(self, context: Context) -> None:
         backend = self.backend
@@ -151,8 +157,6 @@ def _probing_flex(model: Any, change: Change) -> Iterator[None]:
 
 
 def _prove_cudnn(varlen: Any) -> list[str]:
-    from sweeper.kernels.varlen import CUDNN_SHORTEST
-
     if not varlen.cudnn_sequences:
         needs = f"{CUDNN_SHORTEST:,} tokens or more, without a window or dropout"
         raise Unsupported(f"cuDNN takes sequences of {needs}, and there were none; try attention=flash")

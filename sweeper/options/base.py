@@ -17,6 +17,14 @@ if TYPE_CHECKING:
 TRAINERS = ("trainer", "trl", "axolotl", "llamafactory")  # that a winner can be exported to
 
 
+class Bound(StrEnum):
+    """What a GPU's time goes to."""
+
+    launches = "launches"  # waiting for the host
+    memory = "memory"  # kernels that mostly read and write, such as norms and activations
+    matmuls = "matmuls"  # and attention
+
+
 class Depth(StrEnum):
     """How much of the training an option has to control."""
 
@@ -85,6 +93,7 @@ class Option:
     """An option group. Subclass it as a dataclass whose fields are the group's config keys, and write `install`."""
 
     named_by: ClassVar[str | None] = None  # the field whose value is also the name of a YAML option
+    relieves: ClassVar[tuple[Bound, ...]] = ()  # if it can gain nothing elsewhere; the search then looks at a profile
 
     @property
     def name(self) -> str | None:
@@ -118,6 +127,10 @@ class Option:
 
     def replacing(self, previous: Self) -> Self:
         """This option as a move of the search, which may keep a part of the option that it replaces."""
+        return self
+
+    def as_run(self, setup: "Setup", step_tokens: int, longest: int) -> Self:
+        """One option for all those that execute alike on steps and examples of at most these sizes."""
         return self
 
     def require_support(self, context: Context) -> None:

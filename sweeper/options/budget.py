@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Sized
 from dataclasses import dataclass, replace
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from sweeper.config import AdapterKind, Count
 from sweeper.options.base import Change, Context, Depth, Destination, Export, Option, Target
@@ -33,6 +33,9 @@ class Budget(Option):
 
     def shrunk(self, factor: int) -> Self:
         return replace(self, tokens=self.tokens and max(1, self.tokens // factor))
+
+    def as_run(self, setup: Any, step_tokens: int, longest: int) -> Self:
+        return replace(self, tokens=min(setup.budget_tokens, step_tokens)) if setup.packed else self
 
     def export(self, to: Destination) -> Export:
         gap = "It has no token budget, so a batch size is written at which the longest example keeps to it."

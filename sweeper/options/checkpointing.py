@@ -42,6 +42,14 @@ class Checkpointing(Option):
     def shrunk(self, factor: int) -> Self:
         return replace(self, threshold=self.threshold and max(1, self.threshold // factor))
 
+    def as_run(self, setup: Any, step_tokens: int, longest: int) -> Self:
+        if not self.depends_on_size:
+            return self
+        largest_batch = max(longest, setup.budget.as_run(setup, step_tokens, longest).tokens)
+        if setup.threshold_tokens >= largest_batch:
+            return type(self)(CheckpointMode.none)
+        return replace(self, threshold=setup.threshold_tokens)
+
     def require_support(self, context: Context) -> None:
         setup = context.setup
         if self.mode is not CheckpointMode.none:

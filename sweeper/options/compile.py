@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from sweeper.errors import Unsupported
-from sweeper.options.base import Change, Context, Destination, Export, Option, Target
+from sweeper.options.base import Bound, Change, Context, Destination, Export, Option, Target
 
 # Past its limit, dynamo would go on in eager mode with only a line in the log. Scales and epsilons never change.
 DYNAMO = {"recompile_limit": 64, "fail_on_recompile_limit_hit": True, "specialize_float": True}
@@ -19,6 +19,8 @@ IN_TORCH = {CompileMode.layers: "default", CompileMode.autotune: "max-autotune-n
 
 @dataclass
 class Compile(Option):
+    relieves = (Bound.memory, Bound.launches)
+
     mode: CompileMode = CompileMode.none
 
     @property

@@ -7,13 +7,15 @@ from typing import Any
 
 from sweeper.errors import Unsupported
 from sweeper.options.attention import PACKAGES, Backend
-from sweeper.options.base import Change, Context, Option
+from sweeper.options.base import Bound, Change, Context, Option
 
 GraphKind = StrEnum("GraphKind", "none cuda")
 
 
 @dataclass
 class Graphs(Option):
+    relieves = (Bound.launches,)
+
     kind: GraphKind = GraphKind.none
 
     @property

@@ -6,7 +6,7 @@ from enum import StrEnum, auto
 from typing import Any, Self
 
 from sweeper.errors import Unsupported
-from sweeper.options.base import Change, Context, Depth, Destination, Export, Option, Target
+from sweeper.options.base import Bound, Change, Context, Depth, Destination, Export, Option, Target
 
 
 class LigerKernel(StrEnum):
@@ -18,6 +18,8 @@ class LigerKernel(StrEnum):
 
 @dataclass
 class Kernels(Option):
+    relieves = (Bound.memory, Bound.launches)
+
     liger: list[LigerKernel] = field(default_factory=list)
     fla: bool | None = None  # null: on for a gated delta network on a GPU, where fla is installed
     patch: str | None = None
