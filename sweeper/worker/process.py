@@ -78,7 +78,22 @@ def enter_cwd(cwd: str) -> None:
 class Rank:
     number: int
     size: int
-    store: str  # the rendezvous file
+    store: str  # where the ranks meet: a file on one node, and HOST:PORT on several
+    nodes: int = 1
+
+    @property
+    def local_size(self) -> int:
+        """The number of ranks on each node."""
+        return self.size // self.nodes
+
+    @property
+    def local_number(self) -> int:
+        """Its number on its own node, and so the index of its GPU."""
+        return self.number % self.local_size
+
+    @property
+    def init_method(self) -> str:
+        return f"{'tcp' if self.nodes > 1 else 'file'}://{self.store}"
 
 
 Handler = Callable[..., Result]
