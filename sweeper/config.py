@@ -44,6 +44,7 @@ class Adapter:
     alpha: Positive = 64
     dropout: Share = 0.0
     targets: list[str] = field(default_factory=list)  # empty: every linear layer but the head and routers
+    path: str | None = None  # a saved PEFT adapter to train on, whose own settings replace those above
 
 
 class OptimizerKind(StrEnum):

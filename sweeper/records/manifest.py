@@ -52,6 +52,7 @@ class Cell:
     contenders: list[str] = field(default_factory=list)  # the cells that a re-timing job times
     park: bool = False  # they do not fit on the GPU together, so each is offloaded to the host between its turns
     host_gb: float = 0  # the host memory that they need together, per device
+    ranks: int = 1  # that a user's command starts and needs, if it shards its model
 
     @property
     def competes(self) -> bool:
@@ -64,7 +65,7 @@ class Cell:
 
     @property
     def processes(self) -> int:
-        return self.choice.setup.parallel.processes
+        return max(self.ranks, self.choice.setup.parallel.processes)
 
 
 @dataclass
