@@ -5,6 +5,7 @@ import sys
 from importlib import import_module
 
 from sweeper import __version__
+from sweeper.commands import Outcome
 from sweeper.errors import BadInput, is_access_denied, is_disk_full
 
 EXIT_BAD_INPUT = 2
@@ -28,6 +29,7 @@ Find the fastest training setup that still computes the same step and fits in me
   sweeper -m precision=bf16,fp32 kernels=liger,none
   sweeper model=ORG/NAME data=train.jsonl 'budget=range(4096,16385,4096)' 'checkpointing=glob(*)'
 """
+VERBOSE = "show every cell, figure and reason"
 EPILOG = """
 Any key that --cfg job shows can be set, such as select.memory_gb=40 or baseline.budget=8k.
 hydra.sweep.dir=DIR names the output folder.
@@ -36,13 +38,9 @@ exit status: 0 a winner was chosen, 1 no cell qualifies, 2 bad input"""
 
 
 def main(argv: list[str] | None = None) -> int:
-    arguments = sys.argv[1:] if argv is None else argv
     try:
-        if arguments and arguments[0] in ("tune", "run"):
-            return _with_users_command(arguments[0], arguments[1:])
-        if arguments and arguments[0] in COMMANDS:
-            return _command(arguments[0], arguments[1:])
-        return _sweep(arguments)
+        outcome = execute(sys.argv[1:] if argv is None else argv)
+        return outcome if isinstance(outcome, int) else outcome.status
     except BadInput as error:
         return _fail(str(error), EXIT_BAD_INPUT)
     except KeyboardInterrupt:
@@ -55,7 +53,15 @@ def main(argv: list[str] | None = None) -> int:
         return _fail(f"{error}\nFinished cells are intact. Free some space, then run: sweeper resume DIR", 1)
 
 
-def _sweep(arguments: list[str]) -> int:
+def execute(arguments: list[str]) -> Outcome | int:
+    if arguments and arguments[0] in ("tune", "run"):
+        return _with_users_command(arguments[0], arguments[1:])
+    if arguments and arguments[0] in COMMANDS:
+        return _command(arguments[0], arguments[1:])
+    return _sweep(arguments)
+
+
+def _sweep(arguments: list[str]) -> Outcome | int:
     parser = argparse.ArgumentParser(
         "sweeper",
         usage="sweeper [-m] [options] [KEY=VALUE[,VALUE...] ...]\n       sweeper COMMAND ...",
@@ -67,6 +73,7 @@ def _sweep(arguments: list[str]) -> int:
     parser.add_argument("-h", "--help", action="store_true", help="show this message")
     parser.add_argument("-m", "--multirun", action="store_true", help="as in Hydra; it may be left out")
     parser.add_argument("--dry-run", action="store_true", help="list the cells, and run none")
+    parser.add_argument("-v", "--verbose", action="store_true", help=VERBOSE)
     parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder of your own options")
     parser.add_argument("-c", "--cfg", choices=["job", "hydra", "all"], help="show the config, and run nothing")
     parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
@@ -84,10 +91,10 @@ def _sweep(arguments: list[str]) -> int:
         return show_config(options.overrides, options.config_dir, options.cfg, options.resolve)
     from sweeper.commands.sweep import sweep
 
-    return sweep(options.overrides, options.config_dir, options.dry_run)
+    return sweep(options.overrides, options.config_dir, options.dry_run, options.verbose)
 
 
-def _with_users_command(name: str, arguments: list[str]) -> int:
+def _with_users_command(name: str, arguments: list[str]) -> Outcome | int:
     """`tune` and `run`. All that follows the first `--` is the user's command, and is not parsed."""
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     own, command = arguments[:cut], arguments[cut + 1 :]
@@ -112,17 +119,20 @@ def _with_users_command(name: str, arguments: list[str]) -> int:
     )
     add("-m", "--multirun", action="store_true", help="as in Hydra; it may be left out")
     add("--dry-run", action="store_true", help="start the command and list the cells, but run none")
+    add("-v", "--verbose", action="store_true", help=VERBOSE)
     add("-cd", "--config-dir", metavar="DIR", help="a folder of your own options")
     options = parser.parse_intermixed_args(own)
-    return sweep(options.overrides, options.config_dir, options.dry_run, command)
+    return sweep(options.overrides, options.config_dir, options.dry_run, options.verbose, command)
 
 
-def _command(name: str, arguments: list[str]) -> int:
+def _command(name: str, arguments: list[str]) -> Outcome | int:
     """Parse a command's arguments, and pass them by keyword to the function of the same name in its module."""
     module, description = COMMANDS[name]
     parser = argparse.ArgumentParser(f"sweeper {name}", description=description)
     add = parser.add_argument
     add("path", metavar="DIR" if name == "compare" else "dir")
+    if name in ("report", "resume"):
+        add("-v", "--verbose", action="store_true", help=VERBOSE)
     if name == "report":
         add("overrides", nargs="*", default=[], help="select.*, check.* and price_per_gpu_hour; the folder keeps them")
     elif name == "resume":
@@ -140,7 +150,7 @@ def _command(name: str, arguments: list[str]) -> int:
         add("--to", dest="target", required=True, choices=["trainer", "trl", "axolotl", "llamafactory", "flags"])
         add("--workload", dest="workload_id", metavar="ID", help="which workload, if the folder has several")
         add("--flags", dest="flags_file", metavar="FILE", help="for --to flags: a mapping to replace the sweep's own")
-    parse = parser.parse_intermixed_args if name in ("resume", "compare") else parser.parse_args
+    parse = parser.parse_intermixed_args if name in ("report", "resume", "compare") else parser.parse_args
     options = vars(parse(arguments))
     return getattr(import_module(f"sweeper.commands.{module}"), name)(**options)
 

@@ -32,13 +32,12 @@ def test_the_grid_is_joined_with_its_reference(swept):
     assert all(cell.reason for cell in rows(workload) if cell.id != workload.winner)
 
 
-def test_the_last_lines_name_the_winner_that_winner_yaml_holds(swept):
+def test_the_first_lines_name_the_winner_that_winner_yaml_holds(swept):
     folder, done = swept
     winner = yaml.safe_load((folder / "winner.yaml").read_text())
     assert winner["cell"] == report_in(folder).winner
-    *_, conclusion, overrides = done.stdout.splitlines()
-    assert conclusion.startswith("Winner: ")
-    assert overrides == "Overrides: " + " ".join(winner["overrides"])
+    assert done.stdout.startswith("Winner: ")
+    assert f"Overrides: {' '.join(winner['overrides'])}" in run("report", folder, "--verbose").stdout.splitlines()
 
 
 def test_a_pipe_gets_plain_lines(swept):

@@ -5,30 +5,32 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from sweeper.commands import Outcome
 from sweeper.errors import is_disk_full
 from sweeper.judge.study import assess_all
 from sweeper.launch import locks
 from sweeper.launch.progress import outcome, phase
 from sweeper.launch.slurm import SlurmLauncher
+from sweeper.launch.time_left import time_left
 from sweeper.plan.stages import next_stage
 from sweeper.records import UNFINISHED, Folder, Manifest
-from sweeper.report import outputs, terminal
+from sweeper.report import outputs, summary
 from sweeper.report.outputs import gather
 from sweeper.report.terminal import STATUS_STYLES, console, new_table, say, show_table, text
 
 
-def report(path: str, overrides: list[str]) -> int:
+def report(path: str, overrides: list[str], verbose: bool = False) -> Outcome:
     folder = Folder(Path(path))
     manifest = folder.read_manifest()
     if overrides:
         from sweeper.plan.composer import override  # OmegaConf is slow to import
 
         manifest.settings = override(manifest.settings, overrides, ("select", "check", "price_per_gpu_hour"))
-    return conclude(folder, manifest, new_rule=bool(overrides))
+    return conclude(folder, manifest, verbose, new_rule=bool(overrides))
 
 
-def conclude(folder: Folder, manifest: Manifest, new_rule: bool = False) -> int:
-    """Judge the folder, write and print its report, and return the exit status."""
+def conclude(folder: Folder, manifest: Manifest, verbose: bool = False, new_rule: bool = False) -> Outcome:
+    """Judge the folder, and write and print its report."""
     if not new_rule:  # one may have been given while the sweep ran
         manifest.settings = folder.with_last_rule(manifest.settings)
     judged = outputs.build(folder, manifest)
@@ -39,8 +41,8 @@ def conclude(folder: Folder, manifest: Manifest, new_rule: bool = False) -> int:
         warning = f"Warning: the report's files, winner.yaml included, are not up to date: {error}"
         say(console(stderr=True), warning, "yellow")
         succeeded &= not is_disk_full(error)
-    terminal.show(judged, folder.path)
-    return 0 if succeeded else 1
+    summary.show(judged, folder.path, verbose)
+    return Outcome(0 if succeeded else 1, judged, folder.path)
 
 
 def status(path: str) -> int:
@@ -52,7 +54,7 @@ def status(path: str) -> int:
     is_running = locks.has_driver(folder) or slurm.record.follow_up in jobs
 
     counts: Counter[str] = Counter()
-    more_to_plan = False
+    waiting, more_to_plan = [], False
     for study in manifest.studies:
         results = gather(folder, study)
         table, rows = new_table("cell", "state", "detail"), assess_all(results, manifest.settings)
@@ -62,6 +64,7 @@ def status(path: str) -> int:
             if result := cell_folder.read_result():
                 detail = outcome(result, study.prepared.model.unit)
             elif state == "pending" and (job in jobs or (is_running and not job)):
+                waiting.append(cell.id)
                 detail = phase(cell_folder)
                 state = "running" if detail else "queued"
                 detail += f" (job {job})" if job else ""
@@ -75,7 +78,8 @@ def status(path: str) -> int:
     if slurm.record.refusal:
         say(out, f"The next stage could not be submitted from a compute node. {slurm.record.refusal}", "yellow")
     if is_running:
-        say(out, "The sweep is running.")
+        left = time_left(folder, manifest, waiting, counts["running"])
+        say(out, f"The sweep is running, with {left}." if left else "The sweep is running.")
     elif jobs or more_to_plan or counts.keys() & set(UNFINISHED):
         resume = shlex.join(["sweeper", "resume", path])
         say(out, f"The sweep stopped before finishing. To complete it: {resume}", "yellow")

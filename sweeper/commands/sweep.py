@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+from sweeper.commands import Outcome
 from sweeper.commands.folder import conclude
 from sweeper.config import LauncherKind
 from sweeper.errors import BadInput, Damaged
@@ -23,14 +24,16 @@ from sweeper.plan.composer import composing, override
 from sweeper.plan.tuning import read_tuning
 from sweeper.records import FAILED, UNFINISHED, Folder, Manifest, PrepareRequest, Steps, Study, files
 from sweeper.records.manifest import Rule
-from sweeper.report import terminal
+from sweeper.report import outputs, summary
 from sweeper.report.terminal import console, say
 
 RESUME_KEYS = ("select", "check", "timing", "launcher", "price_per_gpu_hour")
 LATEST = Path("outputs", "LATEST")  # a link to the folder of the last `tune`
 
 
-def sweep(overrides: list[str], config_dir: str | None, dry_run: bool, command: Sequence[str] = ()) -> int:
+def sweep(
+    overrides: list[str], config_dir: str | None, dry_run: bool, verbose: bool, command: Sequence[str] = ()
+) -> Outcome:
     with composing(config_dir) as composer:
         asked = read_tuning(overrides, command, composer) if command else requests.read(overrides, composer)
         models = composer.presets.standalone("model")
@@ -41,16 +44,16 @@ def sweep(overrides: list[str], config_dir: str | None, dry_run: bool, command: 
     typed = ["tune", *overrides, "--", *command] if command else overrides
     manifest, steps = _plan(order, typed, asked.folder, composer.variables_read)
     if dry_run:
-        terminal.show_plan(manifest.studies)
-        return 0
+        summary.show_plan(manifest.studies, verbose)
+        return Outcome(0, outputs.planned(manifest), None)
     folder = _make_folder(asked.folder, asked.dated)
     if command:
         _link_latest(folder)
     with locks.driving(folder):
-        return _run(folder, manifest, steps, retry_failed=False)
+        return _run(folder, manifest, steps, retry_failed=False, verbose=verbose)
 
 
-def resume(path: str, overrides: list[str], retry_failed: bool) -> int:
+def resume(path: str, overrides: list[str], retry_failed: bool, verbose: bool = False) -> Outcome:
     """Plan again from the original request, so that a result is reused only if its inputs are unchanged."""
     folder = Folder(Path(path))
     earlier = folder.read_manifest()
@@ -61,7 +64,7 @@ def resume(path: str, overrides: list[str], retry_failed: bool) -> int:
         manifest, steps = _plan(order, earlier.command, folder.path)
         # Preparing can take minutes, in which `report` may have set another rule.
         manifest.settings = override(folder.with_last_rule(settings), overrides, RESUME_KEYS)
-        return _run(folder, manifest, steps, retry_failed)
+        return _run(folder, manifest, steps, retry_failed, verbose)
 
 
 def _plan(
@@ -81,7 +84,7 @@ def _plan(
     return manifest, {facts.id: steps for facts, steps in prepared}
 
 
-def _run(folder: Folder, manifest: Manifest, steps: dict[str, Steps], retry_failed: bool) -> int:
+def _run(folder: Folder, manifest: Manifest, steps: dict[str, Steps], retry_failed: bool, verbose: bool) -> Outcome:
     launcher = _launcher(Folder(folder.path.resolve()), manifest)
     if folder.manifest.exists():
         _take_over(folder, manifest)
@@ -96,18 +99,18 @@ def _run(folder: Folder, manifest: Manifest, steps: dict[str, Steps], retry_fail
     say(console(stderr=True), f"Sweeping into {folder.path}")
     if isinstance(launcher, SlurmLauncher) and manifest.settings.launcher.detach:
         if not (submitted := advance_detached(folder, manifest, launcher)):
-            return conclude(folder, manifest)
+            return conclude(folder, manifest, verbose)
         say(console(), f"Submitted {submitted} cells as {launcher.name}. Later stages and the report follow.")
         say(console(), f"To see how far it is: {shlex.join(['sweeper', 'status', str(folder.path)])}")
-        return 0
+        return Outcome(0, outputs.build(folder, manifest), folder.path)
     for number in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs with SIGINT ignored
         signal.signal(number, signal.default_int_handler)
     try:
         drive(folder, manifest, launcher)
     except KeyboardInterrupt:
-        conclude(folder, manifest)
+        conclude(folder, manifest, verbose)
         raise
-    return conclude(folder, manifest)
+    return conclude(folder, manifest, verbose)
 
 
 def _take_over(folder: Folder, manifest: Manifest) -> None:

@@ -28,7 +28,7 @@ def assess(cell: Cell, label: str, results: StudyResults, check: Check) -> CellR
         row.log = f"cells/{cell.id}/log.txt"
     if speed := result.speed:
         row.tokens_per_s, row.first_pass_tokens_per_s = speed.tokens_per_s, speed.first_pass_tokens_per_s
-        row.padding, row.seconds.timed = speed.padding, speed.timed_s
+        row.padding, row.seconds.timed, row.losses = speed.padding, speed.timed_s, speed.losses
         if speed.flops_per_token:
             row.share_of_peak = mfu(speed.flops_per_token * speed.tokens_per_s / row.processes, row.device)
     if memory := result.memory:
@@ -101,7 +101,9 @@ def _uncovered(cell: Cell, results: StudyResults) -> list[str]:
 def _runtime_failures(cell: Cell, results: StudyResults, check: Check) -> Iterator[Failure]:
     """Run the runtime checks. The baseline's losses count only if it runs no user's code and passes them too."""
     baseline, losses, finer_by = results.study.find("baseline"), None, 0
-    if baseline and not baseline.choice.setup.runs_user_code:
+    # A trainer's own step has so few examples that dropout's masks move its loss too much to show a drift.
+    too_noisy = (script := results.study.prepared.script) and script.own_step
+    if baseline and not (baseline.choice.setup.runs_user_code or too_noisy):
         result = results.result(baseline)
         losses = None if any(equivalence.runtime_checks(result, None, 0, check)) else result.speed
         own_bits, plain_bits = (MANTISSA_BITS[each.choice.setup.precision.dtype] for each in (cell, baseline))

@@ -6,6 +6,7 @@ from typing import Self
 from rich import progress
 
 from sweeper.judge.verdicts import labels_across
+from sweeper.launch.time_left import time_left
 from sweeper.records import CellFolder, Folder, Manifest, Result
 from sweeper.report.terminal import STATUS_STYLES, console, plain, say
 
@@ -28,6 +29,8 @@ class Progress:
         self.labels: dict[str, str] = {}
         self.waiting: dict[str, progress.TaskID | None] = {}
         self.done = 0
+        self.at_once = 1  # the most cells seen running together
+        self.left = ""
 
     def __enter__(self) -> Self:
         if self.console.is_terminal:
@@ -41,6 +44,7 @@ class Progress:
     def expect(self, cell_ids: list[str]) -> None:
         self.labels |= labels_across(self.manifest.studies)
         self.waiting |= dict.fromkeys(cell_ids)
+        self._estimate()
 
     def update(self, in_flight: set[str]) -> None:
         if adopted := in_flight - self.waiting.keys():
@@ -53,17 +57,23 @@ class Progress:
                 del self.waiting[cell_id]
                 if task is not None:
                     self.live.remove_task(task)
+                self._estimate()
                 if result := cell_folder.read_result():
                     details = outcome(result, self.manifest.studies[0].prepared.model.unit)
                     line = f"[{self.done}/{total}] {label}: {result.status}, {details}".removesuffix(", ")
-                    say(self.console, line, STATUS_STYLES.get(result.status))
+                    say(self.console, line + self.left, STATUS_STYLES.get(result.status))
             elif doing := phase(cell_folder):
                 if task is None:
                     self.waiting[cell_id] = task = self.live.add_task("")
                     if not self.console.is_terminal:
                         say(self.console, f"      {label}: {doing}")
                 self.live.update(task, description=plain(f"{label}: {doing}"))
-        self.live.update(self.overall, description=f"{self.done} of {total} cells done")
+        self.at_once = max(self.at_once, sum(task is not None for task in self.waiting.values()))
+        self.live.update(self.overall, description=f"{self.done} of {total} cells done{self.left}")
+
+    def _estimate(self) -> None:
+        left = time_left(self.folder, self.manifest, self.waiting, self.at_once)
+        self.left = f"; {left}" if left else ""
 
 
 def phase(cell_folder: CellFolder) -> str:

@@ -72,6 +72,7 @@ class CellReport:
     retimed: bool = False  # its speed comes from interleaved re-timing
     peak_memory_gb: float | None = None
     reserved_memory_gb: float | None = None
+    losses: list[float] = field(default_factory=list)  # by timed step, over the first passes
     errors: Errors | None = None
     seconds: Seconds = field(default_factory=Seconds)
     device: str | None = None

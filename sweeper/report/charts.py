@@ -18,6 +18,7 @@ MARKERS = {
     "different": {"color": RED, "symbol": "x", "size": 10},
     "unchecked": {"color": GREY, "symbol": "circle-open", "size": 10},
 }
+MOST_DECADE_TICKS, MOST_STEP_TICKS = 10, 12
 FARTHEST_LIMIT = 4  # times the largest peak; past it, a linear axis would squeeze every cell into its corner
 
 
@@ -58,6 +59,7 @@ def speed_against_memory(workload: WorkloadReport) -> Figure:
 
 def error_by_layer(workload: WorkloadReport) -> Figure:
     """One trace per cell, in the order of `with_errors`. The page chooses which to draw."""
+    cells = with_errors(workload)
     traces = [
         {
             "name": _text(row.label),
@@ -68,12 +70,47 @@ def error_by_layer(workload: WorkloadReport) -> Figure:
             "marker": {"size": 4},
             "meta": "yardstick" in row.roles,
         }
-        for row in with_errors(workload)
+        for row in cells
         if row.errors
     ]
     layout = _layout("layer", "relative gradient error")
     layout["xaxis"] |= {"type": "category", "tickangle": 0}
-    layout["yaxis"] |= {"type": "log", "tickformat": ".0e", "minorloglabels": "complete"}
+    layout["yaxis"] |= _decades([error for row in cells if row.errors for error in row.errors.by_layer.values()])
+    return {"data": traces, "layout": layout}
+
+
+def _decades(values: list[float]) -> Figure:
+    """A log axis over whole decades. Within a narrower range, ticks of one digit would repeat."""
+    exponents = [math.log10(value) for value in values if 0 < value < math.inf] or [0]
+    low, high = math.floor(min(exponents)), math.floor(max(exponents)) + 1
+    ticks = "D2" if high - low <= 2 else math.ceil((high - low) / MOST_DECADE_TICKS)  # D2: at 1, 2 and 5
+    return {
+        "type": "log",
+        "range": [low - 0.05, high + 0.05],
+        "dtick": ticks,
+        "tickformat": ".0e",
+        "minorloglabels": "complete",
+    }
+
+
+def loss_curves(workload: WorkloadReport) -> Figure:
+    """The losses of the baseline and the winner over their timed steps. It has no trace if neither has any."""
+    cells = {workload.baseline: "baseline"} | ({workload.winner: "winner"} if workload.winner else {})
+    lines = {"baseline": {"color": GREY, "width": 5}, "winner": {"color": GREEN, "width": 2}}  # one covers the other
+    traces = [
+        {
+            "name": "winner: the baseline" if cell_id == workload.winner == workload.baseline else kind,
+            "mode": "lines+markers",
+            "x": list(range(1, len(losses) + 1)),
+            "y": losses,
+            "line": lines[kind],
+            "marker": {"size": 9 if kind == "baseline" else 5},
+        }
+        for cell_id, kind in cells.items()
+        if (losses := workload.cell(cell_id).losses)
+    ]
+    layout = _layout("timed step", "loss") | {"hovermode": "x unified", "height": 320}
+    layout["xaxis"]["dtick"] = math.ceil(max(1, *(len(workload.cell(each).losses) for each in cells)) / MOST_STEP_TICKS)
     return {"data": traces, "layout": layout}
 
 

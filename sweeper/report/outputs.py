@@ -59,8 +59,16 @@ def gather(folder: Folder, study: Study) -> StudyResults:
 
 
 def build(folder: Folder, manifest: Manifest) -> Report:
+    return _judge_all(manifest, [gather(folder, study) for study in manifest.studies])
+
+
+def planned(manifest: Manifest) -> Report:
+    """The report before any cell has run."""
+    return _judge_all(manifest, [StudyResults(study, {}, {}) for study in manifest.studies])
+
+
+def _judge_all(manifest: Manifest, gathered: list[StudyResults]) -> Report:
     settings = manifest.settings
-    gathered = [gather(folder, study) for study in manifest.studies]
     workloads = [
         judge(main, settings, [other for other in gathered if other.study.request.control_of == main.study.name])
         for main in gathered

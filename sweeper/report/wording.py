@@ -83,8 +83,8 @@ def findings(workload: WorkloadReport) -> Iterator[str]:
             exact = "Bit-exact" if row.bit_exact else "NOT bit-exact"
             yield f"{exact} in two processes{_cost_of_determinism(row)}: {row.label}."
     if winner and not workload.command and (tokens := workload.pays_off_after_tokens):
-        minutes = tokens / (winner.tokens_per_s or 1) / 60
-        yield f"The winner starts slower, and pays off after {tokens:,.0f} {workload.unit} ({minutes:.1f} min)."
+        length = duration(tokens / (winner.tokens_per_s or 1) / 3600)
+        yield f"The winner starts slower, and pays off after {tokens:,.0f} {workload.unit} ({length})."
     if winner and winner.left_out:
         yield f"Left out of the winner in this trainer: {'; '.join(map(': '.join, winner.left_out.items()))}."
     if winner and winner.uncovered:

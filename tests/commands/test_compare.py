@@ -107,7 +107,7 @@ def test_a_name_is_no_formula_in_the_spreadsheet(original):
 def test_the_page_draws_sorts_and_keeps_names_as_text(original):
     with opened(original[0].path / "report.html") as page:
         assert "2.00x the baseline" in page.inner_text("h1")
-        speed, layers = page.locator(".chart").all()
+        speed, layers = page.locator(".speed"), page.locator(".errors")
         assert speed.locator(".scatterlayer .point").count() == 2
         legend = " ".join(speed.locator(".legendtext").all_text_contents())
         assert "winner" in legend

@@ -1,0 +1,43 @@
+"""Estimate how long a running sweep still needs, from the time that its finished cells took."""
+
+from collections.abc import Collection
+from statistics import fmean
+
+from sweeper.records import Folder, Manifest, Study
+from sweeper.report.wording import duration
+
+WORTH_SAYING_S = 60
+
+
+def time_left(folder: Folder, manifest: Manifest, waiting: Collection[str], at_once: int) -> str | None:
+    """In words, or None if little is left or no cell has finished. Time in a cluster's queue is not counted.
+
+    `waiting` are the cells that are queued or running, of which `at_once` run at a time.
+    """
+    spent = [_seconds_taken(folder, study) for study in manifest.studies]
+    # An unsupported cell ends before it loads anything, and says nothing of the others.
+    if not (typical := [seconds for study in spent for seconds, measured in study if measured]):
+        return None
+    cell_s = fmean(typical)
+    searching_s = [
+        _search_seconds(study, cell_s, sum(seconds for seconds, _ in taken))
+        for study, taken in zip(manifest.studies, spent, strict=True)
+    ]
+    at_once = max(at_once, 1)
+    # A search runs one cell at a time, but several workloads' searches run side by side.
+    left_s = cell_s * -(-len(waiting) // at_once) + max(*searching_s, sum(searching_s) / at_once)
+    return f"about {duration(left_s / 3600)} left" if left_s >= WORTH_SAYING_S else None
+
+
+def _seconds_taken(folder: Folder, study: Study) -> list[tuple[float, bool]]:
+    """For each finished cell, its time and whether it was measured to the end."""
+    results = (folder.cell(cell.id).read_result() for cell in study.cells)
+    return [(result.total_s, result.status == "ok") for result in results if result and result.total_s]
+
+
+def _search_seconds(study: Study, cell_s: float, spent_s: float) -> float:
+    """The time for the cells that a search has yet to plan, at one per move, within its allowance."""
+    if not (space := study.request.search) or any(cell.contenders for cell in study.cells):
+        return 0
+    left_s = cell_s * max(0, len(space.moves) - sum(bool(cell.parent) for cell in study.cells))
+    return min(left_s, max(0, 60 * space.minutes - spent_s)) if space.minutes else left_s
