@@ -20,6 +20,12 @@ def too_large(row: CellReport, limit_gb: float | None) -> bool:
     return row.status == "oom" or bool(limit_gb and (row.peak_memory_gb or 0) > limit_gb)
 
 
+def largest_step(prepared: Prepared) -> int:
+    """The most tokens that a timed step can have, since it ends at the nearest boundary between examples."""
+    longest = prepared.lengths.longest
+    return max(longest, (prepared.workload.step_tokens or 0) + longest // 2)
+
+
 def largest_fitting(
     sizes: list[int], leader: Cell, seen: list[tuple[Cell, CellReport]], prepared: Prepared, limit_gb: float | None
 ) -> int | None:
@@ -33,7 +39,7 @@ def largest_fitting(
     similar = [(cell.choice.setup, row) for cell, row in seen if _kernels(cell) == _kernels(leader)]
     peaks = {_kept(s): row.peak_memory_gb for s, row in similar if row.peak_memory_gb and _kept(s) == s.budget_tokens}
     ceiling = min((_kept(s) for s, row in similar if _kept(s) and too_large(row, limit_gb)), default=math.inf)
-    useful = _useful(sizes, prepared.workload.step_tokens or 0)
+    useful = _useful(sizes, largest_step(prepared))
 
     guess = _guess_gb_per_token(leader.choice.setup, prepared)
     fitting = [size for size in useful if _predict_gb(size, peaks, floor_gb, guess) <= limit_gb]
