@@ -29,10 +29,9 @@ def bits(key: str, start: int, count: int, device: torch.device) -> torch.Tensor
     return state
 
 
-def normal(key: str, shape: torch.Size, std: float, device: torch.device) -> torch.Tensor:
+def normal(key: str, shape: torch.Size, std: float, device: torch.device, start: int = 0) -> torch.Tensor:
     """Nearly normal values in bf16, so that a cast to any precision starts from the same weights."""
     values = torch.empty(shape.numel(), dtype=torch.bfloat16, device=device)
-    start = 0
     for block in values.split(block_size(device)):
         # Each hash is four uniform 16-bit numbers. Their sum has a variance of 2**32 / 3.
         a, b, c, d = bits(key, start, len(block), device).view(torch.int16).view(-1, 4).int().unbind(1)

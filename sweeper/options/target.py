@@ -48,6 +48,7 @@ class Target:
     fused_optimizer: bool = False
     sharded_optimizer: bool = False
     ddp: Any = None  # calls `loss`, and reduces the gradients
+    fsdp: Any = None  # the ShardedModel, through which every forward pass must run
 
     @property
     def layers(self) -> list[Any]:
@@ -76,6 +77,7 @@ class Change:
         self.warnings: Callable[[], list[str]] = list  # is called at the end of a cell
         self.pooled_bytes: Callable[[], int] = int  # GPU memory that it holds, and torch does not count as allocated
         self.release: Callable[[], object] = int  # frees that memory, until the next step needs it
+        self.before_undo: Callable[[], object] = int  # puts back any weights that it replaced
         self.irreversible: str | None = None  # why it cannot be undone, if so
         self._model = target.model
         self._edits = Edits([target, *own_objects(target.model)])
@@ -104,6 +106,7 @@ class Change:
         """Take the option back. Options that were applied on top of it must be undone first."""
         if self.irreversible:
             raise Unsupported(f"{self.irreversible}, so it cannot be undone")
+        self.before_undo()
         weights = set(self._model.parameters())
         self._edits.revert()
         if set(self._model.parameters()) != weights:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from sweeper.config import Machine
+from sweeper.options.base import Bound
 from sweeper.records.script import Survey
 
 Status = Literal[
@@ -35,6 +36,7 @@ class Speed:
     flops_per_token: float | None = None
     stopped_early: bool = False  # a clear loser of a search, timed on its first step alone
     crowded: bool = False  # it met CPU contention, so it may really be many times faster
+    shares: dict[Bound, float] = field(default_factory=dict)  # of the first step's time; a search's cells on a GPU
 
     @property
     def timed_s(self) -> float:
@@ -97,7 +99,8 @@ class Result:
     machine: Machine | None = None
     fingerprints: Fingerprints | None = None
     speed: Speed | None = None
-    memory: Memory | None = None
+    memory: Memory | None = None  # of the rank that needs most
+    rank_peaks_gb: list[float] = field(default_factory=list)  # each rank's `allocated_gb`
     update: Update | None = None
     noise: dict[str, float] = field(default_factory=dict)  # reference only: rounding noise per tensor / gradient norm
     # These two are measured in the reference, and in cells that run the user's code.

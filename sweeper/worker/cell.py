@@ -16,6 +16,7 @@ from sweeper.records import Fingerprints, Folder, Job, Result, Sketches, Speed, 
 from sweeper.worker import arrangements, check, machine, memory, randomness, updates
 from sweeper.worker.build import build
 from sweeper.worker.oom_fallbacks import OomFallbacks
+from sweeper.worker.profile import time_shares
 from sweeper.worker.routing import Routing
 from sweeper.worker.sketch import checksum
 from sweeper.worker.timing import Stopwatch
@@ -90,11 +91,13 @@ def _measure(job: Job, folder: Folder, cleanup: ExitStack) -> Result:
         result.randomness = attempt(randomness.observe, steps, workload.seed)
         result.dry_run = attempt(updates.dry_run)
 
+    if routing and routing.recording:
+        routing.merge(training.gather(routing.choices))
     if training.is_main_rank:
         files.write_bytes(place.sketches, first.to_bytes())
         files.write_bytes(place.later_sketches, later.to_bytes())
-    if routing and routing.recording:
-        files.write_bytes(place.routing, safetensors.numpy.save(routing.choices))
+        if routing and routing.recording:
+            files.write_bytes(place.routing, safetensors.numpy.save(routing.choices))
     seen = steps.check + steps.later
     examples = fingerprint(digested(applied.task, seen) if workload.own_task else seen)
     result.fingerprints = Fingerprints(weights, examples, files.digest(*sums))
@@ -140,7 +143,11 @@ def time_steps(
     memory.reset_peak(applied.device)  # the optimizer's state exists by now
     run_worst_batches()
     result.speed = speed = stopwatch.measure(steps, job.cell.timing, announce, job.cell.give_up_s)
-    result.memory = max(training.gather(memory.peak(applied.device)), key=lambda peak: peak.allocated_gb)
+    peaks = training.gather(memory.training_peak(training, run_worst_batches))
+    result.memory = max(peaks, key=lambda peak: peak.allocated_gb)
+    result.rank_peaks_gb = [peak.allocated_gb for peak in peaks]
+    if job.cell.parent and applied.device.type == "cuda" and not speed.stopped_early:
+        speed.shares = time_shares(partial(training.step, steps[0]), min(each[0] for each in speed.passes_s))
     if fault := stopwatch.fault():
         result.faults["training"] = fault
     if graphs := stopwatch.late_graphs:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from sweeper.kernels import noise
+from sweeper.kernels.shards import Shard
 from sweeper.kernels.varlen import CUDNN_SHORTEST
 from sweeper.records import BUCKETS, Example, Sketches, Vector
 from sweeper.worker import arrangements
@@ -170,4 +171,8 @@ def _direction(shape: torch.Size, device: torch.device) -> torch.Tensor:
 
 def _overflowed(training: Training) -> bool:
     scaled = training.scaler.is_enabled() and training.scaler.get_scale() > SMALLEST_LOSS_SCALE
-    return scaled and not all(gradient.isfinite().all() for gradient in training.gradients().values())
+    return scaled and any(Shard.of(gradient).anywhere(_not_finite) for gradient in training.gradients().values())
+
+
+def _not_finite(values: torch.Tensor) -> torch.Tensor:
+    return ~values.isfinite()

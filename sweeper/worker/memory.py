@@ -3,6 +3,7 @@
 import re
 import resource
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,6 +30,18 @@ def reset_peak(device: torch.device) -> None:
     else:
         with suppress(OSError):  # only Linux can; elsewhere the peak is the whole process's
             Path("/proc/self/clear_refs").write_text("5")
+
+
+def training_peak(training: Training, run_worst_batches: Callable[[], None]) -> Memory:
+    """The peak since `reset_peak`, with the pools of CUDA graphs, whose activations torch counts only in a capture."""
+    found = peak(training.applied.device)
+    if any(training.gather(training.applied.pooled_bytes)):
+        torch.cuda.reset_peak_memory_stats()
+        run_worst_batches()  # now as replays
+        pooled = training.applied.pooled_bytes
+        found.allocated_gb = max(found.allocated_gb, (torch.cuda.max_memory_allocated() + pooled) / 1e9)
+        found.resting_gb = (torch.cuda.memory_allocated() + pooled) / 1e9
+    return found
 
 
 def peak(device: torch.device) -> Memory:

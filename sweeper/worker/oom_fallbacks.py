@@ -2,20 +2,37 @@
 
 import gc
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 
+from sweeper.config import DeviceKind, Machine
 from sweeper.errors import is_out_of_memory
 from sweeper.models import upcasting
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
+from sweeper.options.parallel import Parallel
 from sweeper.options.target import Change
+from sweeper.records import Job
 from sweeper.worker.training import Training
 
 T = TypeVar("T")
 
 FP32_SHARE, STORED_SHARE = 0.5, 0.8  # of the device: the most that frozen weights may take in fp32, and as stored
 SMALL_LOSS_CHUNK = 256
+
+
+def device_gb(machine: Machine) -> float:
+    return machine.memory_gb or torch.cuda.mem_get_info()[1] / 1e9
+
+
+def offloaded_if_needed(parallel: Parallel, job: Job) -> Parallel:
+    """Keep the shards on the host if they would crowd the GPU. Ranks cannot retry, so this is decided beforehand."""
+    machine = job.prepared.machine
+    if machine.kind is not DeviceKind.cuda:
+        return parallel
+    crowded = parallel.state_gb(job.prepared.context(job.cell.choice.setup)) > FP32_SHARE * device_gb(machine)
+    return replace(parallel, offload=parallel.offload or crowded)
 
 
 def place_frozen(model: Any, device: torch.device, memory_gb: float) -> bool:

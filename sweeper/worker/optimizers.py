@@ -9,9 +9,12 @@ import torch
 
 from sweeper.config import Optimizer, OptimizerKind
 from sweeper.errors import BadInput, Unsupported, summary
+from sweeper.kernels import noise
 from sweeper.user_code import resolve
 
 NOT_FOR_MUON = ("embed", "wte", "wpe", "head")  # embeddings and heads, by these words in their names
+TRIAL_SHAPE, TRIAL_CUT = (4, 96, 200), 37  # a matrix and three gradients; the cut lies inside any block of elements
+TRIAL_ROUNDING = 1e-5
 
 
 def make_optimizers(
@@ -42,6 +45,30 @@ def make_optimizers(
         except (TypeError, ValueError) as error:
             raise BadInput(f"The optimizer cannot be made from optimizer.*: {summary(error)}") from error
     return optimizers
+
+
+def require_elementwise(settings: Optimizer, device: torch.device) -> None:
+    """Show that the optimizer updates a matrix's rows alike, whether it is given all of them or each rank's apart."""
+    if settings.kind is OptimizerKind.adamw and not settings._target_:
+        return
+    start, *gradients = noise.normal("elementwise", torch.Size(TRIAL_SHAPE), 1.0, device).float()
+
+    def change(cuts: list[int]) -> torch.Tensor:
+        parts = [torch.nn.Parameter(settings.lr * part) for part in start.tensor_split(cuts)]
+        optimizers = [each for part in parts for each in make_optimizers({"matrix": part}, settings)]
+        for gradient in gradients:
+            for part, own in zip(parts, gradient.tensor_split(cuts), strict=True):
+                part.grad = own.clone()
+            for optimizer in optimizers:
+                optimizer.step()
+        return torch.cat([*parts]).detach() / settings.lr - start
+
+    whole = change([])
+    if (change([TRIAL_CUT]) - whole).norm() > TRIAL_ROUNDING * whole.norm():
+        raise Unsupported(
+            "this optimizer's update of an element depends on other elements, so it would change if each rank "
+            "updated its own rows; try parallel=zero, which keeps tensors whole"
+        )
 
 
 def _kind(name: str, weight: torch.Tensor, settings: Optimizer) -> Any:

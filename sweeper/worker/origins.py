@@ -15,7 +15,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from sweeper.errors import Unsupported
 from sweeper.kernels import noise
+from sweeper.kernels.shards import local
 
 SAMPLE_SIZE = 64  # values by which a copy of a frozen weight is recognised
 RTOL, ATOL = 2**-7, 1e-6  # it may have been cast to 16 bits since
@@ -63,6 +65,11 @@ class Origins:
     def unchanged(cls, names: Iterable[str]) -> Self:
         return cls({name: name for name in names})
 
+    def require_whole_tensors(self) -> None:
+        """Refuse to shard a tensor that is now rows of others: its rows would be on other ranks than theirs."""
+        if name := next((name for name, place in self.tensors.items() if isinstance(place, Assembly)), None):
+            raise Unsupported(f"your code has rearranged {name}, which cannot be traced across FSDP's shards")
+
     def read(self, present: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Weights or their gradients, under their original names and in their original shapes."""
         found = {}
@@ -74,10 +81,11 @@ class Origins:
         return found
 
     def write(self, present: Mapping[str, Tensor], name: str, values: Tensor) -> None:
+        """For a sharded tensor, `values` are this rank's rows."""
         if isinstance(place := self.tensors[name], Assembly):
             place.write(present, values)
         else:
-            present[place].copy_(values)
+            local(present[place]).copy_(values)
 
 
 class Inventory:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sweeper.kernels import noise
+from sweeper.kernels.shards import Shard
 from sweeper.models.edits import shared_objects
 from sweeper.records import Example, Steps, files
 from sweeper.records.results import DropoutSamples, Randomness
@@ -179,6 +180,7 @@ class _Pass:
         if loss.share.requires_grad:
             with backward_on_this_thread():
                 loss.share.backward()
+        training.finish_gradients()
         end = generator_states(device)
         self.states, self.draws, self.draws_in_backward = end, start != end, middle != end
         self.losses = (loss.share if loss.terms is None else loss.terms).detach().cpu().double().flatten()
@@ -205,8 +207,7 @@ def _projected(rows: Tensor) -> Tensor:
 
 
 def _strided(gradient: Tensor | None, weight: Tensor) -> Tensor:
-    stride = weight.numel() // VALUES_PER_TENSOR | 1
-    values = (weight if gradient is None else gradient).detach().flatten()[::stride].float()
+    values = Shard.of(weight if gradient is None else gradient).strided(weight.numel() // VALUES_PER_TENSOR | 1)
     return torch.zeros_like(values) if gradient is None else values
 
 

@@ -34,6 +34,12 @@ class Routing:
         """The coming micro-batch holds the step's tokens `places` in its `rows`."""
         self.batch = step, step_tokens, places, rows
 
+    def merge(self, by_rank: list[Choices]) -> None:
+        """Take in what the ranks of a sharded reference recorded. Each left zeros for the tokens of the others."""
+        for key, table in (item for choices in by_rank for item in choices.items()):
+            recorded = table.any(axis=1)
+            self.choices.setdefault(key, table)[recorded] = table[recorded]
+
     def _forward(self, name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with _OnTopk(partial(self._choose, name)) if self.batch else nullcontext():
             return forward(*args, **kwargs)

@@ -138,9 +138,12 @@ class RetimedCell:
         for storage, host_copy in self.host_copies if self.on_host else ():
             storage.resize_(host_copy.nbytes())
             storage.copy_(host_copy)
-        if stopwatch.training.applied.device.type == "cuda":
-            stopwatch.time(steps[:1])  # refills the allocator's cache
+        applied = stopwatch.training.applied
+        if applied.device.type == "cuda":  # refills the allocator's cache, and captures the graphs that were released
+            stopwatch.time(steps[: len(self.steps) if self.on_host and applied.replays else 1])
         seconds = sum(stopwatch.time(steps))
+        for change in applied.changes.values() if self.offload else ():
+            change.release()
         # The tensors stay and their storage goes: DDP would lose its hooks on a weight that changed device.
         for storage, host_copy in self.host_copies if self.offload else ():
             host_copy.copy_(storage)
@@ -154,5 +157,8 @@ def _storages(training: Training) -> list[torch.UntypedStorage]:
     """The storages of the weights and the optimizers' moments. ZeRO keeps those in an inner optimizer."""
     states = (state for each in training.optimizers for state in getattr(each, "optim", each).state.values())
     moments = [value for state in states for value in state.values() if getattr(value, "ndim", 0)]
-    storages = (tensor.untyped_storage() for tensor in (*training.all_weights(), *moments))
+    on_device = (
+        each for each in (*training.all_weights(), *moments) if each.device.type == training.applied.device.type
+    )
+    storages = (tensor.untyped_storage() for tensor in on_device)
     return list({storage.data_ptr(): storage for storage in storages}.values())

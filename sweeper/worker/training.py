@@ -1,7 +1,6 @@
-"""The training step that is both checked and timed, on one process or on several."""
+"""The training step that is both checked and timed."""
 
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from sweeper.config import DeviceKind, Optimizer
 from sweeper.errors import Unsupported
-from sweeper.options.budget import balance
 from sweeper.worker.optimizers import make_optimizers
 from sweeper.worker.origins import Origins
 from sweeper.worker.process import Rank
@@ -34,10 +32,13 @@ class Training:
     def __init__(self, applied: AppliedSetup, settings: Optimizer, origins: Origins) -> None:
         self.origins = origins
         self.applied, self.settings, self.scaler = applied, settings, applied.scaler
-        self.weights = trainable(applied.model) if applied.has_autograd else {}
+        self.weights = self.optimized_weights() if applied.has_autograd else {}
         self.reset_optimizers()
-        self.is_main_rank = not applied.ddp or dist.get_rank() == 0  # it writes the cell's files
+        self.is_main_rank = True  # it writes the cell's files
         self._unscaled = False
+
+    def optimized_weights(self) -> dict[str, torch.nn.Parameter]:
+        return trainable(self.applied.model)
 
     def reset_optimizers(self) -> None:
         fused, sharded = self.applied.fused_optimizer, self.applied.sharded_optimizer
@@ -77,7 +78,11 @@ class Training:
             before(batch)
             loss = self._backward(batch, terms, detailed, last=index == len(batches) - 1)
             yield batch, Loss(loss.share.detach(), loss.terms)
+        self.finish_gradients()
         self._unscale()
+
+    def finish_gradients(self) -> None:
+        """Do what is left after a step's last backward pass for `weights` to hold its gradient."""
 
     def clip(self) -> Tensor:
         """Clip the gradient, and return its norm before clipping."""
@@ -98,9 +103,12 @@ class Training:
 
     def gradients(self) -> dict[str, Tensor]:
         """By the names and in the shapes that the weights had before any user's code rearranged them."""
-        return self.origins.read({name: w.grad for name, w in self.weights.items() if w.grad is not None})
+        return self.origins.read(self.present_gradients())
 
-    def all_weights(self) -> list[torch.nn.Parameter]:
+    def present_gradients(self) -> dict[str, Tensor]:
+        return {name: weight.grad for name, weight in self.weights.items() if weight.grad is not None}
+
+    def all_weights(self) -> Sequence[Tensor]:
         """Frozen ones too."""
         return list(self.applied.model.parameters())
 
@@ -169,40 +177,15 @@ def terms_of(examples: list[Any]) -> int:
 
 
 class DummyBatch(list[Any]):
-    """The micro-batch of a rank that got no example. It still has to take part in the all-reduce."""
-
-
-class DistributedTraining(Training):
-    """One rank of a cell that has several. A step keeps its examples, which are divided among the ranks."""
-
-    def step(self, examples: list[Any]) -> StepMetrics:
-        metrics = super().step(examples)
-        dist.all_reduce(metrics.loss)
-        return metrics
-
-    def split(self, examples: list[Any], fill: bool = False) -> list[MicroBatch]:
-        mine = balance(examples, dist.get_world_size())[dist.get_rank()]
-        return self.applied.split(mine, fill) if mine else [DummyBatch([min(examples, key=len)])]
-
-    def gather(self, value: T) -> list[T]:
-        values: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(values, value)
-        return values
-
-    def _backward(self, batch: MicroBatch, terms: int, detailed: bool, last: bool) -> Loss:
-        with nullcontext() if last else self.applied.ddp.no_sync():
-            share, by_term = self.applied.ddp(list(batch), terms, detailed)
-            share = share * 0 if isinstance(batch, DummyBatch) else share
-            self.scaler.scale(share * dist.get_world_size()).backward()  # DDP takes the mean, and shares must add up
-        return Loss(share, by_term)
+    """A micro-batch that counts for nothing, with which a rank that has no example left takes part in a reduction."""
 
 
 def init_process_group(rank: Rank, device: DeviceKind) -> None:
     if on_gpu := device is DeviceKind.cuda:
-        if (visible := torch.cuda.device_count()) < rank.size:
-            raise Unsupported(f"{rank.size} processes need a GPU each, and {visible} can be seen")
-        torch.cuda.set_device(rank.number)
+        if (visible := torch.cuda.device_count()) < rank.local_size:
+            raise Unsupported(f"{rank.local_size} processes need a GPU each, and {visible} can be seen")
+        torch.cuda.set_device(rank.local_number)
     else:
-        torch.set_num_threads(max(1, torch.get_num_threads() // rank.size))
+        torch.set_num_threads(max(1, torch.get_num_threads() // rank.local_size))
     backend = "nccl" if on_gpu else "gloo"
-    dist.init_process_group(backend, f"file://{rank.store}", rank=rank.number, world_size=rank.size)
+    dist.init_process_group(backend, rank.init_method, rank=rank.number, world_size=rank.size)

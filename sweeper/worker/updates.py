@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from sweeper.config import OptimizerKind
 from sweeper.kernels import noise
+from sweeper.kernels.shards import Shard, local
 from sweeper.records import Result, Update
 from sweeper.worker.optimizers import make_optimizers
 from sweeper.worker.training import Training
@@ -29,7 +31,13 @@ PROJECTIONS = 16
 
 
 def snapshot(training: Training) -> dict[str, torch.Tensor]:
-    return {name: weight.to("cpu", torch.float32, copy=True) for name, weight in training.original_weights().items()}
+    """A copy of the trainable weights that this rank holds."""
+    weights = _held(training.original_weights())
+    return {name: weight.to("cpu", torch.float32, copy=True) for name, weight in weights.items()}
+
+
+def _held(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: local(tensor) for name, tensor in tensors.items()}
 
 
 @torch.no_grad()
@@ -40,14 +48,14 @@ def checked_update(training: Training, start: dict[str, torch.Tensor], factors: 
     Each of `factors` adds one more update, with the gradient multiplied by it.
     """
     norm, device = training.clip().item(), training.applied.device
-    gradients = training.gradients() if training.weights else {}
+    gradients = _held(training.gradients()) if training.weights else {}
     # The built-in optimizers treat each tensor separately, so one at a time saves memory. A user's may not.
     groups = [list(gradients)] if training.settings._target_ else [[name] for name in gradients]
     expected: dict[str, torch.Tensor] = {}
     for names in groups:
         plains = {name: start[name].to(device, copy=True).requires_grad_() for name in names}
         for name, plain in plains.items():
-            plain.grad = gradients[name].to(torch.float32, copy=True)
+            plain.grad = gradients[name].to(device, torch.float32, copy=True)
         optimizers = make_optimizers(plains, training.settings)
         _step_again(optimizers, {plain: plain.grad for plain in plains.values()}, (1, *factors))
         expected |= {name: plain.detach().cpu() for name, plain in plains.items()}
@@ -60,18 +68,18 @@ def checked_update(training: Training, start: dict[str, torch.Tensor], factors: 
     if not expected or not math.isfinite(norm):
         return None  # the gradient check reports this more clearly
 
-    gaps, changes, weights = {}, {}, training.original_weights()
+    squares, weights = {}, _held(training.original_weights())
     rounding = (1 + 2 * len(factors)) * torch.finfo().eps  # a fused optimizer rounds both decay and step otherwise
     for name, on_host in expected.items():
         plain = on_host.to(device)
-        beyond_rounding = (weights[name].float() - plain).abs() - rounding * plain.abs()
-        gaps[name] = beyond_rounding.nan_to_num(1e9).clamp_min(0).norm().item()
-        changes[name] = (plain - start[name].to(device)).norm().item()
-    typical = math.hypot(*changes.values()) / math.sqrt(sum(map(torch.numel, expected.values())))
-    floors = {name: FLOOR * typical * math.sqrt(tensor.numel()) for name, tensor in expected.items()}
-    errors = {name: gaps[name] / (max(changes[name], floors[name]) or 1) for name in expected}
-    worst = max(errors, key=errors.__getitem__)
-    return Update(worst, min(errors[worst], 1e9))
+        beyond_rounding = (weights[name].to(plain) - plain).abs() - rounding * plain.abs()
+        gap, change = beyond_rounding.nan_to_num(1e9).clamp_min(0), plain - start[name].to(device)
+        squares[name] = gap.norm().item() ** 2, change.norm().item() ** 2, plain.numel()
+    by_rank = training.gather(list(squares.values()))
+    gaps, changes, roots_of_sizes = np.sqrt(np.sum(by_rank, axis=0)).T
+    floors = FLOOR * np.linalg.norm(changes) / np.linalg.norm(roots_of_sizes) * roots_of_sizes
+    errors = gaps / np.where((scales := np.maximum(changes, floors)) > 0, scales, 1)
+    return Update(list(squares)[errors.argmax()], min(float(errors.max()), 1e9))
 
 
 def check_further(training: Training, result: Result) -> None:
@@ -92,10 +100,12 @@ def check_further(training: Training, result: Result) -> None:
 @torch.no_grad()
 def _clipping_error(training: Training) -> float:
     """Scale the gradient to above the limit, and see that clipping scales all of it back alike. Then undo both."""
-    gradients = [weight.grad for weight in training.weights.values() if weight.grad is not None]
+    shards = list(map(Shard.of, training.present_gradients().values()))
+    gradients = [shard.values for shard in shards]
 
     def norms() -> list[float]:
-        return [torch.linalg.vector_norm(gradient, dtype=torch.float64).item() for gradient in gradients]
+        squares = (each.summed(torch.linalg.vector_norm(each.values, dtype=torch.float64) ** 2) for each in shards)
+        return [math.sqrt(square) for square in squares]
 
     before, limit = norms(), training.settings.clip
     if not 0 < (whole := math.hypot(*before)) < math.inf or limit > LARGEST_UNIT:
@@ -159,10 +169,10 @@ def perturb(training: Training, start: dict[str, torch.Tensor], seed: int) -> No
     """Set the weights to the same noisy copy of `start` in every cell, since real updates differ between cells."""
 
     def write(weights: Mapping[str, torch.Tensor]) -> None:
-        device = training.applied.device
+        originals = training.original_weights()
         for name, values in start.items():
-            factors = 1 + noise.normal(f"{seed}/later/{name}", values.shape, PERTURBATION, device).float()
-            training.origins.write(weights, name, values.to(device) * factors)
+            factors = 1 + Shard.of(originals[name]).normal(f"{seed}/later/{name}", PERTURBATION).float()
+            training.origins.write(weights, name, values.to(factors.device) * factors)
 
     if training.applied.setup.runs_user_code:
         _as_optimizer_step(training, write)

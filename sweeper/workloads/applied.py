@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -98,7 +99,8 @@ class AppliedSetup(Target):
     def loss(self, examples: list[Any], step_terms: int, detailed: bool = False) -> Loss:
         """A micro-batch's loss over the whole step's terms, so that the objective does not depend on the split."""
         with self.autocast(), self.batch_of(self.tokens(examples)):
-            return self.task.share(self.model, examples, step_terms, detailed)
+            share = partial(self.task.share, self.model, examples, step_terms, detailed)
+            return self.fsdp(share) if self.fsdp else share()
 
     @contextmanager
     def batch_of(self, tokens: int) -> Iterator[None]:

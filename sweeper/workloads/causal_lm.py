@@ -81,7 +81,7 @@ class CausalLM(Task):
 
     def build(self) -> Any:
         assert self.workload
-        model = load_model(self.workload, self.folder, self.device)
+        model = load_model(self.workload, self.folder, self.device, self.splitting)
         return model.requires_grad_(self.workload.adapter.kind is AdapterKind.full)
 
     def layers(self, model: Any) -> list[torch.nn.Module]:

@@ -2,9 +2,13 @@
 
 import inspect
 import json
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -19,8 +23,10 @@ from sweeper.kernels import noise
 from sweeper.models.byte_tokenizer import byte_tokenizer
 from sweeper.models.multimodal import auto_class, text_tower
 from sweeper.models.recurrent import has_gated_delta
+from sweeper.models.split_weights import Splitting
 from sweeper.models.structure import expert_blocks, fits_flash, is_router, rope_switch
 from sweeper.records import files
+from sweeper.workloads import saved_adapter
 
 SHRUNK_LAYERS = 4  # the fewest that show every kind of layer in a hybrid model
 WEIGHT_STD = 0.02
@@ -55,24 +61,33 @@ def skeleton(model: Model, config: Any) -> Any:
         return text_tower(auto_class(config).from_config(config, trust_remote_code=model.trust_remote_code))
 
 
-def load_model(workload: Workload, folder: str | None, device: torch.device) -> Any:
+def load_model(workload: Workload, folder: str | None, device: torch.device, splitting: Splitting | None = None) -> Any:
     """The model as stored, in train mode. For a multimodal checkpoint, only its text tower.
 
-    A checkpoint stays on the host: it may fit on the device only once it is cast.
+    A checkpoint stays on the host: it may fit on the device only once it is cast. With `splitting`, this rank
+    gets only its own rows of each matrix.
     """
     config = load_config(workload, folder)
     if not folder:
-        return _seeded(skeleton(workload.model, config), workload.seed, device).train()
+        return _seeded(skeleton(workload.model, config), workload.seed, device, splitting).train()
     # transformers would take kernels from the Hub merely because their package is installed, in the reference too.
     options = {"dtype": "auto", "use_kernels": False, "trust_remote_code": workload.model.trust_remote_code}
-    model, loading = auto_class(config).from_pretrained(folder, output_loading_info=True, **options)
+    with _one_tensor_at_a_time(splitting) if splitting else nullcontext():
+        model, loading = auto_class(config).from_pretrained(folder, output_loading_info=True, **options)
     if missing := sorted(loading["missing_keys"]):
         raise BadInput(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
-    return text_tower(model).train()
+    return saved_adapter.grow_vocabulary(text_tower(model), workload.adapter.path).train()
+
+
+@contextmanager
+def _one_tensor_at_a_time(splitting: Splitting) -> Iterator[None]:
+    """transformers' loading threads would run ahead, and could hold the whole model."""
+    with patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), splitting.on_arrival():
+        yield
 
 
 @torch.no_grad()
-def _seeded(model: Any, seed: int, device: torch.device) -> Any:
+def _seeded(model: Any, seed: int, device: torch.device, splitting: Splitting | None) -> Any:
     # Vectors and buffers have meanings (a norm's ones, RoPE's frequencies), so the model sets them itself,
     # on the CPU. Its initialiser passes over the matrices, which have no storage yet.
     for module in model.modules():
@@ -86,7 +101,9 @@ def _seeded(model: Any, seed: int, device: torch.device) -> Any:
 
     seeded: dict[nn.Parameter, nn.Parameter] = {}  # tied weights stay tied
     for name, weight in list(model.named_parameters(remove_duplicate=False)):
-        if weight not in seeded:
+        if weight not in seeded and splitting and weight.is_meta:
+            seeded[weight] = nn.Parameter(splitting.seeded(weight, f"{seed}/{name}", WEIGHT_STD))
+        elif weight not in seeded:
             values = noise.normal(f"{seed}/{name}", weight.shape, WEIGHT_STD, device)
             # Vectors get noise too: exact ones and zeros would hide a kernel that ignores them.
             seeded[weight] = nn.Parameter(values if weight.is_meta else values + weight.to(values))
@@ -97,6 +114,9 @@ def _seeded(model: Any, seed: int, device: torch.device) -> Any:
 
 def add_lora(model: Any, adapter: Adapter) -> None:
     if adapter.kind is AdapterKind.full:
+        return
+    if adapter.path:
+        saved_adapter.add_to(model, adapter.path)
         return
     modules = dict(model.named_modules())
     routers = [name for name, module in modules.items() if is_router(module)]
@@ -132,7 +152,7 @@ def inspect_model(workload: Workload, folder: Path | None) -> ModelFacts:
     try:
         config = load_config(workload, location)
         _require_causal(name, config)
-        model = skeleton(workload.model, config)
+        model = saved_adapter.grow_vocabulary(skeleton(workload.model, config), workload.adapter.path)
         facts = facts_of(model, folder)
     except BadInput:
         raise

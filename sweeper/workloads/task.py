@@ -85,6 +85,7 @@ class Task:
         """The model FLOPs of training on these examples, if they are known."""
         return None
 
+    splitting: Any = None  # set before `build` under FSDP: how a rank can keep only its own rows as it loads
     examples_at: Sequence[Any] = ()  # what `examples` returned
 
     def contents(self, batch: list[Any]) -> list[Any]:

@@ -1,0 +1,3 @@
+# The first of ddp, zero and fsdp with which the model's state should fit.
+strategy: null
+processes: 2

@@ -1,0 +1,2 @@
+strategy: fsdp
+processes: 2

@@ -1,0 +1,75 @@
+"""Ranks that stay up for many cells, which saves each cell the start of its processes."""
+
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from functools import partial
+
+import torch
+from lab import InProcess
+
+from sweeper.launch.driver import drive
+from sweeper.launch.supervisor import finish
+from sweeper.worker import process
+from sweeper.worker.cell import measure
+
+HANG_S = 120
+
+
+@contextmanager
+def started(size, backend="gloo"):
+    """Yields a function that calls another on every rank, and returns all their results. All share one device."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["sweeper.worker.main", "sweeper.worker.cell", "sweeper.workloads.causal_lm"])
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        pools = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in range(size)]
+        joined = [pool.submit(_join, backend, folder, rank, size) for rank, pool in enumerate(pools)]
+        for pool in pools:
+            for rank in pool._processes.values():
+                stack.callback(rank.kill)
+
+        def call(function, *args):
+            futures = [pool.submit(function, *args) for pool in pools]
+            return [future.result(2 * HANG_S) for future in joined + futures][size:]
+
+        call.size = size
+        yield call
+
+
+def _join(backend, folder, rank, size):
+    # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+    os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", GLOO_SOCKET_IFNAME="lo")
+    if backend == "nccl":
+        torch.cuda.set_device(0)
+    store, timeout = f"file://{folder}/store", timedelta(seconds=HANG_S)
+    torch.distributed.init_process_group(backend, store, timeout, world_size=size, rank=rank)
+
+
+def sweep(lab, call, *overrides):
+    """As `lab.sweep`, with the cells of several processes on these ranks."""
+    lab.plan(*overrides, f"parallel.processes={call.size}")
+    drive(lab.folder, lab.manifest, _OnRanks(lab.folder, lab.reuse, call))
+    return lab.report()
+
+
+class _OnRanks(InProcess):
+    def __init__(self, folder, reuse, call):
+        super().__init__(folder, reuse)
+        self.call = call
+
+    def submit(self, cell_ids):
+        for cell_id in cell_ids:
+            job = (place := self.folder.cell(cell_id)).read_job()
+            if job.cell.processes == 1:
+                super().submit([cell_id])
+            else:
+                finish(place, self.call(process.attempt, partial(_measure, job, self.folder))[0])
+
+
+def _measure(job, folder):
+    setup = job.cell.choice.setup
+    setup.require_support(job.prepared.context(setup, in_cell=True, is_twin="twin" in job.cell.roles))
+    return measure(job, folder)
