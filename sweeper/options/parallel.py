@@ -78,7 +78,7 @@ class Parallel(Option):
             raise Unsupported(f"parallel.{key} is an option of parallel=fsdp")
 
     def twin(self) -> Self:
-        return replace(self, reduce_dtype=ReduceDtype.fp32)
+        return replace(self, reduce_dtype=ReduceDtype.fp32) if self.shards else self
 
     def export(self, to: Destination) -> Export:
         if not self.active:
