@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from typing import Any, Self
 
-from sweeper.config import AdapterKind, Count
+from sweeper.config import AdapterKind, Count, OptimizerKind
 from sweeper.errors import Unsupported, is_out_of_memory, summary
 from sweeper.options.base import Change, Context, Depth, Destination, Export, Option, Target
 from sweeper.options.precision import Dtype, Precision
@@ -108,6 +108,8 @@ class Parallel(Option):
         for group, option in setup.options.items():
             if option.active and group not in SHARDABLE and group not in setup.plugins:
                 raise Unsupported(f"{group} needs weights that stay whole and in place, and FSDP's do not")
+        if context.workload.optimizer.kind is OptimizerKind.muon and not context.workload.optimizer._target_:
+            raise Unsupported("Muon orthogonalises whole matrices, and under FSDP a rank updates only its own rows")
         if setup.precision.fp8:
             raise Unsupported("fp8's layers have not been checked on weights that FSDP gathers")
         if self.offload:
