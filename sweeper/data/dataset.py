@@ -10,7 +10,7 @@ from sweeper.config import Workload
 from sweeper.data.reading import Source, read
 from sweeper.data.rows import Chat, Completion, Length, Tokens
 from sweeper.data.streams import DEFAULT_WINDOW_TOKENS, Passage, Shard, shard_windows, text_windows
-from sweeper.data.tokenising import synthesise, template_notes, tokenise
+from sweeper.data.tokenising import RowTokenizer, synthesise
 from sweeper.errors import BadInput
 from sweeper.records import Example
 
@@ -61,11 +61,13 @@ def encode(source: Source, workload: Workload, tokenizer: Any, vocabulary: int, 
 
 def _encode_rows(source: Source, workload: Workload, tokenizer: Any, vocabulary: int, limit: int | None) -> Dataset:
     rows = [*source.rows.shuffled, *source.rows.longest]
-    notes = source.notes + template_notes(rows, tokenizer)
+    notes = list(source.notes)
     if isinstance(rows[0], Length):
         examples = synthesise(rows, vocabulary, workload.shrink, workload.seed)
     else:
-        examples = [row.example if isinstance(row, Tokens) else tokenise(row, tokenizer, limit) for row in rows]
+        tokenise = RowTokenizer(tokenizer, limit)
+        examples = [row.example if isinstance(row, Tokens) else tokenise(row) for row in rows]
+        notes += tokenise.chats.notes
         for row, example in zip(rows, examples, strict=True):
             _check_vocabulary(example, vocabulary, str(row.where), tokenised=not isinstance(row, Tokens))
     if len(rows) < source.rows.total:
@@ -117,7 +119,7 @@ def _check_vocabulary(example: Example, vocabulary: int, where: str, *, tokenise
 
 def _character_notes(rows: list[Any]) -> list[str]:
     """Name characters that editors and exports leave in text. They are kept, as the user's trainer sees them too."""
-    texts = [message["content"] for row in rows if isinstance(row, Chat) for message in row.messages]
+    texts = [message["content"] or "" for row in rows if isinstance(row, Chat) for message in row.messages]
     texts += [row.prompt + row.completion for row in rows if isinstance(row, Completion)]
     texts += [row.text.strip(" ") for row in rows if isinstance(row, Passage)]  # a passage can end within a line
     found = [name for name, pattern in UNUSUAL_CHARACTERS.items() if any(map(pattern.search, texts))]

@@ -5,6 +5,9 @@ import glob
 import gzip
 import io
 import json
+import re
+import shutil
+import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,8 +18,13 @@ from sweeper.errors import BadInput, unknown
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv")
-SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".bin", ".txt", ".md")
-METADATA_FILES = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict")
+ARROW_SUFFIXES = (".arrow", ".feather")
+SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", *ARROW_SUFFIXES, ".bin", ".txt", ".md")
+VALID_ENDINGS = f"Valid endings, also with .gz or .zst: {', '.join(SUFFIXES)}."
+METADATA_FILES = re.compile(r"(readme|licen[sc]e|dataset_infos?|dataset_dict)(\..*)?|state\.json|cache-\w+\.arrow")
+GZIP, ZSTD = re.compile(rb"\x1f\x8b\x08"), re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
+ARROW_FILE = b"ARROW1"
+SAVE_AS_UTF8 = "It may be in another encoding, or in UTF-16 without a byte-order mark. Save the file as UTF-8."
 MAX_LINE_CHARACTERS = 16_000_000  # several million tokens, which is past any model's context
 HEAD_CHARACTERS = 100_000
 BAD_BYTE = "\udc80"  # a lone surrogate, which valid text never decodes to
@@ -42,7 +50,7 @@ class Location(NamedTuple):
 
 
 def suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(re.sub(r"\.(gz|zstd?)$", "", path.name.lower())).suffix
 
 
 def find_files(name: str) -> list[Path]:
@@ -58,7 +66,7 @@ def find_files(name: str) -> list[Path]:
             return [path]
         if path.is_dir():
             matches = [file for file in path.rglob("*") if _is_data_file(file.relative_to(path))]
-            problem = f"The folder {path} holds no data files. Valid endings, also with .gz: {', '.join(SUFFIXES)}."
+            problem = f"The folder {path} holds no data files. {VALID_ENDINGS}"
         elif path.exists():
             raise BadInput(f"The data file {path} is a pipe or a device, which cannot be read twice. Save it first.")
         elif glob.escape(str(path)) == str(path):
@@ -73,7 +81,7 @@ def find_files(name: str) -> list[Path]:
 
 def _is_data_file(path: Path) -> bool:
     hidden = any(part.startswith((".", "__")) for part in path.parts)
-    return suffix(path) in SUFFIXES and not hidden and path.name.lower().partition(".")[0] not in METADATA_FILES
+    return suffix(path) in SUFFIXES and not hidden and not METADATA_FILES.fullmatch(path.name.lower())
 
 
 @contextmanager
@@ -87,33 +95,53 @@ def _explain_read_errors(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """Open a file, and decompress it if it is gzipped, whatever its name."""
+def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+    """Open a file to read it from start to end. It is decompressed if it is gzip or zstd, whatever its name."""
     with _explain_read_errors(path), path.open("rb") as file:
-        yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if file.peek().startswith(b"\x1f\x8b\x08") else file
+        if ZSTD.match(file.peek()):
+            import pyarrow  # slow to import
+
+            yield io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
+        else:
+            yield io.BufferedReader(gzip.GzipFile(fileobj=file)) if GZIP.match(file.peek()) else file
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
+def open_seekable(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file for random access, for which a compressed one is unpacked to a temporary file."""
+    with open_bytes(path) as file:
+        if isinstance(file.raw, io.FileIO):
+            yield file
+            return
+        with tempfile.TemporaryFile() as unpacked:
+            shutil.copyfileobj(file, unpacked)
+            unpacked.seek(0)
+            yield unpacked
+
+
+@contextmanager
+def open_text(path: Path, errors: str = "strict") -> Iterator[io.TextIOWrapper]:
     """Open a UTF-8, UTF-16 or UTF-32 file. A byte that does not decode is refused with its line number."""
-    with open_bytes(path) as file, io.TextIOWrapper(file, json.detect_encoding(file.read(4))) as text:
-        text.seek(0)
+    with open_bytes(path) as file, io.TextIOWrapper(file, json.detect_encoding(file.peek()[:4]), errors) as text:
         try:
             yield text
         except UnicodeDecodeError as error:
-            text.seek(0)
-            text.reconfigure(errors="sweeper.bad_byte")
-            problem = f"holds a byte that is not {error.encoding.upper()}. Save the file as UTF-8."
-            raise Location(path, first_line_with(BAD_BYTE, text)).error(problem) from None
+            problem = f"holds a byte that is not {error.encoding.upper()}. {SAVE_AS_UTF8}"
+            raise first_line_with(BAD_BYTE, path).error(problem) from None
 
 
-def first_line_with(character: str, text: IO[str]) -> int:
-    """Search a file from its start, and return the number of the first line that holds `character`."""
-    text.seek(0)
-    number = 1
-    while (piece := text.readline(HEAD_CHARACTERS)) and character not in piece:
-        number += piece.endswith("\n")
-    return number
+def first_line_with(character: str, path: Path) -> Location:
+    with open_text(path, errors="sweeper.bad_byte") as text:
+        number = 1
+        while (piece := text.readline(HEAD_CHARACTERS)) and character not in piece:
+            number += piece.endswith("\n")
+    return Location(path, number)
+
+
+def require_no_zero_byte(path: Path) -> None:
+    """Explain a file that makes no sense as text: in UTF-16, every space and line end has a zero byte."""
+    if "\0" in read_head(path):
+        raise first_line_with("\0", path).error(f"holds a zero byte. {SAVE_AS_UTF8}")
 
 
 def read_head(path: Path) -> str:

@@ -1,5 +1,6 @@
 """Reads and samples the data that a setting names. This needs no tokenizer, so bad files are refused quickly."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -12,24 +13,23 @@ from sweeper.data import files
 from sweeper.data.files import Location
 from sweeper.data.forms import Forms, describe_type, is_blank
 from sweeper.data.json_rows import read_json
-from sweeper.data.rows import Chat, Completion, Tokens, has_answer, parse_row
+from sweeper.data.rows import Chat, Completion, Instruction, Row, has_answer, parse_record
 from sweeper.data.sampling import Sample, sample
 from sweeper.data.streams import Passage, open_shard, read_passages
-from sweeper.data.tables import find_header, read_csv, read_lengths, read_parquet
-from sweeper.errors import BadInput
+from sweeper.data.tables import find_header, read_csv, read_lengths
+from sweeper.errors import BadInput, summary, unknown
 
 MAX_HUB_ROWS = 100_000  # a Hub data set can hold terabytes
 TEXT, SHARD = "plain text", "token shard"
-TABLE_READERS = {"CSV": read_csv, "TSV": read_csv, "Parquet": read_parquet}
+MAX_NAMED_COLUMNS = 20
+SAVED_DATASET = ("state.json", "dataset_info.json")
 UNSUPPORTED = {
     rb"PK\x03\x04": "a zip archive, a workbook or a torch file",
     rb"\xd0\xcf\x11\xe0": "an old Office file",
-    rb"\x28\xb5\x2f\xfd": "compressed with zstd",
     rb"\xfd7zXZ": "compressed with xz",
     rb"BZh91AY": "compressed with bzip2",
     rb"\x93NUMPY": "a NumPy file",
     rb"%PDF-": "a PDF file",
-    rb"ARROW1|\xff{4}": "an Arrow file or stream",
     rb"(?s).{257}ustar *\x00": "a tar archive",
     rb"version https://git-lfs": "a Git LFS pointer whose data was not fetched",
 }
@@ -59,10 +59,13 @@ def read(data: Data, seed: int) -> Source:
         notes: list[str] = []
         source = _sample_rows(name, "Hub data set", _read_hub(name, data, notes), Forms(data.columns), seed)
         source.notes += notes
+    elif data.path and not data.subset and (saved := _saved_split(Path(name), data.split)) is not None:
+        source = _read_files(name, saved, data, seed)
     elif data.subset or data.split != Data.split:
-        raise BadInput(f"data.subset and data.split are for data=hub:ORG/NAME. For {name}, name the files you want.")
+        others = "data.split is also for a saved DatasetDict"
+        raise BadInput(f"data.subset and data.split are for data=hub:ORG/NAME; {others}. For {name}, name the files.")
     elif data.path:
-        source = _read_files(name, data, seed)
+        source = _read_files(name, files.find_files(name), data, seed)
     else:
         lengths = (length for path in files.find_files(name) for length in read_lengths(path))
         source = Source(name, "list of lengths", "synthetic ids", sample(lengths, seed))
@@ -79,7 +82,7 @@ def _read_hub(name: str, data: Data, notes: list[str]) -> Iterator[tuple[Locatio
     try:
         records = datasets.load_dataset(name.removeprefix("hub:"), data.subset, split=data.split, streaming=True)
         for number, record in enumerate(islice(records, MAX_HUB_ROWS), start=1):
-            yield Location(name, number, "row"), record
+            yield Location(name, number, "row"), {key: _without_nulls(value) for key, value in record.items()}
             if number == MAX_HUB_ROWS:
                 notes.append(f"Only the first {MAX_HUB_ROWS:,} rows of {name} were read: longer ones may follow.")
     except Exception as error:  # `datasets` passes on the errors of every format and file system that it uses
@@ -87,9 +90,33 @@ def _read_hub(name: str, data: Data, notes: list[str]) -> Iterator[tuple[Locatio
         raise BadInput(f"{name} ({chosen}) cannot be read: {error or type(error).__name__}") from error
 
 
-def _read_files(name: str, data: Data, seed: int) -> Source:
+def _without_nulls(value: Any) -> Any:
+    """`datasets` gives every object the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _saved_split(folder: Path, split: str) -> list[Path] | None:
+    """The Arrow files that `save_to_disk` listed for a Dataset, or for this split of a DatasetDict."""
+    folder = folder.expanduser()
+    try:
+        if (index := folder / "dataset_dict.json").is_file():
+            if split not in (splits := json.loads(index.read_bytes())["splits"]):
+                raise unknown(f"data.split of {folder}:", split, splits)
+            folder /= split
+        elif split != Data.split or not all((folder / name).is_file() for name in SAVED_DATASET):
+            return None
+        return [folder / each["filename"] for each in json.loads((folder / "state.json").read_bytes())["_data_files"]]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise BadInput(f"The saved data set {folder} is damaged or incomplete ({summary(error)}).") from error
+
+
+def _read_files(name: str, paths: list[Path], data: Data, seed: int) -> Source:
+    if not paths:
+        raise BadInput(f"The data set {name} is empty.")
     forms = Forms(data.columns)
-    containers = {path: _identify(path, forms) for path in files.find_files(name)}
+    containers = {path: _identify(path, forms) for path in paths}
     (first, container), *others = containers.items()
     for path, other in others:
         if other != container and {other, container} & {TEXT, SHARD}:
@@ -99,7 +126,7 @@ def _read_files(name: str, data: Data, seed: int) -> Source:
             )
     described = " and ".join(dict.fromkeys(containers.values())) + (f", {len(containers):,} files" if others else "")
     if container not in (TEXT, SHARD):
-        readers = (TABLE_READERS[c](p, forms) if c in TABLE_READERS else read_json(p) for p, c in containers.items())
+        readers = (_read_records(path, kind, forms) for path, kind in containers.items())
         return _sample_rows(name, described, chain.from_iterable(readers), forms, seed)
     if data.columns:
         raise BadInput(f"data.columns is set, but {name} was read as {container}, which has no columns.")
@@ -109,16 +136,26 @@ def _read_files(name: str, data: Data, seed: int) -> Source:
     return Source(name, described, " and ".join(dict.fromkeys(s.form for s in shards)), Sample(shards, [], len(shards)))
 
 
+def _read_records(path: Path, container: str, forms: Forms) -> Iterator[tuple[Location, Any]]:
+    if container in ("Parquet", "Arrow"):
+        from sweeper.data.arrow import read_table  # pyarrow is slow to import
+
+        return read_table(path, container, forms)
+    return read_csv(path, forms) if container in ("CSV", "TSV") else read_json(path)
+
+
 def _identify(path: Path, forms: Forms) -> str:
     """Name a file's container, from its content where that is unambiguous and otherwise from its ending."""
     with files.open_bytes(path) as file:
         head = file.read(512)
     for signature, what in UNSUPPORTED.items():
         if re.match(signature, head):
-            raise BadInput(f"{path} is {what}. Valid endings, also with .gz: {', '.join(files.SUFFIXES)}.")
+            raise BadInput(f"{path} is {what}. {files.VALID_ENDINGS}")
     ending = files.suffix(path)
     if ending == ".parquet" or head.startswith(b"PAR1\x15"):
         return "Parquet"
+    if ending in files.ARROW_SUFFIXES or head.startswith((files.ARROW_FILE, b"\xff" * 4)):
+        return "Arrow"
     if ending == ".bin":
         return SHARD
     start = files.read_head(path).lstrip()
@@ -134,30 +171,42 @@ def _identify(path: Path, forms: Forms) -> str:
 def _sample_rows(name: str, container: str, records: Iterable[tuple[Location, Any]], forms: Forms, seed: int) -> Source:
     """Validate every record, and sample those with an answer. The others must not affect which rows are drawn."""
     titles: dict[str, None] = {}
-    dropped, first_dropped, inferred = 0, None, 0
+    unused: dict[str, str] = {}
+    dropped, first_dropped, inferred, alpaca_chats = 0, None, 0, False
 
-    def answered() -> Iterator[Completion | Chat | Tokens]:
-        nonlocal dropped, first_dropped, inferred
-        for where, record in records:
-            if not isinstance(record, dict | None):
-                raise where.error(f"expected an object, such as one with `text`, but found {describe_type(record)}.")
-            if not record or all(map(is_blank, record.values())):
+    def answered() -> Iterator[Row]:
+        nonlocal dropped, first_dropped, inferred, alpaca_chats
+        for where, values in records:
+            if not isinstance(values, dict | None):
+                raise where.error(f"expected an object, such as one with `text`, but found {describe_type(values)}.")
+            if not values or all(map(is_blank, values.values())):
                 continue
-            form, values = forms.choose(where, record)
-            if has_answer(row := parse_row(where, form, values)):
-                titles[form.title] = None
-                inferred += isinstance(row, Chat) and row.roles_inferred
-                yield row
-            else:
-                dropped, first_dropped = dropped + 1, first_dropped or where
+            for row in parse_record(record := forms.choose(where, values)):
+                if has_answer(row):
+                    titles[record.form.title] = None
+                    inferred += isinstance(row, Chat) and row.roles_inferred
+                    alpaca_chats |= isinstance(row, Instruction) and len(row.chat.messages) > 2
+                    yield row
+                else:
+                    dropped, first_dropped = dropped + 1, first_dropped or where
+            if len(unused) <= MAX_NAMED_COLUMNS:
+                unused.update(forms.unused(record, values))
 
     rows, notes = sample(answered(), seed), []
     if dropped and not rows.total:
         raise BadInput(f"No row of {name} has an answer to learn from: each is empty, null or not an assistant's.")
+    if alpaca_chats:
+        for part in (rows.shuffled, rows.longest):
+            part[:] = [row.chat if isinstance(row, Instruction) else row for row in part]
+        notes.append("Some rows have `system` or `history`, so all were laid out as chats.")
     of_all = f"of {rows.total + dropped:,} rows"
     if dropped:
         why = f"they have no answer to learn from. The first is {first_dropped}"
         notes.append(f"{dropped:,} {of_all} were dropped: {why}.")
     if inferred:
         notes.append(f"{inferred:,} {of_all} lack a role, which was inferred from the turns.")
+    if unused:
+        named = [f"`{repr(unused[key].strip()[:60])[1:-1]}`" if key else "one without a name" for key in sorted(unused)]
+        more = " and more" if len(named) > MAX_NAMED_COLUMNS else ""
+        notes.append(f"Columns that are not used: {', '.join(named[:MAX_NAMED_COLUMNS])}{more}.")
     return Source(name, container, " and ".join(titles), rows, dropped, notes)

@@ -1,23 +1,31 @@
 """Parses a record of a data file into a completion, a chat or token ids."""
 
-import json
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sweeper.data.files import Location
-from sweeper.data.forms import Form, as_list, as_text, is_blank, normalise
-from sweeper.data.json_rows import check_depth
-from sweeper.records import Example
+from sweeper.data.forms import Record, as_json, is_blank
+from sweeper.data.messages import PARTS, Message, as_object, is_answer, parse_messages, parse_tools, text_of
+from sweeper.records import IGNORED, Example
 
-ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
-ROLES |= {"human": "user", "function": "tool", "observation": "tool"}
-ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant")
-TEXT_PARTS = ("text", "input_text", "output_text")
+LOSS_MASKS = ("completion_mask", "assistant_masks")
 
-Message = dict[str, Any]
+
+@dataclass
+class Chat:
+    where: Location
+    messages: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    keywords: dict[str, Any] = field(default_factory=dict)  # for the chat template
+    prompt_turns: int = 0  # in a prompt/completion row, the loss is on all that follows these
+    roles_inferred: bool = False
+
+    def __len__(self) -> int:
+        values = [value for message in self.messages for key, value in message.items() if key not in ("role", PARTS)]
+        return sum(len(str(each)) for each in values + self.tools)
 
 
 @dataclass
@@ -31,15 +39,13 @@ class Completion:
 
 
 @dataclass
-class Chat:
-    where: Location
-    messages: list[Message]
-    tools: list[dict[str, Any]]
-    roles_inferred: bool
+class Instruction(Completion):
+    """An Alpaca row. It becomes `chat` if any row of its data set has a system prompt or a history."""
+
+    chat: Chat
 
     def __len__(self) -> int:
-        turns = sum(len(message["content"]) + len(str(message.get("tool_calls", ""))) for message in self.messages)
-        return turns + sum(len(str(tool)) for tool in self.tools)
+        return len(self.chat)
 
 
 @dataclass
@@ -60,150 +66,113 @@ class Length:
         return self.tokens
 
 
-def has_answer(row: Completion | Chat | Tokens) -> bool:
+Row = Completion | Chat | Tokens
+
+
+def has_answer(row: Row) -> bool:
     if isinstance(row, Chat):
-        return any(map(is_answer, row.messages))
+        return any(map(is_answer, row.messages[row.prompt_turns :]))
     return row.example.labels > 0 if isinstance(row, Tokens) else not is_blank(row.completion)
 
 
-def parse_row(where: Location, form: Form, values: dict[str, Any]) -> Completion | Chat | Tokens:
-    names = form.columns
+def parse_record(record: Record) -> list[Row]:
+    """Return the record's examples: one, unless it was packed."""
+    if "input_ids" in record:
+        return [Tokens(record.where, example) for example in _parse_tokens(record)]
+    if "messages" in record:
+        return [_parse_chat(record)]
+    if "instruction" in record:
+        return [_parse_instruction(record)]
+    if "text" in record:
+        return [Completion(record.where, "", record.text("text"))]
+    if _holds_messages(record["prompt"]) or _holds_messages(record["completion"]):
+        return [_parse_chat_completion(record)]
+    return [Completion(record.where, record.text("prompt"), record.text("completion"))]
 
-    def text(purpose: str) -> str:
-        return as_text(where, names[purpose], values[purpose])
 
-    if "input_ids" in values:
-        return _parse_tokens(where, names, values)
-    if "messages" in values:
-        messages, inferred = _parse_messages(where, names["messages"], values["messages"])
-        if messages and messages[0]["role"] != "system" and not is_blank(values["system"]):
-            messages.insert(0, {"role": "system", "content": text("system")})
-        return Chat(where, messages, _canonical(where, as_list(where, names["tools"], values["tools"])), inferred)
-    if "instruction" in values:
-        given = "" if is_blank(values["input"]) else f"### Input:\n{text('input')}\n\n"
-        return Completion(where, f"### Instruction:\n{text('instruction')}\n\n{given}### Response:\n", text("output"))
-    if "text" in values:
-        return Completion(where, "", text("text"))
-    if _holds_messages(values["prompt"]):
-        prompt, prompt_inferred = _parse_messages(where, names["prompt"], values["prompt"])
-        turns = values["completion"]
-        turns = turns if _holds_messages(turns) else [{"role": "assistant", "content": text("completion")}]
-        turns = [{**message, "weight": 0} for message in prompt] + as_list(where, names["completion"], turns)
-        messages, inferred = _parse_messages(where, names["completion"], turns)
-        return Chat(where, messages, [], prompt_inferred or inferred)
-    return Completion(where, text("prompt"), text("completion"))
+def _parse_chat(record: Record) -> Chat:
+    messages, inferred = parse_messages(record.where, record.items("messages"))
+    if messages and messages[0]["role"] != "system" and not is_blank(system := record["system"]):
+        messages.insert(0, {"role": "system", "content": text_of(record.where, record.name("system"), system)})
+    return Chat(record.where, messages, _tools(record), _keywords(record), roles_inferred=inferred)
+
+
+def _parse_chat_completion(record: Record) -> Chat:
+    def turns(purpose: str, role: str) -> list[dict[str, Any]]:
+        listed = _holds_messages(record[purpose])
+        return record.items(purpose) if listed else [{"role": role, "content": record.text(purpose)}]
+
+    prompt = turns("prompt", "user")
+    messages, inferred = parse_messages(record.where, prompt + turns("completion", "assistant"))
+    prompt_turns = len(parse_messages(record.where, prompt)[0])
+    return Chat(record.where, messages, _tools(record), _keywords(record), prompt_turns, inferred)
 
 
 def _holds_messages(value: Any) -> bool:
     if isinstance(value, str):
-        return value.startswith(('[{"role":', '[{"content":')) and value.endswith("}]")
+        return value.startswith(('[{"role":', '[{"content":', '[{"from":')) and value.endswith("}]")
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
-def _parse_tokens(where: Location, names: dict[str, str], values: dict[str, Any]) -> Tokens:
+def _tools(record: Record) -> list[dict[str, Any]]:
+    for purpose in ("tools", "functions", "tool_config"):
+        if purpose in record and not is_blank(record[purpose]):
+            bare = purpose == "functions" or record.form.name == "ShareGPT"
+            return parse_tools(record.where, record.name(purpose), record[purpose], wrap=bare)
+    return []
+
+
+def _keywords(record: Record) -> dict[str, Any]:
+    if is_blank(keywords := as_object(record["chat_template_kwargs"])):
+        return {}
+    if not isinstance(keywords, dict):
+        raise record.where.error(f"`{record.name('chat_template_kwargs')}` must be an object.")
+    return as_json(record.where, "chat_template_kwargs", keywords)
+
+
+def _parse_instruction(record: Record) -> Instruction:
+    instruction, output = record.text("instruction"), record.text("output")
+    given = "\n".join(record.text(purpose) for purpose in ("input", "context") if not is_blank(record[purpose]))
+    turns = [] if is_blank(record["system"]) else [{"role": "system", "content": record.text("system")}]
+    for earlier in record.items("history", list[Any] | dict[str, Any] | None):
+        if isinstance(earlier, list) and len(earlier) != 2:
+            raise record.where.error(f"`{record.name('history')}` must hold pairs of an instruction and an output.")
+        turns += _exchange(*earlier) if isinstance(earlier, list) else [earlier]
+    turns += _exchange("\n".join(filter(None, [instruction, given])), output)
+    chat = Chat(record.where, parse_messages(record.where, turns)[0])
+    section = f"### Input:\n{given}\n\n" if given else ""
+    return Instruction(record.where, f"### Instruction:\n{instruction}\n\n{section}### Response:\n", output, chat)
+
+
+def _exchange(question: Any, answer: Any) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+def _parse_tokens(record: Record) -> list[Example]:
+    where = record.where
+
+    def numbers(purpose: str) -> NDArray[np.int64]:
+        return np.array(record.items(purpose, int | bool if "mask" in purpose else int), np.int64)
+
+    def per_token(purpose: str, default: NDArray[np.int64]) -> NDArray[np.int64]:
+        if len(array := numbers(purpose)) not in (0, len(ids)):
+            raise where.error(f"`{record.name(purpose)}` has {len(array):,} items for {len(ids):,} ids.")
+        return array if len(array) else default
+
     try:
-        arrays = {key: np.array(as_list(where, names[key], values[key], int), np.int64) for key in names}
-        ids, labels, mask = arrays["input_ids"], arrays["labels"], arrays["attention_mask"]
-        for key, array in arrays.items():
-            if len(array) not in (0, len(ids)):
-                raise where.error(f"`{names[key]}` has {len(array):,} items for {len(ids):,} ids.")
-        labels = labels if len(labels) else ids
-        if len(mask):
-            ids, labels = ids[mask != 0], labels[mask != 0]
+        ids = numbers("input_ids")
+        ones, labels = np.ones_like(ids), per_token("labels", ids)
+        for mask in LOSS_MASKS if is_blank(record["labels"]) else ():  # as in TRL, labels override the masks
+            labels = np.where(per_token(mask, ones), labels, IGNORED)
+        real = per_token("attention_mask", ones) != 0
+        ids, labels, lengths = ids[real], labels[real], numbers("seq_lengths")
         if ids.min(initial=0) < 0:
-            raise where.error(f"`{names['input_ids']}` holds {ids.min()}, but ids cannot be negative.")
-        return Tokens(where, Example.from_labels(ids, labels))
+            raise where.error(f"`{record.name('input_ids')}` holds {ids.min()}, but ids cannot be negative.")
+        if len(lengths) and (lengths.sum() != len(ids) or lengths.min() < 0):
+            raise where.error(f"`{record.name('seq_lengths')}` must add up to the {len(ids):,} ids.")
+        cuts = np.cumsum(lengths)[:-1]
+        return list(map(Example.from_labels, np.split(ids, cuts), np.split(labels, cuts)))
     except OverflowError:
         raise where.error("holds a number too large to be a token id.") from None
     except ValueError as error:
         raise where.error(f"{error}.") from None
-
-
-def _parse_messages(where: Location, name: str, value: Any) -> tuple[list[Message], bool]:
-    """Convert OpenAI or ShareGPT turns to the messages that chat templates take. Also say if a role was inferred."""
-    turns = [{normalise(k): v for k, v in turn.items() if v is not None} for turn in as_list(where, name, value)]
-    roles = [_role(where, turn) for turn in turns]
-    messages: list[Message] = []
-    for turn, role, following in zip(turns, roles, [*roles[1:], None], strict=False):
-        if not role and not turn.keys() & {"content", "value", "tool_calls", "function_call"}:
-            raise where.error(f"a message needs `role` and `content`, or `from` and `value`, but has {_keys(turn)}.")
-        previous = messages[-1]["role"] if messages else None
-        messages.append(_message(where, turn, role or _infer_role(turn, previous, following)))
-    return messages, None in roles
-
-
-def is_answer(message: Message) -> bool:
-    """Whether the loss is computed on this message."""
-    filled = not is_blank(message["content"]) or "tool_calls" in message
-    return message["role"] == "assistant" and filled and message.get("weight") != 0
-
-
-def _canonical(where: Location, value: Any) -> Any:
-    """Sort keys and drop nulls. Templates print keys in order, and Parquet adds nulls for other rows' keys."""
-    check_depth(where, value)
-    if isinstance(value, dict):
-        return {key: _canonical(where, value[key]) for key in sorted(value) if value[key] is not None}
-    if isinstance(value, list):
-        return [_canonical(where, item) for item in value]
-    return value if isinstance(value, int | float | None) else as_text(where, "a tool's field", value)
-
-
-def _role(where: Location, turn: dict[str, Any]) -> str | None:
-    if is_blank(role := turn.get("role", turn.get("from"))):
-        return None
-    if not isinstance(role, str) or normalise(role) not in ROLES:
-        raise where.error(f"unknown role {role!r:.60}. Valid roles: {', '.join(ROLES)}.")
-    return ROLES[normalise(role)]
-
-
-def _infer_role(turn: dict[str, Any], previous: str | None, following: str | None) -> str:
-    if turn.get("tool_call_id"):
-        return "tool"
-    if turn.get("tool_calls") or turn.get("function_call") or previous in ("user", "tool"):
-        return "assistant"
-    return "system" if previous is None and following == "user" else "user"
-
-
-def _message(where: Location, turn: dict[str, Any], role: str) -> Message:
-    content = turn.get("content", turn.get("value"))
-    calls = as_list(where, "tool_calls", turn.get("tool_calls"))
-    calls += as_list(where, "function_call", [turn.get("function_call")])
-    if content is None and not calls and turn.keys() - {"role", "from", "name", "weight", "tool_call_id"}:
-        raise where.error(f"a message needs `content` or `value`, but has {_keys(turn)}.")
-    message: Message = {"role": role, "content": _content(where, content)}
-    message |= {key: as_text(where, key, turn[key]) for key in ("name", "tool_call_id") if turn.get(key)}
-    if calls:
-        message["tool_calls"] = [_call(where, call) for call in calls]
-    if turn.get("weight") in (0, "0"):
-        message["weight"] = 0
-    return message
-
-
-def _content(where: Location, content: Any) -> str:
-    if not isinstance(content, list):
-        return as_text(where, "content", content)
-    texts = []
-    for part in content:
-        if isinstance(part, dict):
-            if (kind := part.get("type") or "text") not in TEXT_PARTS or part.get("text") is None:
-                raise where.error(f"a content part of type {kind!r} has no text. Valid types: {', '.join(TEXT_PARTS)}.")
-            part = part["text"]
-        texts.append(as_text(where, "content", part))
-    return "".join(texts)
-
-
-def _call(where: Location, call: dict[str, Any]) -> dict[str, Any]:
-    function = call.get("function") or call
-    if not isinstance(function, dict) or not function.get("name"):
-        raise where.error("a tool call needs a `function` with a `name`.")
-    arguments = function.get("arguments") or {}
-    # OpenAI keeps arguments as JSON text, and templates want the object. Text that is not JSON is kept as it is.
-    if isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments)
-    function = {"name": function["name"], "arguments": arguments}
-    return _canonical(where, {"id": call.get("id"), "type": "function", "function": function})
-
-
-def _keys(turn: dict[str, Any]) -> str:
-    return ", ".join(f"`{key}`" for key in turn) or "only nulls"

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.data.files import Location, first_line_with, open_bytes, open_text, read_head
+from sweeper.data.files import SAVE_AS_UTF8, first_line_with, open_seekable, open_text, read_head
 from sweeper.data.sampling import MAX_ROWS
 from sweeper.errors import BadInput
 from sweeper.records import Example
@@ -43,15 +43,14 @@ def read_passages(paths: list[Path]) -> Iterator[Passage]:
 
 
 def _text_pieces(path: Path) -> Iterator[str]:
-    remedy = "Save text as UTF-8. A file of token ids must end in .bin."
+    remedy = f"{SAVE_AS_UTF8} A file of token ids must end in .bin."
     with open_text(path) as file:
         # Without a byte-order mark the encoding is a guess, and a wrong one gives few ASCII characters.
         if file.encoding.endswith(("-le", "-be")) and statistics.fmean(map(str.isascii, read_head(path))) <= 0.5:
             raise BadInput(f"{path} holds zero bytes and no byte-order mark, so it is not plain text. {remedy}")
         while text := file.read(PASSAGE_CHARACTERS) + file.readline(PASSAGE_CHARACTERS):  # ends on a whole word
             if "\0" in text:
-                where = Location(path, first_line_with("\0", file))
-                raise where.error(f"holds a zero byte, so it is not plain text. {remedy}")
+                raise first_line_with("\0", path).error(f"holds a zero byte, so it is not plain text. {remedy}")
             if not text.isspace():
                 yield unicodedata.normalize("NFC", text)
 
@@ -68,7 +67,7 @@ class Shard:
 
 
 def open_shard(path: Path) -> Shard:
-    with open_bytes(path) as file:
+    with open_seekable(path) as file:
         head = file.read(HEADER_BYTES)
         size = file.seek(0, os.SEEK_END)
     magic, version, tokens = struct.unpack_from("<3i", head.ljust(12, b"\0"))
@@ -97,7 +96,7 @@ def shard_windows(shards: list[Shard], length: int, seed: int) -> tuple[list[Exa
     bounds = [0, *accumulate(len(range(0, shard.tokens - 1, length)) for shard in shards)]
     chosen, windows = _choose(bounds[-1], length, seed), {}
     for shard, (first, end) in zip(shards, pairwise(bounds), strict=True):
-        with open_bytes(shard.path) as file:
+        with open_seekable(shard.path) as file:
             for number in sorted(number for number in chosen if first <= number < end):
                 file.seek(shard.offset + (number - first) * length * shard.id_bytes)
                 windows[number] = np.frombuffer(file.read(length * shard.id_bytes), f"<u{shard.id_bytes}")

@@ -1,12 +1,8 @@
-"""Streams the rows of CSV, TSV and Parquet files, and of tables of example lengths."""
+"""Streams the rows of CSV and TSV files, and of tables of example lengths."""
 
 import csv
-import gzip
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,11 +11,8 @@ from sweeper.data import files
 from sweeper.data.files import Location
 from sweeper.data.forms import Forms, normalise
 from sweeper.data.rows import Length
-from sweeper.errors import BadInput, summary
 
 HEADER_LINES = 30  # room for a title and an export's details
-PARQUET_BATCH_ROWS = 128
-PARQUET_BUFFER_BYTES = 1 << 20  # without a buffer, pyarrow loads a whole row group, which can be the whole file
 
 
 class Header(NamedTuple):
@@ -55,11 +48,12 @@ def _header_candidates(path: Path) -> Iterator[Header]:
 
 def read_csv(path: Path, forms: Forms) -> Iterator[tuple[Location, Any]]:
     if not (header := find_header(path, forms)):
+        files.require_no_zero_byte(path)
         if candidates := list(_header_candidates(path)):
             # Report the first line that is not a title. A title has one cell, and a blank line below it.
             lines = {header.line for header in candidates}
             likeliest = min(candidates, key=lambda h: (h.width < 2 and h.line + 1 not in lines, h.line, -h.width))
-            raise forms.mismatch(Location(path, likeliest.line), filter(None, likeliest.names))
+            raise forms.mismatch(Location(path, likeliest.line), list(filter(None, likeliest.names)))
         return
     names = header.names
     forms.check_columns(Location(path, header.line), names)
@@ -92,25 +86,6 @@ def _csv_rows(path: Path, header: Header) -> Iterator[tuple[Location, list[str]]
     except csv.Error as error:
         problem = f"a cell's quotes do not pair up ({error}). Close the quote, and double each quote inside the cell."
         raise where.too_long() if "field limit" in str(error) else where.error(problem) from None
-
-
-def read_parquet(path: Path, forms: Forms) -> Iterator[tuple[Location, Any]]:
-    import pyarrow.parquet  # slow to import, and only Parquet needs it
-
-    with ExitStack() as stack:
-        file = stack.enter_context(files.open_bytes(path))
-        if isinstance(file, gzip.GzipFile):  # Parquet needs random access, which is very slow in gzip
-            shutil.copyfileobj(file, unpacked := stack.enter_context(tempfile.TemporaryFile()))
-            file = unpacked
-        try:
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=PARQUET_BUFFER_BYTES, pre_buffer=False)
-            forms.check_columns(Location(path, 1, "row"), table.schema_arrow.names)
-            used = [name for name in table.schema_arrow.names if normalise(name) in forms.names]
-            batches = table.iter_batches(PARQUET_BATCH_ROWS, columns=used, use_threads=False)
-            for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), start=1):
-                yield Location(path, number, "row"), record
-        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise BadInput(f"The Parquet file {path} is damaged or cut short ({summary(error)}).") from error
 
 
 def read_lengths(path: Path) -> Iterator[Length]:

@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 
 import pyarrow
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
@@ -35,12 +36,15 @@ FORMS = [
     {"instruction": texts, "input": texts | st.none(), "output": answers},
     {"messages": chat("role", "content", "user", "assistant")},
     {"conversations": chat("from", "value", "human", "gpt")},
+    {"instruction": texts, "context": texts, "response": answers, "system": texts},
     {"input_ids": ids},
 ]
 tables = st.one_of(st.lists(st.fixed_dictionaries(form), min_size=1, max_size=5) for form in FORMS)
+KEYS = ["role", "content", "text", "parts", "type", "name", "tool_calls", "function", "toolUse", "toolResult", "tools"]
+OPTIONAL = ["tools", "system", "history", "chat_template_kwargs", "toolConfig", "seq_lengths", "completion_mask"]
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | texts,
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["role", "content", "text"]), inner),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS), inner),
     max_leaves=8,
 )
 
@@ -70,10 +74,11 @@ def saved_files(draw, rows):
     rows = [{rename(name): value for name, value in row.items()} for row in rows]
     for _ in range(draw(st.integers(0, 2))):
         rows.insert(draw(st.integers(0, len(rows))), dict.fromkeys(rows[0]))
-    ending = draw(st.sampled_from(["jsonl", "json", "csv", "tsv", "parquet"]))
-    if ending == "parquet":
-        file = io.BytesIO()
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file, row_group_size=2)
+    ending = draw(st.sampled_from(["jsonl", "json", "csv", "tsv", "parquet", "arrow"]))
+    if ending in ("parquet", "arrow"):
+        write = pyarrow.parquet.write_table if ending == "parquet" else pyarrow.feather.write_feather
+        pieces = {"row_group_size" if ending == "parquet" else "chunksize": 2}
+        write(pyarrow.Table.from_pylist(rows), file := io.BytesIO(), **pieces)
         content = file.getvalue()
     else:
         if ending in ("csv", "tsv"):
@@ -83,7 +88,9 @@ def saved_files(draw, rows):
             text = as_jsonl(rows) if ending == "jsonl" else json.dumps(rows, indent=1, ensure_ascii=False)
             text = text.replace("\n", draw(st.sampled_from(["\n", "\r\n", "\r", "\n\n"])))
         content = text.encode(draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])))
-    return (f"a.{ending}.gz", gzip.compress(content, mtime=0)) if draw(st.booleans()) else (f"a.{ending}", content)
+    packed = {"": content, ".gz": gzip.compress(content, mtime=0), ".zst": pyarrow.compress(content, "zstd", True)}
+    packing = draw(st.sampled_from(list(packed)))
+    return f"a.{ending}{packing}", packed[packing]
 
 
 @settings(max_examples=300)
@@ -107,6 +114,13 @@ def test_a_damaged_file_is_read_or_refused(examples, rows, data):
 def test_any_value_in_any_column_is_read_or_refused(examples, row):
     with suppress(BadInput):
         examples("a.jsonl", as_jsonl([row]).encode())
+
+
+@settings(max_examples=200)
+@given(tables, st.sampled_from(OPTIONAL), values)
+def test_any_value_in_an_optional_column_is_read_or_refused(examples, rows, name, value):
+    with suppress(BadInput):
+        examples("a.jsonl", as_jsonl([rows[0] | {name: value}]).encode())
 
 
 @given(st.sampled_from(["a.txt", "a.bin", "a.csv", "a"]), st.binary(max_size=200))
