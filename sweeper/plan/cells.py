@@ -56,7 +56,7 @@ def make_retiming(cells: list[Cell], study_results: StudyResults, timing: Timing
     runs = sorted((key, result.total_s, result.startup_s) for key, result in zip(cell_ids, results, strict=True))
     identity = files.digest(runs, len(study_results.retimings(cell_ids)))
     job = Cell(f"rematch-{identity[:8]}", ["rematch"], replace(cells[0].choice, name=None, when=None), timing)
-    job.contenders = cell_ids
+    job.contenders, job.ranks = cell_ids, cells[0].ranks
     memories = [result.memory for result in results if result.memory]
     peaks = [memory.allocated_gb for memory in memories]
     # Where it was not measured, a waiting cell holds no more than the smallest peak among them.
@@ -74,7 +74,7 @@ def make_cell(role: Role, choice: Choice, prepared: Prepared, timing: Timing | N
     words = ["as-written"] if choice.is_script else words
     stem = re.sub(r"[^\w.-]+", "_", "-".join(words) if timing else role, flags=re.ASCII)[:64]
     identity = files.digest(prepared.id, choice.setup, timing.extent if timing else role)
-    return Cell(f"{stem}-{identity[:8]}", [role], choice, timing)
+    return Cell(f"{stem}-{identity[:8]}", [role], choice, timing, ranks=prepared.script.ranks if prepared.script else 1)
 
 
 def _plain(role: Role, dtype: Dtype, request: Request, prepared: Prepared) -> Cell:
