@@ -3,6 +3,7 @@
 import argparse
 import sys
 from importlib import import_module
+from itertools import zip_longest
 
 from sweeper import __version__
 from sweeper.commands import Outcome
@@ -29,6 +30,11 @@ Find the fastest training setup that still computes the same step and fits in me
   sweeper -m precision=bf16,fp32 kernels=liger,none
   sweeper model=ORG/NAME data=train.jsonl 'budget=range(4096,16385,4096)' 'checkpointing=glob(*)'
 """
+TUNE_DESCRIPTION = f"""\
+{COMMANDS["tune"][1]}
+With any option of a setup among the overrides it runs that grid, and else it searches."""
+OVERRIDES = "[KEY=VALUE[,VALUE...] ...]"
+INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 VERBOSE = "show every cell, figure and reason"
 EPILOG = """
 Any key that --cfg job shows can be set, such as select.memory_gb=40 or baseline.budget=8k.
@@ -54,82 +60,65 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def execute(arguments: list[str]) -> Outcome | int:
-    if arguments and arguments[0] in ("tune", "run"):
-        return _with_users_command(arguments[0], arguments[1:])
-    if arguments and arguments[0] in COMMANDS:
-        return _command(arguments[0], arguments[1:])
-    return _sweep(arguments)
+    name = arguments[0] if arguments and arguments[0] in COMMANDS else None
+    own, command = arguments[bool(name) :], []
+    if name in ("tune", "run"):  # all that follows the first `--` is the user's command, and is not parsed
+        cut = own.index("--") if "--" in own else len(own)
+        own, command = own[:cut], own[cut + 1 :]
+        if not (command or {"-h", "--help"} & set(own)):
+            raise BadInput(f"Give your training command after --.\nUsage: {parser_of(name).usage}")
+    # argparse would take the override in `--info KEY=VALUE` for a topic.
+    own = [
+        f"{word}=all" if word in ("-i", "--info") and "=" in (after or "") else word
+        for word, after in zip_longest(own, own[1:])
+    ]
+    options = parser_of(name).parse_intermixed_args(own)
+    if name is None or name == "tune":
+        return _sweep(options, command, name)
+    function = getattr(import_module(f"sweeper.commands.{COMMANDS[name][0]}"), name)
+    return function(**vars(options), **({"command": command} if command else {}))
 
 
-def _sweep(arguments: list[str]) -> Outcome | int:
-    parser = argparse.ArgumentParser(
-        "sweeper",
-        usage="sweeper [-m] [options] [KEY=VALUE[,VALUE...] ...]\n       sweeper COMMAND ...",
-        description=DESCRIPTION,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        add_help=False,
-    )
-    parser.add_argument("overrides", nargs="*", help=argparse.SUPPRESS)
-    parser.add_argument("-h", "--help", action="store_true", help="show this message")
-    parser.add_argument("-m", "--multirun", action="store_true", help="as in Hydra; it may be left out")
-    parser.add_argument("--dry-run", action="store_true", help="list the cells, and run none")
-    parser.add_argument("-v", "--verbose", action="store_true", help=VERBOSE)
-    parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder of your own options")
-    parser.add_argument("-c", "--cfg", choices=["job", "hydra", "all"], help="show the config, and run nothing")
-    parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
-    parser.add_argument("--version", action="version", version=__version__)
-    options = parser.parse_intermixed_args(arguments)
+def _sweep(options: argparse.Namespace, command: list[str], name: str | None) -> Outcome | int:
+    """Run a sweep, or answer one of Hydra's flags that only ask about it."""
+    from sweeper.commands import describe
+    from sweeper.plan.presets import ConfigFlags
+
+    flags = ConfigFlags(options.config_dir, options.config_path, options.config_name)
     if options.help:
-        from sweeper.commands.describe import describe_groups
-
-        commands = [f"  {name:<16}{description}" for name, (_, description) in COMMANDS.items()]
-        print(parser.format_help(), "commands:", *commands, describe_groups(options.config_dir), EPILOG, sep="\n")
+        commands = [f"  {each:<16}{description}" for each, (_, description) in COMMANDS.items()]
+        more = [] if name else ["commands:", *commands, describe.describe_groups(flags), EPILOG]
+        print(parser_of(name).format_help(), *more, sep="\n")
         return 0
-    if options.cfg:
-        from sweeper.commands.describe import show_config
+    if options.shell_completion:
+        from sweeper.commands.completion import complete
 
-        return show_config(options.overrides, options.config_dir, options.cfg, options.resolve)
+        return complete(options.overrides, COMMANDS, parser_of)
+    if options.cfg:
+        return describe.show_config(options.overrides, flags, options.cfg, options.package, options.resolve)
+    if options.package or options.resolve:
+        raise BadInput("--package and --resolve need --cfg job.")
+    if options.info:
+        return describe.show_info(options.overrides, flags, options.info)
     from sweeper.commands.sweep import sweep
 
-    return sweep(options.overrides, options.config_dir, options.dry_run, options.verbose)
+    return sweep(options.overrides, flags, options.dry_run, options.verbose, command)
 
 
-def _with_users_command(name: str, arguments: list[str]) -> Outcome | int:
-    """`tune` and `run`. All that follows the first `--` is the user's command, and is not parsed."""
-    cut = arguments.index("--") if "--" in arguments else len(arguments)
-    own, command = arguments[:cut], arguments[cut + 1 :]
-    usage = f"sweeper {name} [options] {'[KEY=VALUE[,VALUE...] ...]' if name == 'tune' else 'DIR'} -- COMMAND..."
-    if not (command or {"-h", "--help"} & set(own)):
-        raise BadInput(f"Give your training command after --.\nUsage: {usage}")
-    parser = argparse.ArgumentParser(f"sweeper {name}", usage, COMMANDS[name][1])
+def parser_of(name: str | None) -> argparse.ArgumentParser:
+    """A command's parser. Its arguments go by keyword to the function of the same name in the command's module."""
+    if name is None:
+        usage = f"sweeper [-m] [options] {OVERRIDES}\n       sweeper COMMAND ..."
+        return _sweep_parser("sweeper", usage, DESCRIPTION)
+    if name == "tune":
+        return _sweep_parser("sweeper tune", f"sweeper tune [options] {OVERRIDES} -- COMMAND...", TUNE_DESCRIPTION)
+    parser = argparse.ArgumentParser(f"sweeper {name}", description=COMMANDS[name][1])
     add = parser.add_argument
     if name == "run":
-        from sweeper.commands.run import run
-
+        parser.usage = "sweeper run [options] DIR -- COMMAND..."
         add("path", metavar="DIR", help="an output folder, or a winner.yaml")
         add("--strict", action="store_true", help="fail, and do not warn, if a part of the winner has to be left out")
-        return run(command=command, **vars(parser.parse_args(own)))
-    from sweeper.commands.sweep import sweep
-
-    add(
-        "overrides",
-        nargs="*",
-        metavar="KEY=VALUE",
-        help="with any option of a setup it runs that grid, and else searches",
-    )
-    add("-m", "--multirun", action="store_true", help="as in Hydra; it may be left out")
-    add("--dry-run", action="store_true", help="start the command and list the cells, but run none")
-    add("-v", "--verbose", action="store_true", help=VERBOSE)
-    add("-cd", "--config-dir", metavar="DIR", help="a folder of your own options")
-    options = parser.parse_intermixed_args(own)
-    return sweep(options.overrides, options.config_dir, options.dry_run, options.verbose, command)
-
-
-def _command(name: str, arguments: list[str]) -> Outcome | int:
-    """Parse a command's arguments, and pass them by keyword to the function of the same name in its module."""
-    module, description = COMMANDS[name]
-    parser = argparse.ArgumentParser(f"sweeper {name}", description=description)
-    add = parser.add_argument
+        return parser
     add("path", metavar="DIR" if name == "compare" else "dir")
     if name in ("report", "resume"):
         add("-v", "--verbose", action="store_true", help=VERBOSE)
@@ -150,9 +139,29 @@ def _command(name: str, arguments: list[str]) -> Outcome | int:
         add("--to", dest="target", required=True, choices=["trainer", "trl", "axolotl", "llamafactory", "flags"])
         add("--workload", dest="workload_id", metavar="ID", help="which workload, if the folder has several")
         add("--flags", dest="flags_file", metavar="FILE", help="for --to flags: a mapping to replace the sweep's own")
-    parse = parser.parse_intermixed_args if name in ("report", "resume", "compare") else parser.parse_args
-    options = vars(parse(arguments))
-    return getattr(import_module(f"sweeper.commands.{module}"), name)(**options)
+    return parser
+
+
+def _sweep_parser(program: str, usage: str, description: str) -> argparse.ArgumentParser:
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(program, usage, description, formatter_class=formatter, add_help=False)
+    add = parser.add_argument
+    add("overrides", nargs="*", help=argparse.SUPPRESS)
+    add("-h", "--help", "--hydra-help", action="store_true", help="show this message")
+    add("--dry-run", action="store_true", help="list the cells, and run none")
+    add("-v", "--verbose", action="store_true", help=VERBOSE)
+    add("--version", action="version", version=__version__)
+    add = parser.add_argument_group("as in Hydra").add_argument
+    add("-m", "--multirun", "-r", "--run", action="store_true", help="either may be left out")
+    add("-cd", "--config-dir", metavar="DIR", help="a folder of your own options")
+    add("-cn", "--config-name", metavar="NAME", help="a primary config of your own, such as a sweep's multirun.yaml")
+    add("-cp", "--config-path", metavar="DIR", help="the folder of that config, and of its options")
+    add("-c", "--cfg", choices=["job", "hydra", "all"], help="show the config, and run nothing")
+    add("-p", "--package", metavar="KEY", help="with --cfg, show only this part")
+    add("--resolve", action="store_true", help="with --cfg, resolve interpolations")
+    add("-i", "--info", nargs="?", const="all", choices=INFO, metavar="TOPIC", help=f"one of: {', '.join(INFO)}")
+    add("-sc", "--shell-completion", action="store_true", help='for tab completion: eval "$(sweeper -sc install=bash)"')
+    return parser
 
 
 def _fail(message: str, status: int) -> int:

@@ -1,12 +1,13 @@
-"""Describe the configuration without running anything: the option groups in --help, and --cfg."""
+"""Describe the configuration without running anything: the option groups in --help, --cfg and --info."""
 
 from sweeper.config import WORKLOAD_KEYS
+from sweeper.errors import BadInput
 from sweeper.options.setup import SETUP_GROUPS
-from sweeper.plan.presets import Presets
+from sweeper.plan.presets import ConfigFlags, Presets
 
 
-def describe_groups(config_dir: str | None) -> str:
-    presets = Presets(config_dir)
+def describe_groups(flags: ConfigFlags) -> str:
+    presets = Presets(flags.config_dir, flags.config_path)
     sections = {
         "the workload, each with its own winner": [group for group in WORKLOAD_KEYS if group in presets.groups],
         "the setups to compare": [*SETUP_GROUPS, *presets.plugins],
@@ -21,17 +22,32 @@ def describe_groups(config_dir: str | None) -> str:
     return "\n".join(lines)
 
 
-def show_config(overrides: list[str], config_dir: str | None, part: str, resolve: bool) -> int:
-    """Print the composed config; for a grid, that of its first point."""
+def show_config(overrides: list[str], flags: ConfigFlags, part: str, package: str | None, resolve: bool) -> int:
+    """Print the composed config, or one package of it; for a grid, that of its first point."""
     from omegaconf import OmegaConf  # OmegaConf and Hydra are too slow to import for --help
 
-    from sweeper.plan import requests
-    from sweeper.plan.composer import composing, explained
+    from sweeper.plan.command_line import reading
+    from sweeper.plan.composer import explained
 
-    with composing(config_dir) as composer:
-        first = requests.for_hydra([words[0] for words in requests.grid(overrides, composer).values()])
-        config = composer.whole(first)
+    with reading(overrides, flags) as line, explained():
+        config, absent = line.composer.whole(line.first_point), object()
         keys = [str(key) for key in config if part == "all" or (key == "hydra") == (part == "hydra")]
-        with explained():
-            print(OmegaConf.to_yaml(OmegaConf.masked_copy(config, keys), resolve=resolve), end="")
+        shown = OmegaConf.masked_copy(config, keys)
+        if package and package != "_global_":
+            if (shown := OmegaConf.select(shown, package, default=absent)) is absent:
+                raise BadInput(f"--cfg {part} has no package '{package}'.")
+            if not OmegaConf.is_config(shown):
+                print(shown)
+                return 0
+            print(f"# @package {package}")
+        print(OmegaConf.to_yaml(shown, resolve=resolve), end="")
+    return 0
+
+
+def show_info(overrides: list[str], flags: ConfigFlags, topic: str) -> int:
+    """Print Hydra's own account of the composition; for a grid, of its first point."""
+    from sweeper.plan.command_line import reading
+
+    with reading(overrides, flags) as line:
+        line.composer.show_info(topic, line.first_point)
     return 0

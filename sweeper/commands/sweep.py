@@ -1,5 +1,6 @@
 """Start a sweep, of a configured workload or of a user's command, or resume one."""
 
+import os
 import shlex
 import signal
 from collections.abc import Collection, Sequence
@@ -20,7 +21,9 @@ from sweeper.launch.slurm import SlurmLauncher
 from sweeper.launch.survey import prepare_commands
 from sweeper.plan import requests
 from sweeper.plan.cells import carry_over, plan_study
-from sweeper.plan.composer import composing, override
+from sweeper.plan.command_line import reading
+from sweeper.plan.composer import override
+from sweeper.plan.presets import ConfigFlags
 from sweeper.plan.tuning import read_tuning
 from sweeper.records import FAILED, UNFINISHED, Folder, Manifest, PrepareRequest, Steps, Study, files
 from sweeper.records.manifest import Rule
@@ -32,16 +35,20 @@ LATEST = Path("outputs", "LATEST")  # a link to the folder of the last `tune`
 
 
 def sweep(
-    overrides: list[str], config_dir: str | None, dry_run: bool, verbose: bool, command: Sequence[str] = ()
+    overrides: list[str], flags: ConfigFlags, dry_run: bool, verbose: bool, command: Sequence[str] = ()
 ) -> Outcome:
-    with composing(config_dir) as composer:
-        asked = read_tuning(overrides, command, composer) if command else requests.read(overrides, composer)
+    with reading(overrides, flags) as line:
+        composer, multirun = line.composer, line.multirun()
+        asked = read_tuning(line.overrides, command, composer) if command else requests.read(line.overrides, composer)
         models = composer.presets.standalone("model")
         order = PrepareRequest(asked.requests, asked.settings, str(Path.cwd()), models, dry_run)
+        if ignored := line.ignored:
+            say(console(stderr=True), f"Warning: a sweep has no use for {', '.join(ignored)}.", "yellow")
+    logs.refuse_secrets(files.to_json(multirun), ())
     if not (dry_run or asked.dated):
         Folder(asked.folder).require_no_foreign_files()
         Folder(asked.folder).require_writable()
-    typed = ["tune", *overrides, "--", *command] if command else overrides
+    typed = ["tune", *line.given, "--", *command] if command else line.given
     manifest, steps = _plan(order, typed, asked.folder, composer.variables_read)
     if dry_run:
         summary.show_plan(manifest.studies, verbose)
@@ -50,7 +57,7 @@ def sweep(
     if command:
         _link_latest(folder)
     with locks.driving(folder):
-        return _run(folder, manifest, steps, retry_failed=False, verbose=verbose)
+        return _run(folder, manifest, steps, retry_failed=False, verbose=verbose, multirun=multirun)
 
 
 def resume(path: str, overrides: list[str], retry_failed: bool, verbose: bool = False) -> Outcome:
@@ -70,6 +77,7 @@ def resume(path: str, overrides: list[str], retry_failed: bool, verbose: bool = 
 def _plan(
     order: PrepareRequest, command: list[str], output: Path, variables_read: Collection[str] = ()
 ) -> tuple[Manifest, dict[str, Steps]]:
+    os.environ.update(order.settings.env)
     sbatch.validate(order.settings)
     exports.validate_flags(order.settings.flags, order.requests[0].baseline.options)
     logs.refuse_secrets(files.to_json([order, command]), variables_read)
@@ -84,12 +92,21 @@ def _plan(
     return manifest, {facts.id: steps for facts, steps in prepared}
 
 
-def _run(folder: Folder, manifest: Manifest, steps: dict[str, Steps], retry_failed: bool, verbose: bool) -> Outcome:
+def _run(
+    folder: Folder,
+    manifest: Manifest,
+    steps: dict[str, Steps],
+    retry_failed: bool,
+    verbose: bool,
+    multirun: object = None,
+) -> Outcome:
     launcher = _launcher(Folder(folder.path.resolve()), manifest)
     if folder.manifest.exists():
         _take_over(folder, manifest)
     folder.withdraw_reports()
     files.write(folder.manifest, manifest)
+    if multirun:
+        files.write(folder.multirun, multirun)
     folder.rule.unlink(missing_ok=True)  # the manifest now holds the last rule
     for workload_id, content in steps.items():
         folder.write_steps(workload_id, content)

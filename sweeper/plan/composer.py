@@ -1,7 +1,8 @@
 """Composing a config with Hydra, validating it against the schema, and putting its errors in the user's terms."""
 
+import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
@@ -11,13 +12,16 @@ import msgspec
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from sweeper.config import Positive, Settings, Workload
+from sweeper.config import LauncherKind, Positive, Settings, Workload
 from sweeper.errors import BadInput, unknown
 from sweeper.options.setup import SETUP_GROUPS, Setup
+from sweeper.plan import submitit_keys
 from sweeper.plan.compositions import Known, composed
 from sweeper.plan.presets import CONF, OFF, Presets
 from sweeper.records import Condition, group_of
@@ -58,7 +62,7 @@ class Composer:
     def __init__(self, presets: Presets, known: Known | None = None) -> None:
         """Hydra takes a fifth of a second each time, so composers with the same presets can share what is `known`."""
         self.presets = presets
-        self._always = [f"hydra.searchpath=[{quote(f'file://{presets.config_dir}')}]"] if presets.config_dir else []
+        self._always = [searchpath(presets.folders)] if presets.folders else []
         self._known = {} if known is None else known
         self.variables_read: set[str] = set()  # from the environment, by the configs composed so far
 
@@ -72,6 +76,15 @@ class Composer:
         with explained():
             return compose("config", [*self._always, *overrides], return_hydra_config=True)
 
+    def show_info(self, topic: str, overrides: list[str]) -> None:
+        """Print what Hydra's --info prints."""
+        hydra = GlobalHydra.instance().hydra
+        assert hydra
+        hydra.show_info(topic, "config", [*self._always, *overrides])
+
+    def note_variables(self, unresolved: str) -> None:
+        self.variables_read.update(re.findall(r"oc\.env\s*:\W*(\w+)", unresolved))
+
     def sweep_dir(self, overrides: list[str]) -> tuple[Path, bool]:
         """The output folder, and whether the clock named it."""
         sweep = self.raw(overrides).hydra.sweep
@@ -84,7 +97,7 @@ class Composer:
         raw = self.raw(overrides)
         with explained():
             job = OmegaConf.masked_copy(raw, [str(key) for key in raw if key != "hydra"])
-            self.variables_read.update(re.findall(r"oc\.env\s*:\W*(\w+)", str(job)))
+            self.note_variables(str(job))
             values: Any = OmegaConf.to_container(job, resolve=True, throw_on_missing=True)
             config = msgspec.convert(msgspec.to_builtins(values), Config)
         refuse_unknown_keys(values, msgspec.to_builtins(config))
@@ -93,15 +106,49 @@ class Composer:
 
 
 @contextmanager
-def composing(config_dir: str | None = None, known: Known | None = None) -> Iterator[Composer]:
-    ConfigStore.instance().store("schema", Config)
-    with initialize_config_dir(str(CONF), version_base="1.3"):
-        yield Composer(Presets(config_dir), known)
+def composing(options: Presets | str | None = None, known: Known | None = None) -> Iterator[Composer]:
+    """A composer with these presets, or with the options in this folder."""
+    with initialised(CONF):
+        ConfigStore.instance().store("schema", Config)
+        yield Composer(options if isinstance(options, Presets) else Presets(options), known)
+
+
+@contextmanager
+def initialised(folder: Path) -> Iterator[None]:
+    with initialize_config_dir(str(folder), job_name="sweeper", version_base="1.3"):
+        submitit_keys.register()  # after Hydra's search for plugins, in which the real launcher registers its own
+        yield
+
+
+def searchpath(folders: Iterable[Path]) -> str:
+    return f"hydra.searchpath={spelt([f'file://{folder}' for folder in folders])}"
+
+
+def parsed_value(override: str) -> Any:
+    with explained():
+        return OverridesParser.create().parse_overrides([override])[0].value()
+
+
+def spelt(value: Any, literal: bool = False) -> str:
+    """A value in Hydra's grammar. With `literal`, a `${` in it starts no interpolation."""
+    if isinstance(value, dict):
+        keys = (re.sub(r"[\\()\[\]{}:=, \t]", r"\\\g<0>", str(key)) for key in value)
+        return (
+            "{"
+            + ",".join(f"{key}:{spelt(each, literal)}" for key, each in zip(keys, value.values(), strict=True))
+            + "}"
+        )
+    if isinstance(value, list):
+        return f"[{','.join(spelt(each, literal) for each in value)}]"
+    if isinstance(value, str):
+        return quote(value.replace("${", "\\${") if literal else value)
+    return "null" if value is None else str(value).lower()
 
 
 def quote(text: str) -> str:
     """Quote text as one value in Hydra's grammar, which takes few characters unquoted."""
-    if re.fullmatch(r"[\w./@+-]+", text, re.ASCII) and not re.fullmatch(r"[\d_.e+-]+|null|true|false", text):
+    other_type = re.fullmatch(r"[\d_.e+-]+|null|true|false|[+-]?(inf|nan)", text, re.IGNORECASE)
+    if re.fullmatch(r"[\w./@+-]+", text, re.ASCII) and not other_type:
         return text
     return "'" + re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text) + "'"
 
@@ -124,6 +171,8 @@ def _explain(error: Exception) -> BadInput:
     if not isinstance(cause, OmegaConfBaseException):
         return BadInput(str(error).split("\nConfig search path")[0].strip())
     key, problem = str(cause.full_key), str(cause).splitlines()[0]
+    if key.startswith("hydra.launcher.") and "BasicLauncherConf" in str(cause):
+        return submitit_keys.needs_plugin(key.removeprefix("hydra.launcher."))
     parent = getattr(cause, "parent_node", None)
     if isinstance(parent, DictConfig) and re.match(r"Key '.*' (is )?not in", problem):
         prefix = key[: key.rfind(".") + 1]
@@ -144,6 +193,7 @@ def refuse_unknown_keys(given: Any, known: Any, prefix: str = "") -> None:
 
 def override(settings: Settings, overrides: list[str], allowed: Collection[str]) -> Settings:
     """Change the settings of a sweep that is already on disk."""
+    overrides = [each for word in overrides for each in _in_our_keys(word, settings)]
     for word in overrides:
         if "=" not in word or group_of(word) not in allowed or word[0] in "+~":
             groups = ", ".join(key + ".*" * is_dataclass(getattr(settings, key)) for key in allowed)
@@ -159,3 +209,16 @@ def override(settings: Settings, overrides: list[str], allowed: Collection[str])
             if isinstance(values[key], dict) and isinstance(change, dict)
         }
         return msgspec.convert(values | changes | nested, Settings)
+
+
+def _in_our_keys(word: str, settings: Settings) -> list[str]:
+    """Spell a group's option, or a key of Hydra's submitit launcher, as keys of the settings."""
+    key, _, value = word.partition("=")
+    if key in ("launcher", "tracker"):
+        return [f"{key}.kind={value}"]
+    if not key.startswith("hydra.launcher."):
+        return [word]
+    target = submitit_keys.LOCAL if settings.launcher.kind is LauncherKind.local else submitit_keys.SLURM
+    node = {"_target_": target, key.removeprefix("hydra.launcher."): parsed_value(word)}
+    submitit_keys.require_mappable(node)
+    return [f"{ours}={json.dumps(each)}" for _, ours, each in submitit_keys.translate(node)]

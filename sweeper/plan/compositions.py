@@ -33,7 +33,7 @@ def composed(overrides: list[str], whole: Compose, presets: Presets, known: Know
 
 
 def _sets_a_value(override: str, presets: Presets) -> bool:
-    match = re.match(r"[+~]*([\w.]+)=", override)
+    match = re.match(r"[+~]*([\w.]+)(=|$)", override)
     if not match or (match[1].startswith("hydra") and match[1] != "hydra.sweep.dir"):
         return False
-    return not any((root / match[1]).is_dir() for root in filter(None, (CONF, presets.config_dir)))
+    return not any((root / match[1]).is_dir() for root in (CONF, *presets.folders))

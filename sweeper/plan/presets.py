@@ -1,5 +1,6 @@
 """The YAML options of each group. Needs no Hydra, so that --help is instant."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
@@ -17,20 +18,35 @@ FREE_VALUES = {"model": ["ORG/NAME", "FOLDER"], "data": ["FILE"], "budget": ["NU
 OFF = "none"  # an option of every plugin's group, which needs no file
 
 
+@dataclass
+class ConfigFlags:
+    """Where the user's own YAML is, by Hydra's three flags."""
+
+    config_dir: str | None = None
+    config_path: str | None = None
+    config_name: str | None = None
+
+
 class Presets:
-    def __init__(self, config_dir: str | None = None) -> None:
-        self.config_dir = Path(config_dir).resolve() if config_dir else None
-        if self.config_dir and not self.config_dir.is_dir():
-            raise BadInput(f"--config-dir {config_dir} is not a folder.")
+    def __init__(self, *config_dirs: str | None) -> None:
+        given = list(filter(None, config_dirs))
+        if missing := next((each for each in given if not Path(each).is_dir()), None):
+            raise BadInput(f"--config-dir {missing} is not a folder.")
+        self.folders = [
+            path for path in dict.fromkeys(Path(each).resolve() for each in given) if path != CONF.resolve()
+        ]
+        files: dict[Path, Path] = {}  # by group and name
         self.groups: dict[str, list[str]] = {}
         plugins = set()
-        for root in filter(None, (CONF, self.config_dir)):
+        for root in (CONF, *self.folders):
             # Shorter numbers first: 2k before 12k.
             for path in sorted(root.glob("*/*.yaml"), key=lambda p: (p.stem[0].isdigit() and len(p.stem), p.stem)):
-                options = self.groups.setdefault(path.parent.name, [])
-                if path.stem in options:
-                    raise BadInput(f"{path} has the name of a built-in option, which would hide it. Rename it.")
-                options.append(path.stem)
+                if (first := files.setdefault(path.relative_to(root), path)) != path:
+                    if first.read_bytes() == path.read_bytes():  # as in a copy of our folder
+                        continue
+                    hider = "a built-in option" if CONF in first.parents else first
+                    raise BadInput(f"{path} has the name of {hider}, which would hide it. Rename it.")
+                self.groups.setdefault(path.parent.name, []).append(path.stem)
                 if not (CONF / path.parent.name).is_dir() and _names_a_class(path):
                     plugins.add(path.parent.name)
         self.plugins = sorted(plugins)  # the user's own groups of a setup

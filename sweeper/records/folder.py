@@ -79,6 +79,7 @@ class Folder:
 
     manifest = _Entry("sweep.json")
     rule = _Entry("rule.json")  # set by `sweeper report`; not in sweep.json, which a running driver rewrites
+    multirun = _Entry("multirun.yaml")  # as Hydra writes it
     report_json = _Entry("report.json")
     report_csv = _Entry("report.csv")
     report_html = _Entry("report.html")

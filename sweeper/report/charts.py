@@ -109,7 +109,8 @@ def loss_curves(workload: WorkloadReport) -> Figure:
         for cell_id, kind in cells.items()
         if (losses := workload.cell(cell_id).losses)
     ]
-    layout = _layout("timed step", "loss") | {"hovermode": "x unified", "height": 320}
+    layout = _layout("timed step", "loss")
+    layout.update(hovermode="x unified", height=320)
     layout["xaxis"]["dtick"] = math.ceil(max(1, *(len(workload.cell(each).losses) for each in cells)) / MOST_STEP_TICKS)
     return {"data": traces, "layout": layout}
 

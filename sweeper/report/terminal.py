@@ -45,7 +45,9 @@ def say(out: Console, content: str, style: str | None = None) -> None:
 
 def wrap(out: Console, content: str, style: str | None = None, indent: int = 0) -> None:
     """Print sentences, broken between words at the console's width."""
-    wrapper = textwrap.TextWrapper(out.width, " " * indent, " " * max(indent, 2), break_on_hyphens=False)
+    wrapper = textwrap.TextWrapper(
+        out.width, " " * indent, " " * max(indent, 2), break_on_hyphens=False, break_long_words=False
+    )
     for paragraph in plain(content).splitlines():
         say(out, wrapper.fill(paragraph), style)
 
