@@ -39,7 +39,7 @@ def original(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sweep, "prepare", prepare_in_process)
         patch.setattr(sweep, "LocalLauncher", lambda folder, *_: InProcess(folder))
-        patch.setattr(sweep, "composing", partial(composing, known={}))
+        patch.setattr("sweeper.plan.command_line.composing", partial(composing, known={}))
         patch.setattr(outputs, "render_page", lambda *_, **__: "")  # spares a write of megabytes per report
         patch.setattr(sweep.signal, "signal", lambda *_: None)
         path = tmp_path_factory.mktemp("original")

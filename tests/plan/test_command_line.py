@@ -38,7 +38,7 @@ def ask(typed="", **flags):
 
 
 def setups(asked):
-    (request,) = asked.requests
+    request = asked.requests[0]
     return request.workload, request.baseline, request.candidates, asked.settings
 
 
