@@ -171,6 +171,7 @@ class Settings:
     memory_cap_gb: Positive | None = None  # makes a GPU act as a smaller one
     flags: dict[str, Flag] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)  # variables for the jobs, as from hydra.job.env_set
+    shard_reference: bool | None = None  # run it and the yardstick under FSDP; null: if one device cannot hold them
     max_cells: Count = 256
     price_per_gpu_hour: Positive | None = None  # in any currency, for the cost of a tuned command's run
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from sweeper.config import Settings
-from sweeper.judge import findings, selection
+from sweeper.judge import findings, scaling, selection
 from sweeper.judge.estimate import estimate
 from sweeper.judge.results import PENDING, StudyResults
 from sweeper.judge.selection import SpeedComparison
@@ -31,6 +31,8 @@ def judge(results: StudyResults, settings: Settings, controls: Sequence[StudyRes
         if row.tokens_per_s and baseline.tokens_per_s and same_devices:
             ratio = speeds.ratio(row, baseline)
             row.speedup, row.speedup_interval = ratio.value, (ratio.low, ratio.high)
+    for cell_id, against in scaling.efficiencies(results, rows.values(), limit_gb).items():
+        rows[cell_id].scaling, rows[cell_id].scaling_against = against
     winner = selection.choose(eligible, baseline, settings.select.min_gain, speeds.ratio)
     findings.blame_options(list(rows.values()))
     findings.compare_repeats(results, rows, speeds)

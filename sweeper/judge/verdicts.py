@@ -33,6 +33,7 @@ def assess(cell: Cell, label: str, results: StudyResults, check: Check) -> CellR
             row.share_of_peak = mfu(speed.flops_per_token * speed.tokens_per_s / row.processes, row.device)
     if memory := result.memory:
         row.peak_memory_gb, row.reserved_memory_gb = memory.allocated_gb, memory.reserved_gb
+        row.rank_peaks_gb = result.rank_peaks_gb
     if result.status == "ok" and cell.is_judged:
         _check(row, cell, results, check)
     return row

@@ -10,6 +10,7 @@ from sweeper.config import Settings, Workload
 from sweeper.errors import BadInput, unknown
 from sweeper.options.plugin import Plugin
 from sweeper.options.setup import SETUP_GROUPS, Setup
+from sweeper.plan import layouts
 from sweeper.plan.composer import Composed, Composer, Config, NamedSetup, Search
 from sweeper.plan.grid import Override, axes
 from sweeper.plan.presets import OFF
@@ -37,6 +38,9 @@ def read(arguments: list[str], composer: Composer) -> Asked:
     found = grid(arguments, composer)
     first = for_hydra([words[0] for words in found.values()])
     config = composer.compose(first).config
+    typed = {key: [word.value for word in words] for key, words in found.items()}
+    if config.search.moves and (more := layouts.on_given_devices(typed)):
+        return read([*arguments, *more], composer)
     if config.command:
         raise BadInput("`command` is no key to set. To tune a command of your own: sweeper tune -- COMMAND")
     named: dict[str | None, NamedSetup] = {**config.setups} or {None: NamedSetup()}  # type: ignore[dict-item]

@@ -64,6 +64,8 @@ class CellReport:
     tokens_per_s: float | None = None
     processes: int = 1  # one GPU each; the speed is their total, and the memory the largest one's
     tokens_per_s_per_gpu: float | None = None
+    scaling: float | None = None  # that, as a share of the same setup's in the smallest layout that fits
+    scaling_against: str | None = None  # that layout's cell
     first_pass_tokens_per_s: float | None = None
     padding: float | None = None
     share_of_peak: float | None = None  # MFU, against the device's dense 16-bit peak
@@ -71,6 +73,7 @@ class CellReport:
     speedup_interval: tuple[float, float] | None = None
     retimed: bool = False  # its speed comes from interleaved re-timing
     peak_memory_gb: float | None = None
+    rank_peaks_gb: list[float] = field(default_factory=list)  # each process's own
     reserved_memory_gb: float | None = None
     losses: list[float] = field(default_factory=list)  # by timed step, over the first passes
     errors: Errors | None = None

@@ -79,6 +79,8 @@ def findings(workload: WorkloadReport) -> Iterator[str]:
         if row.competes and row.verdict == "different" and (row.tokens_per_s or 0) > winning_rate:
             passes = f"it would pass at {' '.join(row.would_pass)}" if row.would_pass else "no tolerance would pass it"
             yield f"Faster but different: {row.label}, at {row.tokens_per_s:,.0f} {workload.unit}/s; {passes}."
+        if row.competes and len(row.rank_peaks_gb) > 1:
+            yield f"Peak GB of each rank: {', '.join(map(gigabytes, row.rank_peaks_gb))} ({row.label})."
         if row.bit_exact is not None:
             exact = "Bit-exact" if row.bit_exact else "NOT bit-exact"
             yield f"{exact} in two processes{_cost_of_determinism(row)}: {row.label}."
@@ -117,6 +119,8 @@ def number_columns(workload: WorkloadReport, check: Check) -> dict[str, Callable
     columns[f"{workload.unit}/s"] = lambda row: number(row.tokens_per_s, ",.0f")
     if any(row.processes > 1 for row in workload.cells):
         columns["per device"] = lambda row: number(row.tokens_per_s_per_gpu, ",.0f")
+    if any(row.scaling for row in workload.cells):
+        columns["scaling"] = lambda row: number(row.scaling, ".0%")
     columns["speed-up"] = lambda row: number(row.speedup, ".2f", "x")
     if any(row.share_of_peak for row in workload.cells):
         columns["MFU"] = lambda row: number(row.share_of_peak, ".0%")
