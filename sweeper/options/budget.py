@@ -6,7 +6,7 @@ from collections.abc import Callable, Sized
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
-from sweeper.config import AdapterKind, Count
+from sweeper.config import Count
 from sweeper.options.base import Change, Context, Depth, Destination, Export, Option, Target
 
 CPU_BUDGET = 512
@@ -69,11 +69,9 @@ def _largest_that_fits(context: Context) -> int:
         return CPU_BUDGET
     if memory_gb is None:
         return GPU_BUDGETS[0]
-    # bf16 weights; or fp32 weights, gradients and two moments, and the copy that autocast makes.
-    weight_bytes = 18 if context.workload.adapter.kind is AdapterKind.full else 2
     # Each layer's input is kept, and one layer's activations are about a hundred times as large.
     token_bytes = 2 * model.hidden * (model.layers + 100)
-    room = (0.9 * memory_gb - LOSS_GB) * 1e9 - weight_bytes * model.parameters
+    room = (0.9 * memory_gb - LOSS_GB - context.setup.parallel.resolve(context).state_gb(context)) * 1e9
     return next((budget for budget in GPU_BUDGETS if budget * token_bytes <= room), GPU_BUDGETS[-1])
 
 
