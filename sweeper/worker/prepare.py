@@ -47,8 +47,8 @@ def prepare_all(order: PrepareRequest, folder: Folder) -> list[Prepared]:
                 continue
             if request.on_cpu and machine.kind is DeviceKind.cpu:
                 workload, found = request.on_cpu, _find(request.on_cpu, order)
-            loaded = _language_model(workload, *found) if found else _own_task(workload, request)
-            prepared.append(_prepare(workload, loaded, machine, order, folder))
+            loaded = _language_model(*found) if found else _own_task(workload, request)
+            prepared.append(_prepare(loaded, machine, order, folder))
             _ask_plugins(request, prepared[-1])
     for name in [] if order.cluster else named:
         user_code.resolve(name)
@@ -57,22 +57,24 @@ def prepare_all(order: PrepareRequest, folder: Folder) -> list[Prepared]:
 
 @dataclass
 class _Loaded:
+    workload: Workload
     facts: ModelFacts
     data: dataset.Dataset
     finish: Callable[[list[Any]], list[Any]] = list  # completes the examples that the steps use
 
 
-def _find(workload: Workload, order: PrepareRequest) -> tuple[dataset.Source, Path | None] | None:
+def _find(workload: Workload, order: PrepareRequest) -> tuple[dataset.Source, Workload, Path | None] | None:
     if workload.command:
         return None
     if workload.own_task:
         user_code.require_package(workload.own_task)
         return None
-    from sweeper.workloads.fetch import fetch
+    from sweeper.workloads.fetch import fetch_workload
 
     if extra := workload.task.keys() - {"_target_"}:
         raise BadInput(f"task.{min(extra)} is a keyword of a task of your own, and task._target_ names none.")
-    return dataset.read(workload.data, workload.seed), fetch(workload.model, order.presets, weights=not order.dry_run)
+    source = dataset.read(workload.data, workload.seed)
+    return source, *fetch_workload(workload, order.presets, weights=not order.dry_run)
 
 
 def _machine(order: PrepareRequest) -> Machine:
@@ -87,12 +89,20 @@ def _machine(order: PrepareRequest) -> Machine:
     return machine
 
 
-def _language_model(workload: Workload, source: dataset.Source, model: Path | None) -> _Loaded:
+def _language_model(source: dataset.Source, workload: Workload, model: Path | None) -> _Loaded:
+    from sweeper.workloads import saved_adapter
     from sweeper.workloads.model import inspect_model, load_tokenizer
 
+    asked, saved = workload.adapter, Path(workload.adapter.path) if workload.adapter.path else None
+    if saved:
+        workload = replace(workload, adapter=saved_adapter.settings_of(saved))
     facts = inspect_model(workload, model)
-    tokenizer = load_tokenizer(workload, model) if source.needs_tokenizer else None
+    tokenizer_folder = saved if saved and saved_adapter.has_tokenizer(saved) else model
+    tokenizer = load_tokenizer(workload, tokenizer_folder) if source.needs_tokenizer else None
     data = dataset.encode(source, workload, tokenizer, facts.vocabulary, facts.context)
+    if saved:
+        facts.stamp = files.digest(facts.stamp, saved_adapter.digest(saved))
+        data.notes.append(saved_adapter.describe(workload, asked))
     switch, lengths = facts.rope_switch, list(map(len, data.shuffled + data.longest))
     if switch and min(lengths) <= switch < max(lengths):
         data.notes.append(
@@ -101,7 +111,7 @@ def _language_model(workload: Workload, source: dataset.Source, model: Path | No
         )
     if model is None:
         data.notes.append("The weights are random, which can hide faults that a pretrained model would show.")
-    return _Loaded(facts, data)
+    return _Loaded(workload, facts, data)
 
 
 def _own_task(workload: Workload, request: Request) -> _Loaded:
@@ -121,11 +131,11 @@ def _own_task(workload: Workload, request: Request) -> _Loaded:
     stamp = files.file_digest(Path(inspect.getfile(kind))) or ""
     facts = ModelFacts(stamp, autograd=task.has_autograd, unit=task.unit)
     preview = [f"{len(items):,} examples of {min(map(len, items)):,} to {max(map(len, items)):,} {task.unit}."]
-    return _Loaded(facts, dataset.Dataset(items, [], [], preview), partial(digested, task))
+    return _Loaded(workload, facts, dataset.Dataset(items, [], [], preview), partial(digested, task))
 
 
-def _prepare(workload: Workload, loaded: _Loaded, machine: Machine, order: PrepareRequest, folder: Folder) -> Prepared:
-    _try_optimizer(workload)
+def _prepare(loaded: _Loaded, machine: Machine, order: PrepareRequest, folder: Folder) -> Prepared:
+    _try_optimizer(workload := loaded.workload)
     data, given = loaded.data, workload.step_tokens
     step_tokens = max(1, given // workload.shrink) if given else STEP_TOKENS[machine.kind]
     timed_steps = order.settings.timing.steps or TIMED_STEPS[machine.kind]

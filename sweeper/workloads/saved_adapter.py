@@ -10,8 +10,9 @@ from peft.mapping import PEFT_TYPE_TO_TUNER_MAPPING
 from peft.tuners.tuners_utils import BaseTuner
 from torch import Tensor
 
-from sweeper.config import Adapter
+from sweeper.config import Adapter, Workload
 from sweeper.errors import BadInput, summary
+from sweeper.records import files
 
 TUNE = "To measure it in your own trainer: sweeper tune -- COMMAND"
 TEXT_TOWER = "language_model."
@@ -26,6 +27,23 @@ def settings_of(folder: Path) -> Adapter:
         return adapter
     targets = sorted({name.rpartition(".")[2] for name in _adapted_modules(_read_weights(folder))})
     return replace(adapter, rank=config.r, alpha=config.lora_alpha, dropout=config.lora_dropout, targets=targets)
+
+
+def describe(workload: Workload, asked: Adapter) -> str:
+    """A note that says what is trained, and which of the user's `adapter` keys the saved settings have replaced."""
+    own = workload.adapter
+    keys = [key for key, value in vars(asked).items() if value not in (getattr(Adapter(), key), getattr(own, key))]
+    replaced = f" They replace {', '.join(f'adapter.{key}' for key in keys)}." if keys else ""
+    return f"The adapter {own.path} is trained on {workload.model.path}, with its own weights and settings.{replaced}"
+
+
+def has_tokenizer(folder: Path) -> bool:
+    """Trainers save the tokenizer beside the adapter, with any tokens or chat template that they added."""
+    return (folder / "tokenizer_config.json").is_file()
+
+
+def digest(folder: Path) -> str:
+    return files.digest([files.file_digest(path) for path in sorted(folder.glob("adapter_*"))])
 
 
 def grow_vocabulary(model: Any, folder: str | None) -> Any:
