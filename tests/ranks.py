@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
+from importlib import import_module
 
 import torch
 from lab import InProcess
@@ -16,35 +17,40 @@ from sweeper.launch.supervisor import finish
 from sweeper.worker import process
 from sweeper.worker.cell import measure
 
-HANG_S = 120
+PRELOADED = ["sweeper.worker.main", "sweeper.worker.cell", "sweeper.workloads.causal_lm", "sweeper.models.fsdp"]
+PRELOADED += ["transformers.models.llama.modeling_llama"]
+START_S = 120
 
 
 @contextmanager
-def started(size, backend="gloo"):
+def started(size, backend="gloo", hang_s=120):
     """Yields a function that calls another on every rank, and returns all their results. All share one device."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["sweeper.worker.main", "sweeper.worker.cell", "sweeper.workloads.causal_lm"])
+    context = multiprocessing.get_context("spawn" if backend == "nccl" else "forkserver")  # CUDA survives no fork
+    multiprocessing.set_forkserver_preload(PRELOADED)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         pools = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in range(size)]
-        joined = [pool.submit(_join, backend, folder, rank, size) for rank, pool in enumerate(pools)]
+        joined = [pool.submit(_join, backend, folder, rank, size, hang_s) for rank, pool in enumerate(pools)]
         for pool in pools:
             for rank in pool._processes.values():
                 stack.callback(rank.kill)
 
         def call(function, *args):
-            futures = [pool.submit(function, *args) for pool in pools]
-            return [future.result(2 * HANG_S) for future in joined + futures][size:]
+            for future in joined:
+                future.result(START_S)
+            return [future.result(2 * hang_s) for future in [pool.submit(function, *args) for pool in pools]]
 
         call.size = size
         yield call
 
 
-def _join(backend, folder, rank, size):
+def _join(backend, folder, rank, size, hang_s):
+    for name in PRELOADED:
+        import_module(name)
     # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
     os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", GLOO_SOCKET_IFNAME="lo")
     if backend == "nccl":
         torch.cuda.set_device(0)
-    store, timeout = f"file://{folder}/store", timedelta(seconds=HANG_S)
+    store, timeout = f"file://{folder}/store", timedelta(seconds=hang_s)
     torch.distributed.init_process_group(backend, store, timeout, world_size=size, rank=rank)
 
 

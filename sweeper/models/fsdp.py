@@ -4,13 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed._composable_state import _module_state_mapping
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
@@ -73,7 +73,7 @@ class ShardedModel:
             if isinstance(self.originals[name], SplitWeight):
                 self._make_whole(name)
         keywords: dict[str, Any] = {
-            "mesh": init_device_mesh(device.type, (dist.get_world_size(),)),
+            "mesh": DeviceMesh.from_group(cast(Any, dist.group.WORLD), device.type),
             "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if policy.offload else OffloadPolicy(),
             "ignored_params": {self.weights[name] for name in self.replicated},
         }

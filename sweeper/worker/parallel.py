@@ -103,7 +103,7 @@ class ShardedTraining(DistributedTraining):
         return {name: weight.grad for name, weight in self.sharded.items() if weight.grad is not None}
 
     def all_weights(self) -> list[Tensor]:
-        return list(map(local, self.fsdp.weights.values()))
+        return list(self.fsdp.weights.values())
 
     def original_weights(self) -> dict[str, Tensor]:
         return self.origins.read(self.sharded)

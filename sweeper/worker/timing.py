@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from sweeper.config import Timing
+from sweeper.kernels.shards import local
 from sweeper.options.compile import graph_count
 from sweeper.records import Job, Result, Speed
 from sweeper.worker.build import build
@@ -157,8 +158,6 @@ def _storages(training: Training) -> list[torch.UntypedStorage]:
     """The storages of the weights and the optimizers' moments. ZeRO keeps those in an inner optimizer."""
     states = (state for each in training.optimizers for state in getattr(each, "optim", each).state.values())
     moments = [value for state in states for value in state.values() if getattr(value, "ndim", 0)]
-    on_device = (
-        each for each in (*training.all_weights(), *moments) if each.device.type == training.applied.device.type
-    )
-    storages = (tensor.untyped_storage() for tensor in on_device)
+    held = map(local, (*training.all_weights(), *moments))
+    storages = (tensor.untyped_storage() for tensor in held if tensor.device.type == training.applied.device.type)
     return list({storage.data_ptr(): storage for storage in storages}.values())
