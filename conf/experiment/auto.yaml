@@ -8,15 +8,20 @@ search:
   moves:
     - - batching=packed
       - batching=packed attention=sdpa  # cards before Ampere have no flash attention
-    - - fusion=all
-      - fusion=all fusion.loss=false  # fp16, or a patch with a loss of its own
-      - fusion=all fusion.optimizer=false  # an optimizer with no fused form
+    - - fusion=triton
+      - fusion=all  # on a CPU, or where our kernels do not fit the model
+      - fusion=triton fusion.loss=false  # fp16, or a patch with a loss of its own
+      - fusion=all fusion.loss=false
+      - fusion=triton fusion.optimizer=false  # an optimizer with no fused form
+      - fusion=all fusion.optimizer=false
       - fusion=optimizer  # a task of the user's own
     - [memory]
+    # On a GPU, a profile of the leader orders the moves from here on, and skips those that have nothing to gain.
+    - [graphs=cuda, graphs=cuda attention=flash]
     - [kernels=liger-all, kernels=liger]
     - [memory]
     - [attention=cudnn]
     - [plugins]  # each option of the user's own groups
-    - [compile=layers kernels=none]
+    - [compile=layers kernels=none, compile=layers kernels=none fusion=all]
     - [memory]
   budgets: [1k, 2k, 4k, 8k, 12k, 16k, 32k, 48k]

@@ -10,7 +10,8 @@ from sweeper.config import Settings
 from sweeper.errors import Unsupported
 from sweeper.judge.results import StudyResults
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
-from sweeper.plan import fitting
+from sweeper.options.setup import Setup
+from sweeper.plan import bounds, fitting
 from sweeper.plan.cells import make_cell
 from sweeper.records import Cell, Choice, Move, SearchSpace, WorkloadReport, files
 
@@ -39,7 +40,8 @@ class _Search:
         self.results, self.space, self.timing = results, space, settings.timing
         self.prepared, self.limit_gb = results.study.prepared, report.memory_limit_gb
         self.rows = {row.id: row for row in report.cells}
-        self.known = {files.digest(cell.choice.setup): cell for cell in results.study.cells if cell.competes}
+        competing = [cell for cell in results.study.cells if cell.competes]
+        self.known = {self._execution(cell.choice.setup): cell for cell in reversed(competing)}
         self.seen: list[Cell] = []
         # Options given on the command line are where the search starts. Choices are kept as they were composed,
         # since what a setup leaves open, such as its attention, can change with a move.
@@ -54,10 +56,13 @@ class _Search:
         for budget in [] if keeps_its_batches else reversed(self.space.budgets):  # what does not fit is first made to
             if self._too_large(self.leader) and self._tokens(budget) < self.leader.choice.setup.budget_tokens:
                 self._try([self.choice.moved(budget)], even_if_slower=True)
-        for move in self.space.moves:
-            if move == "memory":
+        moves = list(self.space.moves)
+        while moves:
+            speed = self.results.result(self.leader).speed
+            shares = speed.shares if speed else {}
+            if (move := moves.pop(bounds.next_move(moves, shares))) == "memory":
                 self._spend_memory()
-            else:
+            elif bounds.can_gain(move, shares):
                 self._move(move)
 
     def _move(self, forms: list[Move]) -> None:
@@ -119,7 +124,15 @@ class _Search:
 
     def _cell(self, choice: Choice) -> Cell:
         choice = replace(choice, name=None, when=None).resolved(self.prepared)
-        return self.known.get(files.digest(choice.setup)) or make_cell("candidate", choice, self.prepared, self.timing)
+        known = self.known.get(self._execution(choice.setup))
+        return known or make_cell("candidate", choice, self.prepared, self.timing)
+
+    def _execution(self, setup: Setup) -> str:
+        """The same for setups that would run this workload's steps alike, which are therefore one cell."""
+        if self.prepared.script:  # its steps are counted in examples, so their tokens have no such limit
+            return files.digest(setup)
+        sizes = fitting.largest_step(self.prepared), self.prepared.lengths.longest
+        return files.digest({group: option.as_run(setup, *sizes) for group, option in setup.options.items()})
 
     def _can_run(self, cell: Cell) -> bool:
         try:

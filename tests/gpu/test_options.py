@@ -24,6 +24,9 @@ CASES = {
     "selective": (["checkpointing=selective", "attention=flash"], "torch", "calls were recomputed", 0.03),
     "fp8": (["precision=fp8"], "torchao", "14 linear layers compute in fp8", 0.3),
     "liger": (["kernels=liger-all", "batching=packed", "fusion=all"], "liger_kernel", "2 swiglu, 1 rope", 0.03),
+    "triton": (["fusion=triton", "batching=packed"], "triton", "Triton kernels for", 0.03),
+    "triton on liger": (["fusion=triton", "batching=packed", "kernels=liger-all"], "liger_kernel", "calls of", 0.03),
+    "graphs": (["graphs=cuda", "batching=packed", "fusion=all"], "torch", "replays of CUDA graphs", 0.03),
 }
 
 

@@ -8,10 +8,11 @@ from itertools import product
 import pytest
 from lab import Lab, row
 
-from sweeper.config import DeviceKind, Machine, Select
+from sweeper.config import DeviceKind, Lengths, Machine, Select
 from sweeper.judge.results import StudyResults
 from sweeper.judge.study import judge
 from sweeper.options.attention import Backend
+from sweeper.options.base import Bound
 from sweeper.options.budget import Budget
 from sweeper.options.checkpointing import CheckpointMode
 from sweeper.options.fusion import LoraPath
@@ -23,6 +24,10 @@ from sweeper.records.results import Distances, Fingerprints, Memory, Result, Spe
 
 CARD = Machine(DeviceKind.cuda, "a card", 80)
 SIZES = [1024, 2048, 4096, 8192, 12288, 16384, 32768]
+
+
+def never(setup):
+    return False
 
 
 class World:
@@ -48,7 +53,11 @@ class World:
         layers = "compiled" if setup.compiled else "liger" if setup.kernels.liger else None
         kept = 0 if setup.checkpointing.mode is CheckpointMode.full else setup.threshold_tokens
         cudnn = setup.attention.backend is Backend.cudnn
-        return self.cost(setup.packed, setup.fusion.of_loss_or_lora, layers, cudnn, setup.budget_tokens, kept)
+        seconds, gb = self.cost(setup.packed, setup.fusion.of_loss_or_lora, layers, cudnn, setup.budget_tokens, kept)
+        return seconds * (1.05 if setup.graphs.active else 1), gb  # graphs fill their rows up
+
+    def shares(self, setup):
+        return {}
 
     def best(self, limit_gb):
         grid = product((0, 1), (0, 1), (None, "liger", "compiled"), (0, 1), SIZES)
@@ -77,9 +86,41 @@ class World:
             evidence.distances[cell.id] = Distances([], 0, 0, [], ["w"], [1], [1], [1], [error], [])
             if cell.timing:
                 self.timed.append(setup)
-                result.speed = Speed([1000], [seconds], [[noisy()], [noisy()]], 0)
+                result.speed = Speed([1000], [seconds], [[noisy()], [noisy()]], 0, shares=self.shares(setup))
                 result.memory = Memory(gb, gb, resting_gb=self.resting_gb)
         evidence.by_cell[cell.id] = result
+
+
+class Profiled(World):
+    """A step is its kernels or the host's launches, whichever take longer, and its cells have a profile."""
+
+    def __init__(self, launches_s, triton_fits=True):
+        super().__init__(0)
+        self.launches_s, self.triton_fits, self.gb_per_token = launches_s, triton_fits, 1e-3
+
+    def parts(self, setup):
+        fused = setup.fusion.triton and self.triton_fits
+        memory = 0.1 if fused else 0.15 if setup.kernels.liger else 0.5 if setup.fusion.active else 0.7
+        matmuls = (0.9 if setup.attention.backend is Backend.cudnn else 1) * (1 if setup.packed else 1.2)
+        scale = 1.3 if setup.checkpointing.mode is CheckpointMode.full else 1
+        host = 0 if setup.graphs.active else self.launches_s * (0.5 + memory) * (1 if setup.packed else 1.2)
+        times = max(0, host - memory - matmuls), memory, matmuls
+        return dict(zip(Bound, (scale * seconds for seconds in times), strict=True))
+
+    def of(self, setup):
+        return sum(self.parts(setup).values()), super().of(setup)[1]
+
+    def shares(self, setup):
+        return {bound: seconds / self.of(setup)[0] for bound, seconds in self.parts(setup).items()}
+
+    def tried(self):
+        """Which of the moves that a profile can rule out were timed, in their order."""
+        found = []
+        for setup in self.timed:
+            moves = {"graphs": setup.graphs.active, "cudnn": setup.attention.backend is Backend.cudnn}
+            moves |= {"liger": setup.kernels.liger, "compile": setup.compiled}
+            found += [name for name, on in moves.items() if on and name not in found]
+        return found
 
 
 @pytest.fixture(scope="module")
@@ -87,11 +128,12 @@ def search(tmp_path_factory):
     lab = Lab(tmp_path_factory.mktemp("search"))
     plan = cache(partial(lab.plan, "+experiment=auto", "timing.rematch_seconds=60"))
 
-    def run(world, limit_gb, *overrides, minutes=None, faulty=lambda setup: False, refused=lambda setup: False):
+    def run(world, limit_gb, *overrides, minutes=None, faulty=never, refused=never, step=32768, longest=9654):
         planned = plan(*overrides)
         model = replace(planned.prepared.model, hidden=2560, layers=36)
-        workload = replace(planned.prepared.workload, step_tokens=32768)
-        prepared = replace(planned.prepared, machine=CARD, model=model, workload=workload)
+        workload = replace(planned.prepared.workload, step_tokens=step)
+        lengths = Lengths(200, longest)
+        prepared = replace(planned.prepared, machine=CARD, model=model, workload=workload, lengths=lengths)
         settings = replace(lab.manifest.settings, select=Select(limit_gb))
         request = replace(planned.request, search=replace(planned.request.search, minutes=minutes))
         evidence = StudyResults(plan_study(request, prepared, settings), {}, {})
@@ -202,8 +244,39 @@ def test_a_move_that_is_only_slow_is_not_tried_in_its_lesser_forms(search, kind_
     kind_world.liger = kind_world.fused = 1.2
     report, _ = search(kind_world, 72)
     tried = {override for cell in report.cells for override in cell.overrides}
-    assert {"kernels=liger-all", "fusion=all"} <= tried
-    assert not tried & {"kernels=liger", "fusion.loss=false", "fusion=optimizer"}
+    assert {"kernels=liger-all", "fusion=triton"} <= tried
+    assert not tried & {"kernels=liger", "fusion=all", "fusion.loss=false", "fusion=optimizer"}
+
+
+def test_a_step_of_matmuls_gets_no_move_against_launches_or_memory(search):
+    _, winner = search(world := Profiled(launches_s=0), 72)
+    assert world.tried() == ["cudnn"]
+    assert (winner.fusion.triton, winner.attention.backend) == (True, Backend.cudnn)
+
+
+def test_a_step_that_waits_for_the_host_gets_graphs_first(search):
+    _, winner = search(world := Profiled(launches_s=10), 72)
+    assert (world.tried(), winner.graphs.active) == (["graphs"], True)
+
+
+def test_layers_that_our_kernels_leave_unfused_get_ligers(search):
+    _, winner = search(world := Profiled(launches_s=0, triton_fits=False), 72)
+    assert (world.tried(), bool(winner.kernels.liger)) == (["cudnn", "liger"], True)
+
+
+def test_setups_that_run_alike_are_one_cell(search, kind_world):
+    kind_world.gb_per_token = 1e-4
+    start = "batching=packed", "checkpointing=none", "budget=8k"
+    _, winner = search(kind_world, 72, *start, step=2000, longest=380)
+    packed = [setup for setup in kind_world.timed if setup.packed]
+    assert {(setup.budget_tokens, setup.checkpointing.name, setup.attention.name) for setup in packed} == {
+        (8192, "none", "flash")
+    }
+    assert winner.kernels.liger
+
+
+def test_its_budget_holds_a_step_that_ends_past_step_tokens(search, kind_world):
+    assert search(kind_world, 72, step=2000, longest=380)[1].budget_tokens == 4096
 
 
 def test_the_time_limit_stops_it_with_a_checked_winner(search):

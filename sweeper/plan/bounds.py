@@ -1,0 +1,33 @@
+"""Choosing the search's next move from what bounds the leader's step."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sweeper.options.base import Bound
+
+# The share of a step below which relieving a bound gains under 3%. Graphs fill their rows up by 5% on average, and
+# kernels that take so little time have been fused already.
+LEAST_SHARE = {Bound.launches: 0.08, Bound.memory: 0.15, Bound.matmuls: 0.0}
+
+
+def next_move(moves: Sequence[Any], shares: Mapping[Bound, float]) -> int:
+    """The index of the move to make. Those that relieve a bound give way to one that relieves the largest."""
+    if not (shares and _relieved(moves[0])):
+        return 0
+    largest = max(shares, key=shares.__getitem__)
+    return next((index for index, move in enumerate(moves) if largest in _relieved(move)), 0)
+
+
+def can_gain(move: Any, shares: Mapping[Bound, float]) -> bool:
+    """Without a profile, or for a move that names no bound, only a measurement can tell."""
+    if not (shares and (bounds := _relieved(move))):
+        return True
+    return any(shares[bound] >= LEAST_SHARE[bound] for bound in bounds)
+
+
+def _relieved(move: Any) -> tuple[Bound, ...]:
+    """By the first option of a move's first form. The user's own code may do anything."""
+    if move == "memory" or (setup := move[0].choice.setup).user_code:
+        return ()
+    option = setup.options.get(move[0].groups[0])
+    return option.relieves if option else ()
