@@ -11,7 +11,7 @@ from sweeper.errors import Unsupported
 from sweeper.judge.results import StudyResults
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.options.setup import Setup
-from sweeper.plan import bounds, fitting
+from sweeper.plan import bounds, fitting, layouts
 from sweeper.plan.cells import make_cell
 from sweeper.records import Cell, Choice, Move, SearchSpace, WorkloadReport, files
 
@@ -53,9 +53,11 @@ class _Search:
 
     def run(self) -> None:
         keeps_its_batches = self.prepared.script and self.prepared.script.own_step
+        self._shard_until_it_fits(offload=False)
         for budget in [] if keeps_its_batches else reversed(self.space.budgets):  # what does not fit is first made to
             if self._too_large(self.leader) and self._tokens(budget) < self.leader.choice.setup.budget_tokens:
                 self._try([self.choice.moved(budget)], even_if_slower=True)
+        self._shard_until_it_fits(offload=True)
         moves = list(self.space.moves)
         while moves:
             speed = self.results.result(self.leader).speed
@@ -64,6 +66,13 @@ class _Search:
                 self._spend_memory()
             elif bounds.can_gain(move, shares):
                 self._move(move)
+        for layout in layouts.moves(self.choice, self.prepared, self.limit_gb):
+            self._move(layout)
+
+    def _shard_until_it_fits(self, offload: bool) -> None:
+        for layout in layouts.leaner(self.choice, self.prepared, self.limit_gb, offload):
+            if self._too_large(self.leader):
+                self._try([self.choice.with_option("parallel", layout)], even_if_slower=True)
 
     def _move(self, forms: list[Move]) -> None:
         """Try a move. One that gains nothing but frees memory is judged once that memory has been spent."""
