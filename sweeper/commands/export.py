@@ -32,6 +32,9 @@ def export(path: str, target: str, workload_id: str | None, flags_file: str | No
     if target == "flags":
         exports.validate_flags(mapping := _mapping(flags_file, settings.flags), row.options)
         print(exports.as_flags(mapping, winner.setup, winner.overrides))
+        if lost := exports.unmapped(mapping, winner.setup, winner.overrides):
+            say(err, "No flag carries these parts of the winner, so your script decides them:", "yellow")
+            say(err, "\n".join(f"  {part}" for part in lost))
         return 0
     if winner.workload.own_task:
         raise BadInput(f"The winner trains {winner.workload.own_task}, which {target} cannot. Try --to flags.")
@@ -43,7 +46,8 @@ def export(path: str, target: str, workload_id: str | None, flags_file: str | No
     if nearest.gaps:
         say(err, f"These are the nearest settings of {target}. Their speed and memory were not measured.", "yellow")
         for group, gap in nearest.gaps.items():
-            say(err, f"  {group}={row.options[group]}: {gap}{_cost(group, row.options[group], workload)}")
+            option = row.options.get(group, "true")  # `deterministic` is a switch
+            say(err, f"  {group}={option}: {gap}{_cost(group, option, workload)}")
         if winner.script:
             run = shlex.join(["sweeper", "run", str(winner_folder), "--", *winner.workload.command])
             say(err, f"To apply the whole winner: {run}")

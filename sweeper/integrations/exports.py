@@ -1,5 +1,6 @@
 """The winner as another trainer's settings, where each option supplies its part, or as flags of the user's script."""
 
+import json
 import shlex
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -9,7 +10,8 @@ from sweeper.config import Adapter, DeviceKind, Flag, Lengths
 from sweeper.errors import unknown
 from sweeper.options.base import Destination, Export
 from sweeper.options.batching import Batching, Layout
-from sweeper.options.setup import SETUP_KEYS, Setup
+from sweeper.options.plugin import Plugin
+from sweeper.options.setup import SETUP_GROUPS, SETUP_KEYS, Setup
 from sweeper.records import Winner, files, group_of
 
 
@@ -25,7 +27,7 @@ def export(winner: Winner, trainer: str) -> Exported:
     exported = Exported({}, {}, [])
     loading: dict[str, Any] = {}
     for group, option in winner.setup.options.items():
-        part = option.export(to)
+        part = option.full_export(to)
         if winner.script and group in ("batching", "budget"):  # their settings would change a script's steps
             in_use = group not in winner.left_out and (group == "budget" or winner.setup.packed)
             part = Export(gap="The script keeps its own batches, as they are." if in_use else None)
@@ -33,6 +35,9 @@ def export(winner: Winner, trainer: str) -> Exported:
         exported.gaps |= {group: part.gap} if part.gap else {}
         exported.remarks += part.remarks
         loading |= part.loading
+    exported.remarks += [f"{group} did not run in the tuned command: {why}" for group, why in winner.left_out.items()]
+    if saved := winner.workload.adapter.path:
+        exported.remarks.append(f"Load the adapter {saved} onto {winner.workload.model.path}, as trainable.")
     if trainer in ("trainer", "trl"):
         exported.settings["use_cpu"] = winner.device_kind is DeviceKind.cpu
     if trainer == "trl":
@@ -72,6 +77,25 @@ def as_flags(mapping: dict[str, Flag], setup: Setup, overrides: list[str]) -> st
             words.append(name if name.startswith("-") else f"--{name}")
             words += [] if isinstance(value, bool | list) else [str(value)]
     return shlex.join(words)
+
+
+def unmapped(mapping: dict[str, Flag], setup: Setup, overrides: list[str]) -> list[str]:
+    """The parts of a setup that no flag stands for, as overrides."""
+    parts = files.flatten({"knobs": setup.knobs}) if setup.knobs else {}
+    for group, option in setup.options.items():
+        if isinstance(option, Plugin):
+            parts |= files.flatten({group: {key: each for key, each in option.values.items() if key != "_target_"}})
+            parts[group] = next(word.partition("=")[2] for word in overrides if word.startswith(f"{group}="))
+        elif option.active:
+            named = {option.named_by: getattr(option, option.named_by)} if option.named_by else {}
+            parts |= files.flatten({group: named | option.changed}) if group in SETUP_GROUPS else {group: True}
+
+    holding = [flag for flag in mapping.values() if _holds(flag.when, overrides)]
+    mapped = {flag.key for flag in holding} | {flag.when.partition("=")[0] for flag in holding if flag.when}
+    typed = {word.lstrip("+").partition("=")[0] for word in overrides}
+    # A condition on a group's option stands for all that the option sets, but not for keys that were set besides.
+    lost = (key for key in parts if key not in mapped and (key in typed or group_of(key) not in mapped))
+    return [f"{key}={json.dumps(parts[key], ensure_ascii=False)}".replace('"', "") for key in lost]
 
 
 def _holds(condition: str | None, overrides: list[str]) -> bool:

@@ -34,13 +34,17 @@ IN_TRANSFORMERS: Names = {
     Backend.flash2: "flash_attention_2",
     Backend.flash3: "flash_attention_3",
 }
-IN_AXOLOTL: Names = IN_TRANSFORMERS | {Backend.flash: "flash_attention_torch"}
-IN_LLAMAFACTORY: Names = {Backend.sdpa: "sdpa", Backend.eager: "disabled", Backend.flash2: "fa2", Backend.flash3: "fa3"}
+IN_LLAMAFACTORY: Names = {
+    Backend.sdpa: "sdpa",
+    Backend.eager: "disabled",
+    Backend.flash2: "fa2",
+}  # fa3 runs only gpt-oss
 
 
 @dataclass
 class Attention(Option):
     named_by = "backend"
+    export_covers = ("backend",)
     relieves = (Bound.matmuls,)
 
     backend: Backend | None = None
@@ -75,12 +79,15 @@ class Attention(Option):
             raise Unsupported(f"{backend} attention has no fp32 form")
 
     def export(self, to: Destination) -> Export:
-        names = {"axolotl": IN_AXOLOTL, "llamafactory": IN_LLAMAFACTORY}.get(to.trainer, IN_TRANSFORMERS)
-        name = names.get(self.backend) or names.get(Backend.flash if self.backend is Backend.cudnn else None, "sdpa")
+        names = IN_LLAMAFACTORY if to.trainer == "llamafactory" else IN_TRANSFORMERS
+        # axolotl packs only with a flash-attn package. It refuses torch's own flash attention, which it has a name for.
+        needs_package = to.trainer == "axolotl" and to.setup.packed
+        name = names.get(self.backend, IN_TRANSFORMERS[Backend.flash2] if needs_package else "sdpa")
         key = {"axolotl": "attn_implementation", "llamafactory": "flash_attn"}.get(to.trainer)
         export = Export({key: name} if key else {}, loading={"attn_implementation": name})
         if self.backend not in names:
-            export.gap = f"It has no {self.backend} attention by that name, so {name} is written."
+            export.gap = f"It cannot run {self.backend} attention, so {name} is written."
+            export.gap += " That needs the flash-attn package." * needs_package
         if to.trainer == "trl" and to.setup.packed and name in ("sdpa", "eager"):
             export.remarks.append(f"With {name}, padding_free attends under a mask of tokens x tokens, which is slow.")
         return export

@@ -1,7 +1,7 @@
 """The interface of an option group."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields, replace
 from enum import StrEnum
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -89,10 +89,16 @@ class Export:
     loading: dict[str, Any] = field(default_factory=dict)  # keywords of from_pretrained
 
 
+def sentences(*texts: object) -> str | None:
+    """Join those of the texts that apply into one gap."""
+    return " ".join(text for text in texts if text and isinstance(text, str)) or None
+
+
 class Option:
     """An option group. Subclass it as a dataclass whose fields are the group's config keys, and write `install`."""
 
     named_by: ClassVar[str | None] = None  # the field whose value is also the name of a YAML option
+    export_covers: ClassVar[tuple[str, ...] | None] = None  # the fields that `export` writes or names; None: as a whole
     relieves: ClassVar[tuple[Bound, ...]] = ()  # if it can gain nothing elsewhere; the search then looks at a profile
 
     @property
@@ -102,6 +108,14 @@ class Option:
     @property
     def config(self) -> dict[str, Any]:
         return vars(self)
+
+    @property
+    def changed(self) -> dict[str, Any]:
+        """The fields that are not at their defaults. One that is null by default counts only when it is on."""
+        own: Any = self
+        defaults = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(own)}
+        differing = {key: getattr(self, key) for key, default in defaults.items() if getattr(self, key) != default}
+        return {key: value for key, value in differing.items() if value or defaults[key] is not None}
 
     @property
     def active(self) -> bool:
@@ -142,6 +156,14 @@ class Option:
 
     def export(self, to: Destination) -> Export:
         return Export(gap="It has no such setting." if self.active else None)
+
+    def full_export(self, to: Destination) -> Export:
+        """`export`, with a gap for whatever it passes over. So a new option or field is never lost without a word."""
+        export = self.export(to)
+        if self.export_covers is None:
+            return export if export.settings or export.loading or export.gap else Option.export(self, to)
+        lost = [f"{key}={value}" for key, value in self.changed.items() if key not in self.export_covers]
+        return replace(export, gap=sentences(export.gap, lost and f"It has no setting for {', '.join(lost)}."))
 
     def before_import(self) -> None:
         """In a cell's process, do what would be too late once torch and transformers are imported."""

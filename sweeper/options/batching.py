@@ -25,6 +25,7 @@ class FixedBatch(NamedTuple):
 @dataclass
 class Batching(Option):
     named_by = "layout"
+    export_covers = ("layout", "size")
     depth = Depth.step
 
     layout: Layout = Layout.padded
@@ -94,18 +95,24 @@ class Batching(Option):
         (size, accumulation, _), packed = self.nearest_batch(to), self._stays_packed(to)
         size_key = "micro_batch_size" if to.trainer == "axolotl" else "per_device_train_batch_size"
         export = Export({size_key: size, "gradient_accumulation_steps": accumulation})
-        # Their `packing` would change which examples make a step. TRL's default max_length cuts at 1,024.
+        # Their `packing` would change which examples make a step. Their default lengths are 512 to 2,048 tokens.
+        longest = to.lengths.longest
         others: dict[str, dict[str, Any]] = {
-            "trl": {"padding_free": packed, "packing": False, "max_length": None if packed else to.lengths.longest},
-            "axolotl": {"batch_flattening": packed, "sample_packing": False, "pad_to_sequence_len": False},
-            "llamafactory": {"packing": False, "neat_packing": False},
+            "trl": {"padding_free": packed, "packing": False, "max_length": None if packed else longest},
+            "axolotl": {"batch_flattening": packed, "sample_packing": False, "pad_to_sequence_len": False}
+            | {"sequence_len": longest, "excess_length_strategy": "truncate"},
+            "llamafactory": {"packing": False, "neat_packing": False, "cutoff_len": longest},
         }
         export.settings |= others.get(to.trainer, {})
+        grouped = size > 1 and not packed
         if to.trainer in ("trainer", "trl"):
-            grouped = size > 1 and not packed
             export.settings["train_sampling_strategy"] = "group_by_length" if grouped else "random"
             remark = "group_by_length keeps padding low, as the sweep did, but changes what makes up a step."
-            export.remarks += [remark] * grouped
+        else:
+            remark = "The sweep batched examples of like length together. Random batches hold more padding."
+        export.remarks += [remark] * grouped
+        if to.trainer == "trainer" or (to.trainer == "trl" and packed):
+            export.remarks.append(f"Truncate your examples to {longest:,} tokens, the longest that was measured.")
         if self.layout is Layout.packed and not packed:
             export.gap = "It cannot pack a step's own examples, so batches are padded."
         return export

@@ -20,6 +20,7 @@ MAX_OVERHEAD = 512  # the assumed cost of one more micro-batch, in tokens
 @dataclass
 class Budget(Option):
     named_by = "tokens"
+    export_covers = ("tokens",)
     depth = Depth.step
 
     tokens: Count | None = None  # padding included

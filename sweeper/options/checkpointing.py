@@ -23,6 +23,7 @@ CheckpointMode = StrEnum("CheckpointMode", "full none above partial selective")
 @dataclass
 class Checkpointing(Option):
     named_by = "mode"
+    export_covers = ("mode", "threshold")
 
     mode: CheckpointMode = CheckpointMode.full
     threshold: Count | None = None  # tokens in a micro-batch; null: the budget
@@ -61,10 +62,14 @@ class Checkpointing(Option):
         if self.mode is CheckpointMode.selective and ("rope" in setup.kernels.liger or setup.attention.name == "cudnn"):
             raise Unsupported("Liger's RoPE and cuDNN attention overwrite what selective checkpointing would keep")
 
-    def export(self, to: Destination) -> Export:
-        on = self.mode is not CheckpointMode.none
+    def is_on_in(self, to: Destination) -> bool:
+        """Whether a trainer that checkpoints all or nothing has to checkpoint."""
         if self.depends_on_size:  # on if the largest batch would have been checkpointed at all, or it may not fit
-            on = to.setup.batching.nearest_batch(to).most_tokens > to.setup.threshold_tokens
+            return to.setup.batching.nearest_batch(to).most_tokens > to.setup.threshold_tokens
+        return self.mode is not CheckpointMode.none
+
+    def export(self, to: Destination) -> Export:
+        on = self.is_on_in(to)
         inverted = to.trainer == "llamafactory"
         settings = {"disable_gradient_checkpointing": not on} if inverted else {"gradient_checkpointing": on}
         return Export(settings, None if self.all_or_nothing else "It checkpoints all layers of every batch, or none.")

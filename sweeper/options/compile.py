@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from sweeper.errors import Unsupported
-from sweeper.options.base import Bound, Change, Context, Destination, Export, Option, Target
+from sweeper.options.base import Bound, Change, Context, Destination, Export, Option, Target, sentences
 
 # Past its limit, dynamo would go on in eager mode with only a line in the log. Scales and epsilons never change.
 DYNAMO = {"recompile_limit": 64, "fail_on_recompile_limit_hit": True, "specialize_float": True}
@@ -19,6 +19,7 @@ IN_TORCH = {CompileMode.layers: "default", CompileMode.autotune: "max-autotune-n
 
 @dataclass
 class Compile(Option):
+    export_covers = ("mode",)
     relieves = (Bound.memory, Bound.launches)
 
     mode: CompileMode = CompileMode.none
@@ -33,11 +34,15 @@ class Compile(Option):
 
     def export(self, to: Destination) -> Export:
         settings: dict[str, Any] = {"torch_compile": self.active}
+        tuned, gap = self.mode is CompileMode.autotune, "It compiles in a way of its own."
         if to.trainer == "axolotl":
-            settings["torch_compile_regional"] = self.active
-        elif self.mode is CompileMode.autotune and to.trainer != "llamafactory":
+            checkpointed = to.setup.checkpointing.is_on_in(to)
+            settings["torch_compile_regional"] = self.active and not checkpointed
+            whole = checkpointed and "It refuses compiled layers with checkpointing, so the whole model is compiled."
+            gap = sentences(whole or gap, tuned and "It cannot autotune without CUDA graphs, so that is off.") or gap
+        elif tuned:
             settings["torch_compile_mode"] = IN_TORCH[self.mode]
-        return Export(settings, "It compiles in a way of its own." if self.active else None)
+        return Export(settings, gap if self.active else None)
 
     def install(self, target: Target, change: Change) -> None:
         for layer in target.layers:  # they share their code, so it is compiled once

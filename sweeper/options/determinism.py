@@ -10,6 +10,8 @@ REFUSAL = "does not have a deterministic implementation"  # in torch's error for
 
 @dataclass
 class Determinism(Option):
+    export_covers = ("value",)
+
     value: bool
 
     @property
@@ -17,7 +19,7 @@ class Determinism(Option):
         return self.value
 
     def export(self, to: Destination) -> Export:
-        return Export({"full_determinism": self.value} if to.trainer in ("trainer", "trl") else {})
+        return Export({"full_determinism": self.value})
 
     def before_import(self) -> None:
         if self.value:

@@ -8,7 +8,7 @@ from typing import Any
 
 from sweeper.config import Check
 from sweeper.errors import Unsupported
-from sweeper.options.base import Change, Context, Depth, Destination, Export, Option, Target
+from sweeper.options.base import Change, Context, Depth, Destination, Export, Option, Target, sentences
 from sweeper.options.compile import Compiled
 
 
@@ -20,6 +20,8 @@ class LoraPath(StrEnum):
 
 @dataclass
 class Fusion(Option):
+    export_covers = ("loss", "optimizer", "lora", "triton")
+
     loss: bool = False
     optimizer: bool = False
     lora: LoraPath = LoraPath.peft
@@ -51,7 +53,12 @@ class Fusion(Option):
     def export(self, to: Destination) -> Export:
         # axolotl turns its own LoRA kernels on unless told not to, and no cell has checked those.
         kernels = ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel") if to.trainer == "axolotl" else ()
-        gap = "It has none of sweeper's fused loss and LoRA." if self.of_loss_or_lora else None
+        parts = {"fused loss": self.loss, f"{self.lora} LoRA": self.lora is not LoraPath.peft}
+        lacking = [name for name, on in (parts | {"Triton kernels": self.triton}).items() if on]
+        gap = sentences(
+            lacking and f"It lacks sweeper's {' and '.join(lacking)}.",
+            self.optimizer and "The optimizer is not written: the fused AdamW is its default, adamw_torch_fused.",
+        )
         return Export(dict.fromkeys(kernels, False), gap)
 
     def install(self, target: Target, change: Change) -> None:

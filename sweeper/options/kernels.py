@@ -6,7 +6,7 @@ from enum import StrEnum, auto
 from typing import Any, Self
 
 from sweeper.errors import Unsupported
-from sweeper.options.base import Bound, Change, Context, Depth, Destination, Export, Option, Target
+from sweeper.options.base import Bound, Change, Context, Depth, Destination, Export, Option, Target, sentences
 
 
 class LigerKernel(StrEnum):
@@ -18,6 +18,7 @@ class LigerKernel(StrEnum):
 
 @dataclass
 class Kernels(Option):
+    export_covers = ("liger", "fla", "patch")
     relieves = (Bound.memory, Bound.launches)
 
     liger: list[LigerKernel] = field(default_factory=list)
@@ -73,11 +74,14 @@ class Kernels(Option):
         elif self.liger and to.trainer != "llamafactory":
             always_fused = {"fused_linear_cross_entropy": False} if to.trainer == "trl" else {}  # by TRL's own loss
             export.settings["liger_kernel_config"] = switches | always_fused
-        elif self.liger and set(self.liger) != set(LigerKernel):
-            export.gap = "Liger is all or nothing there, so kernels that the winner lacks come on too."
-        if self.patch:
-            patch = f"It cannot apply {self.patch}: call that on the model before adapters are added."
-            export.gap = " ".join(filter(None, [export.gap, patch]))
+        all_or_nothing = to.trainer == "llamafactory" and self.liger and set(self.liger) != set(LigerKernel)
+        own_loss = to.trainer == "trl" and LigerKernel.cross_entropy in self.liger
+        export.gap = sentences(
+            all_or_nothing and "Liger is all or nothing there, so kernels that the winner lacks come on too.",
+            own_loss and "Its own fused loss takes the place of Liger's cross entropy.",
+            self.fla and "It has no setting for fla: transformers takes fla's delta rule if that package is installed.",
+            self.patch and f"It cannot apply {self.patch}: call that on the model before adapters are added.",
+        )
         return export
 
     def before_import(self) -> None:

@@ -53,7 +53,8 @@ class Plugin(Option):
     def with_answers(self, context: Context, lengths: Lengths) -> Self:
         """Ask the real option all that the driver will need to know."""
         real = self.load().resolve(context)
-        exports = {name: real.export(Destination(name, context.setup, context.workload, lengths)) for name in TRAINERS}
+        destinations = (Destination(name, context.setup, context.workload, lengths) for name in TRAINERS)
+        exports = {to.trainer: real.full_export(to) for to in destinations}
         values, twin_values = (self.values | msgspec.to_builtins(each) for each in (real, real.twin()))
         return type(self)(values, twin_values, exports, real.depth)
 
@@ -67,7 +68,7 @@ class Plugin(Option):
     def twin(self) -> Self:
         return replace(self, values=self.twin_values)
 
-    def export(self, to: Destination) -> Export:
+    def full_export(self, to: Destination) -> Export:
         return self.exports[to.trainer]
 
     def before_import(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from sweeper.config import AdapterKind
 from sweeper.errors import Unsupported
-from sweeper.options.base import Change, Context, Destination, Export, Option, Target
+from sweeper.options.base import Change, Context, Destination, Export, Option, Target, sentences
 
 FP8_ALIGNMENT = 16  # of both dimensions of a weight
 Dtype = StrEnum("Dtype", "fp32 bf16 fp16")
@@ -20,6 +20,7 @@ TORCH_NAMES: dict[Dtype | None, str] = {Dtype.fp32: "float32", Dtype.bf16: "bflo
 @dataclass
 class Precision(Option):
     named_by = "dtype"
+    export_covers = ("dtype", "pure", "tf32", "fp8")
 
     dtype: Dtype | None = None  # of frozen weights and of autocast
     pure: bool = False  # trainable weights take that dtype too, and autocast is off
@@ -61,9 +62,24 @@ class Precision(Option):
 
     def export(self, to: Destination) -> Export:
         pure = {"axolotl": {"bfloat16": self.pure}, "llamafactory": {"pure_bf16": self.pure}}.get(to.trainer, {})
-        gap = "It lacks the fp8 recipe that was measured, so bf16 is written." if self.fp8 else None
-        stored = Dtype.fp32 if to.workload.adapter.kind is AdapterKind.full and not self.pure else self.dtype
+        full = to.workload.adapter.kind is AdapterKind.full
+        stored = Dtype.fp32 if full and not self.pure else self.dtype
+        fp8 = self.fp8 and f"It lacks the fp8 recipe that was measured, so {self.dtype} is written."
+        gap = sentences(fp8, self._dtype_gap(to.trainer, full))
         return Export(self.training_arguments | pure, gap, loading={"dtype": TORCH_NAMES[stored]})
+
+    def _dtype_gap(self, trainer: str, full: bool) -> str | None:
+        """How that trainer's weights would differ from the winner's, whatever its settings."""
+        if self.dtype is Dtype.fp32:
+            narrows = trainer == "llamafactory" and not full
+            return "On a GPU, it loads the frozen weights in 16 bits." if narrows else None
+        if trainer == "axolotl" and full and not self.pure:
+            return f"It loads the trainable weights in {self.dtype} too, where the winner keeps them in fp32."
+        if trainer == "axolotl" and self.pure:
+            return "It keeps autocast on."
+        if trainer != "llamafactory" and self.pure and not full:
+            return "PEFT makes adapters in fp32, unless get_peft_model is given autocast_adapter_dtype=False."
+        return None
 
     def install(self, target: Target, change: Change) -> None:
         import torch

@@ -25,6 +25,7 @@ TrainerKind = StrEnum("TrainerKind", "loop stock sft script")  # the last is a t
 @dataclass
 class Trainer(Option):
     depth = Depth.job
+    export_covers = ("kind",)
 
     kind: TrainerKind = TrainerKind.loop
 
@@ -41,7 +42,10 @@ class Trainer(Option):
             raise Unsupported("SFTTrainer needs the package trl: install sweeper[trl]")
 
     def export(self, to: Destination) -> Export:
-        return Export()
+        measured_in = {TrainerKind.stock: "trainer", TrainerKind.sft: "trl"}.get(self.kind, to.trainer)
+        return Export(
+            gap=None if measured_in == to.trainer else f"It was measured in another trainer: --to {measured_in}."
+        )
 
     def options_left(self, setup: "Setup") -> dict[str, Option]:
         """The options that a cell applies itself. A stock trainer applies Liger and checkpointing."""

@@ -29,7 +29,7 @@ def fetch_workload(workload: Workload, presets: list[str], weights: bool) -> tup
         workload = replace(workload, model=base)
     if saved and workload.adapter.kind is AdapterKind.full:
         raise BadInput(f"adapter=full trains no adapter, but {saved} is one. Merge it into its base model first.")
-    return replace(workload, adapter=replace(workload.adapter, path=saved and str(saved))), folder
+    return replace(workload, adapter=replace(workload.adapter, path=str(saved) if saved else None)), folder
 
 
 def fetch(model: Model, presets: list[str], weights: bool) -> Path | None:

@@ -38,7 +38,8 @@ def test_flags_for_a_users_script(lab, capsys):
     )
     capsys.readouterr()
     assert main(["export", str(lab.folder.path), "--to", "flags"]) == 0
-    line = capsys.readouterr().out
+    line, err = capsys.readouterr()
+    assert err.split("decides them:")[1].split() == ["batching.layout=padded"]
     assert shlex.split(line) == ["--micro-tokens", "8192", "--ckpt-above", "8192", "--odd name", "sdpa"]
     assert json.loads((lab.folder.path / "report.json").read_text())["workloads"][0]["flags"] == line.strip()
 
