@@ -18,6 +18,7 @@ defaults:
   - parallel: none
   - trainer: loop
   - launcher: local
+  - tracker: none
 
 hydra:
   sweep:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from sweeper.integrations.winner import load_winner as load_winner
     from sweeper.options.base import Export as Export
     from sweeper.options.base import Option as Option
+    from sweeper.python_call import sweep as sweep
     from sweeper.workloads.task import Task as Task
 
 __version__ = "0.1.0"
@@ -20,6 +21,7 @@ _MODULES = {
     "load_winner": "integrations.winner",
     **dict.fromkeys(("WinnerMixin", "with_winner"), "integrations.mixin"),
     **dict.fromkeys(("Export", "Option"), "options.base"),
+    "sweep": "python_call",
     "Task": "workloads.task",
 }
 

@@ -123,9 +123,9 @@ def parser_of(name: str | None) -> argparse.ArgumentParser:
     if name in ("report", "resume"):
         add("-v", "--verbose", action="store_true", help=VERBOSE)
     if name == "report":
-        add("overrides", nargs="*", default=[], help="select.*, check.* and price_per_gpu_hour; the folder keeps them")
+        add("overrides", nargs="*", default=[], help="select.*, check.*, price_per_gpu_hour (all kept), and tracker")
     elif name == "resume":
-        add("overrides", nargs="*", default=[], help="select.*, check.*, timing.* and launcher.* keys")
+        add("overrides", nargs="*", default=[], help="select.*, check.*, timing.*, launcher.* and tracker.* keys")
         failed = "also rerun cells that crashed, timed out or ran out of memory"
         add("--failed", dest="retry_failed", action="store_true", help=failed)
     elif name == "compare":

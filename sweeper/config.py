@@ -16,6 +16,7 @@ Share = Annotated[float, Meta(ge=0, lt=1)]
 AdapterKind = StrEnum("AdapterKind", "lora full")
 LogicScope = StrEnum("LogicScope", "winner all")
 LauncherKind = StrEnum("LauncherKind", "local slurm")
+TrackerKind = StrEnum("TrackerKind", "none mlflow wandb")
 DeviceKind = StrEnum("DeviceKind", "auto cuda cpu")
 
 
@@ -151,6 +152,15 @@ class Launcher:
 
 
 @dataclass
+class Tracker:
+    """Where a judged sweep is logged. The server and the credentials come from the tracker's own variables."""
+
+    kind: TrackerKind = TrackerKind.none
+    project: str | None = None  # W&B's project or MLflow's experiment; null: their own variable, else "sweeper"
+    timeout_s: Positive = 120  # per run
+
+
+@dataclass
 class Flag:
     """One flag of a user's own training script."""
 
@@ -168,6 +178,7 @@ class Settings:
     select: Select = field(default_factory=Select)
     timing: Timing = field(default_factory=Timing)
     launcher: Launcher = field(default_factory=Launcher)
+    tracker: Tracker = field(default_factory=Tracker)
     memory_cap_gb: Positive | None = None  # makes a GPU act as a smaller one
     flags: dict[str, Flag] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)  # variables for the jobs, as from hydra.job.env_set

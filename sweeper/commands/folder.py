@@ -3,20 +3,25 @@
 import shlex
 import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from sweeper.commands import Outcome
+from sweeper.config import Tracker
 from sweeper.errors import is_disk_full
 from sweeper.judge.study import assess_all
-from sweeper.launch import locks
+from sweeper.launch import locks, tracking
 from sweeper.launch.progress import outcome, phase
 from sweeper.launch.slurm import SlurmLauncher
 from sweeper.launch.time_left import time_left
 from sweeper.plan.stages import next_stage
-from sweeper.records import UNFINISHED, Folder, Manifest
+from sweeper.records import UNFINISHED, Folder, Manifest, files, group_of
+from sweeper.records.tracking import Tracked
 from sweeper.report import outputs, summary
 from sweeper.report.outputs import gather
 from sweeper.report.terminal import STATUS_STYLES, console, new_table, say, show_table, text
+
+RULE_KEYS = ("select", "check", "price_per_gpu_hour")
 
 
 def report(path: str, overrides: list[str], verbose: bool = False) -> Outcome:
@@ -25,8 +30,14 @@ def report(path: str, overrides: list[str], verbose: bool = False) -> Outcome:
     if overrides:
         from sweeper.plan.composer import override  # OmegaConf is slow to import
 
-        manifest.settings = override(manifest.settings, overrides, ("select", "check", "price_per_gpu_hour"))
-    return conclude(folder, manifest, verbose, new_rule=bool(overrides))
+        # A folder may be a stranger's, so only this command's own words choose a tracker.
+        untracked = replace(manifest.settings, tracker=Tracker())
+        manifest.settings = override(untracked, overrides, (*RULE_KEYS, "tracker"))
+        tracking.require_installed(manifest.settings.tracker)
+    outcome = conclude(folder, manifest, verbose, new_rule=any(group_of(word) in RULE_KEYS for word in overrides))
+    if overrides:
+        tracking.track(folder, manifest.settings.tracker)
+    return outcome
 
 
 def conclude(folder: Folder, manifest: Manifest, verbose: bool = False, new_rule: bool = False) -> Outcome:
@@ -77,6 +88,8 @@ def status(path: str) -> int:
     say(out, ", ".join(f"{count} {state}" for state, count in counts.items()))
     if slurm.record.refusal:
         say(out, f"The next stage could not be submitted from a compute node. {slurm.record.refusal}", "yellow")
+    if (tracked := files.read_if_intact(folder.tracked, Tracked)) and tracked.failure:
+        say(out, tracking.explain_failure(folder, tracked), "yellow")
     if is_running:
         left = time_left(folder, manifest, waiting, counts["running"])
         say(out, f"The sweep is running, with {left}." if left else "The sweep is running.")

@@ -14,7 +14,7 @@ from sweeper.commands.folder import conclude
 from sweeper.config import LauncherKind
 from sweeper.errors import BadInput, Damaged
 from sweeper.integrations import exports
-from sweeper.launch import locks, logs, sbatch, stages
+from sweeper.launch import locks, logs, sbatch, stages, tracking
 from sweeper.launch.driver import Launcher, advance_detached, drive, prepare
 from sweeper.launch.local import LocalLauncher, visible_gpus
 from sweeper.launch.slurm import SlurmLauncher
@@ -30,7 +30,7 @@ from sweeper.records.manifest import Rule
 from sweeper.report import outputs, summary
 from sweeper.report.terminal import console, say
 
-RESUME_KEYS = ("select", "check", "timing", "launcher", "price_per_gpu_hour")
+RESUME_KEYS = ("select", "check", "timing", "launcher", "tracker", "price_per_gpu_hour")
 LATEST = Path("outputs", "LATEST")  # a link to the folder of the last `tune`
 
 
@@ -79,6 +79,7 @@ def _plan(
 ) -> tuple[Manifest, dict[str, Steps]]:
     os.environ.update(order.settings.env)
     sbatch.validate(order.settings)
+    tracking.require_installed(order.settings.tracker)
     exports.validate_flags(order.settings.flags, order.requests[0].baseline.options)
     logs.refuse_secrets(files.to_json([order, command]), variables_read)
     order = replace(order, cluster=sbatch.cluster(order.settings))
@@ -116,7 +117,7 @@ def _run(
     say(console(stderr=True), f"Sweeping into {folder.path}")
     if isinstance(launcher, SlurmLauncher) and manifest.settings.launcher.detach:
         if not (submitted := advance_detached(folder, manifest, launcher)):
-            return conclude(folder, manifest, verbose)
+            return _finish(folder, manifest, verbose)
         say(console(), f"Submitted {submitted} cells as {launcher.name}. Later stages and the report follow.")
         say(console(), f"To see how far it is: {shlex.join(['sweeper', 'status', str(folder.path)])}")
         return Outcome(0, outputs.build(folder, manifest), folder.path)
@@ -127,7 +128,13 @@ def _run(
     except KeyboardInterrupt:
         conclude(folder, manifest, verbose)
         raise
-    return conclude(folder, manifest, verbose)
+    return _finish(folder, manifest, verbose)
+
+
+def _finish(folder: Folder, manifest: Manifest, verbose: bool) -> Outcome:
+    outcome = conclude(folder, manifest, verbose)
+    tracking.track(folder, manifest.settings.tracker)
+    return outcome
 
 
 def _take_over(folder: Folder, manifest: Manifest) -> None:

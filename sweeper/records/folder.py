@@ -84,6 +84,8 @@ class Folder:
     report_csv = _Entry("report.csv")
     report_html = _Entry("report.html")
     winner = _Entry("winner.yaml")
+    tracked = _Entry("tracker.json")
+    tracker_log = _Entry("tracker.log")
     lock = _Entry("driver.lock")  # held by the one process that may plan and submit
     stop = _Entry("stop")  # asks the driver to stop; unlike a signal, a file reaches it on any host
     submissions = _Entry("slurm.json")

@@ -1,7 +1,8 @@
 """The judged sweep: the content of report.json and winner.yaml, and the output of `compare --json`."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from pathlib import Path
+from typing import Literal, cast
 
 from sweeper.config import Check, DeviceKind, Lengths, Machine, Select, Workload
 from sweeper.options.setup import Setup
@@ -160,6 +161,9 @@ class Report:
     check: Check
     select: Select
     workloads: list[WorkloadReport]
+
+    # Set by `sweeper.sweep`. It is no field, since nothing in a folder may name the folder.
+    folder = cast(Path | None, None)
 
 
 @dataclass(kw_only=True)
