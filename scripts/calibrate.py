@@ -12,7 +12,11 @@ import sys
 import tempfile
 import warnings
 from collections import defaultdict
+from contextlib import nullcontext
 from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from calibration import CASES, run_cases
@@ -24,6 +28,15 @@ parser.add_argument("--seeds", type=int, default=1)
 parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="NAME")
 options = parser.parse_args()
 warnings.simplefilter("ignore")
+
+
+class QuickBf16(TorchDispatchMode):
+    """bf16 matmuls as hardware does them: summed in fp32, and rounded once. With only AVX2, it is 6 to 25x as fast."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.overloadpacket.__name__ in ("mm", "addmm", "bmm") and args[0].dtype is torch.bfloat16:
+            return operator(*(each.float() for each in args), **kwargs or {}).bfloat16()
+        return operator(*args, **kwargs or {})
 
 
 def print_table(by_case):
@@ -48,7 +61,7 @@ def print_table(by_case):
 by_case = defaultdict(list)
 for seed in range(options.seeds):
     for model in options.models:
-        with tempfile.TemporaryDirectory() as home:
+        with tempfile.TemporaryDirectory() as home, nullcontext() if model in SHAPES else QuickBf16():
             model_type = SHAPES[model]["model_type"] if model in SHAPES else "llama"
             # Full fine-tuning of a pretrained model is too slow for a CPU.
             names = [name for name in options.cases if model in SHAPES or "adapter=full" not in CASES[name].overrides]
