@@ -140,3 +140,7 @@ class OneByOne(Regression):
 class ReadsALayersWeight(OneByOne):
     def loss(self, model, examples):
         return Regression.loss(self, model, [each * (each @ model[0].weight.T).mean() for each in examples])
+
+
+def compile_with(backend):
+    torch.compiler.set_stance(force_backend=backend)

@@ -92,6 +92,9 @@ class ShardedModel:
             # Each rank's loss is already its share of the step's mean, so the ranks' gradients are only added.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
+        # A layer is compiled inside FSDP's hooks, on plain tensors. Under this mark, dynamo would drop its guards.
+        for module in self.model.modules():
+            vars(module).pop("_is_fsdp_managed_module", None)
 
     def __call__(self, work: Callable[[], T]) -> T:
         """Run a forward pass. Every rank must, and afterwards all or none of them a backward pass."""
