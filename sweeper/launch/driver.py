@@ -1,5 +1,6 @@
 """The driver: prepare the workloads, then run a sweep's stages, either waiting for them or detached on SLURM."""
 
+import os
 import sys
 import tempfile
 import time
@@ -8,11 +9,12 @@ from pathlib import Path
 from typing import Protocol
 
 from sweeper.errors import BadInput, SchedulerError
-from sweeper.launch import locks, logs, processes
+from sweeper.launch import locks, logs, processes, sbatch, tracking
 from sweeper.launch.progress import Progress
 from sweeper.launch.slurm import SlurmLauncher
 from sweeper.launch.stages import stage
 from sweeper.records import Folder, Manifest, Prepared, PrepareRequest, Steps, files
+from sweeper.records.nodes import refresh
 from sweeper.report import outputs
 
 
@@ -84,15 +86,23 @@ def _wait(launcher: Launcher, progress: Progress) -> None:
 
 def advance_detached(folder: Folder, manifest: Manifest, launcher: SlurmLauncher) -> int:
     """Submit the next stage and a follow-up job, and return the number of cells in flight."""
-    if not launcher.poll():
-        launcher.submit(stage(folder, manifest))
-    if launcher.record.cells:
-        launcher.follow_with(partial(follow_up, launcher.folder))
-    return len(launcher.record.cells)
+    while True:
+        in_flight = launcher.poll()
+        if launcher.late:
+            time.sleep(launcher.poll_s)
+        elif in_flight:
+            launcher.follow_with(partial(follow_up, launcher.folder, sbatch.variables_to_hand_on()))
+            return len(in_flight)
+        elif cell_ids := stage(folder, manifest):
+            launcher.submit(cell_ids)
+        else:
+            return 0
 
 
-def follow_up(folder: Folder) -> None:
+def follow_up(folder: Folder, variables: dict[str, str]) -> None:
     """The small job that runs after each detached stage: it submits the next stage and updates the report."""
+    os.environ.update(variables)
+    refresh(folder.path)
     with locks.driving(folder, wait=True):
         manifest = folder.read_manifest()
         launcher = SlurmLauncher(folder, manifest.settings)
@@ -103,3 +113,5 @@ def follow_up(folder: Folder) -> None:
             launcher.record.refusal = str(error)
         launcher.save()
         outputs.write(folder, manifest, outputs.build(folder, manifest))
+        if not (launcher.record.follow_up or launcher.record.refusal):  # the sweep has ended
+            tracking.track(folder, manifest.settings.tracker)

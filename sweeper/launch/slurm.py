@@ -1,37 +1,30 @@
-"""launcher=slurm: submit each stage as a job array, and find out what became of its jobs."""
+"""launcher=slurm: feed a stage's cells to the queue as job arrays, and find out what became of their jobs."""
 
-import os
+import math
 import re
-import shutil
-import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-import submitit
-from submitit.core.utils import FailedJobError, JobPaths
+from submitit.core.utils import JobPaths
 
 from sweeper.config import Settings
 from sweeper.errors import SchedulerError
 from sweeper.launch import logs, sbatch
+from sweeper.launch.endings import result_of_ending
+from sweeper.launch.scheduler import BUSY, JobState, Refused, Scheduler
 from sweeper.launch.supervisor import CANCELLED, Supervisor, finish
-from sweeper.records import Folder, Result, files
+from sweeper.records import INTERRUPTED, Folder, Result, files
+from sweeper.records.nodes import LATE_FILES_S, refresh
+from sweeper.report.terminal import console, say
 
 LARGEST_ARRAY = 1000  # SLURM's default MaxArraySize refuses more
 SQUEUE_EVERY_S = 5  # result files are looked at more often: they cost the controller nothing
-RETRY_PAUSES_S = (1, 2, 5, 15, 30, 60)  # a busy controller drops requests now and then
+FULL_QUEUE_PAUSE_S = 20  # before sbatch is tried again, unless one of the sweep's jobs ends sooner
+SUBMIT_LIMIT = re.compile(r"Submit\w*Job")  # as in QOSMaxSubmitJobPerUserLimit
 
-# A final state, the words that slurmstepd leaves in the log for it, and what it means for the cell.
-ENDINGS = (
-    ("TIMEOUT", "DUE TO TIME LIMIT", Result("timeout", "it reached SLURM's time limit; raise launcher.time_min")),
-    ("OUT_OF_MEMORY", "oom-kill", Result("oom", "SLURM ended it for lack of memory; raise launcher.mem_gb")),
-    ("PREEMPTED", "DUE TO PREEMPTION", Result("preempted", "SLURM gave its node to another job")),
-    ("NODE_FAIL", "DUE TO NODE FAILURE", Result("lost", "its node failed")),
-    ("CANCELLED", "CANCELLED AT", Result("cancelled", "its SLURM job was cancelled")),
-)
-FINAL = {state for state, _, _ in ENDINGS} | {"BOOT_FAIL", "COMPLETED", "DEADLINE", "FAILED", "REVOKED"}
+Needs = tuple[int, float]  # a cell's processes and host memory; an array's tasks all get the same
 
 
 @dataclass
@@ -41,6 +34,8 @@ class Submissions:
     cells: dict[str, str] = field(default_factory=dict)  # cell id -> job id, until the cell has its final result
     follow_up: str | None = None
     refusal: str | None = None  # why a follow-up job could not submit the next stage
+    waiting: dict[str, Needs] = field(default_factory=dict)  # the cells for which the queue has no room yet
+    cluster: str | None = None  # the one that took the jobs, if it was named or chosen among several
 
 
 class SlurmLauncher:
@@ -52,114 +47,215 @@ class SlurmLauncher:
         # By the path, so that a copy of a folder never touches the jobs of the original.
         self.name = f"sweeper-{files.digest(str(folder.path.resolve()))[:10]}"
         record = files.read_if_intact(folder.submissions, Submissions)
-        self.record = record or Submissions()
+        self.record = record or Submissions(cluster=sbatch.clusters(settings.launcher))
+        self.scheduler = Scheduler(self.name, folder.jobs, self.record.cluster)
         # If the record is damaged, its jobs can still be found by their name.
         self.may_have_jobs = bool(record.cells) if record else folder.submissions.exists()
-        self.asked_at = -float("inf")
+        self.asked_at = -math.inf
         self.cancelled = False
+        self.late: dict[str, float] = {}  # by cell: when its job was seen to have ended, with its files yet to show
+        self.accepted: set[Needs] = set()
+        self.full_until, self.live_when_full = -math.inf, 0
 
-    def live_jobs(self) -> dict[str, str]:
-        return {job: state for job, state in job_states(self.name).items() if state not in FINAL}
+    def live_jobs(self) -> dict[str, JobState]:
+        known = [*self.record.cells.values(), *filter(None, [self.record.follow_up])]
+        return {job_id: job for job_id, job in self.scheduler.jobs(known).items() if job.is_live}
 
     def submit(self, cell_ids: list[str]) -> None:
-        by_needs: dict[tuple[int, float], list[str]] = {}  # an array's tasks all get the same resources
+        self._choose_cluster()
+        self._require_nodes()
         for cell_id in cell_ids:
             cell = self.folder.cell(cell_id).read_job().cell
-            by_needs.setdefault((cell.processes, cell.host_gb), []).append(cell_id)
-        for needs, alike in by_needs.items():
-            for start in range(0, len(alike), LARGEST_ARRAY):
-                chunk = alike[start : start + LARGEST_ARRAY]
-                tasks = [Supervisor(self.folder, cell_id, self.settings.launcher.timeout_s) for cell_id in chunk]
-                job_ids = self._sbatch(tasks, sbatch.for_cells(self.settings, *needs))
-                self.record.cells.update(zip(chunk, job_ids, strict=True))
-                self.save()
-
-    def follow_with(self, task: Callable[[], None]) -> None:
-        self.record.follow_up = self._sbatch([task], sbatch.for_follow_up(self.settings.launcher))[0]
-        self.save()
+            self.record.waiting[cell_id] = cell.processes, cell.host_gb
+        self._feed()
+        self.asked_at = -math.inf  # to learn at once of a job that can never start
 
     def poll(self) -> set[str]:
-        before = len(self.record.cells)
-        states = None
-        if self.record.cells and time.monotonic() > self.asked_at + SQUEUE_EVERY_S:
-            states, self.asked_at = job_states(self.name), time.monotonic()
-        for cell_id, job_id in list(self.record.cells.items()):
-            result = self.folder.cell(cell_id).read_result()
-            # A supervisor sees only a signal. Whether that was a time limit or scancel, SLURM knows.
-            if not result or result.status == "preempted":
-                if states is None or states.get(job_id, "COMPLETED") not in FINAL:
-                    continue
-                self._write_result(cell_id, job_id, states.get(job_id), result)
-            del self.record.cells[cell_id]
-        if len(self.record.cells) != before:
+        before = deepcopy(self.record)
+        # Read before squeue is asked: a job that is still running after such a result was not ended by SLURM.
+        results = {cell_id: self.folder.cell(cell_id).read_result() for cell_id in self.record.cells}
+        for cell_id, result in results.items():
+            if result and result.status not in INTERRUPTED and self.folder.cell(cell_id).is_intact(result):
+                self._forget(cell_id)
+        if (self.record.cells or self.record.waiting) and time.monotonic() > self.asked_at + SQUEUE_EVERY_S:
+            jobs, self.asked_at = self.scheduler.jobs(self.record.cells.values()), time.monotonic()
+            for cell_id, job_id in list(self.record.cells.items()):
+                self._look_at(cell_id, jobs.get(job_id), results[cell_id])
+            self._withdraw_hopeless(jobs)
+            if time.monotonic() > self.full_until or sum(job.is_live for job in jobs.values()) < self.live_when_full:
+                self._feed()
+        if self.record != before:
             self.save()
-        return set(self.record.cells)
+        return {*self.record.cells, *self.record.waiting}
+
+    def follow_with(self, task: Callable[[], None]) -> None:
+        """Submit a small job that starts after those in flight. In a full queue, it takes the last cell's place."""
+        if not self.record.cells:
+            raise SchedulerError("Your other jobs fill SLURM's queue. Wait for room with launcher.detach=false.")
+        while True:
+            arrays = sorted({job_id.partition("_")[0] for job_id in self.record.cells.values()})
+            options = sbatch.for_follow_up(self.settings.launcher) | {"dependency": ":".join(["afterany", *arrays])}
+            try:
+                (self.record.follow_up,) = self.scheduler.submit([task], options)
+                self.save()
+                return
+            except Refused as error:
+                if not SUBMIT_LIMIT.search(str(error)):
+                    raise SchedulerError(f"{error}\nThat job has no GPU: see launcher.follow_up_partition.") from error
+                if len(self.record.cells) == 1:
+                    advice = "There is no room for a cell and the job that follows it: use launcher.detach=false."
+                    raise SchedulerError(f"{error}\n{advice}") from error
+                self._take_back(next(reversed(self.record.cells)))
 
     def cancel(self) -> None:
-        self.cancelled, self.asked_at = True, -float("inf")
-        _run_slurm_command("scancel", f"--name={self.name}")
+        self.cancelled, self.asked_at = True, -math.inf
+        self.record.waiting.clear()
+        self.scheduler.cancel_by_name()
+        self.scheduler.cancel(self.live_jobs())  # any that were renamed
+        self.record.follow_up = None
+        self.save()
 
     def cancel_strays(self) -> None:
-        """Cancel unrecorded jobs, left by a driver that died between sbatch and `save`. Their cells are resubmitted."""
-        if strays := self.live_jobs().keys() - self.record.cells.values():
-            _run_slurm_command("scancel", f"--name={self.name}", *sorted(strays))
+        """Drop what an earlier driver had yet to submit or to record. Those cells are submitted again."""
+        self.record.waiting.clear()
+        self.scheduler.cancel(self.live_jobs().keys() - self.record.cells.values())
 
     def save(self) -> None:
+        self.record.cluster = self.scheduler.cluster
         files.write(self.folder.submissions, self.record)
 
-    def _write_result(self, cell_id: str, job_id: str, state: str | None, own: Result | None) -> None:
-        job_log = logs.tail(JobPaths(self.folder.jobs, job_id, task_id=0).stdout)
-        lost = Result("lost", f"its SLURM job {job_id} ended without a result")
-        result = CANCELLED if self.cancelled else result_of_ending(state, job_log or "") or own or lost
-        finish(self.folder.cell(cell_id), replace(result, log_tail=job_log))
+    def _choose_cluster(self) -> None:
+        """Keep a sweep on the cluster that took its first jobs, while the settings allow that one."""
+        allowed, chosen = sbatch.clusters(self.settings.launcher), self.scheduler.cluster
+        if not (self.record.cells or (chosen and allowed and {chosen, "all"} & set(allowed.split(",")))):
+            self.scheduler.cluster = allowed
 
-    def _sbatch(self, tasks: Sequence[Callable[[], None]], options: dict[str, Any]) -> list[str]:
-        """Submit an array that starts after all jobs in flight, so that `parallelism` holds across arrays."""
-        if not (shutil.which("sbatch") and shutil.which("srun")):
-            raise SchedulerError("sbatch and srun are not both on PATH: this is not a SLURM cluster's node.")
-        earlier = sorted({job_id.partition("_")[0] for job_id in self.record.cells.values()})
-        executor = submitit.SlurmExecutor(self.folder.jobs, max_num_timeout=0)
-        dependency = ":".join(["afterany", *earlier]) if earlier else None
-        executor.update_parameters(job_name=self.name, dependency=dependency, **options)
-        try:
-            with _outside_any_allocation():
-                return [job.job_id for job in executor.submit_array(list(tasks))]
-        except FailedJobError as error:
-            raise SchedulerError(f"SLURM refused the jobs: {str(error).strip()}") from error
+    def _require_nodes(self) -> None:
+        wanted, partition = self.settings.launcher.nodes, sbatch.setting(self.settings.launcher, "partition")
+        if wanted > 1 and 0 < (count := len(self.scheduler.nodes(partition))) < wanted:
+            where = f"the partition {partition}" if partition else "the cluster"
+            raise SchedulerError(f"launcher.nodes is {wanted}, but {where} has only {count}.")
 
+    def _feed(self) -> None:
+        """Submit waiting cells while `parallelism` and SLURM leave room.
 
-@contextmanager
-def _outside_any_allocation() -> Iterator[None]:
-    """Hide SLURM_* variables, since inheriting SLURM_MEM_* kills a job. Keep those that users set themselves."""
-    kept = {name: value for name, value in os.environ.items() if re.match(r"SLURM_CONF|SLURM_JWT|SBATCH_", name)}
-    with submitit.helpers.clean_env():
-        os.environ.update(kept)
-        yield
+        A refused array is halved. That finds a limit wherever it is set: slurm.conf, a QOS, an account or a plugin.
+        """
+        waiting, launcher, largest = self.record.waiting, self.settings.launcher, LARGEST_ARRAY
+        is_last_try = False
+        while waiting and len(self.record.cells) < launcher.parallelism:
+            needs = next(iter(waiting.values()))
+            room = launcher.parallelism - len(self.record.cells) if self.record.cells else largest  # one limits itself
+            chunk = [cell_id for cell_id in waiting if waiting[cell_id] == needs][: min(room, largest)]
+            tasks = [Supervisor(self.folder, cell_id, launcher.timeout_s) for cell_id in chunk]
+            try:
+                job_ids = self.scheduler.submit(tasks, sbatch.for_cells(self.settings, *needs))
+            except Refused as error:
+                if len(chunk) == 1 and self._will_have_room(error, needs):
+                    self._wait_for_room()
+                    return
+                if len(chunk) == 1 and is_last_try:
+                    raise
+                # A single job is tried twice, since the one in its way may have ended just now.
+                largest, is_last_try = max(1, len(chunk) // 2), len(chunk) == 1
+                continue
+            is_last_try = False
+            self.accepted.add(needs)
+            self.record.cells.update(zip(chunk, job_ids, strict=True))
+            for cell_id in chunk:
+                del waiting[cell_id]
+            self.save()
 
+    def _will_have_room(self, refusal: Refused, needs: Needs) -> bool:
+        """Whether the end of some job can cure the refusal of a single one."""
+        if SUBMIT_LIMIT.search(str(refusal)):
+            return self.scheduler.user_has_other_jobs()
+        return bool(BUSY.search(str(refusal)) or (needs in self.accepted and self.live_jobs()))
 
-def job_states(name: str) -> dict[str, str]:
-    """State by job id, from squeue: many clusters have no sacct. squeue forgets a job minutes after it ends."""
-    listing = _run_slurm_command("squeue", "--noheader", "--array", "--states=all", f"--name={name}", "--format=%i %T")
-    return dict(line.split() for line in listing.splitlines())
+    def _wait_for_room(self) -> None:
+        if self.full_until == -math.inf:
+            say(console(stderr=True), "SLURM takes no more jobs for now. The rest follow as the queue drains.")
+        self.full_until, self.live_when_full = time.monotonic() + FULL_QUEUE_PAUSE_S, len(self.live_jobs())
+        self.save()
 
+    def _take_back(self, cell_id: str) -> None:
+        """Cancel a cell's job, and let the cell wait again."""
+        job_id, place = self.record.cells[cell_id], self.folder.cell(cell_id)
+        self.scheduler.cancel([job_id])
+        while job_id in self.live_jobs():
+            time.sleep(self.poll_s)
+        self._forget(cell_id)
+        refresh(place.path)
+        if not (result := place.read_result()) or result.status in INTERRUPTED:
+            place.result.unlink(missing_ok=True)
+            cell = place.read_job().cell
+            self.record.waiting[cell_id] = cell.processes, cell.host_gb
+        self.save()
 
-def result_of_ending(state: str | None, log_tail: str) -> Result | None:
-    """The cell's result if SLURM ended its job, going by the job's state or else its log."""
-    for final, words, result in ENDINGS:
-        if state == final if state else words in log_tail:
-            return result
-    return None
+    def _look_at(self, cell_id: str, job: JobState | None, own: Result | None) -> None:
+        if not (job and job.is_live):
+            self._settle(cell_id, job.state if job else None)
+        elif job.state == "RUNNING" and own and own.status == "lost":  # it waits for a node that has gone
+            self.scheduler.cancel([self.record.cells[cell_id]])
+            self._forget(cell_id)
 
+    def _settle(self, cell_id: str, state: str | None) -> None:
+        """Give a result to a cell whose job has ended, once its own files have had time to show."""
+        place, job_id = self.folder.cell(cell_id), self.record.cells[cell_id]
+        refresh(place.path, self.folder.jobs)
+        own, job_log = place.read_result(), self._job_log(job_id)
+        # A supervisor sees only a signal. Whether that was a time limit or scancel, SLURM knows.
+        ending = result_of_ending(state, job_log or "")
+        may_have_written = state == "COMPLETED" or not (state or ending or self.cancelled)
+        is_due = time.monotonic() < self.late.setdefault(cell_id, time.monotonic()) + LATE_FILES_S
+        if may_have_written and is_due and not (own and place.is_intact(own)):
+            return
+        if not own or own.status in INTERRUPTED:
+            lost = Result("lost", f"its SLURM job {job_id} ended without a result")
+            finish(place, replace(CANCELLED if self.cancelled else ending or own or lost, log_tail=job_log))
+        self._forget(cell_id)
 
-def _run_slurm_command(*command: str) -> str:
-    for pause in (*RETRY_PAUSES_S, 0):
-        try:
-            done = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
-        except FileNotFoundError:
-            raise SchedulerError(f"{command[0]} is not on PATH: this is not a SLURM cluster's node.") from None
-        if done.returncode == 0:
-            return done.stdout
-        if not any(sign in done.stderr for sign in ("timed out", "Unable to contact", "temporarily")):
-            break
-        time.sleep(pause)
-    raise SchedulerError(f"{command[0]} failed: {done.stderr.strip()}\nOnce it works, run sweeper resume.")
+    def _withdraw_hopeless(self, jobs: dict[str, JobState]) -> None:
+        """Cancel the jobs that SLURM took, but would leave pending for ever."""
+        pending = {cell_id: jobs[job_id] for cell_id, job_id in self.record.cells.items() if job_id in jobs}
+        pending = {cell_id: job for cell_id, job in pending.items() if job.state == "PENDING"}
+        for partition in {job.partition for job in pending.values()} if self.settings.launcher.nodes > 1 else ():
+            self._give_up_without_nodes([key for key, job in pending.items() if job.partition == partition], partition)
+        if over := [
+            cell_id for cell_id, job in pending.items() if job.is_over_a_limit and cell_id in self.record.cells
+        ]:
+            self._withdraw(over)
+            job, cell = pending[over[0]], self.folder.cell(over[0]).read_job().cell
+            options = sbatch.for_cells(self.settings, cell.processes, cell.host_gb)
+            asked = ("nodes", "time", "cpus_per_task", "mem", "gres", "gpus_per_node")
+            raise SchedulerError(
+                f"SLURM would never start the jobs in the partition {job.partition}: {job.reason}. They ask for "
+                f"{' '.join(f'{name}={options[name]}' for name in asked if options.get(name))}.\n"
+                "Change launcher.time_min, launcher.nodes or another launcher.* key with sweeper resume."
+            )
+
+    def _give_up_without_nodes(self, cell_ids: list[str], partition: str) -> None:
+        """End the cells that need more of the partition's nodes than are in service, so that the sweep can end."""
+        wanted, nodes = self.settings.launcher.nodes, self.scheduler.nodes(partition)
+        if (in_service := sum(nodes.values())) < wanted <= len(nodes):
+            self._withdraw(spread := [key for key in cell_ids if self.folder.cell(key).read_job().cell.processes > 1])
+            out = ", ".join(name for name, works in nodes.items() if not works)
+            reason = f"it needs {wanted} nodes, and {partition} has {in_service} in service (down or drained: {out})"
+            for cell_id in spread:
+                finish(self.folder.cell(cell_id), Result("lost", reason))
+
+    def _withdraw(self, cell_ids: list[str]) -> None:
+        self.scheduler.cancel([self.record.cells[cell_id] for cell_id in cell_ids])
+        for cell_id in cell_ids:
+            self._forget(cell_id)
+        self.save()
+
+    def _forget(self, cell_id: str) -> None:
+        del self.record.cells[cell_id]
+        self.late.pop(cell_id, None)
+
+    def _job_log(self, job_id: str) -> str | None:
+        """The end of what SLURM and submitit wrote on each of the job's nodes."""
+        tasks = reversed(range(self.settings.launcher.nodes))  # the script's own words are in that of task 0
+        tails = (logs.tail(JobPaths(self.folder.jobs, job_id, task_id=task).stdout) for task in tasks)
+        return "\n".join(filter(None, tails)) or None

@@ -1,20 +1,24 @@
 """What each submitit job runs: start one worker on its GPUs, and make sure that the cell ends with a result.
 
-submitit alone loses exit codes, leaves grandchildren alive and waits for ever after a segfault.
+submitit alone loses exit codes, leaves grandchildren alive and waits for ever after a segfault. A cell on several
+nodes has a supervisor and a worker on each.
 """
 
 import signal
 import subprocess
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import FrameType
 
 import psutil
 
 from sweeper.launch import locks, logs, processes
+from sweeper.launch.endings import MORE_MEMORY
 from sweeper.records import CellFolder, Folder, Result, files
+from sweeper.records.nodes import LATE_FILES_S, Node, invitation, other_logs, refresh
 from sweeper.records.results import PREEMPTED, result_of_exit
 
 POLL_S = 0.25
@@ -44,8 +48,12 @@ class Supervisor:
         for number in STOP_SIGNALS:
             signal.signal(number, self._on_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        signal.signal(signal.SIGUSR2, lambda *_: None)  # submitit's warning of a time limit, up to 60 s early
+        signal.signal(signal.SIGUSR2, lambda *_: None)  # submitit would requeue the job
         processes.adopt_orphans()
+        self._await_config()
+        if (node := Node.here()) and not node.is_head:
+            self._assist(node.log(self.cell_folder))
+            return
 
         with ExitStack() as stack:
             for gpu in sorted(self.gpus, key=lambda gpu: gpu.uuid):  # in one order, or two sweeps could deadlock
@@ -55,11 +63,29 @@ class Supervisor:
                     time.sleep(POLL_S)
             finish(self.cell_folder, self._stopped() or self._run_and_check_gpu_use())
 
+    def _await_config(self) -> None:
+        """On NFS, a node may not see the cell's folder yet, or still see that of its last attempt."""
+        place, deadline = self.cell_folder, time.monotonic() + LATE_FILES_S
+        while not self._stopped() and time.monotonic() < deadline:
+            refresh(self.folder.path, place.path.parent, place.path)
+            if place.config.exists():
+                return
+            time.sleep(POLL_S)
+
+    def _assist(self, log: Path) -> None:
+        """Run the worker of a node other than the head. The head has the timeout, and writes the result."""
+        with self._worker(log) as worker:
+            while worker.poll() is None and not (self._stopped() or self.cell_folder.result.exists()):
+                time.sleep(POLL_S)
+        logs.redact_in_place(log)
+
     def _run_and_check_gpu_use(self) -> Result:
         other_pids = [pid for gpu in self.gpus for pid in processes_on(gpu)]
         start = time.monotonic()
         result = self._run(start + self.timeout_s)
         result.total_s = time.monotonic() - start
+        if result.status == "oom" and "SIGKILL" in (result.reason or "") and not self.driver:
+            result.reason = f"{result.reason}; {MORE_MEMORY}"  # on SLURM, where the limit is the job's own
         if result.speed:
             other_pids += [pid for gpu in self.gpus for pid in processes_on(gpu) if pid != self.worker_pid]
         if other_pids and result.speed:
@@ -71,12 +97,8 @@ class Supervisor:
 
     def _run(self, deadline: float) -> Result:
         self.cell_folder.phase.write_text("starting")
-        env = dict.fromkeys(VISIBLE_DEVICES, ",".join(gpu.visible_as for gpu in self.gpus)) if self.gpus else {}
-        with self.cell_folder.log.open("ab") as log:
-            arguments = self.folder.path, self.cell_id
-            worker = processes.start("sweeper.worker.main", *arguments, env=env, stdout=log, stderr=log)
-        self.worker_pid = str(worker.pid)
-        try:
+        with self._worker(self.cell_folder.log) as worker:
+            self.worker_pid = str(worker.pid)
             self.cell_folder.pid.write_text(self.worker_pid)
             while worker.poll() is None:
                 if stop := self._stopped():
@@ -86,12 +108,22 @@ class Supervisor:
                     return Result("timeout", f"still {doing} after {self.timeout_s:g} s; raise launcher.timeout_s")
                 with suppress(subprocess.TimeoutExpired):
                     worker.wait(POLL_S)
+        outcome = files.read_if_there(self.cell_folder.outcome, Result)
+        return outcome or self._stopped() or result_of_exit(worker.returncode)
+
+    @contextmanager
+    def _worker(self, log_path: Path) -> Iterator[subprocess.Popen[bytes]]:
+        """Start the worker. Neither it nor any of its descendants outlives the block."""
+        env = dict.fromkeys(VISIBLE_DEVICES, ",".join(gpu.visible_as for gpu in self.gpus)) if self.gpus else {}
+        with log_path.open("ab") as log:
+            arguments = self.folder.path, self.cell_id
+            worker = processes.start("sweeper.worker.main", *arguments, env=env, stdout=log, stderr=log)
+        try:
+            yield worker
         finally:
             processes.kill_group(worker.pid)
             worker.wait()
             processes.kill_descendants()
-        outcome = files.read_if_there(self.cell_folder.outcome, Result)
-        return outcome or self._stopped() or result_of_exit(worker.returncode)
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         self.stop = self.stop or (PREEMPTED if number == signal.SIGTERM else CANCELLED)
@@ -113,11 +145,19 @@ def processes_on(gpu: Gpu) -> list[str]:
 
 def finish(cell_folder: CellFolder, result: Result) -> None:
     """Write the cell's result, which marks it as done."""
-    logs.redact_in_place(cell_folder.log)
+    for log in (cell_folder.log, *other_logs(cell_folder)):
+        logs.redact_in_place(log)
     result = replace(result, reason=result.reason and logs.redact(result.reason))
     result.sources = result.sources or files.read_if_there(cell_folder.sources, dict[str, str]) or {}
     if result.status not in ("ok", "unsupported"):
-        result.log_tail = logs.tail(cell_folder.log) or result.log_tail
+        result.log_tail = _log_tail(cell_folder) or result.log_tail
     files.write(cell_folder.result, result)
-    for path in (cell_folder.outcome, cell_folder.phase, cell_folder.pid, cell_folder.sources):
+    for path in (cell_folder.outcome, cell_folder.phase, cell_folder.pid, cell_folder.sources, invitation(cell_folder)):
         path.unlink(missing_ok=True)
+
+
+def _log_tail(cell_folder: CellFolder) -> str:
+    """The end of the head's log, and of the first other node's that shows a traceback."""
+    others = (f"--- {log.name} ---\n{logs.tail(log)}" for log in other_logs(cell_folder))
+    failed = next((tail for tail in others if "most recent call" in tail), None)
+    return "\n".join(filter(None, [logs.tail(cell_folder.log), failed]))

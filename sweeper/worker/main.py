@@ -12,8 +12,9 @@ from pathlib import Path
 from sweeper import user_code
 from sweeper.errors import is_disk_full
 from sweeper.records import Folder, Job, Result, files
+from sweeper.records.nodes import Node
 from sweeper.records.results import EXIT_DISK_FULL
-from sweeper.worker import command, process
+from sweeper.worker import command, nodes, process
 from sweeper.worker.process import Handler, Rank
 from sweeper.worker.retiming import retime
 from sweeper.worker.sources import imported_sources, named_code
@@ -60,6 +61,25 @@ def _as_rank(job: Job, folder: Folder, rank: Rank) -> Handler:
     return partial(run, job, folder, rank)
 
 
+def _run_on_nodes(job: Job, folder: Folder, node: Node) -> Result:
+    """Run the cell from its head. On another node, serve the head, and return only if it cannot be reached."""
+    place = folder.cell(job.cell.id)
+    if not node.is_head:
+        try:
+            head = nodes.connect(node, place)
+        except OSError as error:
+            return Result("crashed", f"{node.name} cannot connect to {node.head} at {node.head_address}: {error}")
+        process.serve_head(head)
+    if not (peers := nodes.accept_peers(node, place)):
+        return files.read(place.outcome, Result)
+    process.peers[:] = peers
+    result = run(job, folder)
+    if result.status == "ok":
+        names = ", ".join([node.name, *(peer.node.name for peer in peers)])
+        result.proofs.append(f"nodes: {job.cell.processes // node.count} of its processes ran on each of {names}")
+    return result
+
+
 def main(path: str, cell_id: str) -> None:
     faulthandler.enable()  # a segfault then leaves a traceback in the log
     folder = Folder(Path(path))
@@ -67,7 +87,10 @@ def main(path: str, cell_id: str) -> None:
     process.enter_cwd(job.cwd)
     process.share_caches()
     try:
-        files.write(folder.cell(cell_id).outcome, run(job, folder))
+        files.write(
+            folder.cell(cell_id).outcome,
+            _run_on_nodes(job, folder, node) if (node := Node.here()) else run(job, folder),
+        )
     except OSError as error:
         if is_disk_full(error):
             os._exit(EXIT_DISK_FULL)

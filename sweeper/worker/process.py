@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,13 +14,19 @@ from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any, NoReturn
 
 from sweeper.errors import Unsupported, is_disk_full, is_out_of_memory, summary
 from sweeper.options import determinism
 from sweeper.options.setup import Setup
 from sweeper.records import Result
+from sweeper.records.nodes import Node
 from sweeper.records.results import EXIT_DISK_FULL, result_of_exit
+from sweeper.worker import nodes
+
+DEATH_SHOWS_S = 5
 
 
 def attempt(work: Callable[[], Result]) -> Result:
@@ -97,51 +104,133 @@ class Rank:
 
 
 Handler = Callable[..., Result]
+Reply = tuple[Result, bool]  # and whether the result is that of a death, rather than of an exception
+Members = dict[Any, BaseProcess | Node]  # by its pipe: a rank on this node, or another node
+
+peers: list[nodes.Peer] = []  # on the head of a cell with several nodes: the other nodes' workers
+
+
+@dataclass
+class _Share:
+    """The ranks that one node starts."""
+
+    make_handler: Callable[[Rank], Handler]
+    ranks: list[Rank]
 
 
 @contextmanager
 def ranks(size: int, make_handler: Callable[[Rank], Handler]) -> Iterator[Handler]:
-    """Start the ranks, each of which makes its own handler. Yields a function that calls all, for rank 0's result."""
+    """Start the ranks, each of which makes its own handler. Yields a function that calls all, for rank 0's result.
+
+    They are spread evenly over the job's nodes. Those on other nodes start at the first call, and end with the job.
+    """
+    with ExitStack() as stack:
+        if peers:
+            port = stack.enter_context(nodes.reserved_port(peers[0].node))
+            stores = [f"localhost:{port}", *(peer.node.on_head(port) for peer in peers)]
+        else:
+            stores = [f"{stack.enter_context(tempfile.TemporaryDirectory(prefix='sweeper-'))}/store"]
+        each = size // len(stores)
+        here, *there = (
+            _Share(make_handler, [Rank(node * each + local, size, store, len(stores)) for local in range(each)])
+            for node, store in enumerate(stores)
+        )
+        local = _start(here, stack)
+        remote: Members = {peer.pipe: peer.node for peer in peers}
+
+        def call(*arguments: object) -> Result:
+            for peer, share in zip(peers, there, strict=True):
+                _send(peer.pipe, (share, arguments))
+            for pipe in local:
+                _send(pipe, arguments)
+            return _collect(local | remote)[0]
+
+        yield call
+
+
+def serve_head(head: Connection) -> NoReturn:
+    """On a node other than the head: run this node's share of each call, until the head's worker has gone."""
+    calls: SimpleQueue[tuple[_Share, tuple[object, ...]]] = SimpleQueue()
+
+    def listen() -> None:  # in a thread, since the ranks may hang in a call when the head goes
+        with suppress(EOFError, OSError):
+            while True:
+                calls.put(head.recv())
+        exit_now()
+
+    Thread(target=listen, daemon=True).start()
+    started: dict[str, Members] = {}
+    with ExitStack() as stack:
+        while True:
+            share, arguments = calls.get()
+            if (store := share.ranks[0].store) not in started:
+                started[store] = _start(share, stack)
+            for pipe in started[store]:
+                _send(pipe, arguments)
+            reply = _collect(started[store])
+            if reply[0].status != "ok":
+                os.fsync(sys.stderr.fileno())  # the head is about to read this node's log
+            _send(head, reply)
+
+
+def _start(share: _Share, stack: ExitStack) -> Members:
     context = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory(prefix="sweeper-") as folder, ExitStack() as stack:
-        pipes: dict[Any, BaseProcess] = {}
-        for number in range(size):
-            near_end, far_end = context.Pipe()
-            arguments = make_handler, Rank(number, size, f"{folder}/store"), far_end
-            pipes[near_end] = process = context.Process(target=_serve, args=arguments, name=f"rank {number}")
-            process.start()
-            far_end.close()
-            stack.callback(process.join)
-            stack.callback(process.kill)
-        yield partial(_call, pipes)
+    members: Members = {}
+    for rank in share.ranks:
+        near_end, far_end = context.Pipe()
+        process = context.Process(target=_serve, args=(share.make_handler, rank, far_end), name=f"rank {rank.number}")
+        process.start()
+        far_end.close()
+        stack.callback(process.join)
+        stack.callback(process.kill)
+        members[near_end] = process
+    return members
 
 
-def _call(pipes: dict[Any, BaseProcess], *arguments: object) -> Result:
-    """Returns at the first failure, since the other ranks would wait for that one for ever."""
-    for pipe in pipes:
-        with suppress(ConnectionError):  # the missing reply reports it
-            pipe.send(arguments)
-    results: dict[Any, Result] = {}
-    while waiting := [pipe for pipe in pipes if pipe not in results]:
-        pipe = wait(waiting)[0]
-        results[pipe] = _receive(pipe, pipes[pipe])
-        if results[pipe].status != "ok":
-            return results[pipe]
-    return results[next(iter(pipes))]
+def _send(pipe: Connection, message: object) -> None:
+    with suppress(OSError):  # the missing reply reports it
+        pipe.send(message)
 
 
-def _receive(pipe: Any, process: BaseProcess) -> Result:
+def _collect(members: Members) -> Reply:
+    """The first member's reply, or the first failure, since the others would wait for that one for ever.
+
+    A death makes the other ranks raise. So an exception is taken for the cause only if no death shows soon after it.
+    """
+    replies: dict[Any, Reply] = {}
+    raised, deadline = None, None
+    while waiting := [pipe for pipe in members if pipe not in replies]:
+        if not (ready := wait(waiting, deadline and max(0, deadline - time.monotonic()))):
+            break
+        result, died = replies[ready[0]] = _receive(ready[0], members[ready[0]])
+        if died or result.status not in ("ok", "crashed"):
+            return result, died
+        if result.status == "crashed" and not raised:
+            raised, deadline = result, time.monotonic() + DEATH_SHOWS_S
+    if raised:
+        return raised, False
+    first = replies[next(iter(members))][0]
+    if len(devices := {result.machine.device or "" for result, _ in replies.values() if result.machine}) > 1:
+        first.warnings.append(
+            f"its ranks ran on different devices ({', '.join(sorted(devices))}). Set launcher.constraint."
+        )
+    return first, False
+
+
+def _receive(pipe: Any, member: BaseProcess | Node) -> Reply:
     try:
         return pipe.recv()
-    except (EOFError, ConnectionError):
-        process.join()
-        result = result_of_exit(process.exitcode or 0)
-        return replace(result, reason=f"{process.name}: {result.reason}")
+    except (EOFError, OSError):
+        if isinstance(member, Node):
+            return Result("lost", f"its node {member.name} stopped answering"), True
+        member.join()
+        result = result_of_exit(member.exitcode or 0)
+        return replace(result, reason=f"{member.name}: {result.reason}"), True
 
 
 def _serve(make_handler: Callable[[Rank], Handler], rank: Rank, pipe: Connection) -> None:
     handler = make_handler(rank)
     with suppress(EOFError):
         while True:
-            pipe.send(attempt(partial(handler, *pipe.recv())))
+            pipe.send((attempt(partial(handler, *pipe.recv())), False))
     exit_now()

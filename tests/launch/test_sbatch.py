@@ -26,3 +26,39 @@ def test_only_the_choice_of_nodes_identifies_a_cluster():
         return sbatch.cluster(Settings(launcher=Launcher(LauncherKind.slurm, **launcher)))
 
     assert place(constraint="a100") == place(constraint="a100", time_min=5) != place(constraint="h100")
+
+
+@pytest.mark.parametrize(
+    ("launcher", "variables", "asked"),
+    [
+        ({}, {}, {"gres": "gpu:4"}),
+        ({"gpus_per_node": 1}, {"GRES": "gpu:a100:1"}, {"gpus_per_node": "4"}),
+        ({"gpus_per_node": 0}, {"GPUS": "1"}, {}),
+        ({"sbatch": {"gpus": "h100:16"}}, {}, {"gpus_per_node": "h100:8"}),
+        ({"sbatch": {"gpus-per-task": 1}}, {"GRES": "nvme:9"}, {"gres": "nvme:9", "gpus_per_task": "4"}),
+        ({}, {"GPUS_PER_NODE": "a100:1"}, {"gpus_per_node": "a100:4"}),
+        ({}, {"GRES": "nvme:9"}, {"gres": "nvme:9,gpu:4"}),
+    ],
+)
+def test_each_node_gets_the_gpus_of_its_own_processes(monkeypatch, launcher, variables, asked):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SBATCH_{name}", value)
+    options = sbatch.for_cells(Settings(launcher=Launcher(LauncherKind.slurm, nodes=2, **launcher)), processes=8)
+    given = options | options["additional_parameters"]
+    assert {name: given[name] for name in sbatch.GPU_OPTIONS if name in given} == asked
+    assert (options["nodes"], options["cpus_per_task"], sbatch.variables_beside(options)) == (2, 16, {})
+
+
+def test_the_environment_and_the_number_of_nodes_identify_a_cluster_too(monkeypatch):
+    def place(**launcher):
+        return sbatch.cluster(Settings(launcher=Launcher(LauncherKind.slurm, **launcher)))
+
+    plain, named = place(), place(partition="a100")
+    assert place(nodes=2) != plain
+    monkeypatch.setenv("SBATCH_PARTITION", "a100")
+    assert place() == named != plain
+
+
+def test_a_follow_up_job_is_handed_no_exported_value(monkeypatch):
+    monkeypatch.setenv("SBATCH_EXPORT", "HOME,HF_TOKEN=secret")
+    assert sbatch.variables_to_hand_on() == {"SBATCH_EXPORT": "HOME,HF_TOKEN"}

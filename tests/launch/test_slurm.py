@@ -1,63 +1,17 @@
-"""Sweeps on a real SLURM cluster with one node, fake GPUs and no sacct."""
-
-import os
-import shlex
-import shutil
-import subprocess
-import tempfile
+"""Sweeps on a real SLURM cluster with fake GPUs and no sacct."""
 
 import pytest
-from command import ROOT, report_in, run, start, wait_for
-from lab import QUICK, TASK, head_start, row
+from cluster import HANGS, SLURM, sandbox, scripts
+from command import report_in, run, start, wait_for
+from lab import head_start, row
 
-from sweeper.launch.slurm import result_of_ending
-
-SLURM = *QUICK, TASK, "launcher=slurm", "launcher.partition=gpu", "launcher.cpus=1", "hydra.sweep.dir=my out"
-HANGS = "kernels=custom", "kernels.patch=mishaps.hangs"
 pytestmark = pytest.mark.xdist_group("slurm")
-
-
-class Cluster:
-    def __init__(self, state):
-        self.script = "env", f"SLURM_LAB_DIR={state}", ROOT / "scripts/slurm-sandbox"
-        self.inside = *self.script, "exec"
-
-    def ask(self, *command):
-        return subprocess.check_output([*self.inside, *command], text=True)
-
-    def drain(self):
-        wait_for(lambda: not self.ask("squeue", "--noheader"))
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    path = f"{os.environ['PATH']}:/usr/sbin"
-    if os.geteuid() or not all(shutil.which(name, path=path) for name in ("slurmctld", "slurmd", "munged", "ip")):
-        assert not os.environ.get("SWEEPER_TEST_EVERYTHING")
-        pytest.skip("the SLURM tests need root, slurmctld, slurmd, slurm-client, munge and iproute2")
-    with tempfile.TemporaryDirectory(prefix="slurm-") as state:  # a short path: it holds sockets
-        os.chmod(state, 0o755)  # noqa: PTH101
-        made = Cluster(state)
-        subprocess.run([*made.script, "start"], check=True)
+    with sandbox() as made:
         yield made
-        subprocess.run([*made.script, "stop"], check=True)
-
-
-@pytest.fixture
-def login(cluster, run_here, tmp_path_factory, monkeypatch):
-    """Run a command in this process, as on the cluster's login node: SLURM's clients on its PATH enter the sandbox."""
-    clients = tmp_path_factory.mktemp("clients")
-    for name in ("sbatch", "squeue", "scancel"):
-        command = shlex.join(map(str, [*cluster.inside, shutil.which(name)]))
-        (clients / name).write_text(f'#!/bin/sh\nexec {command} "$@"')
-        (clients / name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{clients}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr("sweeper.launch.slurm.SQUEUE_EVERY_S", 0.5)
-    return run_here
-
-
-def scripts(home):
-    return [path.read_text() for path in sorted(home.glob("my out/jobs/*_submission.sh"), key=os.path.getmtime)]
 
 
 def test_an_array_from_inside_an_allocation_with_a_segfault(cluster, tmp_path):
@@ -75,10 +29,13 @@ def test_an_array_from_inside_an_allocation_with_a_segfault(cluster, tmp_path):
     assert "a; touch $(taken)" in cluster.ask("squeue", "--states=all", "--format=%k")
 
 
-def test_a_detached_sweep_runs_its_second_stage_and_its_report(cluster, login, tmp_path):
+def test_a_detached_sweep_runs_its_second_stage_and_its_report(cluster, login, tmp_path, monkeypatch):
+    folders = dict.fromkeys(("DIR", "DATA_DIR", "CACHE_DIR"), str(tmp_path))
+    for name, value in (folders | {"MODE": "offline", "ERROR_REPORTING": "false"}).items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
     arguments = "precision=bf16", "checkpointing=none", "check.logic=all", "launcher.gpus_per_node=1"
     head_start(tmp_path / "my out", *SLURM, "precision=bf16", roles=["reference", "yardstick"])
-    done = login(*SLURM, *arguments, "launcher.detach=true")
+    done = login(*SLURM, *arguments, "launcher.detach=true", "tracker=wandb")
     assert "Submitted 2 cells" in done.stdout, done.stderr
     assert not (tmp_path / "my out/report.json").exists()
     assert "The sweep is running" in login("status", "my out").stdout
@@ -91,6 +48,7 @@ def test_a_detached_sweep_runs_its_second_stage_and_its_report(cluster, login, t
         (False, True),
     ] * 2
     assert "has finished" in login("status", "my out").stdout
+    assert len(list(tmp_path.glob("wandb/offline-run-*"))) == 1 + len(workload.cells)
 
 
 def test_resume_carries_on_where_compute_nodes_may_not_submit(cluster, login, tmp_path):
@@ -154,15 +112,3 @@ def test_a_refusal_by_slurm_is_bad_input(login):
     assert done.returncode == 2
     assert "invalid partition" in done.stderr.lower()
     assert "Traceback" not in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("line", "status"),
-    [
-        ("*** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***", "timeout"),
-        ("*** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO PREEMPTION ***", "preempted"),
-        ("*** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***", "cancelled"),
-    ],
-)
-def test_the_log_tells_how_a_forgotten_job_ended(line, status):
-    assert result_of_ending(None, f"slurmstepd: error: {line}").status == status
