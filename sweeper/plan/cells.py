@@ -7,9 +7,10 @@ from sweeper.config import DeviceKind, Settings, Timing
 from sweeper.judge.results import StudyResults
 from sweeper.options.budget import Budget
 from sweeper.options.kernels import Kernels
+from sweeper.options.parallel import Parallel
 from sweeper.options.precision import Dtype, Precision
 from sweeper.options.setup import SETUP_GROUPS, Setup
-from sweeper.plan import script
+from sweeper.plan import layouts, script
 from sweeper.records import REPEAT, Cell, Choice, Prepared, Request, Role, Study, files
 
 
@@ -26,7 +27,8 @@ def plan_study(request: Request, prepared: Prepared, settings: Settings) -> Stud
         cell.choice.name = cell.choice.name or choice.name
         named[choice.point, choice.name] = cell.id
 
-    study = Study(request, prepared, [_plain("reference", Dtype.fp32, request, prepared), *timed.values()])
+    layout = layouts.of_reference(request, prepared, settings.shard_reference)
+    study = Study(request, prepared, [_plain("reference", Dtype.fp32, layout, request, prepared), *timed.values()])
     repeated = [cell for cell in timed.values() if cell.choice.setup.deterministic]  # to see whether it is bit-exact
     study.cells += [replace(cell, id=cell.id + REPEAT, roles=["repeat"]) for cell in repeated]
     for choice in request.controls:
@@ -47,7 +49,8 @@ def carry_over(cells: list[Cell], study: Study) -> None:
 def _add_yardstick(study: Study) -> None:
     rounded = any(cell.choice.setup != cell.choice.setup.twin() for cell in study.cells)
     if rounded and not study.find("yardstick"):
-        study.cells.insert(1, _plain("yardstick", Dtype.bf16, study.request, study.prepared))
+        layout = study.cells[0].choice.setup.parallel  # the reference's
+        study.cells.insert(1, _plain("yardstick", Dtype.bf16, layout, study.request, study.prepared))
 
 
 def make_retiming(cells: list[Cell], study_results: StudyResults, timing: Timing) -> Cell:
@@ -77,7 +80,7 @@ def make_cell(role: Role, choice: Choice, prepared: Prepared, timing: Timing | N
     return Cell(f"{stem}-{identity[:8]}", [role], choice, timing, ranks=prepared.script.ranks if prepared.script else 1)
 
 
-def _plain(role: Role, dtype: Dtype, request: Request, prepared: Prepared) -> Cell:
+def _plain(role: Role, dtype: Dtype, layout: Parallel, request: Request, prepared: Prepared) -> Cell:
     """The reference or the yardstick: one example at a time, and no optional kernel.
 
     Built from the schema, which no override reaches.
@@ -88,4 +91,5 @@ def _plain(role: Role, dtype: Dtype, request: Request, prepared: Prepared) -> Ce
     usual = {"checkpointing": "full", "budget": "1", "attention": "auto", "batching": "padded", "trainer": "loop"}
     names = dict.fromkeys(SETUP_GROUPS, "none") | usual | {"precision": dtype.value}
     choice = Choice(setup, [f"{group}={name}" for group, name in names.items()])
+    choice = choice.with_option("parallel", layout)
     return make_cell(role, choice.resolved(prepared), prepared, timing=None)
