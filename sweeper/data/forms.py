@@ -203,6 +203,8 @@ def as_json(where: Location, name: str, value: Any) -> Any:
 
 def as_list(where: Location, name: str, value: Any, item_type: Any = dict | None) -> list[Any]:
     """Convert a list, or a list written as JSON in a CSV cell. Null and empty objects in it are left out."""
+    if value is None:
+        return []
     numbers = item_type in (int, int | bool)
     try:
         if isinstance(value, str) and not is_blank(value):

@@ -126,20 +126,21 @@ def _infer_role(turn: dict[str, Any], previous: str | None, following: str | Non
 
 def _read_turn(where: Location, turn: dict[str, Any], open_calls: int) -> Blocks:
     content = next((turn[key] for key in CONTENT if key in turn), None)
-    if media := objectives.from_names([key for key in turn if not is_blank(turn[key])]):
+    if len(turn) > 2 and (media := objectives.from_names([key for key in turn if not is_blank(turn[key])])):
         raise where.error(objectives.refusal(media))
     speaker = normalise(str(turn.get("role", turn.get("from"))))
-    if speaker == "function_call" and not is_blank(content):  # ShareGPT writes one call, or a list, as JSON
-        calls = _parsed(content) if isinstance(content, str) else content
-        calls = as_list(where, "function_call", [calls] if isinstance(calls, dict) else calls)
-        return Blocks(calls=[_call(where, call) for call in calls])
+    if speaker == "function_call":  # ShareGPT writes one call, or a list, as JSON. Other text is the answer as it is.
+        written = _parsed(content) if isinstance(content, str) else content
+        listed = written if isinstance(written, list) else [written]
+        if listed and all(isinstance(call, dict) for call in listed):
+            return Blocks(calls=[_call(where, call) for call in listed])
     if speaker == "observation" and open_calls:
         return Blocks(results=[_result(where, content, {})])
     if ROLES.get(speaker) == "tool" and isinstance(content, dict):
         content = _dumped(where, content)
     blocks = _read_blocks(where, content) if isinstance(content, list) else Blocks(as_text(where, "content", content))
     calls = as_list(where, "tool_calls", turn.get("tool_calls"))
-    calls += as_list(where, "function_call", [turn.get("function_call")])
+    calls += as_list(where, "function_call", [turn["function_call"]] if "function_call" in turn else None)
     blocks.calls += [_call(where, call) for call in calls]
     if content is None and not calls and turn.keys() - {"role", "from", "name", "weight", "tool_call_id", *REASONING}:
         raise where.error(f"a message needs `content` or `value`, but has {_keys(turn)}.")

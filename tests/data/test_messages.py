@@ -99,6 +99,11 @@ def test_a_dialect_gives_the_examples_of_openais_form(jsonl, save, load, parts, 
     )
 
 
+def test_a_call_that_is_not_json_is_learned_as_text(jsonl, load, parts):
+    chat = turns(("human", "?"), ("function_call", "tide(Cork)"))
+    assert parts(load(jsonl({"conversations": chat}), template=TEMPLATE))[1] == "()tide(Cork)</s>"
+
+
 def test_parallel_calls_get_their_own_results(jsonl, load, parts):
     calls = json.dumps([CALL, CALL | {"name": "wind"}])
     chat = turns(("human", "?"), ("function_call", calls), ("observation", "6"), ("observation", "7"))
@@ -108,7 +113,6 @@ def test_parallel_calls_get_their_own_results(jsonl, load, parts):
 @pytest.mark.parametrize(
     ("turn", "words"),
     [
-        ({"from": "function_call", "value": "tide(Cork)"}, "`function_call` must be a list of objects"),
         ({"from": "function_call", "value": '{"arguments": {}}'}, "needs a `function` with a `name`"),
         ({"role": "user", "content": [{"document": {"name": "a"}}]}, "type 'document' has no text"),
         ({"role": "assistant", "content": "A", "thinking": ["a"]}, "`thinking` must be a string"),

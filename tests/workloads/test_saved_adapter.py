@@ -2,11 +2,14 @@
 
 import json
 from dataclasses import replace
+from unittest import mock
 
 import peft
 import pytest
 import torch
 from checkpoints import build_model, save
+from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.utils import filter_repo_objects
 from lab import DENSE, Lab, row
 from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -14,6 +17,7 @@ import sweeper
 from sweeper.cli import main
 from sweeper.errors import BadInput
 from sweeper.models.byte_tokenizer import byte_tokenizer
+from sweeper.workloads import fetch
 
 IDS = torch.arange(3, 19)[None]
 LORA = {"r": 2, "lora_alpha": 6, "target_modules": ["q_proj", "down_proj"]}
@@ -132,6 +136,23 @@ def test_an_adapter_that_cannot_be_trained_as_saved_is_refused(lab, change, word
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(BadInput, match=words):
         lab.plan(f"model={path.parent}")
+
+
+def test_an_adapter_on_the_hub_is_fetched_though_it_has_no_config_json(lab, monkeypatch):
+    def no_such_file(url):
+        raise RemoteEntryNotFoundError(url, response=mock.MagicMock())
+
+    def download(name, revision, local_files_only, allow_patterns, ignore_patterns):
+        assert (name, local_files_only) == ("org/lora", False)
+        files = filter_repo_objects((path.name for path in folder.iterdir()), allow_patterns=allow_patterns)
+        assert set(files) == {"adapter_config.json", "adapter_model.safetensors"}
+        return folder
+
+    saved(lab.path, peft.LoraConfig(**LORA))
+    folder = lab.path / "adapter"
+    monkeypatch.setattr(fetch, "get_hf_file_metadata", no_such_file)
+    monkeypatch.setattr(fetch, "snapshot_download", download)
+    assert lab.plan("model=org/lora").prepared.workload.adapter.path == str(folder)
 
 
 def test_other_refusals(lab):
