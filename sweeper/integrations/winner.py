@@ -61,6 +61,8 @@ def _size_differences(winner: Winner, model: Any) -> Iterator[str]:
 def _adapter_differences(winner: Winner, model: Any) -> Iterator[str]:
     swept, config = winner.workload.adapter, next(iter(getattr(model, "peft_config", {}).values()), None)
     kind = AdapterKind.full if config is None else config.peft_type.value.lower()
+    if swept.path and kind not in tuple(AdapterKind):  # a saved adapter need not be LoRA
+        return
     if kind != swept.kind:
         yield f"adapter={swept.kind}, not {kind}"
     elif config is not None:
