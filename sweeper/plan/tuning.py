@@ -2,7 +2,8 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import replace
+
+import msgspec
 
 from sweeper.config import Workload
 from sweeper.errors import BadInput
@@ -35,7 +36,9 @@ def read_tuning(arguments: list[str], command: Sequence[str], composer: Composer
         if any(choice.setup.trainer.active or choice.setup.parallel.active for choice in request.choices):
             raise BadInput("A setup names `trainer` or `parallel`, which the command decides.")
         kept = {key: getattr(request.workload, key) for key in WORKLOAD_KEYS}
-        request.workload, request.on_cpu = replace(Workload(**kept), command=list(command)), None
+        # As a folder's record reads back, with its floats as floats: `resume` must come to the same id.
+        fields = msgspec.to_builtins(Workload(**kept, command=list(command)))
+        request.workload, request.on_cpu = msgspec.convert(fields, Workload), None
         request.overrides = [shlex.join(command), *(word for word in request.overrides if group_of(word) in kept)]
     return asked
 
