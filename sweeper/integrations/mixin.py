@@ -13,6 +13,7 @@ from transformers.training_args import OptimizerNames
 from sweeper.errors import BadInput
 from sweeper.integrations import step
 from sweeper.integrations.model import unwrapped
+from sweeper.integrations.refusals import refuse_deepspeed, refuse_layout
 from sweeper.integrations.run import Run, models_of
 from sweeper.integrations.winner import WinnerOrPath, load_winner
 from sweeper.models.structure import drop_hub_kernels
@@ -49,6 +50,7 @@ class WinnerMixin(Trainer):
         arguments = next((each for each in (args, *more) if hasattr(each, "output_dir")), None)
         if arguments is None:
             raise BadInput("A trainer with the mixin needs args=, its TrainingArguments.")
+        refuse_deepspeed(arguments)
         hand_over(arguments, self.winner)
         if more:
             super().__init__(model, args, *more, **options)
@@ -61,9 +63,7 @@ class WinnerMixin(Trainer):
             return super().train(*args, **kwargs)
 
     def _apply_winner(self) -> None:
-        if self.is_fsdp_enabled or self.is_deepspeed_enabled or self.args.n_gpu > 1:
-            advice = "Show the process one GPU, or start it with torchrun for DDP."
-            raise BadInput(f"The mixin does not support FSDP, DeepSpeed or DataParallel. {advice}")
+        refuse_layout(self)
         self._run = Run(self)
         self.applied = self._run.applied
 

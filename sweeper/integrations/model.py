@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from sweeper.config import Check, DeviceKind, Machine, ModelFacts, Workload
 from sweeper.errors import Unsupported
 from sweeper.integrations.sandbox import Outcome, in_fp32, restoring
+from sweeper.integrations.sharding import PrecisionOfShards, is_sharded
 from sweeper.kernels.varlen import CUDNN_SHORTEST
 from sweeper.models.edits import own_objects
 from sweeper.models.structure import backbone, checkpoints_itself, decoder_layers, expert_blocks
@@ -80,6 +81,8 @@ def install(applied: AppliedSetup, winner: Setup, groups: Collection[str], with_
     applied.undo(keep := permanent(applied))
     applied.setup = setup = _only(winner, {*groups, *keep})
     options = {group: option for group, option in options_of(setup).items() if group in groups}
+    if "precision" in options and is_sharded(applied.model):
+        options["precision"] = PrecisionOfShards(**vars(setup.precision))
     facts = facts_of(applied.model) if applied.causal_lm else ModelFacts("")
     kind = DeviceKind.cuda if applied.device.type == "cuda" else DeviceKind.cpu
     context = Context(setup, Workload(), facts, Machine(kind), in_cell=True, is_twin=applied.is_twin)
@@ -113,6 +116,7 @@ def twin_of(live: AppliedSetup, winner: Setup, groups: Collection[str], with_hea
     if checkpointing and setup.checkpointing.mode is not CheckpointMode.none:
         options["checkpointing"] = Checkpointing(CheckpointMode.full)
     twin.setup = replace(setup, compile=Setup().compile)
+    twin.device = live.device  # offloaded shards are elsewhere
     twin.external_loss, twin.task.with_head = live.external_loss, with_head  # type: ignore[attr-defined]
     if live.external_loss:
         twin.head = live.head

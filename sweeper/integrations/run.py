@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from sweeper.errors import BadInput
 from sweeper.integrations import model as loaded
-from sweeper.integrations import step
+from sweeper.integrations import sharding, step
 from sweeper.integrations.api import Applied, applied_before
 from sweeper.integrations.backbone import Backbone
 from sweeper.integrations.batches import NotUnderstood, reads_padding
@@ -46,7 +46,12 @@ class Run:
         for applied in everyone:
             applied._live.model._sweeper = applied
             vars(applied._live).update(trainer._target_facts or {}, keep_trainable=bool(trainer.winner.script))
-        if not all(earlier):
+        self.sharded = sharding.shards(trainer)
+        if self.sharded:  # it may be on no device yet, and too large for any, so options wait for the first step
+            for live in self.live:
+                live.device = trainer.args.device
+                sharding.cast_before_sharding(live, self.setup.precision)
+        elif not all(earlier):
             self.applied.left_out = self._install(self.groups, with_head=False)
         if not earlier[0]:
             warn_of_differences(trainer.winner, self.live[0].model)
@@ -54,7 +59,7 @@ class Run:
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any) -> torch.Tensor:
         trainer, batches, self.fetched = self.trainer, self.fetched, []
         if not self.started:
-            self._start(batches or [inputs])
+            self.start(batches or [inputs])
         if batches:
             self._choose_step(batches)
         if not self.examples:
@@ -72,14 +77,24 @@ class Run:
             step.average_gradients(trainer.model)
         return loss
 
-    def _start(self, batches: list[Any]) -> None:
+    def start(self, batches: list[Any]) -> None:
         """Run the start-up check, install what passed it, and say what did not."""
+        left_out = {group: why for group, why in self.applied.left_out.items() if group == "precision"}
+        _train_mode(self.trainer, self.trainer.model)
+        if self.sharded:
+            left_out |= sharding.obstacles(self.trainer, self.live[0], self.setup)
+            with sharding.gathered_on_use(models_of(self.trainer)):
+                self._check_and_install(sharding.of_first_rank(batches), left_out)
+        else:
+            for applied in self.live:
+                applied.device = next(weight.device for weight in applied.model.parameters() if not weight.is_meta)
+            self._check_and_install(batches, left_out)
+        self._report()
+
+    def _check_and_install(self, batches: list[Any], left_out: dict[str, str]) -> None:
         trainer, setup = self.trainer, self.setup
-        _train_mode(trainer, trainer.model)
         for applied in self.live:  # which brings the trainer's own checkpointing back
             applied.undo(loaded.permanent(applied))
-            applied.device = next(weight.device for weight in applied.model.parameters() if not weight.is_meta)
-        left_out = {group: why for group, why in self.applied.left_out.items() if group == "precision"}
         groups = [group for group in self.groups if group not in left_out]
         found = StartupCheck(trainer, self.own_step, self.live, batches).run(groups)
         left_out |= found.left_out
@@ -98,7 +113,6 @@ class Run:
         self.metrics = self.metrics or (step.TokenMetrics(trainer) if observable else None)
         self.applied.left_out, self.failed = self._lost_with_our_step(own_step, found) | left_out, left_out
         self.applied._checked = self.our_step
-        self._report()
 
     def _install(self, groups: list[str], with_head: bool, longest: int | None = None) -> dict[str, str]:
         """Install as many of the groups as work, and return the others with their causes."""

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from sweeper.config import Check
-from sweeper.kernels import noise
+from sweeper.kernels.shards import Shard, local
 from sweeper.models.edits import Edits, own_objects
 from sweeper.models.upcasting import upcast_module
 from sweeper.records import Vector
@@ -52,7 +52,7 @@ def in_fp32(models: list[nn.Module], copy_weights: bool = False) -> Iterator[Non
             stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
             switch.fp32_precision = "ieee"
         for model in models:
-            stack.enter_context(torch.autocast(next(model.parameters()).device.type, enabled=False))
+            stack.enter_context(torch.autocast(Shard.of(next(model.parameters())).device.type, enabled=False))
             stack.enter_context(without_dropout(model))
             trained = {weight: name for name, weight in model.named_parameters() if weight.requires_grad}
             for weight in trained:  # a user's code may hold on to the real ones
@@ -66,8 +66,11 @@ def in_fp32(models: list[nn.Module], copy_weights: bool = False) -> Iterator[Non
 
 def _opened(name: str, weight: Tensor, copy: bool) -> nn.Parameter:
     """An fp32 parameter of the same values; but noise for zeros, which would hide every gradient behind them."""
-    values = weight.detach() if weight.any() else noise.normal(name, weight.shape, OPENED_STD, weight.device)
-    return nn.Parameter(values.to(torch.float32, copy=copy))
+    all_zeros = not (shard := Shard.of(weight)).anywhere()
+    values = weight.detach().to(torch.float32, copy=copy or all_zeros)
+    if all_zeros:
+        local(values).copy_(shard.normal(name, OPENED_STD))
+    return nn.Parameter(values)
 
 
 def _substitute(module: Any, copies: dict[Any, nn.Parameter]) -> None:

@@ -163,7 +163,7 @@ def _detached(trainer: Any, micro_batches: int) -> Iterator[None]:
     """The trainer with copies of its counters and metrics, and cut off from its logs and from the other ranks."""
     accelerator, wrapped = trainer.accelerator, trainer.model_wrapped
     ddp = [wrapped] if isinstance(wrapped, torch.nn.parallel.DistributedDataParallel) else []
-    with restoring([trainer, accelerator, *ddp]), accelerator.no_sync(wrapped), ExitStack() as stack:
+    with restoring([trainer, accelerator, *ddp]), ExitStack() as stack:
         vars(trainer).update({name: _copied(value) for name, value in vars(trainer).items() if "dataset" not in name})
         trainer.state, trainer.control = copy(trainer.state), copy(trainer.control)
         trainer.current_gradient_accumulation_steps, trainer.log = micro_batches, lambda *_, **__: None
@@ -173,7 +173,7 @@ def _detached(trainer: Any, micro_batches: int) -> Iterator[None]:
         stack.callback(accelerator.gradient_state._set_sync_gradients, accelerator.sync_gradients)
         accelerator.gradient_state._set_sync_gradients(False)  # so the optimizer and the scheduler do not step
         for each in ddp:
-            each.require_forward_param_sync = False
+            each.require_forward_param_sync = each.require_backward_grad_sync = False
         yield
 
 
