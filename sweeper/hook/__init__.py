@@ -10,7 +10,7 @@ from pathlib import Path
 
 SITE = Path(__file__).with_name("site")
 VARIABLE = "SWEEPER_HOOK"
-WORLD_SIZE = "SWEEPER_WORLD_SIZE"  # the ranks that the command's launcher started, of which a cell keeps one
+WORLD_SIZE = "SWEEPER_WORLD_SIZE"  # the ranks that the command asks for, on all nodes; a cell may run fewer
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,12 @@ class CellRun:
     seed: int
     start_time: float  # of the command
     scratch: str  # a folder for the files below, and for the trainer's own output
+    ranks: int  # that run: one, or all that the launcher starts on a node
+    census: str | None  # a file in which to write how many it starts there
 
-    @property
-    def requests(self) -> Path:
+    def requests(self, rank: int) -> Path:
         """The named pipe from the cell's worker."""
-        return Path(self.scratch, "requests")
+        return Path(self.scratch, f"requests-{rank}")
 
     @property
     def replies(self) -> Path:

@@ -4,11 +4,15 @@ import os
 import random
 import signal
 import sys
+import uuid
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial, wraps
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from sweeper.hook import WORLD_SIZE, CellRun, RealRun, current_order
@@ -19,10 +23,13 @@ def install() -> None:
         return
     callbacks: dict[str, Callable[[Any], object]] = {
         "torch": partial(_on_torch, order),
+        "transformers.training_args": partial(_on_arguments, order),
         "transformers.trainer": partial(_on_trainer, order),
     }
     if isinstance(order, CellRun):
-        _keep_one_rank()
+        if "LOCAL_RANK" in os.environ:
+            _choose_ranks(order)
+        callbacks["torch.distributed.launcher.api"] = _on_launcher
         random.seed(order.seed)  # most scripts draw an adapter's or a head's weights before the trainer seeds
         callbacks["numpy.random"] = lambda module: module.seed(order.seed)
         os.open(order.marker, os.O_RDONLY)
@@ -54,14 +61,31 @@ class _AfterImport:
             callback(module)
 
 
-def _keep_one_rank() -> None:
-    """A cell has one GPU. So of a launcher's ranks, the first runs as a world of its own, and the others sleep."""
-    if "LOCAL_RANK" not in os.environ:
+def _choose_ranks(order: CellRun) -> None:
+    """In a cell of one rank, a launcher's first runs as a world of its own, and the others sleep."""
+    os.environ.setdefault(WORLD_SIZE, os.environ.get("WORLD_SIZE", "1"))
+    if order.ranks > 1:
         return
     while int(os.environ["LOCAL_RANK"]) > 0:
         signal.pause()
-    os.environ.setdefault(WORLD_SIZE, os.environ.get("WORLD_SIZE", "1"))
+    if order.census:
+        with suppress(FileExistsError), Path(order.census).open("x") as census:  # its children see a world of one
+            census.write(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
+
+
+def _on_launcher(module: Any) -> None:
+    """Keep torchrun to this node, on a free port: a cell has no other nodes, and several cells run at once."""
+    own_launch = module.launch_agent
+
+    def launch_agent(config: Any, *args: Any, **keywords: Any) -> Any:
+        os.environ[WORLD_SIZE] = str(config.max_nodes * config.nproc_per_node)
+        alone = replace(config, min_nodes=1, max_nodes=1, max_restarts=0, local_addr="127.0.0.1")
+        alone.rdzv_backend, alone.rdzv_endpoint, alone.rdzv_configs = "c10d", "127.0.0.1:0", {}
+        alone.run_id = uuid.uuid4().hex
+        return own_launch(alone, *args, **keywords)
+
+    module.launch_agent = launch_agent
 
 
 def _takeover(order: RealRun | CellRun) -> Any:
@@ -73,6 +97,17 @@ def _on_torch(order: RealRun | CellRun, torch: Any) -> None:
     if isinstance(order, CellRun):
         torch.manual_seed(order.seed)
     _takeover(order).after_torch()
+
+
+def _on_arguments(order: RealRun | CellRun, module: Any) -> None:
+    own_post_init = module.TrainingArguments.__post_init__
+
+    @wraps(own_post_init)
+    def __post_init__(self: Any) -> None:
+        _takeover(order).before_arguments(self)
+        own_post_init(self)
+
+    module.TrainingArguments.__post_init__ = __post_init__
 
 
 def _on_trainer(order: RealRun | CellRun, module: Any) -> None:

@@ -4,10 +4,12 @@ import math
 from typing import NamedTuple
 
 from sweeper.judge.results import StudyResults
+from sweeper.options.attention import Backend
 from sweeper.records import CellReport, Estimate, Result, Speed
 from sweeper.records.script import Script
 
 HOUR_S = 3600
+CAPTURING_STEPS = 8  # CUDA graphs have eight sizes per doubling of tokens, so about as many steps meet new ones
 
 
 class _Pace(NamedTuple):
@@ -20,10 +22,8 @@ def estimate(results: StudyResults, baseline: CellReport, winner: CellReport | N
     """Everything is unknown unless the workload is a user's command, since only that says how long the run is."""
     if not (script := results.study.prepared.script):
         return Estimate()
-    own, best = (
-        _pace(script, results.by_cell[row.id], row) if row and row.tokens_per_s else None for row in (baseline, winner)
-    )
-    tuning_s = script.survey_s + sum(result.total_s or 0 for result in results.by_cell.values())
+    own, best = (_pace(script, results, row) if row and row.tokens_per_s else None for row in (baseline, winner))
+    tuning_s = script.ranks * (script.survey_s + sum(result.total_s or 0 for result in results.by_cell.values()))
     tokens = round(script.steps * script.step_tokens * script.processes)
     found = Estimate(tokens, steps=script.steps, gpus=script.processes, tuning_hours=tuning_s / HOUR_S)
     found.loader_step_s = script.loader_s
@@ -40,20 +40,35 @@ def estimate(results: StudyResults, baseline: CellReport, winner: CellReport | N
         found.winner_startup_s, found.winner_step_s = best.startup_s, best.step_s
         found.loader_bound = script.loader_s > best.compute_s
     if own and best and own.step_s > best.step_s:
-        spent_s = tuning_s / script.processes + best.startup_s - own.startup_s  # tuning took one GPU at a time
+        spent_s = tuning_s / script.processes + best.startup_s - own.startup_s  # the run has all GPUs at once
         found.pays_back_after_steps = max(1, math.ceil(spent_s / (own.step_s - best.step_s)))
     return found
 
 
-def _pace(script: Script, result: Result, row: CellReport) -> _Pace:
-    assert result.speed
+def _pace(script: Script, results: StudyResults, row: CellReport) -> _Pace:
+    speed, cells = results.by_cell[row.id].speed, results.study.cells
+    assert speed
     assert row.tokens_per_s
-    speed = result.speed
-    warm_up_s = max(0, sum(speed.first_pass_s) - speed.timed_s / len(speed.passes_s))
-    compute_s = script.step_tokens / row.tokens_per_s + script.new_shapes * _new_shapes_s(speed)
+    setup = next(cell.choice.setup for cell in cells if cell.id == row.id)
+    # The real run finds its kernels compiled. So did the cells that a search tried on top of this one.
+    heirs = [cell for cell in cells if cell.parent == row.id and cell.choice.setup.compile == setup.compile]
+    alike = map(results.by_cell.get, [row.id, *(cell.id for cell in heirs if not setup.trainer.active)])
+    startup_s = min(_startup_s(result) for result in alike if result and result.speed)
+    compute_s = script.step_tokens * script.ranks / row.tokens_per_s
+    if setup.graphs.active:
+        startup_s += min(script.steps, CAPTURING_STEPS) * _new_shapes_s(speed)
+    elif setup.attention.backend is Backend.sdpa:  # the others plan for no exact shape
+        compute_s += script.new_shapes * _new_shapes_s(speed)
     # Workers prepare the next batches during a step. Without any, the step waits for them.
     step_s = max(compute_s, script.loader_s) if script.loader_workers else compute_s + script.loader_s
-    return _Pace((result.startup_s or 0) + warm_up_s, compute_s, step_s)
+    return _Pace(startup_s, compute_s, step_s)
+
+
+def _startup_s(result: Result) -> float:
+    """With what the first pass over the timed steps took longer than the others."""
+    speed = result.speed
+    assert speed
+    return (result.startup_s or 0) + max(0, sum(speed.first_pass_s) - speed.timed_s / len(speed.passes_s))
 
 
 def _new_shapes_s(speed: Speed) -> float:

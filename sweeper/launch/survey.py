@@ -9,7 +9,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from sweeper.config import LauncherKind, Model, Settings
+from sweeper.config import DeviceKind, LauncherKind, Model, Settings
 from sweeper.errors import BadInput
 from sweeper.launch import logs
 from sweeper.launch.driver import Launcher, prepare_in
@@ -29,7 +29,9 @@ from sweeper.records import (
     files,
     fingerprint,
 )
+from sweeper.records.script import NEEDS_ALL_RANKS
 from sweeper.report.terminal import console, say
+from sweeper.worker.command import census_file
 
 
 def prepare_commands(order: PrepareRequest, output: Path) -> list[tuple[Prepared, Steps]]:
@@ -47,12 +49,20 @@ def prepare_commands(order: PrepareRequest, output: Path) -> list[tuple[Prepared
 def _survey(scratch: Folder, draft: Prepared, settings: Settings, cwd: str) -> Prepared:
     """Complete a workload of which only the command and the machine are known."""
     say(console(stderr=True), "Starting the command, to look at its trainer and its data")
-    first = _run(scratch, draft, settings, cwd)
+    first, ranks = _run(scratch, draft, settings, cwd, ranks=1), 1
+    if first.reason == NEEDS_ALL_RANKS or first.status in ("crashed", "oom"):
+        census = census_file(scratch, _cell_id(draft))
+        launched = int(census.read_text()) if census.exists() else 1
+        is_local = settings.launcher.kind is LauncherKind.local and draft.machine.kind is DeviceKind.cuda
+        if launched > 1 and not (is_local and launched > len(visible_gpus(draft.machine))):
+            say(console(stderr=True), f"Starting it with all {launched} of its processes, since one will not do")
+            first, ranks = _run(scratch, draft, settings, cwd, launched), launched
+    _require_ok(scratch, draft, first)
     steps = scratch.read_steps(draft.id)
     prepared = _completed(draft, first, steps)
     scratch.write_steps(prepared.id, steps)
     say(console(stderr=True), "Starting it again, to see that it builds the same weights and batches")
-    second = _run(scratch, prepared, settings, cwd)
+    _require_ok(scratch, prepared, second := _run(scratch, prepared, settings, cwd, ranks))
     assert prepared.script
     prepared.script.survey_s = (first.total_s or 0) + (second.total_s or 0)
     return prepared
@@ -63,11 +73,10 @@ def _completed(draft: Prepared, result: Result, steps: Steps) -> Prepared:
     found = result.survey
     examples = files.digest(list(map(fingerprint, (steps.check, steps.later, *steps.timed))))
     workload = replace(draft.workload, model=Model(found.model_path), adapter=found.adapter)
+    identity = files.digest(draft.id, found.model, found.adapter, found.lengths.longest, found.script.weights, examples)
     return replace(
         draft,
-        id=files.digest(draft.id, found.model, found.adapter, found.lengths.longest, found.script.weights, examples)[
-            :10
-        ],
+        id=identity[:10],
         workload=replace(workload, step_tokens=found.step_tokens),
         model=found.model,
         examples=examples,
@@ -77,9 +86,14 @@ def _completed(draft: Prepared, result: Result, steps: Steps) -> Prepared:
     )
 
 
-def _run(scratch: Folder, prepared: Prepared, settings: Settings, cwd: str) -> Result:
-    cell = Cell(f"survey-{prepared.id}", ["survey"], Choice(Setup(), []), settings.timing)
+def _cell_id(prepared: Prepared) -> str:
+    return f"survey-{prepared.id}"
+
+
+def _run(scratch: Folder, prepared: Prepared, settings: Settings, cwd: str, ranks: int) -> Result:
+    cell = Cell(_cell_id(prepared), ["survey"], Choice(Setup(), []), settings.timing, ranks=ranks)
     place = scratch.cell(cell.id)
+    place.log.unlink(missing_ok=True)
     files.write(place.config, Job(cell, prepared, cwd, reference=cell.id))
     launcher: Launcher = SlurmLauncher(scratch, settings)
     if settings.launcher.kind is LauncherKind.local:
@@ -96,12 +110,15 @@ def _run(scratch: Folder, prepared: Prepared, settings: Settings, cwd: str) -> R
         result = place.read_result() or Result("lost", "its job ended without a result")
         if result.status not in INTERRUPTED:
             break
+    return result
+
+
+def _require_ok(scratch: Folder, prepared: Prepared, result: Result) -> None:
     if result.status != "ok":
-        tail = logs.tail(place.log) or result.log_tail
+        tail = logs.tail(scratch.cell(_cell_id(prepared)).log) or result.log_tail
         log = f"The end of its log:\n{tail}" if tail else "Its log is empty."
         command = logs.redact(shlex.join(prepared.workload.command))
         raise BadInput(f"`{command}` cannot be tuned: {(result.reason or result.status).rstrip('.')}.\n{log}")
-    return result
 
 
 def _wait(launcher: Launcher) -> None:

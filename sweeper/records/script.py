@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from sweeper.config import Adapter, Lengths, ModelFacts
 from sweeper.options.precision import Dtype, Precision
 
+NEEDS_ALL_RANKS = "it shards its model, so a cell needs a GPU for each of its processes"
+
 
 @dataclass
 class Script:
@@ -29,12 +31,7 @@ class Script:
     replays: bool  # its loss is made of per-token log-probabilities, which 16-bit cells take from the reference
     warnings: list[str] = field(default_factory=list)
     survey_s: float = 0  # that it took to find all this
-    sharded: bool = False  # by FSDP2
-
-    @property
-    def ranks(self) -> int:
-        """The processes in a cell. Of DDP's, which all hold the same, one is enough."""
-        return self.processes if self.sharded else 1
+    ranks: int = 1  # of its processes, those that run in a cell: one is enough for DDP, but not for FSDP
 
     @property
     def fixed_precision(self) -> Precision | None:

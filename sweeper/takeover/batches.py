@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Self
 
 from accelerate.data_loader import DataLoaderShard
@@ -12,16 +13,21 @@ from torch.utils._pytree import tree_leaves
 from transformers import set_seed
 
 from sweeper.records import Item
+from sweeper.takeover import ranks
 from sweeper.workloads.digest import digest
 
 
 @dataclass(eq=False)
 class Batch:
-    """One batch of the trainer's, on the host. Without token ids in it, its examples count as one token each."""
+    """One batch of the trainer's, on the host. Without token ids in it, its examples count as one token each.
+
+    In a cell of several ranks, a fetched batch has this rank's inputs and the sizes of all, so that all choose alike.
+    """
 
     inputs: Any
     lengths: list[int]  # of its rows, without padding
     shapes: tuple[tuple[int, int], ...]  # of its tensors of token ids
+    numbers: int  # in all of its tensors
 
     labels = 1  # the trainer scales its own loss, so to `Training` a batch is one term
 
@@ -35,7 +41,12 @@ class Batch:
                 has_mask = isinstance(mask, Tensor) and mask.numel() == ids.numel()
                 lengths += mask.reshape(ids.shape).ne(0).sum(1).tolist() if has_mask else [ids.shape[1]] * len(ids)
                 shapes.append((len(ids), ids.shape[1]))
-        return cls(inputs, lengths or [1] * _rows(inputs), tuple(shapes))
+        numbers = sum(leaf.numel() for leaf in _leaves(inputs) if isinstance(leaf, Tensor))
+        return cls(inputs, lengths or [1] * _rows(inputs), tuple(shapes), numbers)
+
+    def with_other_ranks(self) -> Self:
+        lengths, shapes, numbers = zip(*ranks.gather((self.lengths, self.shapes, self.numbers)), strict=True)
+        return type(self)(self.inputs, [*chain(*lengths)], (*chain(*shapes),), sum(numbers))
 
     def __len__(self) -> int:
         return max(1, sum(self.lengths))
@@ -48,10 +59,10 @@ class Batch:
     @property
     def size(self) -> tuple[int, int]:
         """A key that orders batches by their need of memory: tokens first, and then pixels, labels and the like."""
-        return self.padded, sum(leaf.numel() for leaf in _leaves(self.inputs) if isinstance(leaf, Tensor))
+        return self.padded, self.numbers
 
     def as_item(self, index: int) -> Item:
-        return Item(index, len(self), self.labels, digest(self.inputs))
+        return Item(index, len(self), self.labels, digest(ranks.gather(digest(self.inputs))))
 
 
 def fetch(loader: Any, seed: int) -> Generator[Batch, None, None]:
@@ -61,7 +72,7 @@ def fetch(loader: Any, seed: int) -> Generator[Batch, None, None]:
         loader.set_epoch(0)
     with _on_host(loader):
         for inputs in loader:
-            yield Batch.of(send_to_device(inputs, "cpu"))
+            yield Batch.of(send_to_device(inputs, "cpu")).with_other_ranks()
 
 
 @contextmanager

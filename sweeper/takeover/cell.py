@@ -70,7 +70,9 @@ class Started:
         """The trainer after the start-up check, on the batches that the real run will give that check."""
         training, workload = TrainerTraining(self.trainer, self.epoch), self.job.prepared.workload
         if training.run:
-            training.run._start([batch.inputs for batch in first_step])
+            began = time.monotonic()
+            training.run.start([batch.inputs for batch in first_step])
+            training.startup_check_s = time.monotonic() - began
             _require_applied(self.job, training.run.failed)
         seed_trainable(self.trainer.model, workload.seed, workload.opened_std)
         return training
@@ -85,7 +87,6 @@ def measure(started: Started) -> Result:
     steps, first_step = started.fetch_steps()
 
     announce("checking")
-    began = time.time()
     training = started.training(first_step)
     applied, start = training.applied, updates.snapshot(training)
     training.may_split = cell.choice.is_script and not (cell.timing or script.own_step)
@@ -97,7 +98,7 @@ def measure(started: Started) -> Result:
             with _without_neftune(started.trainer.model):
                 return work(training, *args)
 
-        return seeded() if cell.timing else fallbacks.attempt(seeded)
+        return seeded() if cell.timing or cell.ranks > 1 else fallbacks.attempt(seeded)
 
     def checked_step(name: str, batches: list[Batch]) -> tuple[Sketches, str]:
         training.around_backward = partial(log_probs.of_step, name) if script.replays else nullcontext
@@ -111,7 +112,7 @@ def measure(started: Started) -> Result:
         return checked_step("later", steps.later)
 
     first, first_sum = checked_step("first", steps.check)
-    result.startup_s = started.ready_s + time.time() - began
+    result.startup_s = started.ready_s + training.startup_check_s + training.backward_s
     result.proofs, result.left_out = proofs_of(training), dict(started.trainer.applied.left_out)
     # The user's own step may keep state, such as a running mean, which the timed steps would move in this cell alone.
     early = later_step() if any(step.users_code(started.trainer)) else None
@@ -119,13 +120,14 @@ def measure(started: Started) -> Result:
         _time(started, training, steps, result, announce)
     announce("checking again")
     later, later_sum = early or later_step()
+    contents = {place.sketches: first.to_bytes(), place.later_sketches: later.to_bytes()}
     if cell.id == job.reference:
         result.noise = attempt(check.rounding_noise, steps.later, later)
         if script.replays:
-            files.write_bytes(place.log_probs, safetensors.numpy.save(log_probs.recorded()))
+            contents[place.log_probs] = safetensors.numpy.save(log_probs.recorded())
 
-    files.write_bytes(place.sketches, first.to_bytes())
-    files.write_bytes(place.later_sketches, later.to_bytes())
+    for path, content in contents.items() if training.is_main_rank else ():
+        files.write_bytes(path, content)
     result.fingerprints = Fingerprints(started.weights, job.prepared.examples, files.digest(first_sum, later_sum))
     result.stand_ins, result.uncovered = applied.checks.errors, list(fallbacks.uncovered.values())
     result.proofs += fallbacks.taken
@@ -141,16 +143,13 @@ def retimed(started: Started, offload: bool) -> RetimedCell:
 def _time(
     started: Started, training: TrainerTraining, steps: Steps, result: Result, announce: Callable[[str], object]
 ) -> None:
-    script = started.job.prepared.script
-    assert script
     training.discard()
     training.step(steps.later)  # which makes the optimizer's state
     run_worst = partial(_run_worst_batches, started, training, steps)
     speed = time_steps(started.job, training, steps.timed, run_worst, result, announce)
     # Of the first checked step, the real run has only what happens once, such as compilation.
-    result.startup_s = max(started.ready_s, (result.startup_s or 0) - sum(map(len, steps.check)) / speed.tokens_per_s)
-    if script.own_step:  # a loss over a few examples moves too much with dropout's masks to show a drift
-        speed.losses = []
+    computing_s = sum(map(len, steps.check)) / speed.tokens_per_s
+    result.startup_s = max(started.ready_s + training.startup_check_s, (result.startup_s or 0) - computing_s)
 
 
 def _run_worst_batches(started: Started, training: TrainerTraining, steps: Steps) -> None:

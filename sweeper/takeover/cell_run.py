@@ -3,6 +3,8 @@
 From then on the process answers its worker's requests until it is killed, so nothing after `train()` runs.
 """
 
+import fcntl
+import os
 import signal
 import sys
 import time
@@ -15,8 +17,9 @@ import msgspec
 
 from sweeper.errors import BadInput, Unsupported
 from sweeper.hook import CellRun
+from sweeper.integrations.refusals import refuse_deepspeed
 from sweeper.records import Folder, Result
-from sweeper.records.script import Turn
+from sweeper.records.script import NEEDS_ALL_RANKS, Turn
 from sweeper.takeover.real_run import prepare_process
 from sweeper.worker import process
 from sweeper.worker.sources import imported_sources
@@ -33,6 +36,7 @@ class CellTakeover:
         self.as_written = self.is_survey or bool(self.job.cell.choice.is_script and self.job.cell.timing)
         self.steps = self.folder.read_steps(self.job.prepared.id) if self.job.prepared.script else None
         self.columns = self.steps.columns if self.steps else {}
+        self.rank = int(os.environ.get("LOCAL_RANK", 0))
 
     def after_torch(self) -> None:
         from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -43,6 +47,9 @@ class CellTakeover:
             process.share_caches()
             self._guarded(prepare_process, self.job.cell.choice.setup)
 
+    def before_arguments(self, args: Any) -> None:
+        self._guarded(refuse_deepspeed, args)
+
     def before_init(self, trainer: Any, args: Any) -> None:
         from sweeper.takeover import precomputed, setups, silence
 
@@ -52,12 +59,18 @@ class CellTakeover:
 
     def train(self, trainer: Any, own_train: Callable[..., Any], /, *_: Any, **keywords: Any) -> NoReturn:
         """A cell starts where a fresh run would, so it resumes no checkpoint."""
+        from sweeper.integrations import sharding
+        from sweeper.integrations.refusals import refuse_layout
         from sweeper.takeover import setups
         from sweeper.takeover.training import Epoch
 
         ready_s = time.time() - self.order.start_time
 
         def prepare() -> None:
+            refuse_layout(trainer)
+            census = Path(self.order.census or "")
+            if sharding.shards(trainer) and census.is_file() and int(census.read_text()) > self.order.ranks:
+                raise Unsupported(NEEDS_ALL_RANKS)
             weights = setups.checksum_of(trainer)
             began, own_epoch = time.time(), trainer._run_epoch
             trainer._run_epoch = lambda **arguments: self._serve(
@@ -78,7 +91,7 @@ class CellTakeover:
         if self.is_survey:
             measure = partial(survey.repeat, started) if self.steps else partial(survey.survey, started, self.columns)
         retimed = cache(partial(cell.retimed, started))
-        with self.order.requests.open("rb") as requests:
+        with self.order.requests(self.rank).open("rb") as requests:
             for line in requests:
                 if turn := msgspec.json.decode(line, type=Turn | None):
                     steps = range(turn.start, turn.stop)
@@ -98,10 +111,14 @@ class CellTakeover:
             signal.pause()
 
     def _reply(self, result: Result) -> None:
+        if self.rank and result.status == "ok":
+            return
         result.sources = {} if result.total_s else imported_sources(self.job)  # a turn of re-timing needs none
         sys.stdout.flush()
         sys.stderr.flush()
-        self.order.replies.write_bytes(msgspec.json.encode(result) + b"\n")
+        with self.order.marker.open() as lock:  # ranks may fail together
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self.order.replies.write_bytes(msgspec.json.encode(result) + b"\n")
 
 
 def _attempt(work: Callable[[], Any]) -> Result:

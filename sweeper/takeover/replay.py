@@ -6,15 +6,18 @@ reference's values, while gradients flow through the cell's own, which are compa
 Twins replay nothing, so the logic check covers the true loss.
 """
 
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 
 from sweeper.records import Vector
+from sweeper.takeover import ranks
 
 
 class LogProbs:
@@ -32,15 +35,22 @@ class LogProbs:
             yield
 
     def recorded(self) -> dict[str, Vector]:
-        return {f"{step}/{call}": values for step, calls in self.steps.items() for call, values in enumerate(calls)}
+        """Of all ranks."""
+        own = {_key(step, call): values for step, calls in self.steps.items() for call, values in enumerate(calls)}
+        return dict(ChainMap(*ranks.gather(own)))
 
     def flat(self, step: str) -> Vector:
-        return np.concatenate([np.zeros(0, np.float32), *(values.flatten() for values in self.steps.get(step, []))])
+        calls = chain(*ranks.gather(self.steps.get(step, [])))
+        return np.concatenate([np.zeros(0, np.float32), *(values.flatten() for values in calls)])
 
     def _on_output(self, step: str, module: Any, args: Any, output: Any) -> None:
         if not isinstance(own := getattr(output, "log_probs", None), torch.Tensor):
             return
         if self.reference:
-            theirs = torch.from_numpy(self.reference[f"{step}/{len(self.steps[step])}"]).to(own)
+            theirs = torch.from_numpy(self.reference[_key(step, len(self.steps[step]))]).to(own)
             output.log_probs = theirs + (own - own.detach())
         self.steps[step].append(own.detach().float().contiguous().cpu().numpy())
+
+
+def _key(step: str, call: int) -> str:
+    return f"{step}/{ranks.own()}/{call}"

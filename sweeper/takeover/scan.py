@@ -11,10 +11,13 @@ import numpy as np
 from sweeper.data.steps import LATER_SHARE
 from sweeper.errors import Unsupported
 from sweeper.records import Item, Steps
+from sweeper.takeover import ranks
 from sweeper.takeover.batches import Batch, fetch
 
 # The first steps, among which cells' are chosen. Grouping by length sorts so many at a time, the longest first.
 CHOICE_STEPS = 50
+# Every cell reads them again, and images are slow to read. So they end early once they hold so many numbers.
+CHOICE_NUMBERS, FEWEST_STEPS = 10**8, 4
 SCAN_S = 5  # after those, more are read for this long, for the run's mean size
 MOST_CHECKED = 16  # batches in a checked step
 
@@ -31,12 +34,18 @@ class Scan:
     def of(cls, trainer: Any, loader: Any) -> Self:
         scan = cls(trainer.args.gradient_accumulation_steps)
         most, deadline = trainer.state.max_steps * scan.accumulation, time.monotonic() + SCAN_S
+        numbers = 0
         with closing(fetch(loader, trainer.args.seed)) as batches:
             for index in count():
-                among_first, asked = index < CHOICE_STEPS * scan.accumulation, time.monotonic()
-                if index == most or (asked > deadline and not among_first) or not (batch := next(batches, None)):
+                if not index % scan.accumulation:
+                    among_first = numbers < CHOICE_NUMBERS or index < FEWEST_STEPS * scan.accumulation
+                    among_first &= index < CHOICE_STEPS * scan.accumulation
+                asked = time.monotonic()
+                out_of_time = not among_first and any(ranks.gather(asked > deadline))
+                if index == most or out_of_time or not (batch := next(batches, None)):
                     break
                 scan.waits_s.append(time.monotonic() - asked)
+                numbers += batch.numbers
                 scan.batches.append(replace(batch, inputs=None))
                 scan.items += [batch.as_item(index)] if among_first else []
                 scan.first_step += [batch] if index < scan.accumulation else []

@@ -4,7 +4,6 @@ The baseline gets nothing. A candidate or a twin gets the mixin, exactly as `swe
 and the yardstick keep the trainer's own step, in their dtype and without the script's speed-ups.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from sweeper.errors import Unsupported
+from sweeper.integrations import sharding
 from sweeper.integrations.api import Applied
 from sweeper.integrations.mixin import WinnerMixin, adopt, hand_over
 from sweeper.integrations.model import unwrapped
@@ -19,14 +19,17 @@ from sweeper.integrations.run import models_of
 from sweeper.models.structure import checkpoints_itself, drop_hub_kernels
 from sweeper.options.setup import Setup
 from sweeper.records import Job, Winner
+from sweeper.takeover import ranks
 from sweeper.takeover.real_run import HAS_MIXIN
 from sweeper.worker import memory, oom_fallbacks
 from sweeper.worker.sketch import checksum
 
 
 def checksum_of(trainer: Any) -> str:
+    """Rank 0's, from which the others may be about to take their weights."""
     weights = torch.nn.ModuleList(models_of(trainer)).named_parameters()
-    return checksum({name: weight for name, weight in weights if not weight.is_meta}, trainer.args.device)
+    own = checksum({name: weight for name, weight in weights if not weight.is_meta}, trainer.args.device)
+    return ranks.gather(own)[0]
 
 
 def before_init(trainer: Any, args: Any, job: Job, as_written: bool) -> None:
@@ -38,8 +41,6 @@ def before_init(trainer: Any, args: Any, job: Job, as_written: bool) -> None:
         raise Unsupported(
             f"it trains on the {args.device.type}, and the sweep on {machine.kind}. Set `device` to match"
         )
-    if args.fsdp or args.deepspeed_plugin or os.environ.get("ACCELERATE_USE_FSDP") == "true":
-        raise Unsupported("it trains with FSDP or DeepSpeed, which sweeper does not support")
     if machine.capped and machine.memory_gb:
         memory.cap(machine.memory_gb)
     if as_written:
@@ -57,9 +58,9 @@ def applied(trainer: Any, job: Job, as_written: bool) -> Iterator[None]:
     if as_written or job.cell.choice.is_script:
         own_prepare = trainer._prepare_for_training
 
-        def prepare(*args: Any) -> Any:  # by now `model_init` has run, and DDP has not
-            _keep_own_step(trainer, job, as_written)
-            return own_prepare(*args)
+        def prepare(*args: Any) -> Any:  # by now `model_init` has run, and neither DDP nor FSDP has
+            with _keeping_own_step(trainer, job, as_written):
+                return own_prepare(*args)
 
         trainer._prepare_for_training = prepare
         yield
@@ -76,18 +77,27 @@ def applied(trainer: Any, job: Job, as_written: bool) -> Iterator[None]:
         yield
 
 
-def _keep_own_step(trainer: Any, job: Job, as_written: bool) -> None:
+@contextmanager
+def _keeping_own_step(trainer: Any, job: Job, as_written: bool) -> Iterator[None]:
+    """Around the wrapping of the trainer's model."""
     setup = Setup() if as_written else job.cell.choice.setup
     upcast = not as_written and _must_upcast(trainer, job)
     everyone = [Applied(model, setup) for model in models_of(trainer)]
     trainer.applied, trainer.winner = everyone[0], _as_winner(job)
+    lives, sharded = [each._live for each in everyone], sharding.shards(trainer)
+    for live in lives if sharded else ():
+        live.device = trainer.args.device
     if as_written:
+        yield
         return
     torch.compiler.set_stance("force_eager")
-    for live in (each._live for each in everyone):
+    for live in lives:
         live.keep_trainable, live.upcast_frozen, live.budget = True, upcast, setup.budget_tokens
         drop_hub_kernels(live.model)
-        live.apply("precision", setup.precision)
+        if sharded:
+            sharding.cast_before_sharding(live, setup.precision)
+        else:
+            live.apply("precision", setup.precision)
         if live.causal_lm and live.model.config._attn_implementation != "eager":
             live.apply("attention", setup.attention)  # without flash, transformers' mask keeps packed examples apart
         for module in live.model.modules():
@@ -97,6 +107,9 @@ def _keep_own_step(trainer: Any, job: Job, as_written: bool) -> None:
     can_checkpoint = getattr(model, "supports_gradient_checkpointing", False)
     if trainer.args.device.type == "cuda" and can_checkpoint and not checkpoints_itself(model):
         model.gradient_checkpointing_enable({"use_reentrant": False})
+    yield
+    for live in lives if sharded else ():
+        live.apply("precision", sharding.PrecisionOfShards(**vars(setup.precision)))
 
 
 def _must_upcast(trainer: Any, job: Job) -> bool:
@@ -104,8 +117,8 @@ def _must_upcast(trainer: Any, job: Job) -> bool:
     device = trainer.args.device
     if job.cell.timing or not job.cell.choice.setup.precision.exact or device.type != "cuda":
         return False
-    memory_gb = job.prepared.machine.memory_gb or torch.cuda.mem_get_info()[1] / 1e9
-    return oom_fallbacks.place_frozen(torch.nn.ModuleList(models_of(trainer)), device, memory_gb)
+    models, memory_gb = torch.nn.ModuleList(models_of(trainer)), oom_fallbacks.device_gb(job.prepared.machine)
+    return sharding.shards(trainer) or oom_fallbacks.place_frozen(models, device, memory_gb)
 
 
 def _as_winner(job: Job) -> Winner:

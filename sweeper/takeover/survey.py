@@ -16,10 +16,12 @@ from sweeper.hook import WORLD_SIZE
 from sweeper.integrations import step
 from sweeper.integrations.model import unwrapped
 from sweeper.integrations.run import models_of
+from sweeper.kernels.shards import local
 from sweeper.models.structure import checkpoints_itself
 from sweeper.options.precision import Dtype, Precision
 from sweeper.records import Item, Result, files
 from sweeper.records.script import Script, Survey
+from sweeper.takeover import ranks
 from sweeper.takeover.batches import Batch
 from sweeper.takeover.cell import Started
 from sweeper.takeover.longest import find_longest
@@ -44,15 +46,16 @@ def survey(started: Started, columns: dict[str, Any]) -> Result:
     scan = Scan.of(trainer, loader)
     own_step, has_log_probs = _try_step(training, scan.first_step)
     processes, warnings = int(os.environ.get(WORLD_SIZE, 1)), list(_lost_updates(training))
-    run_steps, step_batches = _length_of_run(trainer, loader, processes)
+    run_steps, step_batches = _length_of_run(trainer, loader, processes / ranks.count())
 
     steps = replace(scan.steps(STEP_TOKENS[device], job.cell.timing.steps or TIMED_STEPS[device]), columns=columns)
-    largest = max(scan.batches, key=lambda batch: batch.padded)
+    shares = [batch.padded // ranks.count() for batch in scan.batches]  # of one rank
     rows, longest = _longest(loader, run_steps * processes * trainer.get_total_train_batch_size(args), warnings)
     steps.lengths = [Item(row, 1, 1) for row in rows]
-    started.folder.write_steps(job.prepared.id, steps)
+    if not ranks.own():
+        started.folder.write_steps(job.prepared.id, steps)
 
-    model, largest = unwrapped(trainer.model), max(largest, longest or largest, key=lambda batch: batch.padded)
+    model, largest = unwrapped(trainer.model), max(*shares, longest.padded if longest else 1)
     script = Script(
         trainer=type(trainer).__name__,
         weights=started.weights,
@@ -64,18 +67,20 @@ def survey(started: Started, columns: dict[str, Any]) -> Result:
         accumulation=scan.accumulation,
         processes=processes,
         steps=run_steps,
-        step_tokens=step_batches * fmean(map(len, scan.batches)),
-        largest_batch_tokens=largest.padded,
+        step_tokens=step_batches * fmean(map(len, scan.batches)) / ranks.count(),
+        largest_batch_tokens=largest,
         new_shapes=scan.new_shapes(run_steps * step_batches),
         loader_s=scan.loader_s,
         loader_workers=getattr(loader, "num_workers", 0),
         own_step=own_step,
         replays=bool(own_step and has_log_probs),
         warnings=warnings,
+        ranks=ranks.count(),
     )
-    lengths = Lengths(fmean(length for batch in scan.batches for length in batch.lengths), max(largest.lengths))
-    step_tokens = largest.padded if own_step else max(largest.padded, math.ceil(script.step_tokens))
-    facts = replace(_facts(model), stamp=_stamp(started), unit="tokens" if largest.shapes else "examples")
+    seen = [length for batch in scan.batches for length in batch.lengths]
+    lengths = Lengths(fmean(seen), max(seen + (longest.lengths if longest else [])))
+    step_tokens = largest if own_step else max(largest, math.ceil(script.step_tokens))
+    facts = replace(_facts(model), stamp=_stamp(started), unit="tokens" if scan.batches[0].shapes else "examples")
     path = getattr(getattr(model, "config", None), "name_or_path", None) or None
     notes = list(_notes(trainer, script))
     return Result("ok", survey=Survey(script, facts, path, _adapter(trainer.model), lengths, step_tokens, notes))
@@ -95,7 +100,7 @@ def _try_step(training: TrainerTraining, batches: list[Batch]) -> tuple[str | No
         with log_probs.of_step("trial"):
             training.backward([[min(batches, key=lambda batch: batch.size)]])
     except Exception as error:
-        if not is_out_of_memory(error):  # a setup may make it fit
+        if not is_out_of_memory(error) or ranks.count() > 1:  # a setup may make it fit, but ranks cannot go on
             raise
     training.discard()
     why = step.why_own_step(trainer)
@@ -106,19 +111,16 @@ def _try_step(training: TrainerTraining, batches: list[Batch]) -> tuple[str | No
     return why, bool(log_probs.recorded())
 
 
-def _length_of_run(trainer: Any, loader: Any, processes: int) -> tuple[int, float]:
-    """Its optimizer steps, and a process's batches in the mean step: an epoch's last step may have fewer."""
+def _length_of_run(trainer: Any, loader: Any, times_more_ranks: float) -> tuple[int, float]:
+    """The real run's optimizer steps, and a process's batches in the mean step: an epoch's last may have fewer."""
     args, accumulation = trainer.args, trainer.args.gradient_accumulation_steps
     try:
-        batches = math.ceil(len(loader) / processes)
+        batches = math.ceil(len(loader) / times_more_ranks)
     except TypeError:  # a stream
         return args.max_steps, accumulation
     per_epoch = math.ceil(batches / accumulation)
-    steps = (
-        trainer.state.max_steps
-        if processes == 1 or args.max_steps > 0
-        else math.ceil(args.num_train_epochs * per_epoch)
-    )
+    as_here = times_more_ranks == 1 or args.max_steps > 0
+    steps = trainer.state.max_steps if as_here else math.ceil(args.num_train_epochs * per_epoch)
     epochs, rest = divmod(steps, per_epoch)
     return steps, (epochs * batches + rest * accumulation) / steps
 
@@ -148,7 +150,7 @@ def _precision(training: TrainerTraining) -> Precision:
 @torch.no_grad()
 def _lost_updates(training: TrainerTraining) -> Iterator[str]:
     """Adam moves a weight by about the learning rate, which 16 bits may round away."""
-    rate, weights = training.trainer.args.learning_rate, training.weights.values()
+    rate, weights = training.trainer.args.learning_rate, list(map(local, training.weights.values()))
     lost = sum(int((weight + rate == weight).sum()) for weight in weights if weight.dtype in DTYPES)
     if (share := lost / max(1, sum(weight.numel() for weight in weights))) > LOST_SHARE:
         yield (
@@ -184,6 +186,9 @@ def _stamp(started: Started) -> str:
 
 def _notes(trainer: Any, script: Script) -> Iterator[str]:
     if callbacks := users_callbacks(trainer):
-        yield f"Cells call no callback, so the time of {', '.join(callbacks)} is not in the figures."
-    if script.processes > 1:
-        yield f"Cells ran one of its {script.processes} processes, so exchanging gradients is not in the figures."
+        yield f"Cells call no callback, so the figures lack what {', '.join(callbacks)} may take or change."
+    if trainer.args.eval_strategy != "no" or trainer.args.save_strategy != "no":
+        yield "The hours are those of training alone, without evaluations and checkpoints."
+    if script.processes > script.ranks:
+        share = f"{script.ranks} of its {script.processes} processes"
+        yield f"Cells ran {share}, so exchanging gradients with the others is not in the figures."

@@ -38,11 +38,14 @@ def started(job: Job, folder: Folder) -> Iterator[Callable[[Turn | None], Result
 
     The command never gets past `train()`: it is killed there, so that no later line of it runs.
     """
-    workload = job.prepared.workload
+    workload, is_survey = job.prepared.workload, "survey" in job.cell.roles
     with tempfile.TemporaryDirectory(prefix="sweeper-") as scratch, ExitStack() as stack:
-        order = hook.CellRun(str(folder.path.resolve()), job.cell.id, workload.seed, time.time(), scratch)
+        census = str(census_file(folder, job.cell.id).resolve()) if is_survey else None
+        place = str(folder.path.resolve()), job.cell.id
+        order = hook.CellRun(*place, workload.seed, time.time(), scratch, job.cell.ranks, census)
         order.marker.touch()
-        requests, replies = (stack.enter_context(_new_pipe(path)) for path in (order.requests, order.replies))
+        paths = order.replies, *map(order.requests, range(order.ranks))
+        replies, *requests = (stack.enter_context(_new_pipe(path)) for path in paths)
         env = hook.environment(order) | QUIET | {"PYTHONHASHSEED": str(workload.seed % 2**32)}
         if job.prepared.machine.kind is DeviceKind.cpu:
             env["CUDA_VISIBLE_DEVICES"] = ""
@@ -53,7 +56,12 @@ def started(job: Job, folder: Folder) -> Iterator[Callable[[Turn | None], Result
             yield lambda _: failure
             return
         stack.callback(_kill, command)
-        yield partial(_ask, command, requests, replies, order.marker if "survey" in job.cell.roles else None)
+        yield partial(_ask, command, requests, replies, order.marker if is_survey else None)
+
+
+def census_file(folder: Folder, cell_id: str) -> Path:
+    """Where a survey's command says how many ranks its launcher starts on a node, if it has a launcher."""
+    return folder.cell(cell_id).path / "ranks.txt"
 
 
 def _new_pipe(path: Path) -> BinaryIO:
@@ -63,19 +71,21 @@ def _new_pipe(path: Path) -> BinaryIO:
 
 
 def _ask(
-    command: psutil.Popen, requests: BinaryIO, replies: BinaryIO, marker: Path | None, turn: Turn | None
+    command: psutil.Popen, requests: list[BinaryIO], replies: BinaryIO, marker: Path | None, turn: Turn | None
 ) -> Result:
-    requests.write(msgspec.json.encode(turn) + b"\n")
+    """The first reply counts: rank 0's result, or the failure of any rank."""
+    for pipe in requests:
+        pipe.write(msgspec.json.encode(turn) + b"\n")
     reply = b""
-    while not reply.endswith(b"\n"):
+    while b"\n" not in reply:
         if select.select([replies], [], [], POLL_S)[0]:
             reply += replies.read(2**16)
         elif (code := command.poll()) is not None:
-            failed = f"it failed with exit status {code} before its trainer's first step"
+            failed = f"it failed with exit status {code}"
             return result_of_exit(code) if code < 0 else Result("crashed", failed if code else NO_TRAINER)
         elif marker and any(_lacks_hook(process, marker) for process in _tree(command)):
             return Result("unsupported", UNHOOKED)
-    return msgspec.json.decode(reply, type=Result)
+    return msgspec.json.decode(reply.partition(b"\n")[0], type=Result)
 
 
 def _lacks_hook(process: psutil.Process, marker: Path) -> bool:
