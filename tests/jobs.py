@@ -2,20 +2,26 @@
 
 import atexit
 import gc
+import os
 import warnings
 from collections.abc import Callable
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import msgspec
 import numpy as np
 import torch
 import transformers
+from accelerate import DistributedType
+from accelerate.state import AcceleratorState
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
 import sweeper
+from sweeper.kernels.shards import Shard
 from sweeper.models.byte_tokenizer import byte_tokenizer
 
 atexit.register(gc.unfreeze)  # or Triton reports what `Job.build` froze as leaked
@@ -110,7 +116,33 @@ class Job:
 
 
 def weights(model):
-    return torch.cat([weight.detach().flatten().float().cpu() for _, weight in sorted(model.named_parameters())])
+    return torch.cat(
+        [Shard.of(weight).whole().flatten().float().cpu() for _, weight in sorted(model.named_parameters())]
+    )
+
+
+@contextmanager
+def fsdp_on_cpu():
+    """accelerate ignores a request for FSDP without a GPU, and gloo cannot average. This lifts both limits."""
+    own_init, own_shard = AcceleratorState.__init__, torch.distributed.fsdp.fully_shard
+
+    def init(state, *args, fsdp_plugin=None, **keywords):
+        own_init(state, *args, fsdp_plugin=fsdp_plugin, **keywords)
+        if fsdp_plugin and state.distributed_type == DistributedType.MULTI_CPU:
+            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            if state.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(state.mixed_precision)
+
+    def fully_shard(modules, **keywords):
+        own_shard(modules, **keywords)
+        (modules[0] if isinstance(modules, list) else modules).set_force_sum_reduction_for_comms(True)
+
+    with (
+        patch.object(AcceleratorState, "__init__", init),
+        patch("torch.distributed.fsdp.fully_shard", fully_shard),
+        patch.dict(os.environ),  # accelerate notes there that FSDP is in use
+    ):
+        yield
 
 
 def logged(trainer, key):

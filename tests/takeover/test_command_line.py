@@ -1,0 +1,79 @@
+"""The hook in real processes: behind launchers, and under `sweeper run`."""
+
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+from command import SWEEPER, environment, run
+from tuning import EXAMPLES, forking, python
+
+from sweeper.cli import main
+
+WINNER = Path(__file__).parents[1] / "released/folder"
+BIN = Path(sys.executable).parent
+
+
+@pytest.fixture
+def tune(tmp_path, monkeypatch, capfd):
+    """This process drives, and the command is really started. Gives the exit status and all that was said."""
+
+    def tune(*arguments):
+        with forking(tmp_path, psutil.Popen):
+            status = main(["tune", "--dry-run", "batching=packed", *map(str, arguments)])
+        return status, " ".join("".join(capfd.readouterr()).split())
+
+    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "inputs/cache"))
+    return tune
+
+
+def test_trl_sft_is_reached_through_accelerates_launcher(tune, tmp_path):
+    python(tmp_path, EXAMPLES / "make_inputs.py", "inputs")
+    config = {"model_name_or_path": "inputs/model", "output_dir": "trained", "use_cpu": True, "bf16": False}
+    config["datasets"] = [{"path": "json", "data_files": "inputs/sft.jsonl"}]
+    (tmp_path / "sft.yaml").write_text(yaml.safe_dump(config))
+    status, said = tune("--", BIN / "trl", "sft", "--config", "sft.yaml")
+    assert status == 0, said
+    assert "as written" in said
+    assert {path.name for path in tmp_path.iterdir()} == {"inputs", "log.txt", "sft.yaml"}
+
+
+def test_torchrun_needs_neither_its_port_nor_its_other_nodes(tune):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        torchrun = BIN / "torchrun", "--nnodes=2", "--nproc-per-node=2", f"--master-port={taken.getsockname()[1]}"
+        status, said = tune("--", *torchrun, "-m", "train", "GRPO")
+    assert (status, "generates text during its step" in said) == (2, True), said
+
+
+def test_a_command_that_drops_the_hook_is_stopped_before_it_trains(tune):
+    status, said = tune("--", "env", "PYTHONPATH=", sys.executable, "-c", "import torch, signal; signal.pause()")
+    assert (status, "loaded torch without sweeper's hook" in said) == (2, True), said
+
+
+def test_run_passes_streams_and_the_exit_status_through_and_keeps_another_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import builtins; builtins.GREETING = 'hello'")
+    code = "import sys; print(GREETING, input()); print('careful', file=sys.stderr); sys.exit(7)"
+    env = environment()
+    env["PYTHONPATH"] += f":{tmp_path}"
+    command = [*SWEEPER, "run", WINNER, "--", sys.executable, "-c", code]
+    done = subprocess.run(command, input="there", capture_output=True, text=True, env=env)
+    assert (done.returncode, done.stdout, done.stderr) == (7, "hello there\n", "careful\n")
+
+
+def test_run_passes_signals_through():
+    script = "trap 'exit 5' USR1; echo ready; while :; do sleep 0.1; done"
+    command = [*SWEEPER, "run", WINNER, "--", "sh", "-c", script]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment()) as process:
+        assert process.stdout.readline() == b"ready\n"
+        process.send_signal(signal.SIGUSR1)
+    assert process.returncode == 5
+
+
+def test_run_refuses_a_python_that_would_ignore_the_hook():
+    done = run("run", WINNER, "--", sys.executable, "-I", "train.py")
+    assert (done.returncode, "With -I" in done.stderr) == (2, True)

@@ -1,0 +1,67 @@
+"""What cannot be tuned gets exit status 2, a message with the cause and the end of the log, and leaves no file."""
+
+import json
+
+import pytest
+from jobs import RELEASED, Job, winner
+from tuning import TRAIN, run, tune
+
+from sweeper.cli import main
+from sweeper.errors import BadInput
+from sweeper.records import files
+
+DEEPSPEED = {"deepspeed": {"zero_optimization": {"stage": 2}}}
+CAUSES = {
+    ("no training",): "without calling the train() of a transformers Trainer",
+    ("own loop",): "steps an optimizer outside the training loop",
+    ("failing",): "exit status 1. The end of its log:",
+    ("failing step",): "ValueError: Expected input batch_size",
+    ("GRPO",): "generates text during its step",
+    ("unseeded weights",): "builds different weights each time",
+    ("unseeded batches",): "builds different batches each time",
+    ("plain", json.dumps(DEEPSPEED)): "uses DeepSpeed",
+}
+
+
+@pytest.mark.parametrize("arguments", CAUSES, ids=" ".join)
+def test_the_cause_is_named(arguments, tmp_path, capfd):
+    assert tune(tmp_path, TRAIN, "precision=fp32", arguments=arguments) == 2
+    said = " ".join(capfd.readouterr().err.split())
+    assert CAUSES[arguments] in said
+    assert ("No such file or directory: 'missing.jsonl'" in said) == (arguments == ("failing",))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["tune", "precision=bf16"], "Give your training command after --"),
+        (["tune", "model=tiny", "--", "true"], "the command decides what is trained"),
+        (["tune", "baseline.precision=fp32", "--", "true"], "the baseline is the command as it is written"),
+        (["tune", "parallel=ddp", "--", "true"], "the command's launcher starts its processes"),
+        (["run", "nowhere", "--", "true"], "There is no nowhere"),
+    ],
+)
+def test_bad_arguments(arguments, words, capfd):
+    assert main(arguments) == 2
+    assert words in " ".join(capfd.readouterr().err.split())
+
+
+def test_deepspeed_is_refused_by_run_and_by_the_mixin(tmp_path, monkeypatch):
+    files.write(tmp_path / "winner.yaml", RELEASED)
+    status, output = run(tmp_path, TRAIN, "plain", json.dumps(DEEPSPEED), out=".")
+    assert (status, "uses DeepSpeed" in output) == (2, True)
+
+    def as_under_its_launcher(_):
+        monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+        return {}
+
+    with pytest.raises(BadInput, match="uses DeepSpeed"):
+        Job(keywords=as_under_its_launcher).build(tmp_path, winner())
+
+
+def test_a_strict_run_ends_if_it_must_leave_out_a_part(tmp_path):
+    files.write(tmp_path / "winner.yaml", RELEASED)
+    status, output = run(tmp_path, TRAIN, "DPO", out=".", strict=True)
+    assert (status, "Parts of the winner are left out" in output) == (2, True)
+    assert not (tmp_path / "update.pt").exists()

@@ -1,0 +1,185 @@
+"""A user's training script, in many kinds: `python train.py KIND [JSON of more training arguments]`.
+
+After training, it saves the change of its weights as update.pt.
+"""
+
+import json
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers as tf
+from datasets import Dataset
+from jobs import SHAPE, Job, adapted, bare, fsdp_on_cpu, padded, token_rows, weights
+from trl_jobs import OWN_STEPS, PAIRS, job, with_reference
+
+IMAGE, PIXELS = 259, (3, 8, 8)  # the token that stands for one of an image's four patches, and an image's shape
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+VISION |= {"image_size": 8, "patch_size": 4}
+LONGEST = 400  # tokens in the one long example
+
+
+def tagger():
+    return bare("bert", tf.AutoModelForTokenClassification, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+
+
+def tagged_rows():
+    return [row | {"labels": [token % 2 for token in row["input_ids"]]} for row in token_rows()]
+
+
+def translator():
+    shape = {"vocab_size": 260, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
+    return tf.T5ForConditionalGeneration(tf.T5Config(**shape, dropout_rate=0, decoder_start_token_id=0))
+
+
+def translated_rows():
+    return [row | {"labels": row["input_ids"][:3:-2]} for row in token_rows()]
+
+
+def captioner():
+    parts = {"text_config": tf.LlamaConfig(**SHAPE), "vision_config": tf.CLIPVisionConfig(**VISION)}
+    config = tf.LlavaConfig(**parts, image_token_index=IMAGE, vision_feature_layer=-1)
+    return adapted(tf.LlavaForConditionalGeneration(config), target_modules=["q_proj", "up_proj", "linear_1"])
+
+
+def captioned_rows():
+    return [
+        {"input_ids": [IMAGE] * 4 + row["input_ids"], "labels": [-100] * 4 + row["labels"]}
+        | {"pixel_values": torch.randn(PIXELS)}
+        for row in token_rows()
+    ]
+
+
+def with_images(rows):
+    text = padded([{key: row[key] for key in ("input_ids", "labels")} for row in rows])
+    return text | {"pixel_values": torch.stack([row["pixel_values"] for row in rows])}
+
+
+def image_rows():
+    return [{"pixel_values": torch.randn(PIXELS), "labels": index % 2} for index in range(24)]
+
+
+def one_long_row():
+    return [*token_rows(700, 12), {"input_ids": [9] * LONGEST, "labels": [9] * LONGEST}]
+
+
+def small_card():
+    """A model that runs out of memory on more than 120 positions at once."""
+    model = adapted()
+    norm = model.get_base_model().model.norm
+
+    class Limited(type(norm)):
+        def forward(self, hidden):
+            if hidden.shape[:2].numel() > 120 and hidden.requires_grad:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return super().forward(hidden)
+
+    norm.__class__ = Limited
+    return model
+
+
+def watched():
+    """A model that notes the width of each batch that it trains on."""
+    model = adapted()
+    norm = model.get_base_model().model.norm
+
+    class Watched(type(norm)):
+        def forward(self, hidden):
+            with Path("widths.txt").open("a") as widths:
+                print(hidden.shape[1], file=widths)
+            return super().forward(hidden)
+
+    norm.__class__ = Watched
+    return model
+
+
+class Diary(tf.TrainerCallback):
+    def on_train_begin(self, *_, **__):
+        Path("diary.txt").touch()
+
+    on_init_end = on_step_end = on_log = on_train_begin
+
+
+def busy_before_training(trainer):
+    print(trainer.evaluate()["eval_loss"])
+    trainer.save_model("before")
+    trainer.save_state()
+
+
+def noisy():
+    """It asks for everything that leaves a trace."""
+    arguments = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps", "eval_on_start": True}
+    arguments |= {"push_to_hub": True, "report_to": "tensorboard"}
+    keywords = {"eval_dataset": token_rows(), "callbacks": [Diary()], "compute_metrics": Diary().on_log}
+    return Job(arguments=arguments, keywords=lambda _: keywords, then=busy_before_training)
+
+
+def slowly(rows):
+    time.sleep(0.1)
+    return padded(rows)
+
+
+def unseeded_weights():
+    model = bare()
+    model.model.norm.weight.data += np.random.default_rng().random()
+    return model
+
+
+def unseeded_batches(rows):
+    return padded([row | {"input_ids": np.random.default_rng().permutation(row["input_ids"]).tolist()} for row in rows])
+
+
+def own_loop(trainer):
+    trainer.model(**padded(token_rows(2))).loss.backward()
+    torch.optim.SGD(trainer.model.parameters()).step()
+
+
+def grpo():
+    rewards = {"reward_funcs": lambda completions, **_: [float(len(set(text))) for text in completions]}
+    prompts, arguments = [{"prompt": pair["prompt"]} for pair in PAIRS], {"num_generations": 3}
+    made = job("GRPO", prompts, lambda _: rewards, arguments=arguments | {"max_completion_length": 4})
+    made.trainer = partial(lambda kind, model, data_collator, **more: kind(model, **more), made.trainer)
+    return made
+
+
+KINDS = {name: lambda job=job: job for name, job in OWN_STEPS.items()} | {
+    "plain": Job,
+    "one layer": partial(Job, lambda: adapted(bare(num_hidden_layers=1), target_modules=["q_proj", "v_proj"])),
+    "DPO of one layer": partial(job, "DPO", PAIRS, with_reference, model=partial(bare, num_hidden_layers=1)),
+    "tokens": partial(Job, tagger, rows=tagged_rows),
+    "seq2seq": partial(Job, translator, tf.Seq2SeqTrainer, tf.Seq2SeqTrainingArguments, translated_rows),
+    "vision-language": partial(Job, captioner, rows=captioned_rows, collator=with_images),
+    "images": partial(
+        Job, lambda: tf.ViTForImageClassification(tf.ViTConfig(**VISION)), rows=image_rows, collator=None
+    ),
+    "stream": partial(Job, rows=lambda: Dataset.from_list(token_rows()).to_iterable_dataset()),
+    "model_init": partial(Job, lambda: None, keywords=lambda _: {"model_init": lambda: adapted()}),
+    "noisy": noisy,
+    "one long example": partial(Job, watched, rows=lambda: Dataset.from_list(one_long_row())),
+    "small card": partial(Job, small_card),
+    "slow loader": partial(Job, collator=slowly),
+    "no training": partial(Job, then=lambda _: sys.exit()),
+    "failing": partial(Job, then=lambda _: Path("missing.jsonl").read_text()),
+    "failing step": partial(Job, collator=lambda rows: padded(rows) | {"labels": torch.zeros(1, 2).long()}),
+    "own loop": partial(Job, then=own_loop),
+    "unseeded weights": partial(Job, unseeded_weights),
+    "unseeded batches": partial(Job, collator=unseeded_batches),
+    "GRPO": grpo,
+}
+
+
+def main(kind, arguments="{}"):
+    with fsdp_on_cpu():
+        trainer = KINDS[kind]().build("trained", **json.loads(arguments))
+        before = weights(trainer.model)
+        trainer.train()
+    update = weights(trainer.model) - before
+    if trainer.is_world_process_zero():
+        torch.save(update, "update.pt")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
