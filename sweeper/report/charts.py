@@ -44,7 +44,7 @@ def speed_against_memory(workload: WorkloadReport) -> Figure:
         for kind, rows in groups.items()
     ]
     layout = _layout("peak memory (GB)", _text(f"{workload.unit}/s"))
-    layout["yaxis"] |= {"rangemode": "tozero", "tickformat": ",.0f"}
+    layout["yaxis"] |= {"rangemode": "tozero", "tickformat": ",.6~r"}
     if (limit := workload.memory_limit_gb) and timed:
         peaks = [row.peak_memory_gb or 0 for row in timed]
         line = {"color": RED, "dash": "dash", "width": 1.5}
@@ -137,7 +137,7 @@ def speed_changes(workload: WorkloadChange) -> Figure:
     }
     layout = _layout("change in tokens/s", "")
     layout.update(showlegend=False, height=110 + 28 * len(cells))
-    layout["xaxis"] |= {"tickformat": "+.0%", "rangemode": "tozero", "zeroline": True}
+    layout["xaxis"] |= {"tickformat": "+.2~%", "rangemode": "tozero", "zeroline": True}
     layout["yaxis"] |= {"type": "category", "autorange": "reversed"}
     return {"data": [trace], "layout": layout}
 

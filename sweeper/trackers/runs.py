@@ -55,15 +55,8 @@ def _of_report(report: Report, folder: Folder) -> Run:
     paths: list[Path] = [folder.report_html, folder.report_json, folder.report_csv, *sorted(folder.winners())]
     uploads = [str(path.relative_to(folder.path)) for path in paths]
     name = "; ".join(workload.name for workload in report.workloads)
-    return Run(
-        "report",
-        name,
-        {},
-        tags | {"report": files.digest(report)},
-        metrics,
-        attempt=files.digest(uploads),
-        files=uploads,
-    )
+    tags["report"] = files.digest(report)  # so that any change in it is uploaded
+    return Run("report", name, {}, tags, metrics, attempt=files.digest(uploads), files=uploads)
 
 
 def _of_cell(row: CellReport, workload: WorkloadReport) -> Run:
