@@ -78,6 +78,7 @@ def status(path: str) -> int:
                 waiting.append(cell.id)
                 detail = phase(cell_folder)
                 state = "running" if detail else "queued"
+                detail = detail or (jobs[job].reason.removesuffix("None") if job else "")
                 detail += f" (job {job})" if job else ""
             counts[state] += 1
             table.add_row(text(rows[cell.id].label), text(state, STATUS_STYLES.get(state)), text(detail.strip()))

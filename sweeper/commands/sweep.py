@@ -79,6 +79,7 @@ def _plan(
 ) -> tuple[Manifest, dict[str, Steps]]:
     os.environ.update(order.settings.env)
     sbatch.validate(order.settings)
+    sbatch.validate_nodes(order.requests, order.settings.launcher)
     tracking.require_installed(order.settings.tracker)
     exports.validate_flags(order.settings.flags, order.requests[0].baseline.options)
     logs.refuse_secrets(files.to_json([order, command]), variables_read)
