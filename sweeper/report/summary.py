@@ -58,8 +58,8 @@ def show_plan(studies: list[Study], verbose: bool = False) -> None:
             wrap(out, f"Baseline: {' '.join(baseline.choice.overrides)}")
         for line in study.prepared.preview:
             say(out, line)
-        for note in study.prepared.notes:
-            wrap(out, f"Note: {note}", "dim")
+        for note in study.prepared.notes:  # they warn of how the input was read
+            say(console(stderr=True), f"Note: {note}", "dim")
     say(out, f"{sum(len(study.cells) for study in studies)} cells, and fp32 twins where the results need them.")
 
 
