@@ -23,6 +23,7 @@ LARGEST_ARRAY = 1000  # SLURM's default MaxArraySize refuses more
 SQUEUE_EVERY_S = 5  # result files are looked at more often: they cost the controller nothing
 FULL_QUEUE_PAUSE_S = 20  # before sbatch is tried again, unless one of the sweep's jobs ends sooner
 SUBMIT_LIMIT = re.compile(r"Submit\w*Job")  # as in QOSMaxSubmitJobPerUserLimit
+NO_GPU = "A follow-up job asks for one CPU and no GPU: set launcher.follow_up_partition to one that takes it."
 
 Needs = tuple[int, float]  # a cell's processes and host memory; an array's tasks all get the same
 
@@ -58,8 +59,11 @@ class SlurmLauncher:
         self.full_until, self.live_when_full = -math.inf, 0
 
     def live_jobs(self) -> dict[str, JobState]:
-        known = [*self.record.cells.values(), *filter(None, [self.record.follow_up])]
-        return {job_id: job for job_id, job in self.scheduler.jobs(known).items() if job.is_live}
+        """The jobs that are queued or running. A follow-up job that can never start counts as refused instead."""
+        jobs = self._in_queue()
+        if (key := self.record.follow_up) in jobs and jobs[key].is_over_a_limit:
+            self.record.refusal = f"SLURM would never start the job for that: {jobs.pop(key).reason}. {NO_GPU}"
+        return jobs
 
     def submit(self, cell_ids: list[str]) -> None:
         self._choose_cluster()
@@ -101,7 +105,7 @@ class SlurmLauncher:
                 return
             except Refused as error:
                 if not SUBMIT_LIMIT.search(str(error)):
-                    raise SchedulerError(f"{error}\nThat job has no GPU: see launcher.follow_up_partition.") from error
+                    raise SchedulerError(f"{error}\n{NO_GPU}") from error
                 if len(self.record.cells) == 1:
                     advice = "There is no room for a cell and the job that follows it: use launcher.detach=false."
                     raise SchedulerError(f"{error}\n{advice}") from error
@@ -111,18 +115,22 @@ class SlurmLauncher:
         self.cancelled, self.asked_at = True, -math.inf
         self.record.waiting.clear()
         self.scheduler.cancel_by_name()
-        self.scheduler.cancel(self.live_jobs())  # any that were renamed
+        self.scheduler.cancel(self._in_queue())  # any that were renamed
         self.record.follow_up = None
         self.save()
 
     def cancel_strays(self) -> None:
         """Drop what an earlier driver had yet to submit or to record. Those cells are submitted again."""
         self.record.waiting.clear()
-        self.scheduler.cancel(self.live_jobs().keys() - self.record.cells.values())
+        self.scheduler.cancel(self._in_queue().keys() - self.record.cells.values())
 
     def save(self) -> None:
         self.record.cluster = self.scheduler.cluster
         files.write(self.folder.submissions, self.record)
+
+    def _in_queue(self) -> dict[str, JobState]:
+        known = [*self.record.cells.values(), *filter(None, [self.record.follow_up])]
+        return {job_id: job for job_id, job in self.scheduler.jobs(known).items() if job.is_live}
 
     def _choose_cluster(self) -> None:
         """Keep a sweep on the cluster that took its first jobs, while the settings allow that one."""

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from multiprocessing import parent_process
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -228,7 +229,15 @@ def _receive(pipe: Any, member: BaseProcess | Node) -> Reply:
         return replace(result, reason=f"{member.name}: {result.reason}"), True
 
 
+def _end_with_parent() -> None:
+    """A rank that hangs would otherwise outlive a worker whose supervisor was killed too."""
+    if parent := parent_process():
+        parent.join()
+        os._exit(0)
+
+
 def _serve(make_handler: Callable[[Rank], Handler], rank: Rank, pipe: Connection) -> None:
+    Thread(target=_end_with_parent, daemon=True).start()
     handler = make_handler(rank)
     with suppress(EOFError):
         while True:

@@ -198,6 +198,16 @@ def test_a_job_that_could_never_start_is_refused(cluster, submitted, limit, part
     assert not cluster.ask("squeue", "--noheader")
 
 
+def test_a_follow_up_job_that_could_never_start_does_not_count_as_running(cluster, submitted):
+    launcher = submitted(sbatch=HELD, follow_up_partition="short")
+    cluster.ask("scontrol", "update", "partition=short", "MinNodes=2")
+    launcher.follow_with(print)
+    cluster.ask("scancel", launcher.record.cells["cell0"])
+    wait_for(lambda: not launcher.live_jobs())
+    cluster.ask("scontrol", "update", "partition=short", "MinNodes=0")
+    assert "launcher.follow_up_partition" in launcher.record.refusal
+
+
 def test_the_result_of_a_completed_job_is_waited_for(cluster, submitted, monkeypatch):
     launcher = submitted(2)
     cluster.drain()
