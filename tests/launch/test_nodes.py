@@ -3,8 +3,9 @@
 import pytest
 from cluster import SLURM, sandbox, scripts
 from command import report_in, start, wait_for
-from lab import head_start, retime, row
+from lab import QUICK, TASK, head_start, retime, row
 
+from sweeper.cli import main
 from sweeper.records import Folder
 
 TWO_NODES = *SLURM, "launcher.nodes=2", "parallel=ddp"
@@ -80,3 +81,22 @@ def test_more_nodes_than_the_partition_has_are_refused(cluster, login, tmp_path)
     done = login(*TWO_NODES, "launcher.nodes=3", "parallel.processes=3")
     assert (done.returncode, scripts(tmp_path)) == (2, [])
     assert "launcher.nodes is 3, but the partition gpu has only 2" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("parallel=ddp", "launcher.nodes needs launcher=slurm"),
+        ("launcher=slurm", "every cell has one"),
+        ("launcher=slurm parallel=ddp parallel.processes=2,3", "parallel.processes=3 cannot be spread evenly"),
+        ("launcher=slurm parallel=ddp +launcher.sbatch.nodes=2", "set launcher.nodes"),
+    ],
+)
+def test_nodes_that_cannot_be_used_are_refused(capsys, arguments, cause):
+    assert main([*QUICK, TASK, "launcher.nodes=2", *arguments.split(), "--dry-run"]) == 2
+    assert cause in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_command_is_not_tuned_on_several_nodes(capsys):
+    assert main(["tune", "precision=bf16", "launcher=slurm", "launcher.nodes=2", "--", "torchrun", "train.py"]) == 2
+    assert "cells run the command on one node" in " ".join(capsys.readouterr().err.split())
