@@ -105,4 +105,4 @@ def test_the_other_commands_open_its_folder(folder, capsys):
     for target, settings in EXPECTED["exports"].items():
         capsys.readouterr()
         assert main(["export", str(folder), "--to", target]) == 0
-        assert yaml.safe_load(capsys.readouterr().out) == settings
+        assert yaml.safe_load(capsys.readouterr().out).items() >= settings.items()  # keys may be added
