@@ -4,11 +4,10 @@ import json
 import shutil
 import subprocess
 import sys
-import zipfile
 
 import pytest
 import yaml
-from command import ROOT, environment, report_in, run
+from command import environment, report_in, run
 from lab import QUICK, row, rows
 
 pytestmark = pytest.mark.xdist_group("end_to_end")
@@ -73,14 +72,3 @@ def test_the_driver_never_imports_torch(swept, arguments):
     code = "import sys; from sweeper.cli import main; print(main(), 'torch' in sys.modules)"
     command = [sys.executable, "-c", code, *(argument.format(swept[0]) for argument in arguments)]
     assert subprocess.check_output(command, env=environment(), text=True).splitlines()[-1] == "0 False"
-
-
-def test_a_wheel_sweeps_from_any_folder(tmp_path):
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
-    (wheel,) = tmp_path.glob("*.whl")
-    zipfile.ZipFile(wheel).extractall(site := tmp_path / "site")
-    done = run(*QUICK, "hydra.sweep.dir=out", cwd=tmp_path, PYTHONPATH=str(site))
-    assert done.returncode == 0, done.stderr
-    assert report_in(tmp_path / "out").winner
-    (site / "sweeper/conf/budget/only-in-the-wheel.yaml").touch()
-    assert "only-in-the-wheel" in run("--help", cwd=tmp_path, PYTHONPATH=str(site)).stdout

@@ -12,7 +12,6 @@ from sweeper.models.edits import Edits, shared_objects
 MODEL = "model=qwen3", "model.shape.hidden_size=128", "model.shape.head_dim=64", "model.shape.intermediate_size=256"
 HYBRID = "model=qwen3.5", "model.shape.linear_key_head_dim=128", "model.shape.linear_value_head_dim=128"
 # Overrides, a package that they need, a proof that they acted, and the largest error of the whole gradient.
-# Slow and quick cases alternate, since a test process takes two at a time.
 CASES = {
     "fla": ([*HYBRID, "batching=packed", "kernels=fla"], "fla", "its convolution and 1 gated norms", 0.05),
     "tf32": (["precision=tf32"], "torch", "ran in TF32", 0.005),

@@ -34,8 +34,8 @@ def test_the_tuned_setup_is_equivalent(tmp_path):
 
 def test_a_searched_cell_with_graphs_is_equivalent_and_has_a_profile(lab, monkeypatch):
     monkeypatch.setattr("sweeper.plan.search.CLEAR_LOSS", 1e3)  # other tests share the GPU
-    baseline = (f"baseline.{option}" for option in GRAPHED[:-1])
-    report = lab.sweep(*SHORT, "+experiment=auto", r"search.moves=[[graphs\=cuda]]", "check.logic=all", *baseline)
+    eager = (prefix + option for option in GRAPHED[:-1] for prefix in ("", "baseline."))
+    report = lab.sweep(*SHORT, "+experiment=auto", r"search.moves=[[graphs\=cuda]]", "check.logic=all", *eager)
     cell = row(report, "graphs=cuda")
     assert (cell.verdict, cell.logic) == ("equivalent", "passed"), cell.reason
     assert any("replays of CUDA graphs" in proof for proof in cell.proofs)
