@@ -20,8 +20,11 @@ from sweeper.models.edits import Edits, own_objects
 from sweeper.models.fsdp import ShardedModel
 from sweeper.models.split_weights import Splitting
 from sweeper.worker.build import build
+from sweeper.worker.check import checked_step
+from sweeper.worker.oom_fallbacks import OomFallbacks
 from sweeper.worker.parallel import ShardedTraining
 from sweeper.worker.sketch import checksum, sketch
+from sweeper.worker.timing import RetimedCell
 from sweeper.worker.training import terms_of
 from sweeper.workloads.model import load_model
 
@@ -142,5 +145,17 @@ class ReadsALayersWeight(OneByOne):
         return Regression.loss(self, model, [each * (each @ model[0].weight.T).mean() for each in examples])
 
 
-def compile_with(backend):
-    torch.compiler.set_stance(force_backend=backend)
+def gradients_in(job, step, room_gb):
+    """The fallbacks that are taken for this much room, and the step's sketches after them."""
+    training, _ = build(job)
+    fallbacks = OomFallbacks(training, 400)
+    fallbacks.anticipate(job.prepared.model, room_gb)
+    return fallbacks.taken, checked_step(training, step).gradients
+
+
+def losses_over_turns(job, steps, park):
+    cell = RetimedCell(lambda: build(job)[0], steps, park)
+    for _ in range(2):
+        cell.take_turn(range(1))
+    held = sum(local(each).untyped_storage().nbytes() for each in cell.stopwatch.training.all_weights())
+    return [each.loss.item() for each in cell.stopwatch.metrics], held

@@ -23,7 +23,7 @@ def efficiencies(
         fits = not limit_gb or (row.peak_memory_gb or 0) <= limit_gb
         if row.competes and row.verdict == "equivalent" and row.tokens_per_s and fits:
             families[files.digest(setups[row.id], row.device)].append(row)
-    found = {}
+    found: dict[str, tuple[float, str]] = {}
     for family in families.values():
         smallest = min(family, key=lambda row: (row.processes, -_per_device(row)))
         if any(row.processes > smallest.processes for row in family):

@@ -15,7 +15,7 @@ from sweeper.errors import Unsupported
 from sweeper.records import Fingerprints, Folder, Job, Result, Sketches, Speed, Steps, files, fingerprint
 from sweeper.worker import arrangements, check, machine, memory, randomness, updates
 from sweeper.worker.build import build
-from sweeper.worker.oom_fallbacks import OomFallbacks
+from sweeper.worker.oom_fallbacks import OomFallbacks, room_gb
 from sweeper.worker.profile import time_shares
 from sweeper.worker.routing import Routing
 from sweeper.worker.sketch import checksum
@@ -42,11 +42,12 @@ def _measure(job: Job, folder: Folder, cleanup: ExitStack) -> Result:
     applied, start = training.applied, updates.snapshot(training)
     routing = _routing(job, folder, training)
     fallbacks = OomFallbacks(training, workload.step_tokens or 0)
+    if cell.processes > 1 and not cell.timing and applied.device.type == "cuda":
+        fallbacks.anticipate(job.prepared.model, room_gb(job))
 
     def attempt(work: Callable[..., T], *args: Any) -> T:
         torch.manual_seed(workload.seed)
         work = partial(work, training, *args)
-        # One rank that retried would fall out of step with the others.
         return work() if cell.timing or cell.processes > 1 else fallbacks.attempt(work)
 
     def later_step(arrange: arrangements.Arrangement) -> Sketches:

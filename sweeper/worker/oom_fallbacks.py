@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from sweeper.config import DeviceKind, Machine
+from sweeper.config import DeviceKind, Machine, ModelFacts
 from sweeper.errors import is_out_of_memory
 from sweeper.models import upcasting
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 FP32_SHARE, STORED_SHARE = 0.5, 0.8  # of the device: the most that frozen weights may take in fp32, and as stored
 SMALL_LOSS_CHUNK = 256
+# Values per token, in units of the hidden size: those that a layer keeps, and the most that it needs while it runs.
+KEPT_WIDTHS, LAYER_WIDTHS = 34, 100
 
 
 def device_gb(machine: Machine) -> float:
@@ -29,10 +31,17 @@ def device_gb(machine: Machine) -> float:
 def offloaded_if_needed(parallel: Parallel, job: Job) -> Parallel:
     """Keep the shards on the host if they would crowd the GPU. Ranks cannot retry, so this is decided beforehand."""
     machine = job.prepared.machine
-    if machine.kind is not DeviceKind.cuda:
+    if machine.kind is not DeviceKind.cuda or not parallel.shards:
         return parallel
     crowded = parallel.state_gb(job.prepared.context(job.cell.choice.setup)) > FP32_SHARE * device_gb(machine)
     return replace(parallel, offload=parallel.offload or crowded)
+
+
+def room_gb(job: Job) -> float:
+    """What is left for a rank's activations, once its weights have their gradients and moments."""
+    setup = job.cell.choice.setup
+    layout = offloaded_if_needed(setup.parallel, job)
+    return STORED_SHARE * device_gb(job.prepared.machine) - layout.state_gb(job.prepared.context(setup))
 
 
 def place_frozen(model: Any, device: torch.device, memory_gb: float) -> bool:
@@ -51,7 +60,7 @@ class OomFallbacks:
         self.training = training
         self.taken = ["memory: frozen weights were kept as stored, and upcast on use"] * training.applied.upcast_frozen
         self.uncovered: dict[str, str] = {}  # the fallbacks that change what a twin checks
-        self._fallbacks = self._each_fallback(step_tokens)
+        self._step_tokens, self._fallbacks = step_tokens, self._each_fallback(step_tokens)
 
     def attempt(self, work: Callable[[], T]) -> T:
         """Run `work`, taking one more fallback each time that it runs out of memory."""
@@ -66,15 +75,31 @@ class OomFallbacks:
             gc.collect()
             torch.cuda.empty_cache()
 
+    def anticipate(self, model: ModelFacts, room_gb: float) -> None:
+        """Take fallbacks until the activations should fit. One rank that retried would leave the others waiting."""
+        while self._activations_gb(model) > room_gb and (fallback := next(self._fallbacks, None)):
+            self.taken.append(f"memory: {fallback}")
+
+    def _activations_gb(self, model: ModelFacts) -> float:
+        """In fp32, by a generous estimate."""
+        applied, setup = self.training.applied, self.training.applied.setup
+        tokens = min(applied.budget, self._step_tokens)
+        checkpoints_all = setup.checkpointing.mode is CheckpointMode.full or "layers" in self.uncovered
+        most_kept = setup.threshold_tokens if setup.checkpointing.depends_on_size else tokens
+        kept = 0 if checkpoints_all else min(tokens, most_kept)
+        return 4 * model.hidden * (tokens * (model.layers + LAYER_WIDTHS) + kept * model.layers * KEPT_WIDTHS) / 1e9
+
     def _each_fallback(self, step_tokens: int) -> Iterator[str]:
         """Those that change the least come first."""
         applied = self.training.applied
-        can_upcast = applied.setup.precision.exact and applied.device.type == "cuda"
+        # Each rank would copy every weight that its backward pass needs to the host.
+        uses_host = applied.device.type == "cuda" and applied.setup.parallel.processes == 1
+        can_upcast = applied.setup.precision.exact and uses_host
         if applied.setup.checkpointing.mode is not CheckpointMode.full:
             applied.apply("checkpointing", Checkpointing(CheckpointMode.full))
             self.uncovered["layers"] = "for lack of memory, the twin checkpointed every layer"
             yield "every layer was checkpointed"
-        if applied.device.type == "cuda":
+        if uses_host:
             if can_upcast:
                 upcasting.upcast_on_use(applied.model, applied.device)
             applied.changes["offload"] = offload = Change(applied)

@@ -3,10 +3,12 @@
 from contextlib import contextmanager
 
 import numpy as np
+import peft
 import pytest
 import ranks
 import sharding
 import torch
+from checkpoints import build_model, save
 from lab import SHAPES, TASK, row, rows
 from model_types import LENGTHS
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -72,6 +74,13 @@ def test_three_unequal_ranks_match_it_and_its_losses(lab, three):
         *three(sharding.micro_batches_and_labels, job, lab.folder.read_steps(job.prepared.id).check), strict=True
     )
     assert min(len(set(counts)), len(set(labels))) > 1
+
+
+@pytest.mark.parametrize("model", ["model=moe", "model=llama adapter.dropout=0.1 adapter=lora"])
+def test_a_sharded_reference_judges_one_process(lab, two, model):
+    workload = ranks.sweep(lab, two, *FULL, *model.split(), "parallel=none,ddp", "shard_reference=true")
+    assert_equivalent(rows(workload), 2)
+    assert row(workload, role="reference").processes == 2
 
 
 @contextmanager
@@ -148,11 +157,39 @@ def test_a_checkpoint_trains_under_fsdp(lab, three):
     assert_equivalent(rows(ranks.sweep(lab, three, *FULL, f"model={lab.path / 'saved'}", *data)))
 
 
+@pytest.mark.parametrize(("vocabulary", "whole"), [(272, None), (None, ["lm_head"])])
+def test_a_saved_adapter_with_tokens_or_a_head_of_its_own_trains_under_fsdp(lab, two, vocabulary, whole):
+    base = build_model("llama")
+    base.name_or_path = base.config.name_or_path = str(save(base, lab.path / "base"))
+    base.resize_token_embeddings(vocabulary, mean_resizing=False)
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=whole, use_dora=True)
+    peft.get_peft_model(base, config).save_pretrained(lab.path / "adapter", save_embedding_layers=bool(vocabulary))
+    assert_equivalent(rows(ranks.sweep(lab, two, *FSDP, f"model={lab.path / 'adapter'}")))
+
+
+def job_and_steps(lab, *overrides):
+    study = lab.plan(*FULL, *overrides)
+    job = Job(study.find("candidate"), study.prepared, str(lab.path), study.cells[0].id)
+    return job, lab.folder.read_steps(study.prepared.id)
+
+
 def test_it_is_undone_and_the_weights_keep_their_training(lab, two):
     two(sharding.undo, lab.path)
-    study = lab.plan(*FULL)
-    job = Job(study.find("candidate"), study.prepared, str(lab.path), study.cells[0].id)
-    for first, trained, undone in two(
-        sharding.trained_then_undone, job, lab.folder.read_steps(study.prepared.id).check
-    ):
+    job, steps = job_and_steps(lab)
+    for first, trained, undone in two(sharding.trained_then_undone, job, steps.check):
         assert first != trained == undone
+
+
+def test_ranks_short_of_room_take_their_fallbacks_beforehand(lab, two):
+    job, steps = job_and_steps(lab, "checkpointing=none", "budget=400")
+    (none, plain), (taken, lean) = (two(sharding.gradients_in, job, steps.check, gb)[0] for gb in (1, 0.003))
+    assert (none, taken) == ([], ["memory: every layer was checkpointed", "memory: the budget was halved to 200"])
+    torch.testing.assert_close(lean, plain)
+
+
+def test_shards_wait_on_the_host_between_turns_of_retiming(lab, two):
+    job, steps = job_and_steps(lab, "optimizer.lr=1e-2")
+    (plain, held), (parked, left) = (two(sharding.losses_over_turns, job, steps.timed, p)[0] for p in (False, True))
+    assert (parked, left) == (plain, 0)
+    assert held > 0
+    assert plain[-1] < plain[0]
