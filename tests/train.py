@@ -4,6 +4,7 @@ After training, it saves the change of its weights as update.pt.
 """
 
 import json
+import os
 import sys
 import time
 from functools import partial
@@ -104,7 +105,8 @@ class Diary(tf.TrainerCallback):
 
 
 def busy_before_training(trainer):
-    print(trainer.evaluate()["eval_loss"])
+    os.environ["CUDA_VISIBLE_DEVICES"] = "3"
+    print(f"loss {trainer.evaluate()['eval_loss']}, on the devices [{os.environ['CUDA_VISIBLE_DEVICES']}]")
     trainer.save_model("before")
     trainer.save_state()
 

@@ -12,7 +12,6 @@ from sweeper.errors import BadInput
 from sweeper.integrations.winner import load_winner, winner_file
 from sweeper.records import Folder
 from sweeper.report.terminal import console, say
-from sweeper.worker.process import share_caches
 
 
 def run(path: str, command: list[str], strict: bool) -> NoReturn:
@@ -29,7 +28,6 @@ def run(path: str, command: list[str], strict: bool) -> NoReturn:
         say(err, "No setup beat the command as written, so it runs unchanged.")
     else:
         _require_hookable(command)
-        share_caches()  # the cells have compiled the winner's kernels already
         env = hook.environment(hook.RealRun(str(winner_file(path).resolve()), strict))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)

@@ -32,6 +32,7 @@ class CellRun:
     scratch: str  # a folder for the files below, and for the trainer's own output
     ranks: int  # that run: one, or all that the launcher starts on a node
     census: str | None  # a file in which to write how many it starts there
+    devices: str | None  # the cell's CUDA_VISIBLE_DEVICES
 
     def requests(self, rank: int) -> Path:
         """The named pipe from the cell's worker."""

@@ -29,6 +29,8 @@ def install() -> None:
     if isinstance(order, CellRun):
         if "LOCAL_RANK" in os.environ:
             _choose_ranks(order)
+        if order.devices is not None:
+            _pin("CUDA_VISIBLE_DEVICES", order.devices)
         callbacks["torch.distributed.launcher.api"] = _on_launcher
         random.seed(order.seed)  # most scripts draw an adapter's or a head's weights before the trainer seeds
         callbacks["numpy.random"] = lambda module: module.seed(order.seed)
@@ -72,6 +74,14 @@ def _choose_ranks(order: CellRun) -> None:
         with suppress(FileExistsError), Path(order.census).open("x") as census:  # its children see a world of one
             census.write(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
+
+
+def _pin(name: str, value: str) -> None:
+    """Hold a variable at this value. A script or a launcher that chose its GPU would put all cells on that one."""
+    kind: Any = type(os.environ)
+    own_set = kind.__setitem__
+    kind.__setitem__ = lambda environ, key, given: own_set(environ, key, value if key == name else given)
+    os.environ[name] = value
 
 
 def _on_launcher(module: Any) -> None:

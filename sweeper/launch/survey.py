@@ -29,9 +29,8 @@ from sweeper.records import (
     files,
     fingerprint,
 )
-from sweeper.records.script import NEEDS_ALL_RANKS
+from sweeper.records.script import CENSUS, NEEDS_ALL_RANKS
 from sweeper.report.terminal import console, say
-from sweeper.worker.command import census_file
 
 
 def prepare_commands(order: PrepareRequest, output: Path) -> list[tuple[Prepared, Steps]]:
@@ -51,7 +50,7 @@ def _survey(scratch: Folder, draft: Prepared, settings: Settings, cwd: str) -> P
     say(console(stderr=True), "Starting the command, to look at its trainer and its data")
     first, ranks = _run(scratch, draft, settings, cwd, ranks=1), 1
     if first.reason == NEEDS_ALL_RANKS or first.status in ("crashed", "oom"):
-        census = census_file(scratch, _cell_id(draft))
+        census = scratch.cell(_cell_id(draft)).path / CENSUS
         launched = int(census.read_text()) if census.exists() else 1
         is_local = settings.launcher.kind is LauncherKind.local and draft.machine.kind is DeviceKind.cuda
         if launched > 1 and not (is_local and launched > len(visible_gpus(draft.machine))):

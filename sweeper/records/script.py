@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from sweeper.config import Adapter, Lengths, ModelFacts
 from sweeper.options.precision import Dtype, Precision
 
+CENSUS = "ranks.txt"  # in a survey's folder: how many ranks the command's launcher starts on a node, if it has one
 NEEDS_ALL_RANKS = "it shards its model, so a cell needs a GPU for each of its processes"
 
 

@@ -44,7 +44,6 @@ class CellTakeover:
         # A script with a loop of its own would otherwise train to its end before we knew.
         self.watching = register_optimizer_step_pre_hook(lambda *_: self._give_up(Result("unsupported", OWN_LOOP)))
         if not self.as_written:
-            process.share_caches()
             self._guarded(prepare_process, self.job.cell.choice.setup)
 
     def before_arguments(self, args: Any) -> None:

@@ -16,7 +16,7 @@ from sweeper.integrations.refusals import refuse_deepspeed
 from sweeper.integrations.winner import load_winner
 from sweeper.options.setup import Setup
 from sweeper.records import Winner
-from sweeper.worker.process import before_import
+from sweeper.worker.process import before_import, share_caches
 
 HAS_MIXIN = "the script applies a winner itself, through sweeper's mixin. Use it or this command, not both"
 
@@ -69,6 +69,7 @@ def _exiting() -> Iterator[None]:
 def prepare_process(setup: Setup) -> None:
     """What a setup needs before transformers is imported."""
     os.environ["ACCELERATE_DYNAMO_BACKEND"] = "no"  # `accelerate launch` asks for compilation through this
+    share_caches()  # so the real run finds the kernels that the cells compiled
     before_import(setup)
 
 

@@ -21,7 +21,7 @@ from sweeper import hook
 from sweeper.config import DeviceKind
 from sweeper.records import Folder, Job, Result
 from sweeper.records.results import result_of_exit
-from sweeper.records.script import Turn
+from sweeper.records.script import CENSUS, Turn
 
 POLL_S = 0.2
 QUIET = {"WANDB_MODE": "disabled", "HF_HUB_DISABLE_TELEMETRY": "1"}  # for a script that starts a tracker itself
@@ -40,15 +40,14 @@ def started(job: Job, folder: Folder) -> Iterator[Callable[[Turn | None], Result
     """
     workload, is_survey = job.prepared.workload, "survey" in job.cell.roles
     with tempfile.TemporaryDirectory(prefix="sweeper-") as scratch, ExitStack() as stack:
-        census = str(census_file(folder, job.cell.id).resolve()) if is_survey else None
+        census = str(folder.cell(job.cell.id).path.resolve() / CENSUS) if is_survey else None
+        devices = "" if job.prepared.machine.kind is DeviceKind.cpu else os.environ.get("CUDA_VISIBLE_DEVICES")
         place = str(folder.path.resolve()), job.cell.id
-        order = hook.CellRun(*place, workload.seed, time.time(), scratch, job.cell.ranks, census)
+        order = hook.CellRun(*place, workload.seed, time.time(), scratch, job.cell.ranks, census, devices)
         order.marker.touch()
         paths = order.replies, *map(order.requests, range(order.ranks))
         replies, *requests = (stack.enter_context(_new_pipe(path)) for path in paths)
         env = hook.environment(order) | QUIET | {"PYTHONHASHSEED": str(workload.seed % 2**32)}
-        if job.prepared.machine.kind is DeviceKind.cpu:
-            env["CUDA_VISIBLE_DEVICES"] = ""
         try:
             command = psutil.Popen(workload.command, env=env, cwd=job.cwd, stdin=subprocess.DEVNULL)
         except OSError as error:
@@ -57,11 +56,6 @@ def started(job: Job, folder: Folder) -> Iterator[Callable[[Turn | None], Result
             return
         stack.callback(_kill, command)
         yield partial(_ask, command, requests, replies, order.marker if is_survey else None)
-
-
-def census_file(folder: Folder, cell_id: str) -> Path:
-    """Where a survey's command says how many ranks its launcher starts on a node, if it has a launcher."""
-    return folder.cell(cell_id).path / "ranks.txt"
 
 
 def _new_pipe(path: Path) -> BinaryIO:

@@ -37,6 +37,12 @@ def test_tuning_leaves_no_trace(tuned):
 
 
 @ONE_FOLDER
+def test_a_script_that_chooses_its_gpu_stays_on_the_cells_device(tuned):
+    folder = Folder(tuned / "outputs/a")
+    assert "on the devices []" in folder.cell(report_in(folder.path).baseline).log.read_text()
+
+
+@ONE_FOLDER
 def test_the_estimate_is_of_the_whole_run(tuned, tmp_path, capfd):
     folder = Folder(shutil.copytree(tuned / "outputs/a", tmp_path / "out"))
     report = report_in(folder.path)
