@@ -15,6 +15,7 @@ import torch
 import transformers as tf
 from datasets import Dataset
 from jobs import SHAPE, Job, adapted, bare, fsdp_on_cpu, padded, token_rows, weights
+from transformers.distributed import DistributedConfig
 from trl_jobs import OWN_STEPS, PAIRS, job, with_reference
 
 IMAGE, PIXELS = 259, (3, 8, 8)  # the token that stands for one of an image's four patches, and an image's shape
@@ -119,6 +120,12 @@ def noisy():
     return Job(arguments=arguments, keywords=lambda _: keywords, then=busy_before_training)
 
 
+def loaded_in_shards():
+    """As transformers shards a model itself, which fails on any other number of ranks."""
+    bare(num_hidden_layers=1).save_pretrained(folder := f"model-{os.environ['RANK']}")
+    return tf.AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(fsdp_size=2))
+
+
 def slowly(rows):
     time.sleep(0.1)
     return padded(rows)
@@ -149,7 +156,7 @@ def grpo():
 
 KINDS = {name: lambda job=job: job for name, job in OWN_STEPS.items()} | {
     "plain": Job,
-    "one layer": partial(Job, lambda: adapted(bare(num_hidden_layers=1), target_modules=["q_proj", "v_proj"])),
+    "loaded in shards": partial(Job, loaded_in_shards),
     "DPO of one layer": partial(job, "DPO", PAIRS, with_reference, model=partial(bare, num_hidden_layers=1)),
     "tokens": partial(Job, tagger, rows=tagged_rows),
     "seq2seq": partial(Job, translator, tf.Seq2SeqTrainer, tf.Seq2SeqTrainingArguments, translated_rows),

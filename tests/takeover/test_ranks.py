@@ -30,9 +30,9 @@ def test_of_ddp_a_cell_runs_one_rank_and_the_estimate_counts_all(tmp_path):
     assert any("Cells ran 1 of its 2 processes" in note for note in report.notes)
 
 
-@pytest.mark.parametrize("kind", ["one layer", "DPO of one layer"])
-def test_of_fsdp_a_cell_runs_all_ranks(kind, tmp_path):
-    report = tuned(tmp_path, kind, ONE_EPOCH | FSDP)
+@pytest.mark.parametrize(("kind", "arguments"), [("loaded in shards", {}), ("DPO of one layer", FSDP)])
+def test_of_fsdp_a_cell_runs_all_ranks(kind, arguments, tmp_path):
+    report = tuned(tmp_path, kind, ONE_EPOCH | arguments)
     assert {cell.processes for cell in report.cells} == {2}
     assert row(report).left_out["budget"] == OWN_STEP or "DPO" in kind
     assert (report.estimate.gpus, report.estimate.steps) == (2, 2)
