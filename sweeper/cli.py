@@ -1,6 +1,7 @@
 """Parse arguments and set the exit status. Commands are imported on use, to keep start-up quick."""
 
 import argparse
+import os
 import sys
 from importlib import import_module
 from itertools import zip_longest
@@ -11,6 +12,7 @@ from sweeper.errors import BadInput, is_access_denied, is_disk_full
 
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
+EXIT_BROKEN_PIPE = 141
 
 COMMANDS = {  # name -> its module in sweeper.commands, and its description
     "tune": ("sweep", "Sweep with your own training command as the workload."),
@@ -51,6 +53,9 @@ def main(argv: list[str] | None = None) -> int:
         return _fail(str(error), EXIT_BAD_INPUT)
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would flush it again at exit
+        return EXIT_BROKEN_PIPE
     except OSError as error:
         if is_access_denied(error):
             return _fail(f"{error}\nCheck its permissions, or work on a copy of the folder.", EXIT_BAD_INPUT)

@@ -45,6 +45,7 @@ def sweep(overrides: Sequence[str]) -> Report:
     with tempfile.TemporaryDirectory(prefix="sweeper-") as scratch:
         reply_path = Path(scratch, "reply.json")
         env = {INSIDE: "1", "PYTHONPATH": _python_path(), "PYTHONIOENCODING": "utf-8"}
+        env["TTY_COMPATIBLE"] = "0"  # Jupyter sets FORCE_COLOR, but cannot redraw a line of progress
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         with processes.start(__name__, reply_path, *words, env=env, **pipes) as driver:
             try:

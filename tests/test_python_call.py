@@ -61,11 +61,12 @@ def test_a_script_that_its_own_sweep_imports_is_stopped_with_the_cause(tmp_path)
     assert script.returncode == 1
 
 
-def test_a_notebook_gets_what_report_json_holds_and_sees_the_output(tmp_path):
+def test_a_notebook_gets_what_report_json_holds_and_sees_the_output(tmp_path, monkeypatch):
     async def cell():
         with contextlib.redirect_stdout(io.StringIO()) as shown:
             return sweeper.sweep(["report", folder]), shown.getvalue()
 
+    monkeypatch.setenv("FORCE_COLOR", "1")  # as Jupyter does
     folder = shutil.copytree(ROOT / "tests/released/folder", tmp_path / "out")
     with ThreadPoolExecutor() as pool:
         report, shown = pool.submit(asyncio.run, cell()).result()

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from sweeper.commands import Outcome
-from sweeper.config import Tracker
-from sweeper.errors import is_disk_full
+from sweeper.config import Tracker, TrackerKind
+from sweeper.errors import BadInput, is_disk_full
 from sweeper.judge.study import assess_all
 from sweeper.launch import locks, tracking
 from sweeper.launch.progress import outcome, phase
@@ -33,6 +33,8 @@ def report(path: str, overrides: list[str], verbose: bool = False) -> Outcome:
         # A folder may be a stranger's, so only this command's own words choose a tracker.
         untracked = replace(manifest.settings, tracker=Tracker())
         manifest.settings = override(untracked, overrides, (*RULE_KEYS, "tracker"))
+        if manifest.settings.tracker.kind is TrackerKind.none and manifest.settings.tracker != Tracker():
+            raise BadInput("tracker.* needs tracker=mlflow or tracker=wandb here.")
         tracking.require_installed(manifest.settings.tracker)
     outcome = conclude(folder, manifest, verbose, new_rule=any(group_of(word) in RULE_KEYS for word in overrides))
     if overrides:

@@ -99,7 +99,8 @@ def _without_deletions(words: list[str], composer: Composer) -> list[str]:
 
 
 def _deleted(word: str, earlier: list[str], words: list[str], composer: Composer) -> list[str]:
-    key = key_of(word)
+    if not (key := key_of(word)):
+        raise BadInput(f"'{word}' names no key to delete. Write ~KEY.")
     kept = [each for each in earlier if not f"{key_of(each)}.".startswith(f"{key}.")]
     # Hydra chooses all options before it deletes anything, wherever they stand on the command line.
     later = [each for each in words[words.index(word) :] if each[0] != "~" and key_of(each) in composer.presets.groups]
@@ -133,6 +134,8 @@ def _from_hydras_node(config: DictConfig, words: Sequence[str], composer: Compos
     """Overrides for Hydra's own settings: those that go before the command line, and those typed, which go after."""
     typed = list(map(key_of, words))
     hydra, usual = unresolved(config.hydra), unresolved(composer.raw([]).hydra)
+    if group := next((key for key in ("launcher", "sweeper") if not isinstance(hydra[key], dict)), None):
+        raise BadInput(f"hydra.{group} takes no value. Choose an option with a slash: hydra/{group}={hydra[group]}")
     if (sweeper := hydra["sweeper"].get("_target_")) != usual["sweeper"]["_target_"]:
         raise BadInput(f"sweeper cannot use Hydra's sweeper {sweeper}. It runs a grid, or searches: +experiment=auto.")
     submitit_keys.require_mappable(hydra["launcher"])

@@ -53,9 +53,10 @@ def find_primary(name: str | None, config_path: str | None, config_dir: str | No
     if not (path := next(filter(Path.is_file, (Path(place, file_name) for place in places)), None)):
         if file_name == f"{DEFAULT_NAME}.yaml" and not config_path:
             return None
+        where = " or ".join(str(Path(place).absolute()) for place in places)
         if names := sorted(path.stem for place in places for path in Path(place).glob("*.yaml")):
-            raise unknown(f"config name in {' or '.join(places)}:", file_name.removesuffix(".yaml"), names)
-        raise BadInput(f"There is no {file_name} in {' or '.join(places)}. Name its folder with --config-path.")
+            raise unknown(f"config name in {where}:", file_name.removesuffix(".yaml"), names)
+        raise BadInput(f"There is no {file_name} in {where}. Name its folder with --config-path.")
     try:
         with explained():
             content = OmegaConf.load(path)

@@ -160,9 +160,9 @@ def test_the_plugins_keys_reach_sbatch():
     settings = ask(shlex.join([*typed, "+hydra.launcher.additional_parameters={mail_type:END}"])).settings
     sbatch.validate(settings)
     options = sbatch.for_cells(settings, processes=1)
-    expected = {"partition": "gpu", "time": 180, "cpus_per_task": 8, "mem": "65536M", "gpus_per_node": 1}
+    expected = {"partition": "gpu", "time": 180, "cpus_per_task": 8, "mem": "65536M", "gpus_per_node": "1"}
     assert options.items() >= (expected | {"array_parallelism": 3, "setup": ["echo ${HOME}"]}).items()
-    assert options["additional_parameters"].items() >= {"exclude": "n1", "mail-type": "END"}.items()
+    assert options["additional_parameters"].items() >= {"exclude": "n1", "mail_type": "END"}.items()
     assert settings.launcher.timeout_s == 180 * 60
     assert override(settings, ["hydra.launcher.timeout_min=5"], ["launcher"]).launcher.time_min == 5
 
@@ -212,6 +212,8 @@ def test_hydras_settings_without_effect_are_named():
         ("hydra/launcher=joblib", "submitit_slurm"),
         ("hydra.sweeper._target_=optuna.Sweeper", "+experiment=auto"),
         ("hydra.searchpath=[pkg://nowhere.conf]", "no package 'nowhere'"),
+        ("hydra.launcher=submitit_slurm", "with a slash: hydra/launcher=submitit_slurm"),
+        ("~", "names no key"),
         ("~adapter.rnak", "Did you mean 'adapter.rank'"),
         ("~adapter.rank=7", "adapter.rank is 32"),
     ],
