@@ -22,6 +22,7 @@ FOLLOW_UP = {"cpus_per_task": 1, "mem": "2G", "use_srun": False}
 FOLLOW_UP_MIN = range(5, 31)
 # The options that sweeper sets or relies on, and so refuses in launcher.sbatch.
 OWNED = ("array", "dependency", "error", "job-name", "ntasks", "ntasks-per-node", "nodes", "output", "requeue", "wait")
+UNREADABLE = ("parsable", "quiet", "test-only", "wrap")  # with these, submitit cannot find its job
 # What a follow-up job takes from launcher.sbatch: the rest could ask for GPUs or whole nodes.
 ACCOUNTING = ("account", "clusters", "comment", "export", "licenses", "qos", "reservation", "wckey")
 SLURM_ONLY = ("detach", "partition", "account", "qos", "constraint", "gres", "gpus_per_node", "setup", "sbatch")
@@ -52,6 +53,8 @@ def validate(settings: Settings) -> None:
     for key in launcher.sbatch:
         if key == "nodes":
             raise BadInput("launcher.sbatch cannot take 'nodes': set launcher.nodes.")
+        if key.replace("_", "-") in UNREADABLE:
+            raise BadInput(f"launcher.sbatch cannot take {key!r}: sweeper could not follow the jobs.")
         if not re.fullmatch(r"[a-z][a-z\d_-]*", key) or key.replace("_", "-") in OWNED:
             raise BadInput(f"launcher.sbatch cannot take {key!r}: use long option names, except {', '.join(OWNED)}.")
     # A line break would end the #SBATCH comment, and the rest would run as a command.
@@ -159,7 +162,7 @@ def variables_beside(options: Options) -> dict[str, str]:
     """Those of the user's variables that override none of these options."""
     given = {name for name, value in (options | options["additional_parameters"]).items() if value is not None}
     given.update(*(names for names in ALTERNATIVES if given.intersection(names)))
-    given.update(OWNED, GPU_OPTIONS, ("ignore_pbs", "open_mode"))  # `_gpus` has read the variables for GPUs
+    given.update(OWNED, GPU_OPTIONS, ("ignore_pbs", "open_mode", "signal"))  # `_gpus` has read the variables for GPUs
     hidden = {*map(_variable, given), *(["SLURM_CLUSTERS"] if "clusters" in given else [])}
     return {name: value for name, value in _users_variables().items() if name not in hidden}
 
