@@ -34,7 +34,7 @@ def show(report: Report, folder: Path, verbose: bool = False) -> None:
         say(out, "")
         _show_search_path(out, workload)
         _show_failures(out, workload, folder)
-        for finding in wording.findings(workload):
+        for finding in wording.findings(workload, verbose):
             wrap(out, finding)
         for note in workload.notes:
             wrap(out, f"Note: {note}", "dim")

@@ -71,7 +71,7 @@ def duration(hours: float) -> str:
     )
 
 
-def findings(workload: WorkloadReport) -> Iterator[str]:
+def findings(workload: WorkloadReport, verbose: bool = True) -> Iterator[str]:
     """Yield one sentence for each notable result besides the winner."""
     winner = workload.cell(workload.winner) if workload.winner else None
     winning_rate = (winner and winner.tokens_per_s) or 0
@@ -79,7 +79,7 @@ def findings(workload: WorkloadReport) -> Iterator[str]:
         if row.competes and row.verdict == "different" and (row.tokens_per_s or 0) > winning_rate:
             passes = f"it would pass at {' '.join(row.would_pass)}" if row.would_pass else "no tolerance would pass it"
             yield f"Faster but different: {row.label}, at {row.tokens_per_s:,.0f} {workload.unit}/s; {passes}."
-        if row.competes and len(row.rank_peaks_gb) > 1:
+        if row.competes and len(row.rank_peaks_gb) > 1 and (verbose or row is winner):
             yield f"Peak GB of each rank: {', '.join(map(gigabytes, row.rank_peaks_gb))} ({row.label})."
         if row.bit_exact is not None:
             exact = "Bit-exact" if row.bit_exact else "NOT bit-exact"
