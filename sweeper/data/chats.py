@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from sweeper.data.messages import REASONING, Message, calls_in, is_answer, wrapped
+from sweeper.data.messages import PARTS, REASONING, Message, calls_in, is_answer, wrapped
 from sweeper.data.rows import Chat
 from sweeper.data.spellings import inline_tools, is_garbled, spellings
 from sweeper.data.template import Span, Template, common_length
@@ -24,6 +24,8 @@ PLAIN_TEMPLATE = (
     "{{ eos_token or '' if message.role == 'assistant' }}{{ '\n' }}{% endfor %}"
     "{{ 'assistant:\n' if add_generation_prompt }}"
 )
+USUAL_FIELDS = {"role", "content", "name", "weight", "tool_calls", "tool_call_id", PARTS, *REASONING}
+MAX_NAMED_FIELDS = 20
 MARKUP = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+\]|\n")  # templates split a turn at tags such as </think>, and trim it
 
 
@@ -42,10 +44,13 @@ class ChatLayout:
         self.tokenizer = tokenizer
         self._templates: dict[str, Template] = {}
         self._notes: Counter[str] = Counter()  # the number of rows that each is about, which replaces {rows}
+        self._unread: set[str] = set()
 
     @property
     def notes(self) -> list[str]:
-        return [note.format(rows=f"{count:,} row{'s' * (count > 1)}") for note, count in self._notes.items()]
+        notes = [note.format(rows=f"{count:,} row{'s' * (count > 1)}") for note, count in self._notes.items()]
+        unread = ", ".join(f"`{repr(key[:60])[1:-1]}`" for key in sorted(self._unread)[:MAX_NAMED_FIELDS])
+        return notes + [f"Fields of turns that are not used: {unread}."] * bool(unread)
 
     def render(self, row: Chat) -> Rendered:
         source = self._source_for(row)
@@ -57,6 +62,8 @@ class ChatLayout:
         if not read_by_trl and (inlined := inline_tools(row, template)) != row:
             row = inlined
             self._notes["The chat template has no place for tools, so in {rows} they were written out as JSON."] += 1
+        fields = {key for message in row.messages for key in message} - USUAL_FIELDS
+        self._unread |= {key for key in fields if not re.search(rf"[.'\"]{re.escape(key)}\b", source)}
         rendered = _with_answers(*self._first_accepted(row, template), template)
         self._notes.update(f"The chat template leaves out {what} in {{rows}}." for what in _left_out(row, rendered))
         return rendered

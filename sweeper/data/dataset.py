@@ -1,12 +1,14 @@
 """Encodes a sample of the data into examples, with notes on what was changed and a preview for dry runs."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from statistics import median_low
 from typing import Any
 
 from sweeper.config import Workload
+from sweeper.data.messages import PARTS
 from sweeper.data.reading import Source, read
 from sweeper.data.rows import Chat, Completion, Length, Tokens
 from sweeper.data.streams import DEFAULT_WINDOW_TOKENS, Passage, Shard, shard_windows, text_windows
@@ -119,11 +121,21 @@ def _check_vocabulary(example: Example, vocabulary: int, where: str, *, tokenise
 
 def _character_notes(rows: list[Any]) -> list[str]:
     """Name characters that editors and exports leave in text. They are kept, as the user's trainer sees them too."""
-    texts = [message["content"] or "" for row in rows if isinstance(row, Chat) for message in row.messages]
+    texts = [text for row in rows if isinstance(row, Chat) for text in _texts([row.messages, row.tools])]
     texts += [row.prompt + row.completion for row in rows if isinstance(row, Completion)]
     texts += [row.text.strip(" ") for row in rows if isinstance(row, Passage)]  # a passage can end within a line
-    found = [name for name, pattern in UNUSUAL_CHARACTERS.items() if any(map(pattern.search, texts))]
+    counts = {name: sum(len(each.findall(text)) for text in texts) for name, each in UNUSUAL_CHARACTERS.items()}
+    found = [name + (f" ({count:,})" if count > 1 else "") for name, count in counts.items() if count]
     return [f"The text is kept as typed, with its {', '.join(found)}."] if found else []
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key != PARTS]  # the content repeats them
+    if isinstance(value, list):
+        yield from chain.from_iterable(map(_texts, value))
+    elif isinstance(value, str):
+        yield value
 
 
 def _show(example: Example, tokenizer: Any) -> str:

@@ -151,7 +151,7 @@ class Forms:
         wanted = dict.fromkeys(" and ".join(f"`{name}`" for name in form.required.values()) for form in self._forms)
         return where.error(
             f"found {found}, but expected {'; or '.join(wanted)}.\nName your columns with +data.columns.text=NAME, "
-            "+data.columns.messages=NAME, or +data.columns.prompt=NAME +data.columns.completion=NAME.\n"
+            "+data.columns.messages=NAME, or +data.columns.prompt=NAME +data.columns.completion=NAME. "
             "Data without answers to learn, as for GRPO or a classifier, needs `sweeper tune`."
         )
 

@@ -155,7 +155,7 @@ def _message(where: Location, turn: dict[str, Any], role: str, blocks: Blocks) -
     message |= {key: as_text(where, key, turn[key]) for key in ("name", "tool_call_id", *REASONING) if key in message}
     parts = turn["content"] if isinstance(turn.get("content"), list) else []
     if parts and all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
-        message[PARTS] = [{"type": "text", "text": as_text(where, "content", part["text"])} for part in parts]
+        message[PARTS] = [{"type": "text", "text": as_text(where, "content", part.get("text"))} for part in parts]
     if blocks.reasoning:  # templates know it by one name or the other
         message |= {"reasoning_content": blocks.reasoning, "thinking": blocks.reasoning}
     if blocks.calls:
@@ -169,7 +169,7 @@ def _read_blocks(where: Location, parts: list[Any]) -> Blocks:
     blocks = Blocks()
     for part in parts:
         kind, body = _block(part) if isinstance(part, dict) else ("text", part)
-        if kind in ("text", "inputtext", "outputtext") and body is not None:
+        if kind in ("text", "inputtext", "outputtext"):
             blocks.text += as_text(where, "content", body)
         elif kind in ("thinking", "reasoning", "reasoningcontent") and body is not None:
             body = body.get("reasoningText", body) if isinstance(body, dict) else body

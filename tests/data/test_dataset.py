@@ -41,6 +41,12 @@ def test_what_changes_the_tokens_is_kept_as_typed_and_named(jsonl, load, answer,
     assert odd.shuffled[0].labels == len(answer.encode()) + 1  # its bytes, and EOS
 
 
+def test_such_characters_are_counted_in_every_part_of_a_chat(jsonl, load):
+    turns = [{"role": "user", "content": [{"text": None}]}, {"role": "assistant", "content": "a\u00a0b"}]
+    notes = load(jsonl({"messages": turns, "tools": [{"name": "f", "description": "c\u00a0d"}]})).notes
+    assert "The text is kept as typed, with its no-break spaces (2)." in notes
+
+
 def test_reading_loads_no_heavy_library(pytestconfig):
     code = "import sys, sweeper.data.dataset; assert not {'torch', 'transformers', 'pyarrow'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=pytestconfig.rootpath)

@@ -52,6 +52,12 @@ def test_tool_calls_are_learned_whether_or_not_the_template_knows_them(jsonl, lo
     assert "no place for tools" in unaware.notes[0]
 
 
+def test_a_field_of_a_turn_reaches_the_template_or_is_named(jsonl, load, parts):
+    template = "{% for m in messages %}{{ m.mood }}{{ m.content }}</s>{% endfor %}"
+    data = load(jsonl({"messages": [USER | {"mood": "!", "train": False}, ANSWER]}), template=template)
+    assert (parts(data)[0], data.notes) == ("!Q</s>A</s>", ["Fields of turns that are not used: `train`."])
+
+
 def test_a_huge_row_is_truncated_like_a_small_one(jsonl, load, parts):
     huge, small = (load(jsonl({"prompt": "Q", "completion": "ab" * n}), max_length=50) for n in (2_000_000, 50))
     assert (parts(huge), huge.notes) == (parts(small), small.notes)
