@@ -23,6 +23,7 @@ PREVIEW_CHARACTERS, PREVIEW_PARTS = 160, 6
 UNUSUAL_CHARACTERS = {
     "no-break spaces": re.compile("[\u00a0\u2007\u202f]"),
     "curly quotes": re.compile("[\u2018\u2019\u201c\u201d]"),
+    "long dashes": re.compile("[\u2013\u2014]"),
     "control characters": re.compile(r"[\x00-\x08\x0e-\x1f]"),
     "stray spaces": re.compile(r"\A | $", re.MULTILINE),
 }

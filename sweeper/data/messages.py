@@ -131,7 +131,7 @@ def _read_turn(where: Location, turn: dict[str, Any], open_calls: int) -> Blocks
     speaker = normalise(str(turn.get("role", turn.get("from"))))
     if speaker == "function_call":  # ShareGPT writes one call, or a list, as JSON. Other text is the answer as it is.
         written = _parsed(content) if isinstance(content, str) else content
-        listed = written if isinstance(written, list) else [written]
+        listed: list[Any] = written if isinstance(written, list) else [written]
         if listed and all(isinstance(call, dict) for call in listed):
             return Blocks(calls=[_call(where, call) for call in listed])
     if speaker == "observation" and open_calls:

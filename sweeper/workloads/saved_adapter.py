@@ -17,6 +17,7 @@ from sweeper.records import files
 TUNE = "To measure it in your own trainer: sweeper tune -- COMMAND"
 TEXT_TOWER = "language_model."
 LORA_MATRICES = (".lora_A.", ".lora_embedding_A")
+COPIES = (".modules_to_save.", ".token_adapter.")  # in names under which PEFT saves trained embeddings a second time
 PLAIN_INITS = (True, False, "gaussian", "orthogonal", "eva")  # these set the adapter's own weights, and nothing else
 
 
@@ -53,11 +54,7 @@ def grow_vocabulary(model: Any, folder: str | None) -> Any:
     embeddings = model.get_input_embeddings()
     name = next(name for name, module in model.named_modules() if module is embeddings)
     saved = _for_text_tower(_read_weights(Path(folder)), model)
-    for key in saved.keys() & {
-        f"{name}.weight",
-        f"{name}.base_layer.weight",
-        f"{name}.token_adapter.base_layer.weight",
-    }:
+    for key in saved.keys() & {f"{name}.{inner}weight" for inner in ("", "base_layer.", "token_adapter.base_layer.")}:
         model.resize_token_embeddings(len(saved[key]), mean_resizing=False)
     return model
 
@@ -79,7 +76,7 @@ def add_to(model: Any, folder: str) -> None:
         loaded = set_peft_model_state_dict(model, saved)
     except (ValueError, RuntimeError, KeyError) as error:
         raise BadInput(f"{problem}: {' '.join(str(error).split())[:400]}") from error
-    if extra := loaded.unexpected_keys:
+    if extra := [name for name in loaded.unexpected_keys if not any(copy in name for copy in COPIES)]:
         raise BadInput(f"{problem}: {len(extra)} of its tensors have no place there, such as {extra[0]}.")
     if missing := [name for name in loaded.missing_keys if name in trainable and ".default" in name]:
         raise BadInput(f"{problem}: it lacks {len(missing)} of the tensors that its config asks for: {missing[0]}.")

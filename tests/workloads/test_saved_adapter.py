@@ -56,8 +56,20 @@ def test_a_cell_trains_the_model_that_peft_saved(lab, name):
     assert_same_model(lab.build(f"model={lab.path / 'adapter'}", role="reference")[0], original)
 
 
-def test_added_tokens_come_with_the_adapters_own_tokenizer(lab):
-    original, tokenizer = saved(lab.path, peft.LoraConfig(**LORA), vocabulary=272), byte_tokenizer()
+@pytest.mark.parametrize(
+    ("tied", "trained"),
+    [
+        (False, {}),
+        (False, {"modules_to_save": ["lm_head"]}),
+        (True, {"modules_to_save": ["lm_head", "embed_tokens"]}),
+        (True, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        (True, {"trainable_token_indices": [264, 265]}),
+        (False, {"target_modules": ["embed_tokens", "lm_head"]}),
+    ],
+)
+def test_added_tokens_come_with_the_adapters_own_tokenizer(lab, tied, trained):
+    base, tokenizer = build_model("llama", tie_word_embeddings=tied), byte_tokenizer()
+    original = saved(lab.path, peft.LoraConfig(**LORA | trained), base, vocabulary=272)
     tokenizer.add_tokens([f"<new{number}>" for number in range(8)])
     tokenizer.save_pretrained(lab.path / "adapter")
     (lab.path / "rows.jsonl").write_text('{"text": "a<new7>"}')
