@@ -19,6 +19,7 @@ from sweeper.integrations.winner import warn_of_differences
 from sweeper.models.structure import checkpoints_itself
 from sweeper.models.traversal import foreign_hooks
 from sweeper.options.base import Depth
+from sweeper.options.parallel import Strategy
 from sweeper.records import Example
 
 LOSS_PARTS = {"fusion": "the fused loss", "kernels": "Liger's cross entropy"}  # of groups whose other parts still run
@@ -71,10 +72,14 @@ class Run:
         if not trainer.accelerator.sync_gradients:  # ours is one step for all of these batches, taken at the last
             return torch.zeros((), device=trainer.args.device)
         _train_mode(trainer, model)
-        loss = step.run(trainer, self.live[0], self.examples, num_items_in_batch, self.metrics)
+        live = self.live[0]
+        if self.sharded:
+            loss = sharding.run_batches(trainer, self.own_step, live, live.split(self.examples), num_items_in_batch)
+        else:
+            loss = step.run(trainer, live, self.examples, num_items_in_batch, self.metrics)
+            if trainer.accelerator.num_processes > 1:
+                step.average_gradients(trainer.model)
         self.next_hook = RemovableHandle.next_id
-        if trainer.accelerator.num_processes > 1:
-            step.average_gradients(trainer.model)
         return loss
 
     def start(self, batches: list[Any]) -> None:
@@ -104,15 +109,17 @@ class Run:
         if own_step and not trainer.winner.measured_with_own_step and self._trainer_checkpoints_more():
             left_out["checkpointing"] = "without the token budget, the trainer's own checkpointing stays on"
         longest = max(batch["input_ids"].shape[-1] if "input_ids" in batch else 1 for batch in batches)
-        left_out |= self._install([group for group in groups if group not in left_out], not own_step, longest)
+        our_loss = not (own_step or self.sharded)
+        left_out |= self._install([group for group in groups if group not in left_out], our_loss, longest)
         for applied in self.live:
             applied.apply("backbone", self.backbone)
 
         self.started, self.our_step, self.hooks = True, not own_step, foreign_hooks(trainer.model)
-        observable = self.our_step and found.metrics and not self.live[0].external_loss
+        observable = our_loss and found.metrics and not self.live[0].external_loss
         self.metrics = self.metrics or (step.TokenMetrics(trainer) if observable else None)
         self.applied.left_out, self.failed = self._lost_with_our_step(own_step, found) | left_out, left_out
-        self.applied._checked = self.our_step
+        self.applied.left_out |= self._other_layout()
+        self.applied._checked = our_loss
 
     def _install(self, groups: list[str], with_head: bool, longest: int | None = None) -> dict[str, str]:
         """Install as many of the groups as work, and return the others with their causes."""
@@ -136,16 +143,27 @@ class Run:
 
     def _lost_with_our_step(self, why: str | None, found: Findings) -> dict[str, str]:
         """The options that need our step, if the trainer keeps its own; or else the metrics that need the trainer's."""
-        if not why:
+        if not (why or self.sharded):
             lost = sorted(found.metrics.difference(step.METRICS if self.metrics else ()))
             return {"metrics": f"our step does not record {', '.join(lost)}"} if lost else {}
         live, options = self.live[0], loaded.options_of(self.setup)
         groups = [group for group, option in options.items() if option.depth is Depth.step]
-        if self.setup.packed:  # padding is still removed, inside the backbone
+        if not why:
+            groups, why = [group for group in groups if group in LOSS_PARTS], sharding.OWN_LOSS
+        elif self.setup.packed:  # padding is still removed, inside the backbone
             groups.remove("batching")
         elif live.attends_by_bounds:
             groups.append("attention")
         return {group: f"{why} ({LOSS_PARTS[group]} only)" if group in LOSS_PARTS else why for group in groups}
+
+    def _other_layout(self) -> dict[str, str]:
+        """The launcher decides the layout, and the winner's memory may have been measured in another."""
+        swept, ranks = self.setup.parallel, self.trainer.accelerator.num_processes
+        own = Strategy.fsdp if self.sharded else Strategy.ddp
+        if swept.processes == 1 or (swept.strategy is own and ranks > 1):
+            return {}
+        layout = f"{own} on {ranks}" if ranks > 1 else "one"
+        return {"parallel": f"the winner has {swept.strategy} on {swept.processes} processes, and this job {layout}"}
 
     def _choose_step(self, batches: list[Any]) -> None:
         """Take this step only if all that the start-up check rested on still holds."""

@@ -4,22 +4,26 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
-from accelerate.utils import broadcast_object_list, send_to_device
+from accelerate.utils import broadcast_object_list, gather_object, send_to_device
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from sweeper.errors import Unsupported
+from sweeper.integrations.batches import collated_like
 from sweeper.models.traversal import hook_tables, modules_of
 from sweeper.models.upcasting import upcast_module
 from sweeper.options.base import Target
 from sweeper.options.parallel import SHARDABLE
 from sweeper.options.precision import Precision
 from sweeper.options.setup import Setup
+from sweeper.records import Example
 from sweeper.workloads.applied import AppliedSetup
 
-OWN_STEP = "under FSDP, every rank must run the same number of micro-batches, each through the whole model"
+OWN_LOSS = "FSDP gathers the head only inside the model's forward pass"
+FILLER = Example(np.zeros(2, np.int64), np.zeros(2, np.bool_))  # it has no label, and so no gradient
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -63,6 +67,21 @@ class PrecisionOfShards(Precision):
                 raise Unsupported("the trainable weights were sharded in 16 bits, before the trainer was given them")
             if narrow:
                 upcast_module(module)
+
+
+def run_batches(
+    trainer: Any, own_step: Any, applied: AppliedSetup, batches: list[list[Example]], divisor: Any
+) -> Tensor:
+    """Our step under FSDP: the winner's micro-batches, each through the trainer's own step. Returns the sum of losses.
+
+    Every rank takes part in every gather, so those with fewer micro-batches add fillers.
+    """
+    keys = {"input_ids", "labels", "position_ids" if applied.setup.packed else "attention_mask"}
+    fillers = [[FILLER]] * (max(gather_object([len(batches)])) - len(batches))
+    total = torch.zeros((), device=applied.device)
+    for batch in batches + fillers:
+        total += own_step(trainer.model_wrapped, *send_to_device((collated_like(keys, batch), divisor), applied.device))
+    return total
 
 
 def of_first_rank(batches: list[Any]) -> list[Any]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from copy import copy, deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from sweeper.errors import BadInput, Unsupported, is_out_of_memory, summary
 from sweeper.integrations import model as loaded
-from sweeper.integrations import step
+from sweeper.integrations import sharding, step
 from sweeper.integrations.backbone import Backbone
 from sweeper.integrations.batches import NotUnderstood, collated_like, reads_padding, shortened
 from sweeper.integrations.sandbox import Outcome, restoring
@@ -137,9 +138,14 @@ class StartupCheck:
         return difference or next(iter(causes), None)
 
     def _as_our_step(self, groups: list[str]) -> str | None:
-        with loaded.twin_of(self.live[0], self.winner, groups, with_head=True) as twin:
-            ours = self._outcome(lambda: step.run(self.trainer, twin, self.examples, self.divisor))
-        return ours.difference(self.true, self.tolerance)
+        trainer, sharded, causes = self.trainer, sharding.shards(self.trainer), list[str]()
+        with loaded.twin_of(self.live[0], self.winner, groups, with_head=not sharded) as twin:
+            work = partial(step.run, trainer, twin, self.examples, self.divisor)
+            if sharded:
+                twin.apply("backbone", Backbone(causes.append))
+                batches = twin.split(self.examples)
+                work = partial(sharding.run_batches, trainer, self.own_step, twin, batches, self.divisor)
+            return self._outcome(work).difference(self.true, self.tolerance) or next(iter(causes), None)
 
     def _own(self) -> Tensor:
         trainer, total = self.trainer, torch.zeros(())

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sweeper.integrations import sharding
 from sweeper.integrations.batches import NotUnderstood, examples_in
 from sweeper.integrations.model import unwrapped
 from sweeper.kernels import cross_entropy
@@ -70,7 +69,6 @@ def why_own_step(trainer: Any) -> str | None:
     settings = vars(config.get_text_config()) if hasattr(config, "get_text_config") else {}
     reasons = {
         "the model is no causal language model": not trainer._loss_shifts_labels,
-        sharding.OWN_STEP: sharding.shards(trainer),
         "the trainer offloads its activations": getattr(trainer.args, "activation_offloading", False),
         "the optimizer steps during the backward pass": "lomo" in trainer.args.optim,
         "a router's balancing loss depends on the batch": getattr(trainer, "aux_loss_enabled", False)

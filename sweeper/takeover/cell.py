@@ -12,7 +12,7 @@ import safetensors.numpy
 import torch
 
 from sweeper.errors import Unsupported
-from sweeper.integrations import step
+from sweeper.integrations import sharding, step
 from sweeper.integrations.run import models_of
 from sweeper.options.checkpointing import CheckpointMode
 from sweeper.options.precision import Precision
@@ -89,7 +89,7 @@ def measure(started: Started) -> Result:
     announce("checking")
     training = started.training(first_step)
     applied, start = training.applied, updates.snapshot(training)
-    training.may_split = cell.choice.is_script and not (cell.timing or script.own_step)
+    training.may_split = cell.choice.is_script and not (cell.timing or script.own_step or cell.ranks > 1)
     fallbacks, log_probs = OomFallbacks(training, workload.step_tokens or 0), _log_probs(started)
 
     def attempt(work: Callable[..., T], *args: Any) -> T:
@@ -165,9 +165,13 @@ def _run_worst_batches(started: Started, training: TrainerTraining, steps: Steps
     # A small batch goes first, so that the others meet gradients that are already there.
     training.backward([[steps.later[0], worst]])
     examples = sorted(training.examples_in([*seen, worst]), key=len) if training.our_step else []
-    for batch in applied.worst_batches(examples, script.accumulation * worst.padded) if examples else ():
-        with backward_on_this_thread():
-            applied.loss(batch, sum(example.labels for example in batch)).share.backward()
+    fullest = applied.worst_batches(examples, script.accumulation * worst.padded) if examples else []
+    if (run := training.run) and run.our_step and run.sharded:
+        sharding.run_batches(started.trainer, run.own_step, applied, fullest, torch.tensor(len(worst)))
+    else:
+        for batch in fullest:
+            with backward_on_this_thread():
+                applied.loss(batch, sum(example.labels for example in batch)).share.backward()
     training.discard()
 
 

@@ -9,10 +9,11 @@ import pytest
 import torch
 from jobs import Job, adapted, bare, batch_shapes, fsdp_on_cpu, padded, token_rows, winner
 from torch.distributed.tensor import DTensor
+from transformers import Trainer
 from trl_jobs import sft
 from tuning import python
 
-from sweeper.integrations.sharding import OWN_STEP
+from sweeper.integrations.sharding import OWN_LOSS
 from sweeper.kernels.lora import Fused
 
 FSDP = {"fsdp": True, "max_steps": 2}
@@ -37,10 +38,19 @@ def trains_the_same_with_all_model_options():
     ):
         ours, _ = job.compare("out", winner(checkpointing={"mode": "full"}))
         assert all(isinstance(weight, DTensor) for weight in ours.model.parameters())
-        assert ours.applied.left_out == {"budget": OWN_STEP, "fusion": f"{OWN_STEP} (the fused loss only)"}
-    shapes = batch_shapes(ours.model)
-    ours.model(**padded(token_rows(2)))
-    assert shapes[-1][0] == 1  # its padding was removed
+        assert ours.applied.left_out == {"fusion": f"{OWN_LOSS} (the fused loss only)"}
+
+
+def ranks_with_unequal_numbers_of_micro_batches_keep_the_mean():
+    def longer_on_one_rank(rows):
+        times = 1 + 2 * torch.distributed.get_rank()
+        return padded([{key: values * times for key, values in row.items()} for row in rows])
+
+    job, shapes = sharded(Job(collator=longer_on_one_rank)), []
+    job.then = lambda trainer: shapes.append(batch_shapes(trainer.model))
+    job.compare("out", winner(budget={"tokens": 250}))
+    assert {rows for rows, _ in shapes[1][-3:]} == {1}  # packed
+    assert ((1, 2) in shapes[1]) == (torch.distributed.get_rank() == 0)  # fillers
 
 
 def the_check_finds_what_would_differ():
@@ -53,7 +63,11 @@ def the_check_finds_what_would_differ():
 
 
 def the_check_leaves_no_trace():
-    job = sharded(model=partial(small, lora_dropout=0.1))
+    class Keeping(Trainer):  # its own step, and so its dropout masks
+        def compute_loss(self, *args, **keywords):
+            return super().compute_loss(*args, **keywords)
+
+    job = sharded(Job(trainer=Keeping), partial(small, lora_dropout=0.1))
     nothing = winner(batching={"layout": "padded"}, fusion={"lora": "peft"}, checkpointing={"mode": "none"})
     assert torch.equal(job.run("out", nothing).update, job.run("out").update)
 
@@ -70,7 +84,7 @@ def a_16_bit_winner_casts_before_sharding():
         (True, torch.float32),
         (False, torch.bfloat16),
     }
-    assert ours.applied.left_out.keys() <= {"budget", "fusion", "checkpointing"}, ours.applied.left_out
+    assert ours.applied.left_out.keys() == {"fusion"}, ours.applied.left_out
 
 
 def ranks_whose_batches_differ_in_kind_do_not_hang():
@@ -84,6 +98,7 @@ def ranks_whose_batches_differ_in_kind_do_not_hang():
 
 CASES = [
     trains_the_same_with_all_model_options,
+    ranks_with_unequal_numbers_of_micro_batches_keep_the_mean,
     the_check_finds_what_would_differ,
     the_check_leaves_no_trace,
     what_fsdp_rules_out_is_named,

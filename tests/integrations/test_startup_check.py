@@ -176,5 +176,10 @@ def test_a_winner_of_another_model_or_adapter_says_so(tmp_path):
     assert "intermediate_size=48, not 64; adapter.rank=4, not 8; adapter.targets=all linear layers" in warning
 
 
+def test_a_winner_of_another_layout_says_so(tmp_path):
+    ours = Job().run(tmp_path, winner(parallel={"strategy": "fsdp", "processes": 8}), max_steps=1)
+    assert ours.applied.left_out == {"parallel": "the winner has fsdp on 8 processes, and this job one"}
+
+
 if __name__ == "__main__":
     on_each_rank("out")

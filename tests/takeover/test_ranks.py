@@ -7,8 +7,6 @@ from jobs import token_rows
 from lab import row
 from tuning import TRAIN, TUNED, assert_run_trains_the_same, make_winner, tune
 
-from sweeper.integrations.sharding import OWN_STEP
-
 ONE_EPOCH = {"max_steps": -1, "num_train_epochs": 1}
 FSDP = {"fsdp": True, "fsdp_config": {"version": 2}}
 
@@ -34,7 +32,7 @@ def test_of_ddp_a_cell_runs_one_rank_and_the_estimate_counts_all(tmp_path):
 def test_of_fsdp_a_cell_runs_all_ranks(kind, arguments, tmp_path):
     report = tuned(tmp_path, kind, ONE_EPOCH | arguments)
     assert {cell.processes for cell in report.cells} == {2}
-    assert row(report).left_out["budget"] == OWN_STEP or "DPO" in kind
+    assert ("budget" in row(report).left_out) == ("DPO" in kind)
     assert (report.estimate.gpus, report.estimate.steps) == (2, 2)
     if "DPO" not in kind:
         assert report.estimate.tokens == pytest.approx(sum(len(each["input_ids"]) for each in token_rows()), abs=1)
