@@ -5,6 +5,7 @@ defaults:
   - model: tiny
   - data: sample
   - adapter: lora
+  - quantization: none
   - optimizer: adamw
   - precision: auto
   - kernels: none

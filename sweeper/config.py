@@ -13,7 +13,10 @@ Positive = Annotated[float, Meta(gt=0)]
 NonNegative = Annotated[float, Meta(ge=0)]
 Share = Annotated[float, Meta(ge=0, lt=1)]
 
+NF4_BYTES = 0.5 + 4 / 64  # per value, with an fp32 scale for each block
+
 AdapterKind = StrEnum("AdapterKind", "lora full")
+QuantizationKind = StrEnum("QuantizationKind", "none nf4 fp4")
 LogicScope = StrEnum("LogicScope", "winner all")
 LauncherKind = StrEnum("LauncherKind", "local slurm")
 TrackerKind = StrEnum("TrackerKind", "none mlflow wandb")
@@ -48,8 +51,22 @@ class Adapter:
     path: str | None = None  # a saved PEFT adapter to train on, whose own settings replace those above
 
 
+@dataclass
+class Quantization:
+    """Of the frozen linear layers, through bitsandbytes. It changes the model, so it belongs to the workload."""
+
+    kind: QuantizationKind = QuantizationKind.none
+    double: bool = True  # the blocks' scales are quantised too, as in QLoRA
+
+    @property
+    def active(self) -> bool:
+        return self.kind is not QuantizationKind.none
+
+
 class OptimizerKind(StrEnum):
     adamw = auto()
+    adamw_8bit = auto()  # bitsandbytes'; embeddings keep fp32 moments, as in Trainer
+    paged_adamw_8bit = auto()
     muon = auto()  # for the layers' matrices, with AdamW for the other tensors
 
 
@@ -61,6 +78,10 @@ class Optimizer:
     lr: Positive = 1e-5
     weight_decay: NonNegative = 0.0
     clip: Positive = 1.0
+
+    @property
+    def in_8_bits(self) -> bool:
+        return not self._target_ and self.kind in (OptimizerKind.adamw_8bit, OptimizerKind.paged_adamw_8bit)
 
 
 @dataclass
@@ -78,6 +99,7 @@ class Workload:
     step_tokens: Count | None = None  # null: 32,768 on a GPU, 1,024 on a CPU
     seed: Whole = 0
     shrink: Count = 1  # for smoke tests: divides the token counts given, and cuts seeded shapes to 4 layers
+    quantization: Quantization = field(default_factory=Quantization)
 
     @property
     def own_task(self) -> str | None:
@@ -218,6 +240,11 @@ class ModelFacts:
     experts: bool = False
     autograd: bool = True
     unit: str = "tokens"
+
+    def quantized_gb(self, width: int) -> float:
+        """Its size in 4 bits. The embedding, the head and any experts are not quantised, and take `width` bytes."""
+        whole = self.parameters if self.experts else min(self.parameters, 2 * self.vocabulary * self.hidden)
+        return (NF4_BYTES * (self.parameters - whole) + width * whole) / 1e9
 
 
 @dataclass

@@ -27,6 +27,11 @@ def unknown(what: str, name: str, valid: Iterable[str]) -> BadInput:
     return BadInput(f"Unknown {what} '{name}'.{guess}\nValid choices: {', '.join(choices)}")
 
 
+def install_advice(extra: str) -> str:
+    """sweeper is installed from its checkout; by its name, pip would find nothing, or someone else's package."""
+    return f'In sweeper\'s checkout, run: pip install ".[{extra}]"'
+
+
 def summary(error: BaseException) -> str:
     """The exception's type and the first line of its message."""
     lines = str(error).strip().splitlines()

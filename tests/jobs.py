@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import tempfile
 import warnings
 from collections.abc import Callable
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorForSeq2Se
 import sweeper
 from sweeper.kernels.shards import Shard
 from sweeper.models.byte_tokenizer import byte_tokenizer
+from sweeper.models.quantized import is_packed
 
 atexit.register(gc.unfreeze)  # or Triton reports what `Job.build` froze as leaked
 
@@ -52,6 +54,15 @@ def tokenizer():
 
 def bare(model_type="llama", auto=AutoModelForCausalLM, **shape):
     return auto.from_config(AutoConfig.for_model(model_type, **SHAPE | shape))
+
+
+def in_4_bits(model=None, **settings):
+    """As a user's QLoRA script loads it."""
+    settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True} | settings
+    with tempfile.TemporaryDirectory() as folder:
+        (model or bare()).save_pretrained(folder)
+        config = transformers.BitsAndBytesConfig(load_in_4bit=True, **settings)
+        return AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
 
 
 def adapted(model=None, kind=LoraConfig, **settings):
@@ -116,9 +127,8 @@ class Job:
 
 
 def weights(model):
-    return torch.cat(
-        [Shard.of(weight).whole().flatten().float().cpu() for _, weight in sorted(model.named_parameters())]
-    )
+    numbers = (weight for _, weight in sorted(model.named_parameters()) if not is_packed(weight))
+    return torch.cat([Shard.of(weight).whole().flatten().float().cpu() for weight in numbers])
 
 
 @contextmanager

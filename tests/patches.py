@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 
 def norms(model):
@@ -21,6 +22,25 @@ def honest_norm(model):
 def wrong_epsilon(model):
     for norm in norms(model):
         norm.variance_epsilon *= 10
+
+
+def scales_a_little_small(model):
+    """Double quantisation stores the scales less their mean, and this puts back too little of it."""
+    model.patched = True
+    for weight in model.parameters():
+        if state := getattr(weight, "quant_state", None):
+            state.offset = state.offset * 0.999
+
+
+def moments_of_8_bits_forgotten(model):
+    model.patched = True
+
+    def forget(optimizer, *_):
+        for state in optimizer.state.values():
+            if "absmax1" in state:
+                state["absmax1"].zero_()
+
+    register_optimizer_step_post_hook(forget)
 
 
 def nothing(model):

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import transformers as tf
 from datasets import Dataset
-from jobs import SHAPE, Job, adapted, bare, fsdp_on_cpu, padded, token_rows, weights
+from jobs import SHAPE, Job, adapted, bare, fsdp_on_cpu, in_4_bits, padded, token_rows, weights
 from transformers.distributed import DistributedConfig
 from trl_jobs import OWN_STEPS, PAIRS, job, with_reference
 
@@ -166,6 +166,7 @@ KINDS = {name: lambda job=job: job for name, job in OWN_STEPS.items()} | {
     ),
     "stream": partial(Job, rows=lambda: Dataset.from_list(token_rows()).to_iterable_dataset()),
     "model_init": partial(Job, lambda: None, keywords=lambda _: {"model_init": lambda: adapted()}),
+    "QLoRA": partial(Job, lambda: adapted(in_4_bits())),
     "noisy": noisy,
     "one long example": partial(Job, watched, rows=lambda: Dataset.from_list(one_long_row())),
     "small card": partial(Job, small_card),

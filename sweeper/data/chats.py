@@ -17,7 +17,7 @@ from sweeper.data.messages import PARTS, REASONING, Message, calls_in, is_answer
 from sweeper.data.rows import Chat
 from sweeper.data.spellings import inline_tools, is_garbled, spellings
 from sweeper.data.template import Span, Template, common_length
-from sweeper.errors import BadInput
+from sweeper.errors import BadInput, install_advice
 
 PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.role }}:\n{{ message.content or '' }}"
@@ -87,7 +87,7 @@ class ChatLayout:
         except (ValueError, KeyError):  # TRL does not know this template
             return None
         except (ImportError, TypeError):  # TRL is missing, or too old
-            advice = "For the variant that TRL trains with, if it has one: pip install 'sweeper[trl]'"
+            advice = f"TRL may have a variant for training. {install_advice('trl')}"
             self._notes[f"Chats were laid out by the model's own template. {advice}"] += 1
             return None
 

@@ -17,7 +17,7 @@ from sweeper.data.rows import Chat, Completion, Instruction, Row, has_answer, pa
 from sweeper.data.sampling import Sample, sample
 from sweeper.data.streams import Passage, open_shard, read_passages
 from sweeper.data.tables import find_header, read_csv, read_lengths
-from sweeper.errors import BadInput, summary, unknown
+from sweeper.errors import BadInput, install_advice, summary, unknown
 
 MAX_HUB_ROWS = 100_000  # a Hub data set can hold terabytes
 TEXT, SHARD = "plain text", "token shard"
@@ -78,7 +78,7 @@ def _read_hub(name: str, data: Data, notes: list[str]) -> Iterator[tuple[Locatio
     try:
         import datasets
     except ImportError as error:
-        raise BadInput(f"{name} needs the `datasets` package. Install it with: pip install 'sweeper[hub]'") from error
+        raise BadInput(f"{name} needs the `datasets` package. {install_advice('hub')}") from error
     try:
         records = datasets.load_dataset(name.removeprefix("hub:"), data.subset, split=data.split, streaming=True)
         for number, record in enumerate(islice(records, MAX_HUB_ROWS), start=1):

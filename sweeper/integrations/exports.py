@@ -38,6 +38,11 @@ def export(winner: Winner, trainer: str) -> Exported:
     exported.remarks += [f"{group} did not run in the tuned command: {why}" for group, why in winner.left_out.items()]
     if saved := winner.workload.adapter.path:
         exported.remarks.append(f"Load the adapter {saved} onto {winner.workload.model.path}, as trainable.")
+    if (quantization := winner.workload.quantization).active:
+        exported.remarks.append(
+            f"It was measured on 4-bit weights: load them with bitsandbytes, as {quantization.kind} and "
+            f"{'with' if quantization.double else 'without'} double quantisation."
+        )
     if trainer in ("trainer", "trl"):
         exported.settings["use_cpu"] = winner.device_kind is DeviceKind.cpu
     if trainer == "trl":

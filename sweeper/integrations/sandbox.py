@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from sweeper.config import Check
 from sweeper.kernels.shards import Shard, local
+from sweeper.models import quantized
 from sweeper.models.edits import Edits, own_objects
 from sweeper.models.upcasting import upcast_module
 from sweeper.records import Vector
@@ -54,6 +55,7 @@ def in_fp32(models: list[nn.Module], copy_weights: bool = False) -> Iterator[Non
         for model in models:
             stack.enter_context(torch.autocast(Shard.of(next(model.parameters())).device.type, enabled=False))
             stack.enter_context(without_dropout(model))
+            stack.callback(quantized.compute_in(model, torch.float32))
             trained = {weight: name for name, weight in model.named_parameters() if weight.requires_grad}
             for weight in trained:  # a user's code may hold on to the real ones
                 stack.callback(setattr, weight, "grad", weight.grad)
@@ -79,8 +81,6 @@ def _substitute(module: Any, copies: dict[Any, nn.Parameter]) -> None:
         upcast_module(module)
     if isinstance(module, PreTrainedModel) and "flash" in str(module.config._attn_implementation):
         module.set_attn_implementation("sdpa" if module._supports_sdpa else "eager")  # flash has no fp32 form
-    if hasattr(module, "compute_dtype"):  # of bitsandbytes' 4-bit layers
-        module.compute_dtype = torch.float32
     if "_original_forward" in vars(module):  # accelerate wrapped it in autocast
         module.forward = module._original_forward
 

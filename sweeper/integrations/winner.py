@@ -43,9 +43,15 @@ def warn_of_differences(winner: Winner, model: Any) -> None:
 
 
 def _model_differences(winner: Winner, model: Any) -> Iterator[str]:
+    from sweeper.models import quantized  # `export` reads winners too, and imports no torch
+
     swept, config = winner.workload.model, getattr(model, "config", None)
     if swept.path and Path(name := getattr(config, "name_or_path", "")).name != Path(swept.path).name:
         yield f"the model {swept.path}, not {name or type(model).__name__}"
+    asked = winner.workload.quantization.kind
+    kind = next((layer.weight.quant_type for layer in quantized.layers_of(model)), "none")
+    if kind != asked and not winner.script:
+        yield f"quantization={asked}, not {kind}"
     for key, value in swept.shape.items():
         if not isinstance(value, dict) and (own := getattr(config, key, None)) != value:
             yield f"a model with {key}={value}, not {own}"

@@ -11,6 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sweeper.kernels import frozen
+from sweeper.kernels.frozen import dense
+
 
 @dataclass
 class Projection:
@@ -59,7 +62,7 @@ def plain(x: Tensor, projection: Projection, *tensors: Tensor) -> tuple[Tensor, 
     drawn = projection.draw(x, len(layers))
     inputs = [x] * len(layers) if drawn is None else x * projection.masks(x, drawn)
     return tuple(
-        F.linear(x, weight, bias) + projection.scale * kept @ down.T @ up.T
+        F.linear(x, dense(weight), bias) + projection.scale * kept @ down.T @ up.T
         for kept, (weight, bias, down, up) in zip(inputs, layers, strict=True)
     )
 
@@ -74,13 +77,13 @@ class Fused(torch.autograd.Function):
         drawn = projection.draw(x, len(downs))
         low = projection.forward(x, down, drawn).mul_(projection.scale)
         ctx.projection = projection
-        ctx.save_for_backward(x, down, drawn, low, *weights, *ups)
+        frozen.save(ctx, x, down, drawn, low, *weights, *ups)
         layers = zip(low.chunk(len(ups), 1), ups, biases, weights, strict=True)
-        return tuple(F.linear(own_low, up, bias).addmm_(x, weight.T) for own_low, up, bias, weight in layers)
+        return tuple(F.linear(own_low, up, bias).addmm_(x, dense(weight).T) for own_low, up, bias, weight in layers)
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
-        x, down, drawn, low, *matrices = ctx.saved_tensors
+        x, down, drawn, low, *matrices = frozen.saved(ctx)
         count = len(upstreams)
         to_low = _joined(list(map(torch.mm, upstreams, matrices[count:])), 1).mul_(ctx.projection.scale)
         to_x, to_down = ctx.projection.backward(x, down, drawn, to_low)
@@ -88,7 +91,7 @@ class Fused(torch.autograd.Function):
         layers = zip(upstreams, matrices[:count], to_down.chunk(count), low.chunk(count, 1), strict=True)
         for upstream, weight, own_to_down, own_low in layers:
             if ctx.needs_input_grad[0]:
-                to_x.addmm_(upstream, weight)
+                to_x.addmm_(upstream, dense(weight))
             to_tensors += [None, None, own_to_down, ctx.projection.outer(upstream, own_low)]
         return to_x if ctx.needs_input_grad[0] else None, None, *to_tensors
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from sweeper.config import Tracker, TrackerKind
-from sweeper.errors import BadInput, summary
+from sweeper.errors import BadInput, install_advice, summary
 from sweeper.launch import logs, processes
 from sweeper.plan.presets import PACKAGE
 from sweeper.records import Folder, files
@@ -18,10 +18,7 @@ from sweeper.report.terminal import console, say
 def require_installed(tracker: Tracker) -> None:
     # A folder named wandb, which W&B itself leaves behind, can be imported too. It has no origin.
     if tracker.kind is not TrackerKind.none and not getattr(find_spec(tracker.kind), "origin", None):
-        raise BadInput(
-            f"tracker={tracker.kind} needs a package that is not installed. "
-            f'In sweeper\'s checkout, run: pip install ".[{tracker.kind}]"'
-        )
+        raise BadInput(f"tracker={tracker.kind} needs a package that is not installed. {install_advice(tracker.kind)}")
 
 
 def track(folder: Folder, tracker: Tracker) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sweeper.models.quantized import elements
 from sweeper.models.structure import head_sizes
 
 
@@ -20,7 +21,7 @@ def step_flops(model: Any, lengths: list[int], labels: int) -> float:
         if weight.ndim < 2 or (weight in tables and weight not in head):
             continue
         # One matmul each for the forward pass and the input's gradient, and a third only for a weight that trains.
-        used = weight.numel() * (chosen / len(weight) if chosen and weight.ndim == 3 and weight.shape[1] > 1 else 1)
+        used = elements(weight) * (chosen / len(weight) if chosen and weight.ndim == 3 and weight.shape[1] > 1 else 1)
         total += (6 if weight.requires_grad else 4) * used * (labels if weight in head else sum(lengths))
     return total + sum(_attention_flops(layer, index, lengths) for index, layer in enumerate(config.per_layer_config))
 

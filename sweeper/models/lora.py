@@ -1,15 +1,17 @@
 """A cheaper PEFT LoRA layer. PEFT's own reads and writes the output five more times than it needs to."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from sweeper.kernels.frozen import Weight
 from sweeper.kernels.lora import Fused, Projection
 from sweeper.models.traversal import has_hooks
 
@@ -28,15 +30,22 @@ def _cast_unless_autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def plain_layers(model: nn.Module) -> list[Any]:
     """The ordinary LoRA linear layers: no variant such as DoRA, no bias, and no forward of another library's."""
-    layers: list[Any] = [each for each in model.modules() if type(each) is lora.Linear and "forward" not in vars(each)]
+    layers: list[Any] = [each for each in model.modules() if _fused_class(each) and "forward" not in vars(each)]
     return [layer for layer in layers if not layer.lora_variant and not any(layer.lora_bias.values())]
 
 
 def fuse(layer: Any, in_place: bool, projection: type[Projection] = Projection) -> None:
-    base = layer.base_layer
-    stock = isinstance(base, nn.Linear) and type(base).forward is nn.Linear.forward
-    layer.__class__ = FusedLinear
+    base, layer.__class__ = layer.base_layer, _fused_class(layer)
+    stock = isinstance(base, layer.frozen_class) and type(base).forward is layer.frozen_class.forward
     layer.in_place, layer.projection, layer.siblings = in_place and stock, projection, None
+
+
+def _fused_class(layer: nn.Module) -> Any:
+    if type(layer).__name__ == "Linear4bit" and type(layer).__module__ == "peft.tuners.lora.bnb":
+        from sweeper.models.quantized_lora import FusedLinear4bit
+
+        return FusedLinear4bit
+    return FusedDense if type(layer) is lora.Linear else None
 
 
 def dropout_settings(model: nn.Module) -> set[tuple[int, float]]:
@@ -106,7 +115,11 @@ def joint_operands(layers: list[Any], x: Tensor) -> Operands | None:
     return first._replace(tensors=[tensor for part in filter(None, parts) for tensor in part.tensors])
 
 
-class FusedLinear(lora.Linear):
+class FusedLinear(lora.LoraLayer):
+    """Goes before one of PEFT's layers among a class's bases."""
+
+    frozen_class: type[nn.Module]  # whose forward pass the fused kernels repeat
+    frozen_weight: Callable[[Any], Weight]  # of such a layer
     in_place: bool
     projection: type[Projection]
     siblings: "_Siblings | None"
@@ -134,10 +147,15 @@ class FusedLinear(lora.Linear):
         rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
         if rate == 1 or any(weight is not None and weight.requires_grad for weight in base._parameters.values()):
             return None
-        tensors = [base.weight, base.bias, down.weight, up.weight]
+        tensors = [self.frozen_weight(base), base.bias, down.weight, up.weight]
         if torch.is_autocast_enabled(device) and tensors[0].dtype != torch.get_autocast_dtype(device):
             return None
         return Operands(self.projection(self.scaling[name], rate), tensors[2].shape[0], tensors)
+
+
+class FusedDense(FusedLinear, lora.Linear):
+    frozen_class = nn.Linear
+    frozen_weight = staticmethod(attrgetter("weight"))
 
 
 class _Siblings:

@@ -8,18 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from sweeper.models.quantized import is_castable
+
 
 class _Upcasting(nn.Module):
     _upcast_to: dict[str, Any] | None
 
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)
-        if (
-            isinstance(value, nn.Parameter)
-            and not value.requires_grad
-            and value.is_floating_point()
-            and self._upcast_to
-        ):
+        if isinstance(value, nn.Parameter) and is_castable(value) and not value.requires_grad and self._upcast_to:
             return value.to(**self._upcast_to)
         return value
 
@@ -28,7 +25,7 @@ def upcast_on_use(model: nn.Module, device: torch.device) -> None:
     """Keeps the weights' names and values. Those already in fp32 go back to bf16, if that loses nothing."""
     for module in model.modules():
         frozen = [weight for weight in module.parameters(recurse=False) if not weight.requires_grad]
-        for weight in frozen:
+        for weight in filter(is_castable, frozen):
             if weight.dtype is torch.float32 and torch.equal(weight, weight.bfloat16()):
                 weight.data = weight.data.bfloat16()
         if frozen:

@@ -54,6 +54,8 @@ class Parallel(Option):
         else:
             cast = 2 if width == 4 and precision.dtype is not Dtype.fp32 else 0  # autocast's copy
             per_parameter = weights + cast + gradients + moments / (ranks if self.strategy is Strategy.zero else 1)
+        if context.workload.quantization.active:
+            return context.model.quantized_gb(width)
         return per_parameter * context.model.parameters / 1e9
 
     def resolve(self, context: Context) -> Self:
@@ -110,6 +112,8 @@ class Parallel(Option):
                 raise Unsupported(f"{group} needs weights that stay whole and in place, and FSDP's do not")
         if context.workload.optimizer.kind is OptimizerKind.muon and not context.workload.optimizer._target_:
             raise Unsupported("Muon orthogonalises whole matrices, and under FSDP a rank updates only its own rows")
+        if context.workload.quantization.active:
+            raise Unsupported("a 4-bit matrix is packed with its scales, and cannot be cut into rows; try parallel=ddp")
         if setup.precision.fp8:
             raise Unsupported("fp8's layers have not been checked on weights that FSDP gathers")
         if self.offload:

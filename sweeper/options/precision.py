@@ -52,6 +52,8 @@ class Precision(Option):
             context.require_causal_lm("fp8")
             context.require_own_loop("fp8")
             context.require_gpu("fp8", "torchao")
+            if context.workload.quantization.active:
+                raise Unsupported("torchao's fp8 layers cannot read 4-bit weights")
         if self.dtype is Dtype.fp16 and self.pure:
             raise Unsupported("pure fp16 has no fp32 gradients for loss scaling to work on")
         if self.dtype is Dtype.fp16 and context.setup.fuses_loss:
@@ -84,6 +86,8 @@ class Precision(Option):
     def install(self, target: Target, change: Change) -> None:
         import torch
 
+        from sweeper.models import quantized
+
         device = target.device.type
         if device == "cuda" and (self.dtype is Dtype.fp32 or self.tf32):
             matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
@@ -97,11 +101,14 @@ class Precision(Option):
 
         change.on_undo(_restore_dtypes, {weight: weight.dtype for weight in target.model.parameters()})
         self._cast(target, frozen_too=not target.upcast_frozen)
+        change.on_undo(quantized.compute_in(target.model, self.torch_dtype))
         mixed = self.dtype is not Dtype.fp32 and not self.pure
         target.autocast = partial(torch.autocast, device, dtype=self.torch_dtype if mixed else None, enabled=mixed)
         target.scaler = torch.amp.GradScaler(device, enabled=self.dtype is Dtype.fp16)
         if mixed and hasattr(target.model, "generate"):  # no trainer runs it under autocast, and the dtypes are mixed
             target.model.generate = partial(_call_under, target.autocast, target.model.generate)
+        if layers := quantized.layers_of(target.model):
+            change.proofs.append(f"precision: {len(layers)} layers of 4 bits are dequantised to {self.dtype}")
         if self.fp8:
             change.proofs.append(f"precision: {_convert_to_fp8(target.layers)} linear layers compute in fp8")
         change.around_probe = partial(self._probing, target, change.proofs)
@@ -114,6 +121,7 @@ class Precision(Option):
         """Cast each weight as it moves to the device. `model.to` would round buffers too, such as RoPE's."""
         import torch
 
+        from sweeper.models.quantized import is_castable
         from sweeper.models.upcasting import upcast_on_use
 
         device = None if target.placed else target.device
@@ -126,7 +134,7 @@ class Precision(Option):
             in_fp32 = (weight.requires_grad and not narrow) or any(part in name for part in keep_fp32)
             dtype = torch.float32 if in_fp32 else self.torch_dtype
             if frozen_too or weight.requires_grad:
-                weight.data = weight.data.to(device, dtype if weight.is_floating_point() else None)
+                weight.data = weight.data.to(device, dtype if is_castable(weight) else None)
         for buffer in target.model.buffers():
             buffer.data = buffer.data.to(device)
         if target.upcast_frozen:

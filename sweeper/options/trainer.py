@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from sweeper.config import Lengths, Workload
-from sweeper.errors import Unsupported
+from sweeper.errors import Unsupported, install_advice
 from sweeper.options.base import Change, Context, Depth, Destination, Export, Option, Target
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class Trainer(Option):
         if self.active:
             context.require_causal_lm("a trainer")
         if self.kind is TrainerKind.sft and context.in_cell and not find_spec("trl"):
-            raise Unsupported("SFTTrainer needs the package trl: install sweeper[trl]")
+            raise Unsupported(f"SFTTrainer needs the package trl. {install_advice('trl')}")
 
     def export(self, to: Destination) -> Export:
         measured_in = {TrainerKind.stock: "trainer", TrainerKind.sft: "trl"}.get(self.kind, to.trainer)

@@ -100,9 +100,6 @@ def _keeping_own_step(trainer: Any, job: Job, as_written: bool) -> Iterator[None
             live.apply("precision", setup.precision)
         if live.causal_lm and live.model.config._attn_implementation != "eager":
             live.apply("attention", setup.attention)  # without flash, transformers' mask keeps packed examples apart
-        for module in live.model.modules():
-            if hasattr(module, "compute_dtype"):  # of bitsandbytes' 4-bit layers
-                module.compute_dtype = setup.precision.torch_dtype
     model = unwrapped(trainer.model)
     can_checkpoint = getattr(model, "supports_gradient_checkpointing", False)
     if trainer.args.device.type == "cuda" and can_checkpoint and not checkpoints_itself(model):

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import torch
 
 from sweeper.kernels.shards import Shard
+from sweeper.models import quantized
 from sweeper.models.split_weights import Splitting
 from sweeper.options.patch import process_restored
 from sweeper.records import Job
@@ -40,6 +41,8 @@ def build(job: Job, cleanup: ExitStack | None = None) -> tuple[Training, str]:
     torch.manual_seed(workload.seed)
     model = task.build().train()
     weights = checksum(dict(model.named_parameters()), device)
+    if job.cell.id == job.reference:
+        quantized.use_plain_matmuls(model)
 
     upcast = False
     if setup.precision.exact and not job.cell.timing and device.type == "cuda" and not parallel.shards:

@@ -15,7 +15,8 @@ from sweeper.config import DeviceKind, Machine
 from sweeper.errors import BadInput
 from sweeper.records import Job
 
-LIBRARIES = ("torch", "transformers", "peft", "triton", "liger-kernel", "fla-core", "torchao", "flash-attn")
+KERNEL_LIBRARIES = ("triton", "liger-kernel", "fla-core", "torchao", "flash-attn", "bitsandbytes")
+LIBRARIES = ("torch", "transformers", "peft", *KERNEL_LIBRARIES)
 
 
 def of_job(job: Job) -> Machine:

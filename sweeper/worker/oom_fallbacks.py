@@ -10,6 +10,7 @@ import torch
 from sweeper.config import DeviceKind, Machine, ModelFacts
 from sweeper.errors import is_out_of_memory
 from sweeper.models import upcasting
+from sweeper.models.quantized import is_castable
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.options.parallel import Parallel
 from sweeper.options.target import Change
@@ -46,7 +47,7 @@ def room_gb(job: Job) -> float:
 
 def place_frozen(model: Any, device: torch.device, memory_gb: float) -> bool:
     """Whether frozen weights are too large for fp32. If so, they move as they are to wherever they fit."""
-    frozen = [weight for weight in model.parameters() if not weight.requires_grad]
+    frozen = [weight for weight in model.parameters() if not weight.requires_grad and is_castable(weight)]
     if 4 * sum(weight.numel() for weight in frozen) <= FP32_SHARE * memory_gb * 1e9:
         return False
     fit = sum(weight.nbytes for weight in frozen) <= STORED_SHARE * memory_gb * 1e9

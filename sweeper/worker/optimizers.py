@@ -12,7 +12,8 @@ from sweeper.errors import BadInput, Unsupported, summary
 from sweeper.kernels import noise
 from sweeper.user_code import resolve
 
-NOT_FOR_MUON = ("embed", "wte", "wpe", "head")  # embeddings and heads, by these words in their names
+EMBEDDINGS = ("embed", "wte", "wpe")  # by these words in their names
+NOT_FOR_MUON = (*EMBEDDINGS, "head")
 TRIAL_SHAPE, TRIAL_CUT = (4, 96, 200), 37  # a matrix and three gradients; the cut lies inside any block of elements
 TRIAL_ROUNDING = 1e-5
 
@@ -23,7 +24,7 @@ def make_optimizers(
     groups: dict[Any, list[torch.Tensor]] = {}
     for name, weight in weights.items():
         groups.setdefault(_kind(name, weight, settings), []).append(weight)
-    if fused and not any(_takes(kind, "fused") for kind in groups):
+    if fused and not settings.in_8_bits and not any(_takes(kind, "fused") for kind in groups):  # that one always is
         raise Unsupported("this optimizer has no fused form")
 
     optimizers = []
@@ -74,6 +75,10 @@ def require_elementwise(settings: Optimizer, device: torch.device) -> None:
 def _kind(name: str, weight: torch.Tensor, settings: Optimizer) -> Any:
     if settings._target_:
         return resolve(settings._target_)
+    if settings.in_8_bits and ("lora_" in name or not any(word in name for word in EMBEDDINGS)):
+        from bitsandbytes import optim
+
+        return optim.AdamW8bit if settings.kind is OptimizerKind.adamw_8bit else optim.PagedAdamW8bit
     is_hidden_matrix = weight.ndim == 2 and not any(word in name for word in NOT_FOR_MUON)
     return torch.optim.Muon if settings.kind is OptimizerKind.muon and is_hidden_matrix else torch.optim.AdamW
 

@@ -16,10 +16,11 @@ from sweeper import user_code
 from sweeper.config import DeviceKind, Lengths, Machine, ModelFacts, Workload
 from sweeper.data import dataset
 from sweeper.data.steps import make_steps
-from sweeper.errors import BadInput, summary
+from sweeper.errors import BadInput, install_advice, summary
 from sweeper.records import Folder, Prepared, PrepareRequest, Request, files, fingerprint
 from sweeper.worker import machine as machines
 from sweeper.worker.process import enter_cwd, exit_now, quick_imports
+from sweeper.workloads import quantization
 
 STEP_TOKENS = {DeviceKind.cuda: 32_768, DeviceKind.cpu: 1_024}
 TIMED_STEPS = {DeviceKind.cuda: 4, DeviceKind.cpu: 2}
@@ -91,12 +92,13 @@ def _machine(order: PrepareRequest) -> Machine:
 
 def _language_model(source: dataset.Source, workload: Workload, model: Path | None) -> _Loaded:
     from sweeper.workloads import saved_adapter
-    from sweeper.workloads.model import inspect_model, load_tokenizer
+    from sweeper.workloads.model import inspect_model, load_config, load_tokenizer
 
     asked, saved = workload.adapter, Path(workload.adapter.path) if workload.adapter.path else None
     if saved:
         workload = replace(workload, adapter=saved_adapter.settings_of(saved))
     facts = inspect_model(workload, model)
+    workload = quantization.with_checkpoints_own(workload, load_config(workload, facts.folder))
     tokenizer_folder = saved if saved and saved_adapter.has_tokenizer(saved) else model
     tokenizer = load_tokenizer(workload, tokenizer_folder) if source.needs_tokenizer else None
     data = dataset.encode(source, workload, tokenizer, facts.vocabulary, facts.context)
@@ -109,6 +111,8 @@ def _language_model(source: dataset.Source, workload: Workload, model: Path | No
             f"RoPE takes other frequencies above {switch:,} tokens, so longer examples are batched apart from the "
             "rest. A trainer that mixes them gives the short ones those frequencies too."
         )
+    if workload.quantization.active and facts.experts:
+        data.notes.append("Experts that are stored as one tensor stay unquantised, as they do in transformers.")
     if model is None:
         data.notes.append("The weights are random, which can hide faults that a pretrained model would show.")
     return _Loaded(workload, facts, data)
@@ -135,7 +139,8 @@ def _own_task(workload: Workload, request: Request) -> _Loaded:
 
 
 def _prepare(loaded: _Loaded, machine: Machine, order: PrepareRequest, folder: Folder) -> Prepared:
-    _try_optimizer(workload := loaded.workload)
+    quantization.require_possible(workload := loaded.workload)
+    _try_optimizer(workload)
     data, given = loaded.data, workload.step_tokens
     step_tokens = max(1, given // workload.shrink) if given else STEP_TOKENS[machine.kind]
     timed_steps = order.settings.timing.steps or TIMED_STEPS[machine.kind]
@@ -149,7 +154,7 @@ def _prepare(loaded: _Loaded, machine: Machine, order: PrepareRequest, folder: F
     folder.write_steps(identity, steps)
     notes = list(data.notes)
     if loaded.facts.linear_attention and machine.kind is DeviceKind.cuda and "fla-core" not in machine.versions:
-        notes.append("Linear attention will run in plain torch, which is slow. To speed it up, install sweeper[fla].")
+        notes.append(f"Without fla, linear attention runs in plain torch, which is slow. {install_advice('fla')}")
     return Prepared(identity, workload, loaded.facts, machine, examples, lengths, notes, data.preview)
 
 

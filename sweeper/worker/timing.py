@@ -160,4 +160,5 @@ def _storages(training: Training) -> list[torch.UntypedStorage]:
     moments = [value for state in states for value in state.values() if getattr(value, "ndim", 0)]
     held = map(local, (*training.all_weights(), *moments))
     storages = (tensor.untyped_storage() for tensor in held if tensor.device.type == training.applied.device.type)
-    return list({storage.data_ptr(): storage for storage in storages}.values())
+    # A paged optimizer's moments cannot be resized, and CUDA moves them by itself.
+    return list({storage.data_ptr(): storage for storage in storages if storage.resizable()}.values())

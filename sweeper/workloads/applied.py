@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from sweeper.kernels.checks import KernelChecks
+from sweeper.models.quantized import elements
 from sweeper.models.structure import rope_switch
 from sweeper.models.trace import Trace
 from sweeper.options.base import Option
@@ -52,7 +53,7 @@ class AppliedSetup(Target):
             raise
         finally:
             self.checks.probing = False
-        per_layer = sum(weight.numel() for weight in self.layers[0].parameters())
+        per_layer = sum(map(elements, self.layers[0].parameters()))
         self.busy_tokens = int(BUSY_WORK / max(1, per_layer)) if self.device.type == "cuda" else 0
 
     def apply(self, group: str, option: Option | None) -> None:

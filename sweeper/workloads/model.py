@@ -20,6 +20,7 @@ from transformers.pytorch_utils import Conv1D
 from sweeper.config import Adapter, AdapterKind, Model, ModelFacts, Workload
 from sweeper.errors import BadInput, summary, unknown
 from sweeper.kernels import noise
+from sweeper.models import quantized
 from sweeper.models.byte_tokenizer import byte_tokenizer
 from sweeper.models.multimodal import auto_class, text_tower
 from sweeper.models.recurrent import has_gated_delta
@@ -67,16 +68,33 @@ def load_model(workload: Workload, folder: str | None, device: torch.device, spl
     A checkpoint stays on the host: it may fit on the device only once it is cast. With `splitting`, this rank
     gets only its own rows of each matrix.
     """
-    config = load_config(workload, folder)
-    if not folder:
-        return _seeded(skeleton(workload.model, config), workload.seed, device, splitting).train()
+    config, quantization = load_config(workload, folder), workload.quantization
+    if folder:
+        model = _from_checkpoint(workload, config, folder, device, splitting)
+    else:
+        home = torch.device("cpu") if quantization.active else device
+        model = _seeded(skeleton(workload.model, config), workload.seed, device, home, splitting)
+    if quantization.active and not quantized.layers_of(model):
+        quantized.quantize(model, quantization.kind, quantization.double, device)
+    return model.train()
+
+
+def _from_checkpoint(
+    workload: Workload, config: Any, folder: str, device: torch.device, splitting: Splitting | None
+) -> Any:
     # transformers would take kernels from the Hub merely because their package is installed, in the reference too.
-    options = {"dtype": "auto", "use_kernels": False, "trust_remote_code": workload.model.trust_remote_code}
+    options: dict[str, Any] = {"dtype": "auto", "use_kernels": False}
+    options["trust_remote_code"] = workload.model.trust_remote_code
+    if is_quantized := bool(getattr(config, "quantization_config", None)):
+        options["device_map"] = {"": device}
     with _one_tensor_at_a_time(splitting) if splitting else nullcontext():
         model, loading = auto_class(config).from_pretrained(folder, output_loading_info=True, **options)
     if missing := sorted(loading["missing_keys"]):
         raise BadInput(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
-    return saved_adapter.grow_vocabulary(text_tower(model), workload.adapter.path).train()
+    model = saved_adapter.grow_vocabulary(text_tower(model), workload.adapter.path)
+    if is_quantized:  # as `quantized.quantize` leaves it; Trainer would look for a PeftModel around it
+        model.is_loaded_in_4bit, model.is_quantized = True, False
+    return model
 
 
 @contextmanager
@@ -87,7 +105,8 @@ def _one_tensor_at_a_time(splitting: Splitting) -> Iterator[None]:
 
 
 @torch.no_grad()
-def _seeded(model: Any, seed: int, device: torch.device, splitting: Splitting | None) -> Any:
+def _seeded(model: Any, seed: int, device: torch.device, home: torch.device, splitting: Splitting | None) -> Any:
+    """The weights are drawn on `device`, and kept on `home`."""
     # Vectors and buffers have meanings (a norm's ones, RoPE's frequencies), so the model sets them itself,
     # on the CPU. Its initialiser passes over the matrices, which have no storage yet.
     for module in model.modules():
@@ -106,10 +125,10 @@ def _seeded(model: Any, seed: int, device: torch.device, splitting: Splitting | 
         elif weight not in seeded:
             values = noise.normal(f"{seed}/{name}", weight.shape, WEIGHT_STD, device)
             # Vectors get noise too: exact ones and zeros would hide a kernel that ignores them.
-            seeded[weight] = nn.Parameter(values if weight.is_meta else values + weight.to(values))
+            seeded[weight] = nn.Parameter((values if weight.is_meta else values + weight.to(values)).to(home))
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, seeded[weight])
-    return model.to(device)
+    return model.to(home)
 
 
 def add_lora(model: Any, adapter: Adapter) -> None:
@@ -168,8 +187,6 @@ def inspect_model(workload: Workload, folder: Path | None) -> ModelFacts:
 def _require_causal(name: str, config: Any) -> None:
     """Refuse other kinds of model: transformers would build a "causal" one of an encoder, or half of T5, too."""
     text, advice = config.get_text_config(), "Give it its own loss with task._target_."
-    if getattr(config, "quantization_config", None):
-        raise BadInput(f"{name} is quantised, so it has no fp32 reference. Use the unquantised checkpoint.")
     if config.is_encoder_decoder:
         raise BadInput(f"{name} is an encoder-decoder, not a causal language model. {advice}")
     if config.model_type == "reformer":

@@ -159,7 +159,7 @@ def test_without_trl_the_models_own_template_is_used_and_what_it_drops_is_named(
     assert not ours(with_template("deepseek_r1_distill"), CHATS["think tags"])[1]
     monkeypatch.setitem(sys.modules, "trl.chat_template_utils", None)
     advice, dropped = ours(with_template("deepseek_r1_distill"), CHATS["think tags"])[1]
-    assert "sweeper[trl]" in advice
+    assert ".[trl]" in advice
     assert "leaves out a part of the answer, such as its reasoning, in 1 row" in dropped
 
 

@@ -7,7 +7,7 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import torch
-from jobs import adapted, bare, winner
+from jobs import adapted, bare, in_4_bits, winner
 
 from sweeper.records import Example
 from sweeper.workloads.applied import AppliedSetup
@@ -34,13 +34,13 @@ CASES = {
 }
 
 
-def fused_and_plain(name):
+def fused_and_plain(name, load=lambda model: model):
     """A model with `fusion=triton`, and a copy without."""
     torch.manual_seed(0)
     shape, settings, _ = CASES[name]
-    model = adapted(bare(name, num_hidden_layers=1, **shape), **settings).to(DEVICE)
-    for weight in model.parameters():
-        weight.data += 0.1 * torch.randn_like(weight) * (weight.ndim == 1)  # norms and biases
+    model = adapted(load(bare(name, num_hidden_layers=1, **shape)), **settings).to(DEVICE)
+    for weight in (each for each in model.parameters() if each.ndim == 1):  # norms and biases
+        weight.data += 0.1 * torch.randn_like(weight)
     plain, setup = deepcopy(model), winner(fusion={"triton": True}).setup
     options = {group: option for group, option in setup.options.items() if group != "checkpointing"}
     return model, AppliedSetup(CausalLM(), model.get_base_model(), setup, torch.device(DEVICE), options), plain
@@ -100,3 +100,10 @@ def test_it_generates_as_before(name, adapters):
             return model.eval().generate(input_ids=torch.tensor([[11, 12, 13]], device=DEVICE), **options).logits
 
     torch.testing.assert_close(logits(model), logits(plain), rtol=1e-4, atol=1e-4)
+
+
+def test_4_bit_layers_go_through_the_same_kernels():
+    pytest.importorskip("bitsandbytes")
+    model, applied, plain = fused_and_plain("llama", in_4_bits)
+    assert_same_step(model, applied, plain)
+    assert parts_called(model) == {Layer, Attention, Mlp}

@@ -23,7 +23,7 @@ def test_fla_is_used_and_advised_only_for_gated_delta_networks(lab, name):
         f"model={lab.path / name}", "data=sample", "adapter=full", "launcher=slurm", "device=cuda"
     ).prepared
     gated_delta, installed = name == "qwen3_next", "fla-core" in prepared.machine.versions
-    assert any("sweeper[fla]" in note for note in prepared.notes) is (gated_delta and not installed)
+    assert any(".[fla]" in note for note in prepared.notes) is (gated_delta and not installed)
 
     context = replace(prepared.context(Setup()), machine=replace(prepared.machine, versions={"fla-core": "0.6"}))
     assert Kernels().resolve(context).fla is gated_delta

@@ -17,6 +17,7 @@ KINDS = {  # the setup, and whether the trainer keeps its own step
     "seq2seq": (PADDED, True),
     "images": (PADDED, True),
     "stream": (TUNED, False),
+    "QLoRA": (TUNED, False),
     "model_init": (TUNED, False),
 }
 

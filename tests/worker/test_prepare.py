@@ -47,4 +47,4 @@ def test_a_user_who_lacks_fla_is_told_before_any_cell_runs(lab, model, device, t
     prepared = lab.plan(f"model={model}", "launcher=slurm", f"device={device}").prepared
     if "fla-core" in prepared.machine.versions:
         pytest.skip("fla is installed")
-    assert any("install sweeper[fla]" in note for note in prepared.notes) is told
+    assert any(".[fla]" in note for note in prepared.notes) is told

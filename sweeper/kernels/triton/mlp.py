@@ -14,8 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sweeper.kernels import lora, noise
+from sweeper.kernels import frozen, lora, noise
 from sweeper.kernels.checks import relative_error
+from sweeper.kernels.frozen import dense
 from sweeper.kernels.triton.dropout import FP32_TILE, HashedProjection, dropped, ranks_of
 from sweeper.kernels.triton.tiles import dot, load, rank_block, store
 
@@ -40,7 +41,7 @@ class Fused(torch.autograd.Function):
         down_a, down_b = down_a.to(x.dtype), down_b.to(x.dtype)
         first_keys = projection.draw(x, 2)
         first_low = projection.forward(x, first_a, first_keys).mul_(projection.scale)
-        gate, up = F.linear(x, gate_weight), F.linear(x, up_weight)
+        gate, up = F.linear(x, dense(gate_weight)), F.linear(x, dense(up_weight))
 
         wide = gate, up, first_low, first_b, down_a, projection.draw(gate, 1)
         sizes = _sizes(gate, down_a, projection, FORWARD_TILE)
@@ -50,15 +51,15 @@ class Fused(torch.autograd.Function):
         down_low = lows.sum(0).to(x.dtype)
 
         ctx.projection = projection
-        ctx.save_for_backward(x, first_a, first_keys, gate_weight, up_weight, down_weight, down_b, down_low, *wide)
-        return F.linear(down_low, down_b).addmm_(hidden, down_weight.T)
+        frozen.save(ctx, x, first_a, first_keys, gate_weight, up_weight, down_weight, down_b, down_low, *wide)
+        return F.linear(down_low, down_b).addmm_(hidden, dense(down_weight).T)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x, first_a, first_keys, gate_weight, up_weight, down_weight, down_b, down_low, *wide = ctx.saved_tensors
+        x, first_a, first_keys, gate_weight, up_weight, down_weight, down_b, down_low, *wide = frozen.saved(ctx)
         projection, gate, first_b, down_a = ctx.projection, wide[0], wide[3], wide[4]
         to_down_low = (upstream @ down_b).mul_(projection.scale)
-        to_gate, to_up = torch.empty_like(gate), upstream @ down_weight  # the latter starts as hidden's gradient
+        to_gate, to_up = torch.empty_like(gate), upstream @ dense(down_weight)  # which starts as hidden's gradient
 
         sizes, (rank, width) = _sizes(gate, down_a, projection, BACKWARD_TILE), down_a.shape
         grid = triton.cdiv(width, sizes["COLUMNS"]), triton.cdiv(len(x), sizes["SPAN"])
@@ -68,7 +69,7 @@ class Fused(torch.autograd.Function):
 
         to_first_low = torch.cat([to_gate @ first_b[:, :rank], to_up @ first_b[:, rank:]], 1).mul_(projection.scale)
         to_x, to_first_a = projection.backward(x, first_a, first_keys, to_first_low)
-        to_x.addmm_(to_gate, gate_weight).addmm_(to_up, up_weight)
+        to_x.addmm_(to_gate, dense(gate_weight)).addmm_(to_up, dense(up_weight))
         return (
             *(to_x, None),
             *(None, None, to_first_a[:rank], to_gate_b.view(width, rank)),
@@ -85,8 +86,8 @@ def dropout_error(rank: int, rate: float, dtype: torch.dtype, device: torch.devi
         return noise.normal(str(key), torch.Size(shape), std, device).to(dtype)
 
     def run(function: Any, x: Tensor, *adapters: Tensor) -> Tensor:
-        frozen = (normal(index, *shape, std=0.01).to(x.dtype) for index, shape in enumerate(shapes))
-        layers = zip(frozen, [None] * 3, adapters[:3], adapters[3:], strict=True)
+        weights = (normal(index, *shape, std=0.01).to(x.dtype) for index, shape in enumerate(shapes))
+        layers = zip(weights, [None] * 3, adapters[:3], adapters[3:], strict=True)
         return function(x, HashedProjection(1.0, rate), *chain(*layers))
 
     downs = [normal(("A", index), rank, shape[1], std=0.05) for index, shape in enumerate(shapes)]

@@ -1,0 +1,1 @@
+kind: adamw_8bit

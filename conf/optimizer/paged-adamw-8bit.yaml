@@ -1,0 +1,1 @@
+kind: paged_adamw_8bit

@@ -1,0 +1,40 @@
+"""A frozen weight as the fused kernels take it: a tensor, or a 4-bit matrix that is dequantised for each matmul."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """bitsandbytes' packed values, and the `QuantState` that gives their scales, shape and dtype."""
+
+    packed: Tensor
+    state: Any
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.state.dtype
+
+
+Weight = Tensor | Quantized
+
+
+def dense(weight: Weight) -> Tensor:
+    if isinstance(weight, Tensor):
+        return weight
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(weight.packed, weight.state)
+
+
+def save(ctx: Any, *items: Weight | None) -> None:
+    """`save_for_backward`, for 4-bit weights too, which stay packed."""
+    ctx.quantized = {index: item for index, item in enumerate(items) if isinstance(item, Quantized)}
+    ctx.save_for_backward(*(None if isinstance(item, Quantized) else item for item in items))
+
+
+def saved(ctx: Any) -> list[Any]:
+    return [ctx.quantized.get(index, tensor) for index, tensor in enumerate(ctx.saved_tensors)]

@@ -1,0 +1,82 @@
+"""Frozen layers in bitsandbytes' 4 bits: making them, and choosing how they compute.
+
+Such a layer's weight is its dequantised matrix, in fp32. A setup rounds that to its dtype, as it does any other weight.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sweeper.kernels.frozen import Quantized, dense
+
+
+def is_packed(weight: Tensor) -> bool:
+    return getattr(weight, "quant_state", None) is not None
+
+
+def is_castable(weight: Tensor) -> bool:
+    """4-bit values can be stored under a float dtype, which a cast would destroy."""
+    return weight.is_floating_point() and not is_packed(weight)
+
+
+def elements(weight: Any) -> int:
+    return (weight.quant_state.shape if is_packed(weight) else weight.shape).numel()
+
+
+def layers_of(model: nn.Module) -> list[Any]:
+    weights = ((module, module._parameters.get("weight")) for module in model.modules())
+    return [module for module, weight in weights if weight is not None and is_packed(weight)]
+
+
+def weight_of(layer: Any) -> Quantized:
+    weight = layer._parameters["weight"]
+    return Quantized(weight, weight.quant_state)
+
+
+def quantize(model: Any, kind: str, double: bool, device: torch.device) -> None:
+    """Quantise the layers that transformers' `load_in_4bit` does, each as it moves to the device."""
+    from bitsandbytes.nn import Params4bit
+    from transformers import BitsAndBytesConfig
+    from transformers.integrations import replace_with_bnb_linear
+    from transformers.quantizers import HfQuantizer
+
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=double)
+    originals = dict(model.named_modules())
+    left_whole = HfQuantizer.get_modules_to_not_convert(model, None, model._keep_in_fp32_modules)
+    replace_with_bnb_linear(model, left_whole, config)
+    for name, layer in model.named_modules():
+        if (original := originals.pop(name)) is not layer:
+            matrix = original.weight.data if isinstance(original, nn.Linear) else original.weight.data.T  # a Conv1D's
+            layer.weight, layer.bias = Params4bit(matrix, **vars(layer.weight)).to(device), original.bias
+            del original.weight
+    model.is_loaded_in_4bit = True  # by which PEFT chooses its layers
+
+
+def compute_in(model: nn.Module, dtype: torch.dtype) -> Callable[[], None]:
+    """Make the 4-bit layers dequantise to this dtype, and multiply in it. Returns the function that undoes it.
+
+    bitsandbytes keeps one dtype for the forward pass and another for the backward pass, so both are set.
+    """
+    layers = layers_of(model)
+    before = [(layer.compute_dtype, layer.compute_type_is_set, weight_of(layer).dtype) for layer in layers]
+
+    def put(settings: list[tuple[Any, bool, torch.dtype]]) -> None:
+        for layer, own in zip(layers, settings, strict=True):
+            layer.compute_dtype, layer.compute_type_is_set, weight_of(layer).state.dtype = own
+
+    put([(dtype, True, dtype)] * len(layers))
+    return partial(put, before)
+
+
+def use_plain_matmuls(model: nn.Module) -> None:
+    """For the reference: torch's own linear function on the dequantised matrix, and none of bitsandbytes' matmuls."""
+    for layer in layers_of(model):
+        layer.forward = partial(_plain, layer)
+
+
+def _plain(layer: Any, x: Tensor) -> Tensor:
+    return F.linear(x, dense(weight_of(layer)), layer.bias)
