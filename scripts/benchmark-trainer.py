@@ -63,7 +63,7 @@ def peak_gb():
     return peak / 1e9
 
 
-def timed_start(run, batches, start=Run._start):
+def timed_start(run, batches, start=Run.start):
     """All that the mixin does before its first step: the start-up check, and installing what passed it."""
     peak_gb()
     began = time.perf_counter()
@@ -135,7 +135,7 @@ def stock(model, size, checkpointing, even):
 here = as_a_cell()
 print(f"the winner: {winner.tokens_per_s:,.0f} tokens/s as reported, and {here:,.0f} here")
 epoch = rows * max(1, EPOCH_STEPS // len(steps))
-with patch.object(Run, "_start", timed_start):
+with patch.object(Run, "start", timed_start):
     mixed = last_epoch(sweeper.with_winner(Trainer, winner, strict=True), new_model(), epoch, size=3, epochs=2)
 print(f"training: {peak_gb():.1f} GB")
 print(f"with the mixin: {mixed:,.0f} tokens/s, or {mixed / winner.tokens_per_s:.1%} and {mixed / here:.1%} of those")

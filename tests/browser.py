@@ -1,10 +1,9 @@
 """Headless Chromium, for the pages."""
 
-import os
 import shutil
 from contextlib import contextmanager
 
-import pytest
+from outside import skip_without
 from playwright.sync_api import sync_playwright
 
 
@@ -12,8 +11,7 @@ from playwright.sync_api import sync_playwright
 def opened(path, width=1280):
     """Fails if the page raises an error or asks for anything beyond its own file."""
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        assert not os.environ.get("SWEEPER_TEST_EVERYTHING")
-        pytest.skip("Chromium is not installed")
+        skip_without("Chromium")
     complaints = []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)

@@ -7,9 +7,9 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
 from command import ROOT, wait_for
 from lab import QUICK, TASK
+from outside import skip_without
 
 SLURM = *QUICK, TASK, "launcher=slurm", "launcher.partition=gpu", "launcher.cpus=1", "hydra.sweep.dir=my out"
 HANGS = "kernels=custom", "kernels.patch=mishaps.hangs"
@@ -46,8 +46,7 @@ class Cluster:
 def sandbox(conf="", accounting=False):
     needed = ["slurmctld", "slurmd", "munged", "ip", *(["slurmdbd", "mariadbd"] if accounting else [])]
     if os.geteuid() or not all(shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in needed):
-        assert not os.environ.get("SWEEPER_TEST_EVERYTHING")
-        pytest.skip(f"these tests need root and {', '.join(needed)}; .ci/run installs them")
+        skip_without(f"root and {', '.join(needed)}, which .ci/run installs")
     with tempfile.TemporaryDirectory(prefix="slurm-") as state:  # a short path: it holds sockets
         Path(state).chmod(0o755)
         made = Cluster(state)

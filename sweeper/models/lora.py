@@ -115,9 +115,11 @@ def joint_operands(layers: list[Any], x: Tensor) -> Operands | None:
     return first._replace(tensors=[tensor for part in filter(None, parts) for tensor in part.tensors])
 
 
-class FusedLinear(lora.LoraLayer):
+class FusedLinear(nn.Module, lora.LoraLayer):
     """Goes before one of PEFT's layers among a class's bases."""
 
+    __getattr__: Callable[..., Any]
+    _modules: dict[str, Any]
     frozen_class: type[nn.Module]  # whose forward pass the fused kernels repeat
     frozen_weight: Callable[[Any], Weight]  # of such a layer
     in_place: bool
@@ -147,7 +149,7 @@ class FusedLinear(lora.LoraLayer):
         rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
         if rate == 1 or any(weight is not None and weight.requires_grad for weight in base._parameters.values()):
             return None
-        tensors = [self.frozen_weight(base), base.bias, down.weight, up.weight]
+        tensors: list[Any] = [self.frozen_weight(base), base.bias, down.weight, up.weight]
         if torch.is_autocast_enabled(device) and tensors[0].dtype != torch.get_autocast_dtype(device):
             return None
         return Operands(self.projection(self.scaling[name], rate), tensors[2].shape[0], tensors)

@@ -11,6 +11,7 @@ import pytest
 import trl
 from checkpoints import build_model
 from jinja2 import TemplateError
+from outside import skip_without
 from transformers import AutoTokenizer
 from trl import SFTConfig, SFTTrainer, get_training_chat_template
 
@@ -186,7 +187,10 @@ WHOLE_SETS = {
 
 @pytest.fixture(scope="module")
 def smollm():
-    return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    try:
+        return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except OSError:
+        skip_without("a tokenizer from the Hub")
 
 
 @pytest.mark.parametrize("case", WHOLE_SETS)

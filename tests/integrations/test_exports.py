@@ -8,6 +8,7 @@ import pytest
 import yaml
 from command import environment
 from export_cases import USUAL, as_on_a_gpu, exported_settings, winner_of
+from outside import skip_without
 from trainers import CLASSES, assert_is_the_reference, first_gradient, make
 from transformers import AttentionInterface
 
@@ -53,6 +54,8 @@ def test_axolotls_and_llamafactorys_own_config_classes_take_every_export(pytestc
     """The script fetches their wheels from the package index."""
     script = [sys.executable, "scripts/check-export-keys.py"]
     done = subprocess.run(script, cwd=pytestconfig.rootpath, capture_output=True, text=True, env=environment())
+    if "No matching distribution" in done.stderr:
+        skip_without("the package index")
     assert (done.returncode, done.stdout.count(" 0 refused")) == (0, 2), done.stdout + done.stderr
 
 
