@@ -3,6 +3,7 @@
 The hook, the takeover, the plan and the judge are the real ones. tests/takeover/test_command_line.py starts real ones.
 """
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -28,6 +29,7 @@ TRAIN = Path(__file__).with_name("train.py")
 TUNED = ["batching=packed", "fusion=all", "checkpointing=partial", "budget=100"]
 PRELOADED = ["sweeper.takeover.survey", "sweeper.takeover.cell_run", "train", "tuning"]
 PRELOADED += ["transformers.models.llama.modeling_llama", "transformers.models.auto.processing_auto"]
+PRELOADED += ["peft.tuners.lora.bnb"]  # and with it bitsandbytes, which PEFT imports as it adapts a model
 SERVER = forkserver.ForkServer()  # of its own, since other tests start the usual one with other imports
 SERVER.set_forkserver_preload(PRELOADED)
 
@@ -57,6 +59,7 @@ class Forked(psutil.Process):
 
 
 def _start(command, env, cwd, starting):
+    gc.freeze()  # a collection would copy every page that it shares with the server
     os.environ.clear()
     os.environ.update(env)
     os.chdir(cwd)
