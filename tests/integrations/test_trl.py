@@ -24,7 +24,7 @@ def test_another_objective_trains_the_same_with_the_model_options(name, tmp_path
     assert ours.applied.left_out.keys() == {"budget", "fusion"}, ours.applied.left_out
     assert "fused loss only" in ours.applied.left_out["fusion"]
     for entry, expected in zip(ours.state.log_history[:3], stock.state.log_history[:3], strict=True):
-        if expected.get("rewards/margins") == 0:  # the policy still is the reference, and rounding breaks these ties
+        if expected.get("rewards/margins") == 0 and "DPO" in name:  # policy and reference tie, up to rounding
             del entry["rewards/accuracies"], expected["rewards/accuracies"]
         assert entry == pytest.approx(expected, rel=1e-3, abs=1e-4)
 
