@@ -15,7 +15,13 @@ from sweeper.integrations.sandbox import Outcome, in_fp32, restoring
 from sweeper.integrations.sharding import PrecisionOfShards, is_sharded
 from sweeper.kernels.varlen import CUDNN_SHORTEST
 from sweeper.models.edits import own_objects
-from sweeper.models.structure import backbone, checkpoints_itself, decoder_layers, expert_blocks
+from sweeper.models.structure import (
+    backbone,
+    checkpoints_itself,
+    decoder_layers,
+    expert_blocks,
+    switch_own_checkpointing,
+)
 from sweeper.models.trace import PROBE_TOKENS
 from sweeper.options.base import Change, Context, Depth, Option, Target
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
@@ -180,7 +186,7 @@ def _checkpoint_on_gpu(model: Any, device: torch.device) -> None:
     """Switch transformers' own checkpointing on, or autograd would keep every upcast weight: 15 GB for 4B."""
     supported = device.type == "cuda" and getattr(model, "supports_gradient_checkpointing", False)
     if supported and not checkpoints_itself(model):
-        model.train().gradient_checkpointing_enable({"use_reentrant": False})
+        switch_own_checkpointing(model.train(), on=True)
 
 
 def _only(setup: Setup, groups: Collection[str]) -> Setup:

@@ -94,3 +94,12 @@ def checkpoints_itself(model: Any) -> bool:
     """Whether transformers' own checkpointing is on. The property was renamed within 5.x."""
     renamed = hasattr(type(model), "is_activation_checkpointing")
     return model.is_activation_checkpointing if renamed else model.is_gradient_checkpointing
+
+
+def switch_own_checkpointing(model: Any, on: bool) -> None:
+    """Switch transformers' own checkpointing, under whichever name it has."""
+    name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+    if on:
+        getattr(model, f"{name}_checkpointing_enable")({"use_reentrant": False})
+    else:
+        getattr(model, f"{name}_checkpointing_disable")()

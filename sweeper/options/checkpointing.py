@@ -76,10 +76,10 @@ class Checkpointing(Option):
 
     def install(self, target: Target, change: Change) -> None:
         """Wraps the layers itself: transformers' switch is all or nothing, and is silently off under `eval()`."""
-        from sweeper.models.structure import checkpoints_itself
+        from sweeper.models.structure import checkpoints_itself, switch_own_checkpointing
 
         if target.causal_lm and checkpoints_itself(target.model):
-            target.model.gradient_checkpointing_disable()
+            switch_own_checkpointing(target.model, on=False)
         checkpointer = Checkpointer(self.mode, self.threshold or target.setup.budget_tokens, len(target.layers))
         for index, layer in enumerate(target.layers):
             layer.forward = partial(checkpointer.forward, index, layer.forward)

@@ -16,7 +16,7 @@ from sweeper.integrations.api import Applied
 from sweeper.integrations.mixin import WinnerMixin, adopt, hand_over
 from sweeper.integrations.model import unwrapped
 from sweeper.integrations.run import models_of
-from sweeper.models.structure import checkpoints_itself, drop_hub_kernels
+from sweeper.models.structure import checkpoints_itself, drop_hub_kernels, switch_own_checkpointing
 from sweeper.options.setup import Setup
 from sweeper.records import Job, Winner
 from sweeper.takeover import ranks
@@ -103,7 +103,7 @@ def _keeping_own_step(trainer: Any, job: Job, as_written: bool) -> Iterator[None
     model = unwrapped(trainer.model)
     can_checkpoint = getattr(model, "supports_gradient_checkpointing", False)
     if trainer.args.device.type == "cuda" and can_checkpoint and not checkpoints_itself(model):
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        switch_own_checkpointing(model, on=True)
     yield
     for live in lives if sharded else ():
         live.apply("precision", sharding.PrecisionOfShards(**vars(setup.precision)))
