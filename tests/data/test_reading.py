@@ -147,7 +147,7 @@ def test_a_hub_data_set_is_streamed_up_to_a_limit(jsonl, load, tmp_path, monkeyp
 
 def test_hub_settings_are_never_ignored(jsonl, load, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(BadInput, match=r"sweeper\[hub\]"):
+    with pytest.raises(BadInput, match=r"\.\[hub\]"):
         load("hub:org/name")
     with pytest.raises(BadInput, match="are for data=hub:"):
         load(jsonl({"text": "a"}), split="test")
