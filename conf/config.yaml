@@ -1,4 +1,4 @@
-# Every key, with its type and default, is in sweeper/config/ or sweeper/options/.
+# Every key, with its type and default, is in sweeper/config.py or sweeper/options/.
 defaults:
   - schema
   - _self_
