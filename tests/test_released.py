@@ -23,6 +23,11 @@ from sweeper.plan.presets import Presets
 from sweeper.records import Folder, files
 
 RELEASED = Path(__file__).parent / "released"
+# Keys that the first release's exports lacked, which left those trainers their own defaults.
+ADDED = {
+    "axolotl": ("sequence_len", "excess_length_strategy", "full_determinism"),
+    "llamafactory": ("cutoff_len", "full_determinism"),
+}
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())
 
 
@@ -105,4 +110,5 @@ def test_the_other_commands_open_its_folder(folder, capsys):
     for target, settings in EXPECTED["exports"].items():
         capsys.readouterr()
         assert main(["export", str(folder), "--to", target]) == 0
-        assert yaml.safe_load(capsys.readouterr().out).items() >= settings.items()  # keys may be added
+        exported = yaml.safe_load(capsys.readouterr().out)
+        assert {key: value for key, value in exported.items() if key not in ADDED.get(target, ())} == settings

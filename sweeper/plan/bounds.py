@@ -5,8 +5,8 @@ from typing import Any
 
 from sweeper.options.base import Bound
 
-# The share of a step below which relieving a bound gains under 3%. Graphs fill their rows up by 5% on average, and
-# kernels that take so little time have been fused already.
+# The share of a step below which relieving a bound should gain under 3%. These are estimates: graphs lose a few percent
+# to filling their rows up, and kernels that take so little time have probably been fused already.
 LEAST_SHARE = {Bound.launches: 0.08, Bound.memory: 0.15, Bound.matmuls: 0.0}
 
 
