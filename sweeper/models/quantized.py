@@ -61,14 +61,21 @@ def compute_in(model: nn.Module, dtype: torch.dtype) -> Callable[[], None]:
 
     bitsandbytes keeps one dtype for the forward pass and another for the backward pass, so both are set.
     """
-    layers = layers_of(model)
-    before = [(layer.compute_dtype, layer.compute_type_is_set, weight_of(layer).dtype) for layer in layers]
+    wanted: list[tuple[Any, str, Any]] = []
+    for layer in layers_of(model):
+        own = (
+            {"dtype": dtype}
+            if isinstance(layer, nn.Embedding)
+            else {"compute_dtype": dtype, "compute_type_is_set": True}
+        )
+        wanted += [(weight_of(layer).state, "dtype", dtype), *((layer, *item) for item in own.items())]
+    before = [(owner, name, getattr(owner, name)) for owner, name, _ in wanted]
 
-    def put(settings: list[tuple[Any, bool, torch.dtype]]) -> None:
-        for layer, own in zip(layers, settings, strict=True):
-            layer.compute_dtype, layer.compute_type_is_set, weight_of(layer).state.dtype = own
+    def put(settings: list[tuple[Any, str, Any]]) -> None:
+        for setting in settings:
+            setattr(*setting)
 
-    put([(dtype, True, dtype)] * len(layers))
+    put(wanted)
     return partial(put, before)
 
 

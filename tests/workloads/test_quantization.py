@@ -4,6 +4,7 @@ import json
 import sys
 from copy import deepcopy
 
+import bitsandbytes
 import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit
@@ -134,6 +135,17 @@ def test_without_bitsandbytes_the_error_says_how_to_install_it(lab, monkeypatch,
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(BadInput, match=r'pip install "\.\[bnb\]"'):
         lab.plan(override)
+
+
+def test_a_users_4_bit_embedding(tmp_path):
+    def model():
+        loaded = in_4_bits()
+        embedding = bitsandbytes.nn.EmbeddingNF4(*loaded.model.embed_tokens.weight.shape)
+        embedding.load_state_dict(loaded.model.embed_tokens.state_dict())
+        loaded.model.embed_tokens = embedding.to("cpu")
+        return adapted(loaded)
+
+    assert Job(model).compare(tmp_path, strict=True)[0].applied.left_out == {}
 
 
 def test_an_8_bit_optimizer_is_shown_not_to_suit_fsdp():
