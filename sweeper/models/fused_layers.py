@@ -70,7 +70,7 @@ class Layer(Part):
     @staticmethod
     def recognises(module: Any) -> bool:
         return computes_as(module, llama.LlamaDecoderLayer, MistralDecoderLayer, MixtralDecoderLayer) and all(
-            map(_is_frozen_norm, (module.input_layernorm, module.post_attention_layernorm))
+            map(_is_norm, (module.input_layernorm, module.post_attention_layernorm))
         )
 
     def skipped_modules(self) -> list[Any]:
@@ -78,7 +78,7 @@ class Layer(Part):
 
     def fused(self, *args: Any, **kwargs: Any) -> Tensor | None:
         layer, (first, second) = self.module, self.skipped_modules()
-        if len(args) != 1 or "attention_mask" not in kwargs or kwargs.get("use_cache") or _trains(first, second):
+        if len(args) != 1 or "attention_mask" not in kwargs or kwargs.get("use_cache"):
             return None
         stream, normed = norm.Fused.apply(args[0], None, first.weight, first.variance_epsilon)
         attended, _ = layer.self_attn(hidden_states=normed, **kwargs)
@@ -92,7 +92,7 @@ class Attention(Part):
     @staticmethod
     def recognises(module: Any) -> bool:
         if computes_as(module, Qwen3Attention):
-            return _has_llamas_rope(module) and all(map(_is_frozen_norm, (module.q_norm, module.k_norm)))
+            return _has_llamas_rope(module) and all(map(_is_norm, (module.q_norm, module.k_norm)))
         without_norms = computes_as(module, llama.LlamaAttention, MistralAttention, Qwen2Attention)
         return without_norms and _has_llamas_rope(module) and not hasattr(module, "q_norm")
 
@@ -102,7 +102,7 @@ class Attention(Part):
     def fused(self, *args: Any, **kwargs: Any) -> tuple[Tensor, None] | None:
         module, norms = self.module, self.skipped_modules()
         cached = any(kwargs.get(key) is not None for key in ("past_key_values", "cache"))
-        if args or cached or VARLEN not in kwargs or _trains(*norms):
+        if args or cached or VARLEN not in kwargs:
             return None
         x, (cos, sin), size = kwargs["hidden_states"], kwargs["position_embeddings"], module.head_dim
         if cos.shape[1:] != (x.shape[1], size) or cos.requires_grad:
@@ -173,12 +173,8 @@ class Experts(Part):
 PARTS = Layer, Attention, Mlp, Experts
 
 
-def _is_frozen_norm(module: Any) -> bool:
-    return computes_as(module, llama.LlamaRMSNorm) and not _trains(module)
-
-
-def _trains(*norms: Any) -> bool:
-    return any(each.weight.requires_grad for each in norms)
+def _is_norm(module: Any) -> bool:
+    return computes_as(module, llama.LlamaRMSNorm)
 
 
 def _is_silu(module: Any) -> bool:

@@ -74,14 +74,15 @@ def patch_the_activation(layer):
     layer.mlp.act_fn.forward = torch.tanh
 
 
-def unfreeze_a_norm(layer):
-    layer.input_layernorm.requires_grad_()
+def unfreeze_the_norms(layer):
+    for norm in (layer.input_layernorm, layer.self_attn.q_norm):
+        norm.requires_grad_()
 
 
 @pytest.mark.parametrize(
-    ("change", "part"), [(hook_a_norm, Attention), (patch_the_activation, Mlp), (unfreeze_a_norm, Layer)]
+    ("change", "part"), [(hook_a_norm, Attention), (patch_the_activation, Mlp), (unfreeze_the_norms, None)]
 )
-def test_a_part_that_changes_later_runs_its_own_code(change, part):
+def test_a_part_that_changes_later_runs_its_own_code_unless_the_kernel_covers_that(change, part):
     model, applied, plain = fused_and_plain("qwen3")
     for each in (model, plain):
         change(each.get_decoder().layers[0])

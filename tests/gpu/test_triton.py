@@ -101,6 +101,19 @@ def test_the_norm(dtype, branches):
     assert_matches(partial(run, norm.Fused.apply), partial(run, norm.plain), inputs)
 
 
+def test_the_norms_give_trainable_weights_their_gradients(dtype):
+    def of_stream(function, x, weight):
+        return torch.cat(function(x, None, weight, 0.01))
+
+    def of_heads(function, x, weight):
+        return function(x, *(table.to(x.dtype) for table in tables), weight, 0.01)
+
+    tables = randn(dtype, 5, 24), randn(dtype, 5, 24)
+    for run, kernel, shape in ((of_stream, norm, (2, 19, WIDTH)), (of_heads, rope, (10, 35, 24))):
+        inputs = [randn(dtype, *shape, std=0.2), randn(dtype, shape[-1])]
+        assert_matches(partial(run, kernel.Fused.apply), partial(run, kernel.plain), inputs)
+
+
 @pytest.mark.parametrize(("heads", "size", "normed"), [(20, 128, True), (3, 24, True), (2, 24, False)])
 def test_rope(dtype, heads, size, normed):
     cos, sin, weight = randn(dtype, 5, size), randn(dtype, 5, size), randn(dtype, size)

@@ -1,4 +1,4 @@
-"""RMSNorm with a frozen weight, together with the residual stream's additions on either side of it."""
+"""RMSNorm, together with the residual stream's additions on either side of it."""
 
 from typing import Any
 
@@ -7,6 +7,8 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+
+SPAN = 16  # rows that one program sums a trainable weight's gradient over
 
 
 def plain(residual: Tensor, branch: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -23,7 +25,10 @@ class Fused(torch.autograd.Function):
         stream = residual = residual.contiguous()
         if branch is not None:
             branch, stream = branch.contiguous(), torch.empty_like(residual, dtype=torch.result_type(residual, branch))
-        normed = torch.empty_like(stream, dtype=torch.result_type(stream, weight))
+        device, dtype = stream.device.type, torch.result_type(stream, weight)
+        if torch.is_autocast_enabled(device):  # each matmul that reads it would cast it
+            dtype = torch.get_autocast_dtype(device)
+        normed = torch.empty_like(stream, dtype=dtype)
         _forward[(stream.numel() // len(weight),)](residual, branch, weight, stream, normed, eps, **_sizes(weight))
         ctx.eps, ctx.has_branch = eps, branch is not None
         stream = stream.view_as(stream)
@@ -35,8 +40,12 @@ class Fused(torch.autograd.Function):
         stream, weight = ctx.saved_tensors
         total = torch.empty_like(stream)
         upstreams = to_stream.contiguous(), to_normed.contiguous()
-        _backward[(stream.numel() // len(weight),)](stream, weight, *upstreams, total, ctx.eps, **_sizes(weight))
-        return total, total if ctx.has_branch else None, None, None
+        height, span = stream.numel() // len(weight), SPAN if (trains := ctx.needs_input_grad[2]) else 1
+        parts = weight.new_empty(triton.cdiv(height, span), len(weight), dtype=torch.float32) if trains else None
+        _backward[(triton.cdiv(height, span),)](
+            stream, weight, *upstreams, total, parts, height, ctx.eps, span, **_sizes(weight)
+        )
+        return total, total if ctx.has_branch else None, None if parts is None else parts.sum(0), None
 
 
 def _sizes(weight: Tensor) -> dict[str, int]:
@@ -57,13 +66,23 @@ def _forward(residual, branch, weight, stream, normed, eps, WIDTH: tl.constexpr,
     tl.store(normed + places, x * scale * tl.load(weight + columns, inside, 0.0), inside)
 
 
-@triton.jit
-def _backward(stream, weight, to_stream, to_normed, total, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    columns = tl.arange(0, BLOCK)
-    inside, places = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
-    x = tl.load(stream + places, inside, 0.0).to(tl.float32)
-    upstream = tl.load(to_normed + places, inside, 0.0).to(tl.float32) * tl.load(weight + columns, inside, 0.0)
-    passed_by = tl.load(to_stream + places, inside, 0.0)
-    scale = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
-    to_x = scale * (upstream - x * (scale * scale * tl.sum(upstream * x) / WIDTH))
-    tl.store(total + places, to_x + passed_by, inside)
+@triton.jit(do_not_specialize=["height"])
+def _backward(
+    stream, weight, to_stream, to_normed, total, to_weights, height, eps,
+    SPAN: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    columns, span = tl.arange(0, BLOCK), tl.program_id(0).to(tl.int64)
+    own_weight, to_weight = tl.load(weight + columns, columns < WIDTH, 0.0), tl.zeros((BLOCK,), tl.float32)
+    for offset in range(SPAN):
+        row = span * SPAN + offset
+        inside, places = columns < tl.where(row < height, WIDTH, 0), row * WIDTH + columns
+        x = tl.load(stream + places, inside, 0.0).to(tl.float32)
+        upstream = tl.load(to_normed + places, inside, 0.0).to(tl.float32)
+        passed_by = tl.load(to_stream + places, inside, 0.0)
+        scale = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+        to_weight += tl.where(inside, upstream * x * scale, 0.0)
+        upstream *= own_weight
+        to_x = scale * (upstream - x * (scale * scale * tl.sum(upstream * x) / WIDTH))
+        tl.store(total + places, to_x + passed_by, inside)
+    if to_weights is not None:
+        tl.store(to_weights + span * WIDTH + columns, to_weight, columns < WIDTH)

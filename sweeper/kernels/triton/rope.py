@@ -1,4 +1,4 @@
-"""RoPE on queries or keys, after the RMSNorm of each head that some models have. Its weight is frozen.
+"""RoPE on queries or keys, after the RMSNorm of each head that some models have.
 
 `x` is (tokens, heads, head size). `cos` and `sin` are (positions, head size), and repeat if there are more tokens.
 """
@@ -32,7 +32,10 @@ class Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, cos, sin, weight = ctx.saved_tensors
-        return _launch(_backward, upstream.contiguous(), cos, sin, weight, ctx.eps, x), None, None, None, None
+        programs = len(upstream) * triton.cdiv(upstream.shape[1], TILE["ROWS"])
+        parts = weight.new_empty(programs, len(weight), dtype=torch.float32) if ctx.needs_input_grad[3] else None
+        to_x = _launch(_backward, upstream.contiguous(), cos, sin, weight, ctx.eps, x, parts)
+        return to_x, None, None, None if parts is None else parts.sum(0), None
 
 
 def _launch(kernel: Any, source: Tensor, cos: Tensor, *arguments: Any) -> Tensor:
@@ -82,7 +85,7 @@ def _forward(
 
 @triton.jit(do_not_specialize=["positions"])
 def _backward(
-    to_x, positions, upstream, cos, sin, weight, eps, x,
+    to_x, positions, upstream, cos, sin, weight, eps, x, to_weights,
     HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     places, inside = _places(HEADS, HALF, ROWS, COLUMNS)
@@ -93,8 +96,13 @@ def _backward(
     if weight is not None:
         x1, x2 = _halves(x + places, inside, HALF)
         weight1, weight2 = _row(weight, 0, HALF, COLUMNS)
-        to_x1, to_x2 = to_x1 * weight1, to_x2 * weight2
         scale = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True) / (2 * HALF) + eps)
+        if to_weights is not None:
+            columns = tl.arange(0, COLUMNS)
+            own = to_weights + (tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * 2 * HALF
+            tl.store(own + columns, tl.sum(tl.where(inside, to_x1 * x1 * scale, 0.0), 0), columns < HALF)
+            tl.store(own + columns + HALF, tl.sum(tl.where(inside, to_x2 * x2 * scale, 0.0), 0), columns < HALF)
+        to_x1, to_x2 = to_x1 * weight1, to_x2 * weight2
         along = scale * scale * tl.sum(to_x1 * x1 + to_x2 * x2, 1, keep_dims=True) / (2 * HALF)
         to_x1, to_x2 = scale * (to_x1 - x1 * along), scale * (to_x2 - x2 * along)
     tl.store(to_x + places, to_x1, inside)
