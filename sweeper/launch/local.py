@@ -2,8 +2,10 @@
 
 import os
 import signal
+import sys
 from collections import deque
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import psutil
@@ -11,8 +13,9 @@ import submitit
 
 from sweeper.config import Launcher, Machine
 from sweeper.launch import logs, processes
+from sweeper.launch.forkserver import ForkServer
 from sweeper.launch.supervisor import CANCELLED, STOP_SIGNALS, Gpu, Supervisor, finish
-from sweeper.records import Cell, Folder, Result
+from sweeper.records import Cell, Folder, Job, Result
 
 NO_TIMEOUT_MIN = 10**7  # the supervisor enforces the timeout, counting from when the GPU is free
 
@@ -52,14 +55,19 @@ class LocalLauncher:
         self.queue.clear()
         self.cancelled = True
 
+    @cached_property
+    def fork_server(self) -> ForkServer:
+        return ForkServer()
+
     def _start(self, cell_id: str, gpus: list[Gpu]) -> None:
+        server = self.fork_server.address if _can_be_forked(self.folder.cell(cell_id).read_job()) else None
         # submitit names its files by pid, and pids are reused.
         executor = submitit.LocalExecutor(self.folder.jobs / cell_id / os.urandom(4).hex(), max_num_timeout=0)
         executor.update_parameters(timeout_min=NO_TIMEOUT_MIN, stderr_to_stdout=True)
         # submitit's controller inherits the mask, and so does not answer Ctrl-C with a traceback of its own.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            job = executor.submit(Supervisor(self.folder, cell_id, self.timeout_s, gpus, os.getpid()))
+            job = executor.submit(Supervisor(self.folder, cell_id, self.timeout_s, gpus, os.getpid(), server))
             self.running[cell_id] = job, gpus
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
@@ -80,6 +88,14 @@ def visible_gpus(machine: Machine) -> list[Gpu]:
     inherited = on_rocm or os.environ.get("CUDA_VISIBLE_DEVICES")
     names = inherited.split(",") if inherited else map(str, range(len(machine.gpus)))
     return [Gpu(name.strip(), uuid) for name, uuid in zip(names, machine.gpus, strict=False)]
+
+
+def _can_be_forked(job: Job) -> bool:
+    """Whether a cell needs nothing done before torch and transformers are imported, as fla and a user's code may."""
+    workload, setup = job.prepared.workload, job.cell.choice.setup
+    users_code = workload.own_task or workload.command or workload.optimizer._target_ or setup.user_code
+    only_starts_others = job.cell.contenders or job.cell.processes > 1
+    return sys.platform == "linux" and not (users_code or setup.kernels.fla or only_starts_others)
 
 
 def _stop_supervisor(job: submitit.Job[Any]) -> None:

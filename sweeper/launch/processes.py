@@ -21,9 +21,13 @@ def start(module: str, *arguments: object, env: dict[str, str], **options: Any) 
         env=os.environ | env | {"PYTHONUNBUFFERED": "1"},  # its children too may be killed with output unwritten
         stdin=subprocess.DEVNULL,
         start_new_session=True,
-        preexec_fn=lambda: _prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
+        preexec_fn=end_with_parent,
         **options,
     )
+
+
+def end_with_parent() -> None:
+    _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def adopt_orphans() -> None:

@@ -4,6 +4,7 @@ submitit alone loses exit codes, leaves grandchildren alive and waits for ever a
 nodes has a supervisor and a worker on each.
 """
 
+import math
 import signal
 import subprocess
 import time
@@ -15,13 +16,15 @@ from types import FrameType
 
 import psutil
 
-from sweeper.launch import locks, logs, processes
+from sweeper.launch import forkserver, locks, logs, processes
 from sweeper.launch.endings import MORE_MEMORY
+from sweeper.launch.forkserver import Forked
 from sweeper.records import CellFolder, Folder, Result, files
 from sweeper.records.nodes import LATE_FILES_S, Node, invitation, other_logs, refresh
 from sweeper.records.results import PREEMPTED, result_of_exit
 
 POLL_S = 0.25
+WORKER = "sweeper.worker.main"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGTERM)
 VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")  # on ROCm, the second overrides the first
 CANCELLED = Result("cancelled", "the sweep was stopped")
@@ -40,6 +43,7 @@ class Supervisor:
     timeout_s: float
     gpus: Sequence[Gpu] = ()  # empty on SLURM, which assigns GPUs itself
     driver_pid: int | None = None  # a local job ends with its driver
+    fork_server: bytes | None = None  # the address of one that can start this cell's worker
 
     def __call__(self) -> None:
         self.cell_folder = self.folder.cell(self.cell_id)
@@ -97,7 +101,7 @@ class Supervisor:
 
     def _run(self, deadline: float) -> Result:
         self.cell_folder.phase.write_text("starting")
-        with self._worker(self.cell_folder.log) as worker:
+        with self._worker(self.cell_folder.log, deadline) as worker:
             self.worker_pid = str(worker.pid)
             self.cell_folder.pid.write_text(self.worker_pid)
             while worker.poll() is None:
@@ -109,15 +113,22 @@ class Supervisor:
                 with suppress(subprocess.TimeoutExpired):
                     worker.wait(POLL_S)
         outcome = files.read_if_there(self.cell_folder.outcome, Result)
-        return outcome or self._stopped() or result_of_exit(worker.returncode)
+        return outcome or self._stopped() or result_of_exit(worker.wait())
 
     @contextmanager
-    def _worker(self, log_path: Path) -> Iterator[subprocess.Popen[bytes]]:
+    def _worker(self, log_path: Path, deadline: float = math.inf) -> Iterator[subprocess.Popen[bytes] | Forked]:
         """Start the worker. Neither it nor any of its descendants outlives the block."""
         env = dict.fromkeys(VISIBLE_DEVICES, ",".join(gpu.visible_as for gpu in self.gpus)) if self.gpus else {}
-        with log_path.open("ab") as log:
-            arguments = self.folder.path, self.cell_id
-            worker = processes.start("sweeper.worker.main", *arguments, env=env, stdout=log, stderr=log)
+        command = WORKER, self.folder.path, self.cell_id
+
+        def give_up() -> bool:
+            return bool(self._stopped()) or time.monotonic() > deadline
+
+        with log_path.open("ab", buffering=0) as log:
+            forked = forkserver.fork(self.fork_server, command, env, log_path, give_up) if self.fork_server else None
+            if self.fork_server and not forked:
+                log.write(b"The fork server did not answer, so this worker does its own imports.\n")
+            worker = forked or processes.start(*command, env=env, stdout=log, stderr=log)
         try:
             yield worker
         finally:

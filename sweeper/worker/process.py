@@ -19,6 +19,8 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any, NoReturn
 
+import psutil
+
 from sweeper.errors import Unsupported, is_disk_full, is_out_of_memory, summary
 from sweeper.options import determinism
 from sweeper.options.setup import Setup
@@ -28,6 +30,8 @@ from sweeper.records.results import EXIT_DISK_FULL, result_of_exit
 from sweeper.worker import nodes
 
 DEATH_SHOWS_S = 5
+
+preloading_s = 0.0  # in a forked worker: the time of the imports that it was spared
 
 
 def attempt(work: Callable[[], Result]) -> Result:
@@ -58,6 +62,11 @@ def quick_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def age_s() -> float:
+    """The time since this process started, as if it had done all of its imports itself."""
+    return time.time() - psutil.Process().create_time() + preloading_s
 
 
 def exit_now() -> NoReturn:
