@@ -16,6 +16,8 @@ defaults:
   - compile: none
   - fusion: none
   - graphs: none
+  - offload: none
+  - tiling: none
   - parallel: none
   - trainer: loop
   - launcher: local

@@ -143,7 +143,7 @@ SETUPS = [
     ("batching=packed", "checkpointing=partial checkpointing.threshold=64", "fusion=all", "budget=128"),
     ("batching=packed attention=eager", "checkpointing=selective", "fusion=lora-uncast"),
     ("batching=fixed", "attention=eager", "precision=bf16", "checkpointing=above checkpointing.threshold=64"),
-    ("precision=fp16",),
+    ("precision=fp16", "tiling.tokens=32"),
 ]
 COMPILED = [("compile=layers",)]
 WORKLOAD = "model=./checkpoint data=benchmark data.lengths=lengths.csv step_tokens=160"

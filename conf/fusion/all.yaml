@@ -1,3 +1,4 @@
 loss: true
 optimizer: true
 lora: fused
+casts: true

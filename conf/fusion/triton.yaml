@@ -2,3 +2,4 @@ loss: true
 optimizer: true
 lora: fused
 triton: true
+casts: true

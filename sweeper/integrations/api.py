@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
+from torch.optim import Optimizer
 
-from sweeper.errors import BadInput
+from sweeper.errors import BadInput, Unsupported
 from sweeper.integrations import model as loaded
 from sweeper.integrations.batches import collated_like, shortened
 from sweeper.integrations.sandbox import Outcome
@@ -27,6 +28,7 @@ class Applied:
         self.left_out: dict[str, str] = {}  # by option group: why it does not run in this trainer
         self.fused_optimizer = setup.fusion.optimizer
         self._model, self._winner, self._checked = model, setup, False
+        self._has_optimizer = False
         self._live = loaded.nothing_applied(model, setup, add_adapter)
 
     @property
@@ -37,6 +39,15 @@ class Applied:
     def scaler(self) -> torch.amp.GradScaler:
         """It does nothing but for fp16."""
         return self._live.scaler
+
+    def prepare(self, optimizer: Optimizer) -> Optimizer:
+        """Keep this optimizer's state on the host, if the winner does. Call it before loading a checkpoint's state."""
+        try:
+            self._live.take_optimizer(optimizer)
+        except Unsupported as error:
+            raise BadInput(f"The winner cannot be applied to this optimizer: {error}.") from error
+        self._has_optimizer = True
+        return optimizer
 
     def split(self, examples: Iterable[Mapping[str, Any]]) -> list[MicroBatch]:
         """One optimizer step's micro-batches. An example has unpadded `input_ids`, and `labels` if not all count."""
@@ -50,6 +61,8 @@ class Applied:
     def loss(self, batch: MicroBatch) -> torch.Tensor:
         """The micro-batch's share of the step's mean loss: call backward on each share, then step once."""
         if not self._checked and torch.is_grad_enabled():
+            if not self._has_optimizer and any(change.take_optimizer for change in self._live.changes.values()):
+                raise BadInput("This winner offloads the optimizer's state. Pass the optimizer to applied.prepare().")
             self._check(shortened(batch))
         return self._live.loss(batch, batch.step_labels).share
 

@@ -88,6 +88,11 @@ class WinnerMixin(Trainer):
             self.applied, self._run.own_step = self._run.applied, own_step
         return model
 
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer = super().create_optimizer(*args, **kwargs)
+        self._run.on_new_optimizer()
+        return optimizer
+
     def get_train_dataloader(self) -> Any:
         """Batches stay on the host, where our step splits them. Fetching them back would wait for the GPU."""
         loader = super().get_train_dataloader()

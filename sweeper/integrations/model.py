@@ -24,7 +24,7 @@ from sweeper.models.structure import (
 )
 from sweeper.models.trace import PROBE_TOKENS
 from sweeper.options.base import Change, Context, Depth, Option, Target
-from sweeper.options.checkpointing import Checkpointing, CheckpointMode
+from sweeper.options.checkpointing import CheckpointMode
 from sweeper.options.kernels import Kernels
 from sweeper.options.setup import ORDER, Setup
 from sweeper.records import IGNORED, Example
@@ -114,13 +114,12 @@ def suspended(live: list[AppliedSetup], models: list[Any], copy_weights: bool = 
 
 @contextmanager
 def twin_of(live: AppliedSetup, winner: Setup, groups: Collection[str], with_head: bool) -> Iterator[AppliedSetup]:
-    """Inside `suspended`: the fp32 form of these groups, which checkpoints every layer if it checkpoints any."""
+    """Inside `suspended`: the fp32 form of these groups, in which they act on short batches too."""
     twin = nothing_applied(live.model, setup := _only(winner, groups).twin())
     skipped = {*NOT_COMPARED, "kernels" if "kernels" in permanent(live) else None}
-    options = {group: option for group, option in options_of(setup).items() if group in groups and group not in skipped}
-    checkpointing = options.pop("checkpointing", None)
-    if checkpointing and setup.checkpointing.mode is not CheckpointMode.none:
-        options["checkpointing"] = Checkpointing(CheckpointMode.full)
+    if setup.checkpointing.mode is CheckpointMode.none:  # which would switch that of `suspended` off
+        skipped.add("checkpointing")
+    options = {g: option.on_short_batches() for g, option in options_of(setup).items() if g in set(groups) - skipped}
     twin.setup = replace(setup, compile=Setup().compile)
     twin.device = live.device  # offloaded shards are elsewhere
     twin.external_loss, twin.task.with_head = live.external_loss, with_head  # type: ignore[attr-defined]

@@ -3,7 +3,7 @@
 Any layer that mixes tokens can break that, such as a convolution or a scan, so the model is run, not looked up.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sweeper.errors import Unsupported
 from sweeper.kernels.varlen import BOUNDS, Bounds
-from sweeper.models.structure import run_backbone
+from sweeper.models.structure import in_eval_mode, run_backbone
 from sweeper.models.trace import PROBE_TOKENS
 
 FIRST = 9  # tokens in the first part of a row; odd, so that the second is out of step with any block size
@@ -61,6 +61,22 @@ def require_packable(model: Any, device: torch.device, keywords: dict[str, Any])
         raise Unsupported(f"packed examples leak: {cause}; try batching=padded")
     if _differ(one[FIRST:], alone, _rounding(model, device)):
         raise Unsupported("this model gives a packed example other positions than it has alone; try batching=padded")
+
+
+def is_token_wise(module: Any, forward: Callable[[Tensor], Any], x: Tensor) -> bool:
+    """Whether this forward pass of a module gives each token a result that depends on no other, nor on its place."""
+    first, second = x.reshape(1, -1, x.shape[-1]).tensor_split([FIRST], 1)
+    with in_eval_mode(module):
+        rows = (first, second), (first, -2 * second), (-2 * first, second), (second,)
+        whole, other_end, other_start, alone = (forward(torch.cat(parts, 1)) for parts in rows)
+    if not isinstance(whole, Tensor) or whole.shape != (1, x.shape[:2].numel(), x.shape[2]):
+        return False
+    rounding = FP32_ROUNDING if whole.dtype is torch.float32 else HALF_ROUNDING
+    return (
+        torch.equal(whole[:, :FIRST], other_end[:, :FIRST])
+        and torch.equal(whole[:, FIRST:], other_start[:, FIRST:])
+        and not _differ(whole[:, FIRST:].float(), alone.float(), rounding)
+    )
 
 
 def _parts(device: torch.device) -> tuple[Tensor, ...]:

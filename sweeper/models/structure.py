@@ -1,5 +1,7 @@
 """Recognising the parts of a transformers model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,12 +19,18 @@ def backbone(model: Any) -> Any:
 @torch.no_grad()
 def run_backbone(model: Any, ids: Tensor, **inputs: Any) -> Tensor:
     """The last hidden states of one row of tokens, without dropout. The model's mode and the RNG stay as they were."""
-    modes, device = {module: module.training for module in model.modules()}, ids.device
+    device = ids.device
+    with in_eval_mode(model), torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        return backbone(model)(input_ids=ids[None], use_cache=False, **inputs)[0][0].float()
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
     try:
         for module in modes:
             module.training = False  # `eval()` would also swap Hub kernels
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            return backbone(model)(input_ids=ids[None], use_cache=False, **inputs)[0][0].float()
+        yield
     finally:
         for module, training in modes.items():
             module.training = training

@@ -154,6 +154,10 @@ class Option:
         """Its form in an fp32 twin."""
         return self
 
+    def on_short_batches(self) -> Self:
+        """Its form in a trainer's start-up check, where it must act although the batches are short."""
+        return self
+
     def export(self, to: Destination) -> Export:
         return Export(gap="It has no such setting." if self.active else None)
 

@@ -51,6 +51,9 @@ class Checkpointing(Option):
             return type(self)(CheckpointMode.none)
         return replace(self, threshold=setup.threshold_tokens)
 
+    def on_short_batches(self) -> Self:
+        return self if self.mode is CheckpointMode.none else type(self)(CheckpointMode.full)
+
     def require_support(self, context: Context) -> None:
         setup = context.setup
         if self.mode is not CheckpointMode.none:
@@ -82,7 +85,8 @@ class Checkpointing(Option):
             switch_own_checkpointing(target.model, on=False)
         checkpointer = Checkpointer(self.mode, self.threshold or target.setup.budget_tokens, len(target.layers))
         for index, layer in enumerate(target.layers):
-            layer.forward = partial(checkpointer.forward, index, layer.forward)
+            layer.forward = partial(checkpointer.forward, target, index, layer.forward)
+        target.checkpoints = self.mode is not CheckpointMode.none
         change.around_batch, change.prove_step = checkpointer.for_batch, checkpointer.prove
 
 
@@ -102,7 +106,7 @@ class Checkpointer:
         self.active = math.ceil(self.layers * shares.get(self.mode, 1))
         return nullcontext()
 
-    def forward(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, target: Target, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         import torch
         from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
@@ -116,8 +120,9 @@ class Checkpointer:
         self.requested += 1
         selective = self.mode is CheckpointMode.selective
         contexts = partial(create_selective_checkpoint_contexts, _is_kept) if selective else noop_context_fn
-        # The reentrant kind gives adapters no gradient when the embeddings are frozen.
-        return checkpoint(counted, *args, use_reentrant=False, context_fn=contexts)
+        with target.around_checkpoint(args[0] if args else None):
+            # The reentrant kind gives adapters no gradient when the embeddings are frozen.
+            return checkpoint(counted, *args, use_reentrant=False, context_fn=contexts)
 
     def prove(self) -> list[str]:
         recomputed = self.computed - self.requested

@@ -6,7 +6,7 @@ from enum import StrEnum, auto
 from functools import partial
 from typing import Any
 
-from sweeper.config import Check
+from sweeper.config import AdapterKind, Check
 from sweeper.errors import Unsupported
 from sweeper.options.base import Change, Context, Depth, Destination, Export, Option, Target, sentences
 from sweeper.options.compile import Compiled
@@ -20,12 +20,13 @@ class LoraPath(StrEnum):
 
 @dataclass
 class Fusion(Option):
-    export_covers = ("loss", "optimizer", "lora", "triton")
+    export_covers = ("loss", "optimizer", "lora", "triton", "casts")
 
     loss: bool = False
     optimizer: bool = False
     lora: LoraPath = LoraPath.peft
     triton: bool = False  # our own kernels: in the layers' parts that they fit, and in the fused loss and LoRA
+    casts: bool = False  # a trainable matrix is cast for each matmul, so that no 16-bit copy of it is kept
 
     @property
     def of_loss_or_lora(self) -> bool:
@@ -33,7 +34,7 @@ class Fusion(Option):
 
     @property
     def active(self) -> bool:
-        return self.of_loss_or_lora or self.optimizer
+        return self.of_loss_or_lora or self.optimizer or self.casts
 
     @property
     def depth(self) -> Depth:
@@ -43,6 +44,8 @@ class Fusion(Option):
         if self.of_loss_or_lora:
             context.require_causal_lm("fusing the loss or LoRA")
             context.require_own_loop("fused loss or LoRA")
+        if self.casts:
+            context.require_own_loop("fused casts")
         if self.optimizer:
             context.require_autograd("the fused optimizer")
         if self.triton:
@@ -54,6 +57,7 @@ class Fusion(Option):
         # axolotl turns its own LoRA kernels on unless told not to, and no cell has checked those.
         kernels = ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel") if to.trainer == "axolotl" else ()
         parts = {"fused loss": self.loss, f"{self.lora} LoRA": self.lora is not LoraPath.peft}
+        parts["uncopied weights"] = self.casts and to.workload.adapter.kind is AdapterKind.full
         lacking = [name for name, on in (parts | {"Triton kernels": self.triton}).items() if on]
         gap = sentences(
             lacking and f"It lacks sweeper's {' and '.join(lacking)}.",
@@ -67,6 +71,8 @@ class Fusion(Option):
         target.fused_optimizer = self.optimizer
         if self.lora is not LoraPath.peft:
             self._install_lora(target, change)
+        if self.casts:
+            self._install_casts(target, change)
         if self.triton:
             self._install_triton(target, change)
         if self.loss and not target.fused_cross_entropy:
@@ -90,6 +96,14 @@ class Fusion(Option):
         count = sum(layer.in_place for layer in layers)
         change.proofs.append(f"fusion: {len(layers)} LoRA layers, of which {count} add in place")
         change.around_probe = partial(lora.finding_siblings, target.model, change.proofs)
+
+    def _install_casts(self, target: Target, change: Change) -> None:
+        from sweeper.models.recasting import recast_on_use
+
+        if count := recast_on_use(target.model):
+            change.proofs.append(f"fusion: {count} trainable matrices are cast for each matmul, and no cast is kept")
+        elif not (self.of_loss_or_lora or self.optimizer):
+            raise Unsupported("the model has no trainable linear layer in fp32 to act on")
 
     @property
     def _projection(self) -> Any:

@@ -13,7 +13,7 @@ ReduceDtype = StrEnum("ReduceDtype", "fp32 bf16")
 STATE_SHARE = 0.7  # of a device: the most that weights, gradients and moments may take, and leave room to train
 # The groups whose options are known to hold up when a weight is whole only while its layer runs.
 SHARDABLE = {"precision", "budget", "attention", "batching", "kernels", "fusion", "compile", "checkpointing"}
-SHARDABLE |= {"deterministic", "parallel"}
+SHARDABLE |= {"tiling", "deterministic", "parallel"}
 
 
 class Strategy(StrEnum):
@@ -52,7 +52,9 @@ class Parallel(Option):
         if self.shards:
             per_parameter = 0 if self.offload else (weights + gradients + moments) / ranks
         else:
-            cast = 2 if width == 4 and precision.dtype is not Dtype.fp32 else 0  # autocast's copy
+            keeps_casts = not (context.setup.fusion.casts or context.setup.checkpointing.name == "full")
+            cast = 2 if width == 4 and precision.dtype is not Dtype.fp32 and keeps_casts else 0  # autocast's copy
+            moments *= not context.setup.offload.of_optimizer
             per_parameter = weights + cast + gradients + moments / (ranks if self.strategy is Strategy.zero else 1)
         if context.workload.quantization.active:
             return context.model.quantized_gb(width)

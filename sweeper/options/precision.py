@@ -103,7 +103,10 @@ class Precision(Option):
         self._cast(target, frozen_too=not target.upcast_frozen)
         change.on_undo(quantized.compute_in(target.model, self.torch_dtype))
         mixed = self.dtype is not Dtype.fp32 and not self.pure
-        target.autocast = partial(torch.autocast, device, dtype=self.torch_dtype if mixed else None, enabled=mixed)
+        # In full fine-tuning, autocast's cache would be a second copy of the model, even with every layer checkpointed.
+        target.caches_casts = not (target.causal_lm and _mostly_trains(target.model))
+        dtype = self.torch_dtype if mixed else None
+        target.autocast = partial(torch.autocast, device, dtype, mixed, cache_enabled=target.caches_casts)
         target.scaler = torch.amp.GradScaler(device, enabled=self.dtype is Dtype.fp16)
         if mixed and hasattr(target.model, "generate"):  # no trainer runs it under autocast, and the dtypes are mixed
             target.model.generate = partial(_call_under, target.autocast, target.model.generate)
@@ -153,6 +156,10 @@ class Precision(Option):
             raise Unsupported("fp32 matmuls are rounded to TF32 here; is NVIDIA_TF32_OVERRIDE set?")
         name = "TF32" if self.tf32 else self.dtype
         proofs.append(f"precision: {counts[self.torch_dtype]} of {counts.total()} matmuls ran in {name}")
+
+
+def _mostly_trains(model: Any) -> bool:
+    return sum(weight.numel() * (1 if weight.requires_grad else -1) for weight in model.parameters()) > 0
 
 
 def _call_under(context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:

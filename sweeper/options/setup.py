@@ -13,9 +13,11 @@ from sweeper.options.determinism import Determinism
 from sweeper.options.fusion import Fusion
 from sweeper.options.graphs import Graphs
 from sweeper.options.kernels import Kernels, LigerKernel
+from sweeper.options.offload import Offload
 from sweeper.options.parallel import Parallel
 from sweeper.options.plugin import Knobs, Plugin
 from sweeper.options.precision import Precision
+from sweeper.options.tiling import Tiling
 from sweeper.options.trainer import Trainer
 
 ADAPTERS, PLUGINS, PROBE = "<adapters>", "<plugins>", "<probe>"
@@ -29,8 +31,10 @@ ORDER = (
     "fusion",
     PLUGINS,
     PROBE,  # one short forward pass shows that the options so far act; it must not set off a compilation
+    "tiling",
     "compile",
     "checkpointing",
+    "offload",
     "graphs",
     "deterministic",
     "parallel",
@@ -51,6 +55,8 @@ class Setup:
     compile: Compile = field(default_factory=Compile)
     fusion: Fusion = field(default_factory=Fusion)
     graphs: Graphs = field(default_factory=Graphs)
+    offload: Offload = field(default_factory=Offload)
+    tiling: Tiling = field(default_factory=Tiling)
     parallel: Parallel = field(default_factory=Parallel)
     trainer: Trainer = field(default_factory=Trainer)
     deterministic: bool = False

@@ -44,6 +44,9 @@ class Target:
     external_loss: Callable[[dict[str, Any], int], Any] | None = None  # from inputs and the step's labels
     on_logits: Callable[[Any, Any], None] | None = None  # sees each chunk of logits, with its targets
     token_metrics: Callable[..., Any] | None = None  # a faster form of `cross_entropy.token_metrics`
+    caches_casts: bool = True  # autocast keeps each trainable weight's cast until the forward pass ends
+    checkpoints: bool = False  # layers may be checkpointed, each in the context that `around_checkpoint` gives
+    around_checkpoint: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # is given the layer's input
     replays: bool = False  # the backbone is replayed from CUDA graphs, so a hook inside it would switch that off
     fused_optimizer: bool = False
     sharded_optimizer: bool = False
@@ -76,6 +79,8 @@ class Change:
         self.prove_step: Callable[[], list[str]] = list  # proofs that need a real forward and backward pass first
         self.warnings: Callable[[], list[str]] = list  # is called at the end of a cell
         self.pooled_bytes: Callable[[], int] = int  # GPU memory that it holds, and torch does not count as allocated
+        self.host_bytes: Callable[[], int] = int  # pinned host memory that it holds
+        self.take_optimizer: Callable[[Any], None] | None = None  # is given each optimizer, if it acts on them
         self.release: Callable[[], object] = int  # frees that memory, until the next step needs it
         self.before_undo: Callable[[], object] = int  # puts back any weights that it replaced
         self.irreversible: str | None = None  # why it cannot be undone, if so

@@ -57,6 +57,7 @@ class Memory:
     reserved_gb: float | None
     host_gb: float = 0  # host memory held between steps
     resting_gb: float | None = None  # GPU memory held between steps
+    offloaded_gb: float = 0  # pinned host memory that the setup's offload holds
 
 
 @dataclass
@@ -118,6 +119,7 @@ class Result:
     stand_ins: dict[str, float] = field(default_factory=dict)  # by kernel: error against its reference implementation
     sources: dict[str, str] = field(default_factory=dict)  # the user's code that ran: path -> digest
     left_out: dict[str, str] = field(default_factory=dict)  # by group: why it did not run in a user's trainer
+    peaks_by_length: dict[int, float] = field(default_factory=dict)  # a sizing job's: GB for one example of that length
     survey: Survey | None = None
 
 

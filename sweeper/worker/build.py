@@ -33,6 +33,8 @@ def build(job: Job, cleanup: ExitStack | None = None) -> tuple[Training, str]:
     task = _task(job)
     task.device = device = torch.device(machine.kind)
     options, parallel = dict(setup.trainer.options_left(setup)), setup.parallel
+    if not job.cell.timing:
+        options["offload"] = oom_fallbacks.optimizer_offloaded_if_needed(job)
     if parallel.shards:
         del options["parallel"]
         if not job.cell.timing:

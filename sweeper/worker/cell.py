@@ -1,19 +1,17 @@
 """One cell, from top to bottom: build, check, update, probe memory, time, and check again."""
 
 import hashlib
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
-import psutil
 import safetensors.numpy
 import torch
 
 from sweeper.errors import Unsupported
 from sweeper.records import Fingerprints, Folder, Job, Result, Sketches, Speed, Steps, files, fingerprint
-from sweeper.worker import arrangements, check, machine, memory, randomness, updates
+from sweeper.worker import arrangements, check, machine, memory, process, randomness, updates
 from sweeper.worker.build import build
 from sweeper.worker.oom_fallbacks import OomFallbacks, room_gb
 from sweeper.worker.profile import time_shares
@@ -60,9 +58,11 @@ def _measure(job: Job, folder: Folder, cleanup: ExitStack) -> Result:
     result.proofs = proofs_of(training)
     result.update = updates.checked_update(training, start)
     sums.append(checksum(training.weights, applied.device))
+    if not (cell.timing or cell.processes > 1 or applied.setup.runs_user_code):
+        training.reset_optimizers()  # no step follows, and the later check needs the room
     if applied.setup.packed and first.token_losses.size:
         _prove_no_leak(job, training, steps, result)
-    result.startup_s = time.time() - psutil.Process().create_time()
+    result.startup_s = process.age_s()
 
     if cell.timing:
         run_worst = partial(memory.run_worst_batches, training, steps.lengths, workload.step_tokens or 0)

@@ -35,6 +35,7 @@ def reset_peak(device: torch.device) -> None:
 def training_peak(training: Training, run_worst_batches: Callable[[], None]) -> Memory:
     """The peak since `reset_peak`, with the pools of CUDA graphs, whose activations torch counts only in a capture."""
     found = peak(training.applied.device)
+    found.offloaded_gb = training.applied.host_bytes / 1e9
     if any(training.gather(training.applied.pooled_bytes)):
         torch.cuda.reset_peak_memory_stats()
         run_worst_batches()  # now as replays

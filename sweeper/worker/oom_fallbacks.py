@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from sweeper.config import DeviceKind, Machine, ModelFacts
+from sweeper.config import AdapterKind, DeviceKind, Machine, ModelFacts
 from sweeper.errors import is_out_of_memory
 from sweeper.models import upcasting
 from sweeper.models.quantized import is_castable
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
+from sweeper.options.offload import Offload, OffloadMode
 from sweeper.options.parallel import Parallel
 from sweeper.options.target import Change
 from sweeper.records import Job
@@ -36,6 +37,22 @@ def offloaded_if_needed(parallel: Parallel, job: Job) -> Parallel:
         return parallel
     crowded = parallel.state_gb(job.prepared.context(job.cell.choice.setup)) > FP32_SHARE * device_gb(machine)
     return replace(parallel, offload=parallel.offload or crowded)
+
+
+def optimizer_offloaded_if_needed(job: Job) -> Offload:
+    """The cell's own offload, and that of the optimizer's state too if it would crowd the GPU."""
+    setup, machine, optimizer = job.cell.choice.setup, job.prepared.machine, job.prepared.workload.optimizer
+    possible = machine.kind is DeviceKind.cuda and not (
+        setup.parallel.active or optimizer._target_ or optimizer.in_8_bits
+    )
+    is_full = job.prepared.workload.adapter.kind is AdapterKind.full
+    if (
+        possible
+        and is_full
+        and setup.parallel.state_gb(job.prepared.context(setup)) > STORED_SHARE * device_gb(machine)
+    ):
+        return Offload(OffloadMode.all if setup.offload.of_activations else OffloadMode.optimizer)
+    return setup.offload
 
 
 def room_gb(job: Job) -> float:
@@ -103,8 +120,8 @@ class OomFallbacks:
         if uses_host:
             if can_upcast:
                 upcasting.upcast_on_use(applied.model, applied.device)
-            applied.changes["offload"] = offload = Change(applied)
-            offload.around_batch = lambda _: torch.autograd.graph.save_on_cpu()
+            applied.changes["<on the host>"] = on_host = Change(applied)
+            on_host.around_batch = lambda _: torch.autograd.graph.save_on_cpu()
             applied.loss_chunk = SMALL_LOSS_CHUNK
             yield "activations were kept on the host"
         applied.budget = min(applied.budget, step_tokens)

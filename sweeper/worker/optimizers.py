@@ -16,6 +16,7 @@ EMBEDDINGS = ("embed", "wte", "wpe")  # by these words in their names
 NOT_FOR_MUON = (*EMBEDDINGS, "head")
 TRIAL_SHAPE, TRIAL_CUT = (4, 96, 200), 37  # a matrix and three gradients; the cut lies inside any block of elements
 TRIAL_ROUNDING = 1e-5
+MOST_AT_ONCE = 2**29  # elements; stepping all tensors at once takes a temporary as large as the weights
 
 
 def make_optimizers(
@@ -33,6 +34,8 @@ def make_optimizers(
         if settings.weight_decay or _takes(kind, "weight_decay"):
             keywords["weight_decay"] = settings.weight_decay
         keywords |= {"fused": True} if fused and _takes(kind, "fused") else {}
+        if not fused and _takes(kind, "foreach") and sum(map(torch.numel, tensors)) > MOST_AT_ONCE:
+            keywords["foreach"] = False
         if kind is torch.optim.Muon:  # so that one learning rate serves both it and AdamW
             keywords["adjust_lr_fn"] = "match_rms_adamw"
         if kind is torch.optim.Muon or settings.kind is not OptimizerKind.muon:

@@ -43,6 +43,8 @@ class Training:
     def reset_optimizers(self) -> None:
         fused, sharded = self.applied.fused_optimizer, self.applied.sharded_optimizer
         self.optimizers = make_optimizers(self.weights, self.settings, fused, sharded)
+        for optimizer in self.optimizers:
+            self.applied.take_optimizer(optimizer)
 
     def step(self, examples: list[Any]) -> StepMetrics:
         shares = [loss.share for _, loss in self.each_backward(self.split(examples), terms_of(examples))]

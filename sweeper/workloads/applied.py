@@ -78,6 +78,16 @@ class AppliedSetup(Target):
         return sum(change.pooled_bytes() for change in self.changes.values())
 
     @property
+    def host_bytes(self) -> int:
+        return sum(change.host_bytes() for change in self.changes.values())
+
+    def take_optimizer(self, optimizer: Any) -> None:
+        """Let the options that act on an optimizer do so."""
+        for change in self.changes.values():
+            if change.take_optimizer:
+                change.take_optimizer(optimizer)
+
+    @property
     def layers(self) -> list[torch.nn.Module]:
         return self.task.layers(self.model)
 

@@ -46,6 +46,7 @@ def assert_equivalent(cells, count=1):
         "adapter=lora adapter.dropout=0.1",
         "model=qwen3 fusion=all batching=packed checkpointing=none",  # its head is its embedding
         "model=moe fusion=all adapter=lora",
+        "tiling.tokens=40 fusion=all",
         "model=gpt2 precision=fp16 parallel.reshard=false",
         "precision=bf16 parallel.reduce_dtype=bf16 check.logic=all",
         "kernels.patch=patches.honest_loss",

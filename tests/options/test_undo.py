@@ -15,6 +15,7 @@ MODEL_OPTIONS = [
     *(f"batching={name}" for name in ("packed", "fixed")),
     *(f"kernels.patch=patches.{name}" for name in ("honest_norm", "honest_loss")),
     "attention=eager",
+    "tiling.tokens=20",
     "compile=layers fusion=loss",
     EVERYTHING,
 ]

@@ -1,0 +1,1 @@
+casts: true
