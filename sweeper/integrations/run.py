@@ -2,15 +2,17 @@
 
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import AutocastKwargs, send_to_device
 from torch.utils.hooks import RemovableHandle
 
-from sweeper.errors import BadInput
+from sweeper.errors import BadInput, Unsupported
+from sweeper.integrations import balancing, sharding, step
 from sweeper.integrations import model as loaded
-from sweeper.integrations import sharding, step
 from sweeper.integrations.api import Applied, applied_before
 from sweeper.integrations.backbone import Backbone
 from sweeper.integrations.batches import NotUnderstood, reads_padding
@@ -34,7 +36,7 @@ class Run:
         self.failed: dict[str, str] = {}  # of the groups that are left out, those that could not run under any step
         self.started = self.our_step = False
         self.fetched: list[Any] = []  # the batches of the coming optimizer step
-        self.examples: list[Example] = []  # the same, if our step takes them
+        self.examples: list[list[Example]] = []  # the same, if our step takes them
         self.loss_settings: list[object] = []  # as they were at the first step
         self.metrics: step.TokenMetrics | None = None
         self.next_hook = -1  # torch's counter of hooks after our last step; while it stands, nobody has added one
@@ -54,6 +56,8 @@ class Run:
                 sharding.cast_before_sharding(live, self.setup.precision)
         elif not all(earlier):
             self.applied.left_out = self._install(self.groups, with_head=False)
+        if not (self.live[0].caches_casts or trainer.accelerator.autocast_handler):
+            trainer.accelerator.autocast_handler = AutocastKwargs(cache_enabled=False)
         if not earlier[0]:
             warn_of_differences(trainer.winner, self.live[0].model)
 
@@ -74,7 +78,8 @@ class Run:
         _train_mode(trainer, model)
         live = self.live[0]
         if self.sharded:
-            loss = sharding.run_batches(trainer, self.own_step, live, live.split(self.examples), num_items_in_batch)
+            batches = live.split(step.labelled(self.examples))
+            loss = sharding.run_batches(trainer, self.own_step, live, batches, num_items_in_batch)
         else:
             loss = step.run(trainer, live, self.examples, num_items_in_batch, self.metrics)
             if trainer.accelerator.num_processes > 1:
@@ -106,7 +111,8 @@ class Run:
         own_step = found.unchecked or found.own_step or left_out.get("precision")
         if found.unchecked and setup.packed:
             left_out["batching"] = found.unchecked
-        if own_step and not trainer.winner.measured_with_own_step and self._trainer_checkpoints_more():
+        unbounded = own_step or (balancing.is_on(trainer) and not setup.checkpointing.depends_on_size)
+        if unbounded and not trainer.winner.measured_with_own_step and self._trainer_checkpoints_more():
             left_out["checkpointing"] = "without the token budget, the trainer's own checkpointing stays on"
         longest = max(batch["input_ids"].shape[-1] if "input_ids" in batch else 1 for batch in batches)
         our_loss = not (own_step or self.sharded)
@@ -128,6 +134,7 @@ class Run:
             def work() -> str | None:
                 for applied in self.live:
                     loaded.install(applied, self.setup, some, with_head and applied is self.live[0])
+                self._hand_over_optimizer()
                 return loaded.kernel_fault(self.live[0], longest) if longest else None
 
             return attempt(work)
@@ -136,6 +143,18 @@ class Run:
         if left_out and (why := problem([group for group in groups if group not in left_out])):
             raise BadInput(f"The winner cannot be applied to this model: {why}.")
         return left_out
+
+    def on_new_optimizer(self) -> None:
+        """Options take it before it loads a checkpoint. One that cannot is named at the first step."""
+        with suppress(Unsupported):
+            self._hand_over_optimizer()
+
+    def _hand_over_optimizer(self) -> None:
+        if optimizer := self.trainer.optimizer:
+            self.live[0].take_optimizer(
+                optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+            )
+            self.applied._has_optimizer = True
 
     def _trainer_checkpoints_more(self) -> bool:
         applied = self.live[0]
@@ -177,7 +196,7 @@ class Run:
             self.loss_settings = self.loss_settings or settings
             if settings != self.loss_settings:
                 raise NotUnderstood("a setting of the loss has changed")
-            self.examples = step.examples_of(batches, self.trainer.model)
+            self.examples = step.read(batches, self.trainer.model)
 
         self.examples = []
         if self.our_step and (why := attempt(read)):

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from sweeper.errors import BadInput, Unsupported, is_out_of_memory, summary
+from sweeper.integrations import balancing, sharding, step
 from sweeper.integrations import model as loaded
-from sweeper.integrations import sharding, step
 from sweeper.integrations.backbone import Backbone
 from sweeper.integrations.batches import NotUnderstood, collated_like, reads_padding, shortened
 from sweeper.integrations.sandbox import Outcome, restoring
@@ -88,7 +88,8 @@ class StartupCheck:
         if rate := coarse_dropout(trainer.model):  # the comparison switches it off
             found.own_step = why = f"what {rate} drops depends on the batch"
             found.left_out = {"batching": why} if self.winner.packed else {}
-        with loaded.suspended(self.live, self.models, copy_weights=any(step.users_code(trainer))):
+        copy_weights = any(step.users_code(trainer))
+        with loaded.suspended(self.live, self.models, copy_weights), balancing.amplified(trainer):
             try:
                 self._compare([group for group in groups if group not in found.left_out])
             except _OutOfMemory:
@@ -113,8 +114,9 @@ class StartupCheck:
 
     def _shorten(self, batches: list[Any]) -> None:
         """Two micro-batches of unequal size, so that a mean of their means would show."""
-        examples = shortened(step.examples_of(batches, self.trainer.model))
-        self.examples, self.slice = examples, [collated_like(batches[0], part) for part in (examples[:2], examples[2:])]
+        examples = shortened(step.labelled(step.read(batches, self.trainer.model)))
+        self.examples = [examples[:2], examples[2:]]
+        self.slice = [collated_like(batches[0], part) for part in self.examples]
 
     def _measure_own_step(self) -> None:
         def own() -> Tensor:
@@ -143,7 +145,7 @@ class StartupCheck:
             work = partial(step.run, trainer, twin, self.examples, self.divisor)
             if sharded:
                 twin.apply("backbone", Backbone(causes.append))
-                batches = twin.split(self.examples)
+                batches = twin.split(step.labelled(self.examples))
                 work = partial(sharding.run_batches, trainer, self.own_step, twin, batches, self.divisor)
             return self._outcome(work).difference(self.true, self.tolerance) or next(iter(causes), None)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sweeper.integrations import balancing
 from sweeper.integrations.batches import NotUnderstood, examples_in
 from sweeper.integrations.model import unwrapped
+from sweeper.integrations.sharding import shards
 from sweeper.kernels import cross_entropy
 from sweeper.records import Example
 from sweeper.workloads.applied import AppliedSetup, backward_on_this_thread
@@ -22,7 +25,7 @@ STEP_METHODS = (
 )
 LIBRARIES = ("torch", "transformers", "transformers_modules", "trl", "peft", "accelerate", "liger_kernel", "sweeper")
 LOSS_SETTING = re.compile(r"(?!_)\w*(loss_|_loss|smooth|neftune|router)")  # in a public attribute's name
-METRICS = ("entropy", "mean_token_accuracy", "num_tokens")  # of SFTTrainer's, those that our step can give
+METRICS = ("entropy", "mean_token_accuracy", "num_tokens", "aux_loss")  # of SFTTrainer's, those that our step can give
 
 
 def users_code(trainer: Any) -> Iterator[str]:
@@ -65,42 +68,51 @@ def why_own_step(trainer: Any) -> str | None:
     """Why the trainer must keep its own step, whatever a comparison would show."""
     if name := next(users_code(trainer), None):
         return f"`{name}` is your own code"
-    config: Any = getattr(trainer.model, "config", None)
-    settings = vars(config.get_text_config()) if hasattr(config, "get_text_config") else {}
+    keeps_batches_whole = trainer.winner.setup.packed and not (shards(trainer) or trainer.applied._live.external_loss)
     reasons = {
         "the model is no causal language model": not trainer._loss_shifts_labels,
         "the trainer offloads its activations": getattr(trainer.args, "activation_offloading", False),
         "the optimizer steps during the backward pass": "lomo" in trainer.args.optim,
-        "a router's balancing loss depends on the batch": getattr(trainer, "aux_loss_enabled", False)
-        or settings.get("output_router_logits"),
+        "a router's balancing loss depends on the batch": balancing.is_on(trainer) and not keeps_batches_whole,
         "the model's RoPE depends on a batch's length": trainer.applied._live.rope_switch,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def examples_of(batches: Sequence[Any], model: Any) -> list[Example]:
-    """The labelled examples of a trainer's batches."""
+def read(batches: Sequence[Any], model: Any) -> list[list[Example]]:
+    """The examples of each of a trainer's batches."""
     config = unwrapped(model).config.get_text_config()
     rope = bool(getattr(config, "rope_parameters", None))
-    if not (examples := [each for batch in batches for each in examples_in(batch, rope) if each.labels]):
+    if not labelled(examples := [examples_in(batch, rope) for batch in batches]):
         raise NotUnderstood("a step has no labelled token")
     return examples
 
 
-def run(trainer: Any, applied: AppliedSetup, examples: list[Example], divisor: Any, metrics: Any = None) -> Tensor:
-    """Forward and backward over one rank's examples. Returns its loss, scaled as the trainer's is.
+def labelled(batches: list[list[Example]]) -> list[Example]:
+    return [example for batch in batches for example in batch if example.labels]
+
+
+def run(trainer: Any, applied: AppliedSetup, batches: list[list[Example]], divisor: Any, metrics: Any = None) -> Tensor:
+    """Forward and backward over the examples of one rank's batches. Returns its loss, scaled as the trainer's is.
 
     `divisor` is the trainer's own count of the step's labels.
     """
     ranks = trainer.accelerator.num_processes if trainer.args.average_tokens_across_devices else 1
     total = torch.zeros((), device=applied.device)
-    for batch in applied.split(examples):
+    routers = balancing.Balancing(trainer, batches, ranks) if balancing.is_on(trainer) else None
+    if routers and not applied.setup.packed:
+        raise NotUnderstood("a router's balancing loss depends on the batch")
+    for batch in routers.split(applied.budget) if routers else applied.split(labelled(batches)):
         applied.on_logits = metrics and partial(metrics.observe, applied.token_metrics or cross_entropy.token_metrics)
-        share = applied.loss(batch, float(divisor) / ranks).share  # type: ignore[arg-type]
+        with routers.watching() if routers else nullcontext():
+            share = applied.loss(batch, float(divisor) / ranks).share  # type: ignore[arg-type]
+        share = share + routers.share(batch) if routers else share
         applied.on_logits = None  # a recomputed chunk is not seen twice
         with backward_on_this_thread():
             trainer.accelerator.backward(share)
         total += share.detach()
+    if routers and metrics:
+        metrics.balancing += routers.losses
     return total
 
 
@@ -123,6 +135,7 @@ class TokenMetrics:
     def __init__(self, trainer: Any) -> None:
         self.trainer, self.tokens = trainer, 0
         self.sums: list[Tensor] = []  # per chunk of logits: entropy, correct predictions, and labels
+        self.balancing: list[Tensor] = []  # the routers' balancing loss of each batch
 
     @torch.no_grad()
     def observe(self, token_metrics: Callable[..., tuple[Tensor, Tensor]], logits: Tensor, targets: Tensor) -> None:
@@ -140,4 +153,7 @@ class TokenMetrics:
         trainer._metrics["train"]["entropy"].append(entropy / labels)
         trainer._metrics["train"]["mean_token_accuracy"].append(correct / labels)
         trainer._metrics["train"]["num_tokens"] = [trainer._total_train_tokens]
-        self.sums, self.tokens = [], 0
+        if self.balancing:
+            mean = trainer.accelerator.reduce(torch.cat(self.balancing).mean(), "mean")
+            trainer._metrics["train"]["aux_loss"].append(mean.item())
+        self.sums, self.balancing, self.tokens = [], [], 0

@@ -100,7 +100,7 @@ class TrainerTraining(Training):
     def examples_in(self, batches: list[Batch]) -> list[Example]:
         """The examples of batches of token ids and next-token labels. Empty for any other batches."""
         with suppress(NotUnderstood):
-            return step.examples_of([batch.inputs for batch in batches], self.trainer.model)
+            return step.labelled(step.read([batch.inputs for batch in batches], self.trainer.model))
         return []
 
     def each_backward(

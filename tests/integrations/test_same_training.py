@@ -203,7 +203,7 @@ CASES = {
     "prompt tuning": (Job(model=prompt_tuned), STEP),
     "a balancing loss": (
         Job(model=lambda: adapted(bare("qwen3_moe", **EXPERTS, output_router_logits=True, router_aux_loss_coef=1.0))),
-        STEP,
+        set(),
     ),
     "positions with a gap": (Job(**edited(lambda b: {"position_ids": columns(b) + 40 * (columns(b) > 4)})), STEP),
     "a hole in the mask": (

@@ -1,7 +1,7 @@
 """TRL's trainers under a winner."""
 
 import pytest
-from jobs import batch_shapes, logged, winner
+from jobs import adapted, bare, batch_shapes, logged, winner
 from trl_jobs import OWN_STEPS, sft
 
 
@@ -27,6 +27,23 @@ def test_another_objective_trains_the_same_with_the_model_options(name, tmp_path
         if expected.get("rewards/margins") == 0 and "DPO" in name:  # policy and reference tie, up to rounding
             del entry["rewards/accuracies"], expected["rewards/accuracies"]
         assert entry == pytest.approx(expected, rel=1e-3, abs=1e-4)
+
+
+def experts():
+    return adapted(bare("qwen3_moe", num_experts=8, num_experts_per_tok=2, moe_intermediate_size=16))
+
+
+@pytest.mark.parametrize("budget", [40, 1000])  # smaller than a batch, and larger than a step
+def test_our_step_takes_the_balancing_loss_of_each_of_the_trainers_batches(budget, tmp_path):
+    job = sft(model=experts, arguments={"router_aux_loss_coef": 0.5})
+    ours, stock = job.compare(tmp_path, winner(budget={"tokens": budget}), strict=True)
+    assert logged(ours, "aux_loss") == pytest.approx(logged(stock, "aux_loss"), rel=1e-4) != []
+
+
+def test_another_balancing_loss_is_noticed_however_small_its_coefficient(tmp_path, monkeypatch):
+    monkeypatch.setattr("sweeper.integrations.balancing.Balancing.share", lambda self, row: 0)
+    ours, _ = sft(model=experts, arguments={"router_aux_loss_coef": 1e-6}).compare(tmp_path)
+    assert "the loss would be" in ours.applied.left_out["budget"]
 
 
 def test_the_reference_model_gets_no_padding_either(tmp_path):
