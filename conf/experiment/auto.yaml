@@ -24,4 +24,11 @@ search:
     - [plugins]  # each option of the user's own groups
     - [compile=layers kernels=none, compile=layers kernels=none fusion=all]
     - [memory]
+  # While a setup is over the memory limit, the move `memory` adds these up. Those that cost least speed come first.
+  savers:
+    - [offload=activations]
+    - [tiling=mlp]
+    - [kernels=liger-all, kernels=liger]
+    - [tiling=mlp tiling.tokens=1024]
+    - [offload=all, offload=optimizer]
   budgets: [1k, 2k, 4k, 8k, 12k, 16k, 32k, 48k]

@@ -6,12 +6,14 @@ from statistics import geometric_mean
 from sweeper import statistics
 from sweeper.config import DeviceKind, Settings
 from sweeper.judge.results import StudyResults
+from sweeper.options.base import Bound
 from sweeper.records import CellReport, Speed
 from sweeper.statistics import Ratio
 
 # A speed ratio too large to be unmeasured noise. Work outside a container or virtual machine can halve a CPU's speed.
 CLEAR_LEAD = {DeviceKind.cpu: 2.0, DeviceKind.cuda: 1.1}
 MAX_RETIMED_LEADERS = 4
+STEADY_WAITING = 0.1  # of a step: a GPU that waits for the host for less has kernels queued nearly all the time
 PEAK_TFLOPS = {  # the vendors' rates for dense 16-bit matmuls with fp32 accumulation
     **dict.fromkeys(("NVIDIA H100 80GB HBM3", "NVIDIA H200"), 989),
     **dict.fromkeys(("NVIDIA H100 NVL", "NVIDIA H200 NVL"), 835),
@@ -42,7 +44,7 @@ class SpeedComparison:
         near = [row for row in eligible if self._speed(row).crowded or self.ratio(eligible[0], row).low < lead]
         leaders = [row for row in near if row is not self.baseline][:MAX_RETIMED_LEADERS]
         close = leaders + [row for row in near if row is self.baseline]
-        return close if len(close) > 1 else []
+        return close if len(close) > 1 and not all(map(self._is_steady, close)) else []
 
     def apply_retimings(self, close: list[CellReport]) -> None:
         """Correct these cells' speeds from their re-timing jobs, once one job has included them all."""
@@ -65,6 +67,11 @@ class SpeedComparison:
             return []
         ahead = [row for row in close if _rate(row) > (1 + settings.select.min_gain) * _rate(winner)]
         return [*ahead, winner] if ahead and self._retiming_count(winner) < settings.timing.heats else []
+
+    def _is_steady(self, row: CellReport) -> bool:
+        """Whether its profile shows that the GPU set its pace. What drifts from cell to cell is the host's speed."""
+        speed, disturbed = self._speed(row), self.results.by_cell[row.id].warnings
+        return speed.shares.get(Bound.launches, 1) < STEADY_WAITING and not (speed.crowded or disturbed)
 
     def _interleaved_ratio(self, row: CellReport, other: CellReport) -> Ratio:
         return statistics.paired(self.results.retimings([row.id, other.id]), row.id, other.id, self.device)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from sweeper.config import Settings
-from sweeper.judge import findings, scaling, selection
+from sweeper.judge import findings, scaling, selection, too_large
 from sweeper.judge.estimate import estimate
 from sweeper.judge.results import PENDING, StudyResults
 from sweeper.judge.selection import SpeedComparison
@@ -11,7 +11,7 @@ from sweeper.judge.verdicts import assess, labels, left_out_of_twin
 from sweeper.records import UNFINISHED, CellReport, Condition, WorkloadReport
 
 DEFAULT_MEMORY_SHARE = 0.9
-UNLISTED = ("ok", "unsupported", "skipped")  # re-timing and repeat cells with these statuses are not listed
+HELPERS, UNLISTED = ("rematch", "repeat", "sizing"), ("ok", "unsupported", "skipped")  # with these statuses, unlisted
 
 
 def judge(results: StudyResults, settings: Settings, controls: Sequence[StudyResults] = ()) -> WorkloadReport:
@@ -39,7 +39,7 @@ def judge(results: StudyResults, settings: Settings, controls: Sequence[StudyRes
     _add_to_reasons(results, rows)
 
     control_rows = [row for other in controls for row in assess_all(other, settings).values()]
-    listed = [row for row in rows.values() if row.roles[0] not in ("rematch", "repeat") or row.status not in UNLISTED]
+    listed = [row for row in rows.values() if row.roles[0] not in HELPERS or row.status not in UNLISTED]
     ranked = selection.rank(listed + [row for row in control_rows if "control" in row.roles or row.status != "ok"])
     base = results.by_cell.get(baseline.id, PENDING)
     report = WorkloadReport(
@@ -61,7 +61,9 @@ def judge(results: StudyResults, settings: Settings, controls: Sequence[StudyRes
         estimate=estimate(results, baseline, winner, settings.price_per_gpu_hour),
         command=study.prepared.workload.command,
     )
-    report.warnings = list(findings.warnings(results, report, settings, any(row is baseline for row in eligible)))
+    report.longest_that_fits = too_large.longest_that_fits(results, report)
+    report.warnings = list(too_large.advice(results, report))
+    report.warnings += findings.warnings(results, report, settings, any(row is baseline for row in eligible))
     return report
 
 

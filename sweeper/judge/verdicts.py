@@ -33,7 +33,7 @@ def assess(cell: Cell, label: str, results: StudyResults, check: Check) -> CellR
             row.share_of_peak = mfu(speed.flops_per_token * speed.tokens_per_s / row.processes, row.device)
     if memory := result.memory:
         row.peak_memory_gb, row.reserved_memory_gb = memory.allocated_gb, memory.reserved_gb
-        row.rank_peaks_gb = result.rank_peaks_gb
+        row.rank_peaks_gb, row.host_memory_gb = result.rank_peaks_gb, memory.offloaded_gb or None
     if result.status == "ok" and cell.is_judged:
         _check(row, cell, results, check)
     return row
@@ -170,7 +170,7 @@ def labels(study: Study) -> dict[str, str]:
     shared = set.intersection(*map(set, timed)) if timed else set()
 
     def label(cell: Cell) -> str:
-        if cell.roles in (["reference"], ["yardstick"], ["rematch"]):
+        if cell.roles in (["reference"], ["yardstick"], ["rematch"], ["sizing"]):
             return cell.roles[0]
         if cell.choice.is_script:
             return "as written"

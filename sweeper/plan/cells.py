@@ -1,6 +1,7 @@
 """A workload's first cells: those asked for, and the reference, yardstick and baseline around them."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from sweeper.config import DeviceKind, Settings, Timing
@@ -19,6 +20,8 @@ def plan_study(request: Request, prepared: Prepared, settings: Settings) -> Stud
     named: dict[tuple[int, str | None], str] = {}
     wanted: list[tuple[Role, Choice]] = [("candidate", choice) for choice in request.candidates]
     baseline = script.as_written(prepared) if prepared.script else request.baseline
+    if prepared.script and request.search and len(wanted) == 1 and wanted[0][1].setup == request.baseline.setup:
+        wanted = []  # the search runs the plainest setup only if it has to start from there
     for role, choice in [] if request.control_of else [("baseline", baseline), *wanted]:
         new = make_cell(role, choice if choice.is_script else choice.resolved(prepared), prepared, settings.timing)
         new.after = named[choice.point, choice.when.equivalent] if choice.when else None
@@ -34,7 +37,7 @@ def plan_study(request: Request, prepared: Prepared, settings: Settings) -> Stud
     for choice in request.controls:
         control = make_cell("control", choice.resolved(prepared), prepared, timing=None)
         study.cells += [control] if all(cell.id != control.id for cell in study.cells) else []
-    _add_yardstick(study)
+    _add_yardstick(study, request.candidates if prepared.script and not wanted else ())
     return study
 
 
@@ -46,8 +49,9 @@ def carry_over(cells: list[Cell], study: Study) -> None:
     _add_yardstick(study)
 
 
-def _add_yardstick(study: Study) -> None:
-    rounded = any(cell.choice.setup != cell.choice.setup.twin() for cell in study.cells)
+def _add_yardstick(study: Study, to_come: Sequence[Choice] = ()) -> None:
+    choices = [*(cell.choice for cell in study.cells), *(choice.resolved(study.prepared) for choice in to_come)]
+    rounded = any(choice.setup != choice.setup.twin() for choice in choices)
     if rounded and not study.find("yardstick"):
         layout = study.cells[0].choice.setup.parallel  # the reference's
         study.cells.insert(1, _plain("yardstick", Dtype.bf16, layout, study.request, study.prepared))
@@ -69,6 +73,15 @@ def make_retiming(cells: list[Cell], study_results: StudyResults, timing: Timing
         job.park = max(peaks) + (len(peaks) - 1) * resting_gb > 0.8 * machine.memory_gb
     job.host_gb = sum(memory.host_gb + job.park * resting_gb for memory in memories)
     return job
+
+
+def make_sizing(cell: Cell, prepared: Prepared, limit_gb: float) -> Cell:
+    """The job that finds how long an example could be, for this cell's setup to keep to the limit."""
+    identity, choice = (
+        files.digest(prepared.id, cell.choice.setup, limit_gb),
+        replace(cell.choice, name=None, when=None),
+    )
+    return Cell(f"sizing-{identity[:8]}", ["sizing"], choice, cell.timing, limit_gb=limit_gb)
 
 
 def make_cell(role: Role, choice: Choice, prepared: Prepared, timing: Timing | None) -> Cell:

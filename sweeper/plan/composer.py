@@ -39,6 +39,7 @@ class Search:
 
     moves: list[list[str]] = field(default_factory=list)
     budgets: list[str] = field(default_factory=list)  # what the move `memory` chooses among
+    savers: list[list[str]] = field(default_factory=list)  # the moves that `memory` adds up until a setup fits
     minutes: Positive | None = None  # of cells' work, after which no more are started
 
 

@@ -16,10 +16,6 @@ BUSY_TOKENS = 8192  # a micro-batch of this size keeps any GPU busy
 KEPT_WIDTHS = 34
 
 
-def too_large(row: CellReport, limit_gb: float | None) -> bool:
-    return row.status == "oom" or bool(limit_gb and (row.peak_memory_gb or 0) > limit_gb)
-
-
 def largest_step(prepared: Prepared) -> int:
     """The most tokens that a timed step can have, since it ends at the nearest boundary between examples."""
     longest = prepared.lengths.longest
@@ -38,13 +34,13 @@ def largest_fitting(
         return None
     similar = [(cell.choice.setup, row) for cell, row in seen if _kernels(cell) == _kernels(leader)]
     peaks = {_kept(s): row.peak_memory_gb for s, row in similar if row.peak_memory_gb and _kept(s) == s.budget_tokens}
-    ceiling = min((_kept(s) for s, row in similar if _kept(s) and too_large(row, limit_gb)), default=math.inf)
+    ceiling = min((_kept(s) for s, row in similar if _kept(s) and row.exceeds(limit_gb)), default=math.inf)
     useful = _useful(sizes, largest_step(prepared))
 
     guess = _guess_gb_per_token(leader.choice.setup, prepared)
     fitting = [size for size in useful if _predict_gb(size, peaks, floor_gb, guess) <= limit_gb]
     if not peaks:  # a mere guess is corrected from the most that other kernels kept, or else from the smallest size
-        kept = [_kept(cell.choice.setup) for cell, row in seen if row.peak_memory_gb and not too_large(row, limit_gb)]
+        kept = [_kept(cell.choice.setup) for cell, row in seen if row.peak_memory_gb and not row.exceeds(limit_gb)]
         fitting += [size for size in useful if size <= max([useful[0], *kept])]
     largest = max((size for size in fitting if size < ceiling), default=None)
     return None if largest in peaks and largest == _kept(leader.choice.setup) else largest

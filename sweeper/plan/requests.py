@@ -146,7 +146,7 @@ def _search_space(search: Search, composer: Composer) -> SearchSpace | None:
     own = [[f"{group}={name}"] for group in presets.plugins for name in presets.groups[group] if name != OFF]
     moves = [each for texts in search.moves for each in (own if texts == ["plugins"] else [texts])]
     parsed: list[Any] = ["memory" if texts == ["memory"] else list(map(move, texts)) for texts in moves]
-    return SearchSpace(parsed, budgets, search.minutes)
+    return SearchSpace(parsed, budgets, search.minutes, [list(map(move, texts)) for texts in search.savers])
 
 
 def part(config: Config, kind: type[T]) -> T:

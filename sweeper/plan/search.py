@@ -4,6 +4,7 @@ The whole search is replayed from the results on each call, up to the first cell
 state, an interrupted search resumes, and a leader that later fails its twin is passed over.
 """
 
+import math
 from dataclasses import replace
 
 from sweeper.config import Settings
@@ -46,28 +47,69 @@ class _Search:
         # Options given on the command line are where the search starts. Choices are kept as they were composed,
         # since what a setup leaves open, such as its attention, can change with a move.
         request = results.study.request
-        self.choice = request.baseline
-        # No move can be made on a command as it is written, so its search starts from the plainest setup of ours.
+        self.choice, self.savers = request.baseline, space.savers  # those that the leader has not had
         self.leader = results.study.find("baseline") or self._cell(request.baseline)
-        self._try(request.candidates, even_if_slower=bool(self.prepared.script))
+        if self.prepared.script:
+            self._leave_script(request.candidates)
+        else:
+            self._try(request.candidates)
 
     def run(self) -> None:
-        keeps_its_batches = self.prepared.script and self.prepared.script.own_step
         self._shard_until_it_fits(offload=False)
-        for budget in [] if keeps_its_batches else reversed(self.space.budgets):  # what does not fit is first made to
-            if self._too_large(self.leader) and self._tokens(budget) < self.leader.choice.setup.budget_tokens:
-                self._try([self.choice.moved(budget)], even_if_slower=True)
+        given_up = self._lower_budget_until_it_fits()
         self._shard_until_it_fits(offload=True)
         moves = list(self.space.moves)
         while moves:
             speed = self.results.result(self.leader).speed
             shares = speed.shares if speed else {}
             if (move := moves.pop(bounds.next_move(moves, shares))) == "memory":
+                self._make_room(given_up)
                 self._spend_memory()
             elif bounds.can_gain(move, shares):
                 self._move(move)
         for layout in layouts.moves(self.choice, self.prepared, self.limit_gb):
             self._move(layout)
+
+    def _leave_script(self, candidates: list[Choice]) -> None:
+        """No move can be made on a command as it is written. Start from the first move, or else from our plainest."""
+        first = next(iter(self.space.moves), None)
+        is_open = len(candidates) == 1 and candidates[0].setup == self.choice.setup
+        if is_open and isinstance(first, list) and (found := self._first_that_works(first)):
+            self.choice, self.leader = found
+        else:
+            self._try(candidates, even_if_slower=True)
+
+    def _lower_budget_until_it_fits(self) -> list[Move]:
+        """Returns the budgets that did not fit, ascending. The longest example goes alone, so below it none helps."""
+        given_up: list[Move] = []
+        keeps_its_batches = self.prepared.script and self.prepared.script.own_step
+        for budget in [] if keeps_its_batches else reversed(self.space.budgets):
+            now = self.leader.choice.setup.budget_tokens
+            if self._too_large(self.leader) and now > max(self._tokens(budget), self.prepared.lengths.longest):
+                given_up[:0] = [each for each in self.space.budgets if self._tokens(each) == now]
+                self._try([self.choice.moved(budget)], even_if_slower=True)
+        return given_up
+
+    def _make_room(self, given_up: list[Move]) -> None:
+        """Make the leader fit, and then see whether a budget that keeps the GPU busier is worth making room for."""
+        self._add_savers(self.choice, self.leader)
+        for budget in given_up:
+            before = self.leader
+            if self._speed(before) and before.choice.setup.budget_tokens < self._tokens(budget) <= fitting.BUSY_TOKENS:
+                for choice, cell in self._try([self.choice.moved(budget)]):
+                    self._add_savers(choice, cell)
+                if self.leader is before:
+                    break
+        given_up.clear()
+
+    def _add_savers(self, choice: Choice, cell: Cell) -> None:
+        """Add one move after another to this setup, while it is too large."""
+        savers = self.savers
+        while savers and self._too_large(cell):
+            forms, *savers = savers
+            choice, cell = self._first_that_works(forms, choice) or (choice, cell)
+            if cell is self.leader:
+                self.savers = savers
 
     def _shard_until_it_fits(self, offload: bool) -> None:
         for layout in layouts.leaner(self.choice, self.prepared, self.limit_gb, offload):
@@ -77,7 +119,7 @@ class _Search:
     def _move(self, forms: list[Move]) -> None:
         """Try a move. One that gains nothing but frees memory is judged once that memory has been spent."""
         start, before = self.choice, self.leader
-        if not (found := self._first_that_works(forms)) or self.leader is not before:
+        if not (found := self._first_that_works(forms)) or self.leader is not before or self._too_large(before):
             return
         choice, cell = found
         peak_gb, peak_before_gb = (self.rows[each.id].peak_memory_gb or 0 for each in (cell, before))
@@ -87,10 +129,10 @@ class _Search:
             if self._speed(self.leader) <= self._speed(before):
                 self.choice, self.leader = start, before
 
-    def _first_that_works(self, forms: list[Move]) -> tuple[Choice, Cell] | None:
+    def _first_that_works(self, forms: list[Move], start: Choice | None = None) -> tuple[Choice, Cell] | None:
         """Try a move's alternatives in order. Each asks for less, so none helps after one that was slow or large."""
         for form in forms:
-            for choice, cell in self._try([self.choice.moved(form)]):
+            for choice, cell in self._try([(start or self.choice).moved(form)]):
                 if self.rows[cell.id].verdict == "equivalent" or self._too_large(cell):
                     return choice, cell
         return None
@@ -127,9 +169,16 @@ class _Search:
         self.seen += [cell for _, cell in cells]
         to_beat = self._speed(self.leader)
         for choice, cell in sorted(cells, key=lambda pair: self._speed(pair[1])):
-            if self._speed(cell) > to_beat or even_if_slower:
+            if self._speed(cell) > to_beat or even_if_slower or self._is_nearer_to_fitting(cell):
                 self.choice, self.leader = choice, cell
         return cells
+
+    def _is_nearer_to_fitting(self, cell: Cell) -> bool:
+        """While nothing fits, moves add up. Among cells that ran out of memory, the later is taken to need less."""
+        row, leading = self.rows[cell.id], self.rows[self.leader.id]
+        if not self._too_large(self.leader) or row.status == "oom":
+            return leading.status == "oom" == row.status
+        return row.verdict == "equivalent" and (row.peak_memory_gb or 0) <= (leading.peak_memory_gb or math.inf)
 
     def _cell(self, choice: Choice) -> Cell:
         choice = replace(choice, name=None, when=None).resolved(self.prepared)
@@ -156,7 +205,7 @@ class _Search:
         return speed.tokens_per_s if speed and equivalent and not self._too_large(cell) else 0
 
     def _too_large(self, cell: Cell) -> bool:
-        return fitting.too_large(self.rows[cell.id], self.limit_gb)
+        return self.rows[cell.id].exceeds(self.limit_gb)
 
     def _tokens(self, budget: Move) -> int:
         return max(1, budget.choice.setup.budget_tokens // self.prepared.workload.shrink)

@@ -1,10 +1,11 @@
 """What to run next, given the results so far."""
 
 from sweeper.config import LogicScope, Settings
+from sweeper.judge import too_large
 from sweeper.judge.results import StudyResults
 from sweeper.judge.study import assess_all, judge
 from sweeper.plan import search
-from sweeper.plan.cells import make_cell, make_retiming
+from sweeper.plan.cells import make_cell, make_retiming, make_sizing
 from sweeper.records import Cell, CellReport, WorkloadReport
 
 
@@ -32,7 +33,17 @@ def next_stage(results: StudyResults, settings: Settings) -> list[Cell]:
         leaders = {cell.parent for cell in moves} or [row.id for row in report.cells if row.provisional][:1]
         if first := _twins([cell for cell in study.cells if cell.id in leaders], rows, results):
             return first
-    return moves or _last_checks(results, report, settings, twins)
+    return moves or _last_checks(results, report, settings, twins) or _sizing(results, report)
+
+
+def _sizing(results: StudyResults, report: WorkloadReport) -> list[Cell]:
+    """If no setup fits, the job that measures what would. A user's command has batches that we cannot shorten."""
+    cells, prepared = {cell.id: cell for cell in results.study.cells}, results.study.prepared
+    row = too_large.leanest(results, report)
+    if not (row and report.memory_limit_gb) or prepared.script or row.processes > 1:
+        return []
+    job = make_sizing(cells[row.id], prepared, report.memory_limit_gb)
+    return [] if job.id in cells else [job]
 
 
 def _last_checks(results: StudyResults, report: WorkloadReport, settings: Settings, twins: list[Cell]) -> list[Cell]:

@@ -10,7 +10,9 @@ FORMAT = 1  # of reports and winners
 FOLDER_FORMAT = 2  # of sweep.json and the cells' configs; `migrate` reads format 1
 REPEAT = "-again"  # ends the id of a deterministic cell's second run
 
-Role = Literal["reference", "yardstick", "baseline", "candidate", "twin", "control", "rematch", "repeat", "survey"]
+Role = Literal[
+    "reference", "yardstick", "baseline", "candidate", "twin", "control", "rematch", "repeat", "survey", "sizing"
+]
 
 
 @dataclass
@@ -18,6 +20,7 @@ class SearchSpace:
     moves: list[list[Move] | Literal["memory"]]  # in order; each move lists its fallbacks
     budgets: list[Move]  # ascending
     minutes: float | None
+    savers: list[list[Move]] = field(default_factory=list)  # moves that only save memory, the cheapest first
 
 
 @dataclass
@@ -53,6 +56,7 @@ class Cell:
     park: bool = False  # they do not fit on the GPU together, so each is offloaded to the host between its turns
     host_gb: float = 0  # the host memory that they need together, per device
     ranks: int = 1  # that a user's command starts and needs, if it shards its model
+    limit_gb: float | None = None  # a sizing job lengthens an example until it needs more than this
 
     @property
     def competes(self) -> bool:
@@ -61,7 +65,7 @@ class Cell:
     @property
     def is_judged(self) -> bool:
         """Whether it is compared with the reference."""
-        return not {"reference", "rematch", "repeat"} & set(self.roles)
+        return not {"reference", "rematch", "repeat", "sizing"} & set(self.roles)
 
     @property
     def processes(self) -> int:

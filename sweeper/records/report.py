@@ -76,6 +76,7 @@ class CellReport:
     peak_memory_gb: float | None = None
     rank_peaks_gb: list[float] = field(default_factory=list)  # each process's own
     reserved_memory_gb: float | None = None
+    host_memory_gb: float | None = None  # that its offload pins, in each process
     losses: list[float] = field(default_factory=list)  # by timed step, over the first passes
     errors: Errors | None = None
     seconds: Seconds = field(default_factory=Seconds)
@@ -93,6 +94,9 @@ class CellReport:
     @property
     def competes(self) -> bool:
         return "baseline" in self.roles or "candidate" in self.roles
+
+    def exceeds(self, limit_gb: float | None) -> bool:
+        return self.status == "oom" or bool(limit_gb and (self.peak_memory_gb or 0) > limit_gb)
 
     @property
     def is_control_that_passed(self) -> bool:
@@ -149,6 +153,7 @@ class WorkloadReport:
     pays_off_after_tokens: float | None = None  # for a winner that is slower to start than the baseline
     estimate: Estimate = field(default_factory=Estimate)
     command: list[str] = field(default_factory=list)  # the user's own, if that was tuned
+    longest_that_fits: int | None = None  # if no setup fits: the tokens of an example with which the leanest would
 
     def cell(self, cell_id: str) -> CellReport:
         return next(cell for cell in self.cells if cell.id == cell_id)

@@ -32,6 +32,7 @@ def conclusion(workload: WorkloadReport) -> str:
         return "No winner: no cell is equivalent, checked in fp32 and within the memory limit."
     row = workload.cell(workload.winner)
     figures = f"{row.tokens_per_s:,.0f} {workload.unit}/s in {row.peak_memory_gb:.3g} GB"
+    figures += f", and {row.host_memory_gb:.3g} GB on the host" if row.host_memory_gb else ""
     if row.id == workload.baseline:
         return f"Winner: the baseline stays ({row.label}), at {figures}."
     if not row.speedup_interval:
@@ -125,6 +126,8 @@ def number_columns(workload: WorkloadReport, check: Check) -> dict[str, Callable
     if any(row.share_of_peak for row in workload.cells):
         columns["MFU"] = lambda row: number(row.share_of_peak, ".0%")
     columns["peak GB"] = lambda row: gigabytes(row.peak_memory_gb)
+    if any(row.host_memory_gb for row in workload.cells):
+        columns["host GB"] = lambda row: gigabytes(row.host_memory_gb)
     columns["grad error"] = lambda row: number(row.errors.grad if row.errors else None, ".2g")
     if check.min_cosine is not None:
         columns["cosine"] = lambda row: number(row.errors.cosine if row.errors else None, ".5f")

@@ -46,6 +46,7 @@ def _run(job: Job, folder: Folder, rank: Rank | None) -> Result:
         from torch._dynamo.utils import set_compilation_metrics_limit
 
         from sweeper.worker.cell import measure
+        from sweeper.worker.sizing import measure_lengths
         from sweeper.worker.training import init_process_group
     set_compilation_metrics_limit(COMPILATION_RECORDS)
     for name in named_code(job):
@@ -54,7 +55,7 @@ def _run(job: Job, folder: Folder, rank: Rank | None) -> Result:
     files.write(folder.cell(job.cell.id).sources, imported_sources(job))
     if rank:
         init_process_group(rank, job.prepared.machine.kind)
-    return measure(job, folder)
+    return (measure_lengths if "sizing" in job.cell.roles else measure)(job, folder)
 
 
 def _as_rank(job: Job, folder: Folder, rank: Rank) -> Handler:

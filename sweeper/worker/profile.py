@@ -10,6 +10,7 @@ from sweeper.options.base import Bound
 
 # Kernels of cuBLAS, CUTLASS, rocBLAS and attention. An unknown one counts as memory, which makes the search try more.
 MATMUL = re.compile(r"gemm|nvjet|cutlass|cijk|flash|fmha|sdpa|attention", re.IGNORECASE)
+OURS = re.compile(r"_(forward|backward|to_\w+|log_sums|metrics)")  # which no move could fuse any further
 
 
 def time_shares(step: Callable[[], object], step_s: float) -> dict[Bound, float]:
@@ -24,5 +25,6 @@ def time_shares(step: Callable[[], object], step_s: float) -> dict[Bound, float]
     if not (busy_s := sum(seconds for _, seconds in kernels)):
         return {}
     matmul_s, whole_s = sum(seconds for name, seconds in kernels if MATMUL.search(name)), max(step_s, busy_s)
-    parts = {Bound.launches: whole_s - busy_s, Bound.memory: busy_s - matmul_s, Bound.matmuls: matmul_s}
+    unfused_s = busy_s - matmul_s - sum(seconds for name, seconds in kernels if OURS.fullmatch(name))
+    parts = {Bound.launches: whole_s - busy_s, Bound.memory: unfused_s, Bound.matmuls: matmul_s}
     return {bound: seconds / whole_s for bound, seconds in parts.items()}

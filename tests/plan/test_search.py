@@ -264,6 +264,42 @@ def test_layers_that_our_kernels_leave_unfused_get_ligers(search):
     assert (world.tried(), bool(winner.kernels.liger)) == (["cudnn", "liger"], True)
 
 
+def test_leaders_whose_pace_the_gpu_sets_are_not_retimed(search):
+    for launches_s, retimed in ((0, False), (2, True)):
+        search(world := Profiled(launches_s), 72, refused=lambda setup: setup.graphs.active)
+        assert bool(world.retimings) is retimed
+
+
+class SmallCard(World):
+    """The longest example goes whole, and each way to save memory costs time."""
+
+    def __init__(self, longest):
+        super().__init__(1)
+        self.longest, self.liger, self.compiled, self.cudnn = longest, 1.05, 1.2, 1.2
+
+    def of(self, setup):
+        tokens, offload, tile = max(self.longest, setup.budget_tokens), setup.offload, setup.tiling.tokens
+        kept = 0 if setup.checkpointing.mode is CheckpointMode.full else setup.threshold_tokens
+        seconds = super().of(setup)[0] * 1.02**offload.of_activations * 1.02 ** bool(tile) * 1.3**offload.of_optimizer
+        gb = 6 + 4 * (not offload.of_optimizer) + kept * self.gb_per_token + tokens * 1e-4 * (2 - setup.fusion.active)
+        return seconds, gb + tokens * 5e-4 * (not offload.of_activations) + min(tokens, tile or tokens) * 2e-4
+
+
+@pytest.mark.parametrize(
+    ("longest", "limit_gb", "offload", "tile"),
+    [(40_000, 24, "activations", None), (120_000, 24, "activations", 4096), (150_000, 24, "all", 1024)],
+)
+def test_it_adds_up_savings_until_a_long_example_fits(search, longest, limit_gb, offload, tile):
+    report, winner = search(SmallCard(longest), limit_gb, longest=longest)
+    assert report.cell(report.baseline).exceeds(limit_gb)
+    assert (winner.offload.mode, winner.tiling.tokens, winner.fusion.triton) == (offload, tile, True)
+
+
+def test_it_offloads_to_get_a_larger_budget_back(search):
+    _, winner = search(SmallCard(500), 12.6, longest=500)
+    assert (winner.offload.mode, winner.budget_tokens > 2048) == ("activations", True)
+
+
 def test_setups_that_run_alike_are_one_cell(search, kind_world):
     kind_world.gb_per_token = 1e-4
     start = "batching=packed", "checkpointing=none", "budget=8k"
