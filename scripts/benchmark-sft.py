@@ -11,6 +11,7 @@ examples it gets batches of a token budget, which its arguments cannot express.
 import argparse
 import csv
 import gc
+import math
 import os
 import subprocess
 import sys
@@ -24,24 +25,33 @@ LONG = f"data=benchmark step_tokens=32768 {TUNED} attention=cudnn"
 SHORT = f"data=short step_tokens=2000 {TUNED} attention=flash budget=4k graphs=cuda {LINEAR}"
 ATTENTION = "adapter.targets=[q_proj,k_proj,v_proj,o_proj]"
 MOE = f"model=qwen3-30b-a3b model.shape.num_hidden_layers=8 {ATTENTION} {LONG} budget=32k"
+DENSE, LEAN = f"model=qwen3-4b {LINEAR} {LONG}", "checkpointing=full offload=activations"
 ROWS = {
     "short": f"model=qwen3-4b {SHORT}",
     "short-0.6b": f"model=qwen3-0.6b {SHORT}",
     "moe": MOE,
     "moe-balanced": MOE,  # with the model's default balancing loss
     "moe-lora": MOE,  # with LoRA on the experts too
-    "dropout": f"model=qwen3-4b {LINEAR} adapter.dropout=0.05 {LONG} budget=12k",
-    "dense": f"model=qwen3-4b {LINEAR} {LONG} budget=12k",
+    "dropout": f"{DENSE} adapter.dropout=0.05 budget=16k",
+    "dense": f"{DENSE} budget=16k",
+    "lean": f"{DENSE} {LEAN} budget=12k",
+    "nf4": f"{DENSE} quantization=nf4 budget=16k",
+    "nf4-lean": f"{DENSE} quantization=nf4 {LEAN} budget=12k tiling=mlp",
+    "full": f"model=qwen3-4b adapter=full {LONG} kernels=liger checkpointing=full budget=16k",
+    # Each step is one example of `step_tokens`.
+    "longest": f"{DENSE} model=llama-3.1-8b quantization=nf4 {LEAN} budget=8k tiling=mlp"
+    " step_tokens=80000 memory_cap_gb=24",
 }
-BATCH, UNSLOTH_BUDGET, KERNELS_SHOWN = 8, 12_288, 40
+BATCH, UNSLOTH_BUDGET, UNSLOTH_LEAN_BUDGET, KERNELS_SHOWN = 8, 12_288, 16_384, 40
+VERDICT = "timing.steps=1 step_tokens=8192"  # the fp32 cells are slow, and the speed is measured afterwards
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("words", nargs="+", metavar="ROW", help=f"{', '.join(ROWS)}; or KEY=VALUE, for every row")
-parser.add_argument("--sweep", type=Path, help="first sweep the row in DIR/ROW, and then train with the winner")
+parser.add_argument("--sweep", type=Path, help="do not train, but sweep the row in DIR/ROW for its verdict")
 parser.add_argument("--profile", action="store_true", help="list the kernels of two steps")
 parser.add_argument("--unsloth", action="store_true")
 parser.add_argument("--tokenizer", help="for Unsloth, which loads one though the examples are token ids")
-options = parser.parse_args()
+options = parser.parse_intermixed_args()
 if options.unsloth:
     os.environ |= {"HF_HUB_OFFLINE": "1", "UNSLOTH_DISABLE_STATISTICS": "1"}
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
@@ -56,11 +66,13 @@ from torch.profiler import ProfilerActivity
 from trl import SFTConfig, SFTTrainer
 
 import sweeper
-from sweeper.config import Lengths, Workload
+from sweeper.config import AdapterKind, Lengths, Workload
+from sweeper.models import quantized
 from sweeper.models.byte_tokenizer import byte_tokenizer
-from sweeper.options.setup import Setup
+from sweeper.options.setup import SETUP_GROUPS, Setup
 from sweeper.plan.composer import composing
 from sweeper.records import Winner
+from sweeper.worker import memory
 
 
 class Clock(transformers.TrainerCallback):
@@ -79,25 +91,35 @@ class Clock(transformers.TrainerCallback):
         return time.perf_counter()
 
 
+def overrides_of(row, *more):
+    """A later value of a key replaces an earlier one."""
+    return list({word.partition("=")[0]: word for word in (*ROWS[row].split(), *more)}.values())
+
+
+def sweep(row, overrides):
+    """With the row's setup as the baseline, so that it is the only timed cell."""
+    words = overrides_of(row, *VERDICT.split(), *["data.max_length=8192"] * (row == "longest"), *overrides)
+    words += [f"baseline.{word}" for word in words if word.partition("=")[0] in SETUP_GROUPS]
+    subprocess.run([sys.executable, "-m", "sweeper", *words, f"hydra.sweep.dir={options.sweep / row}"], check=True)
+
+
 def winner_of(row, overrides):
-    if options.sweep:
-        subprocess.run(
-            [sys.executable, "-m", "sweeper", *overrides, f"hydra.sweep.dir={options.sweep / row}"], check=True
-        )
-        return sweeper.load_winner(options.sweep / row)
+    """The row's setup as a winner that nothing has measured, and its cap on memory."""
     with composing() as composer:
         config = msgspec.to_builtins(composer.compose(overrides).config)
     parts = {"setup": msgspec.convert(config, Setup), "workload": msgspec.convert(config, Workload)}
     unmeasured = dict.fromkeys(["tokens_per_s", "speedup", "peak_memory_gb", "device"])
-    return Winner(cell=row, overrides=overrides, device_kind="cuda", lengths=Lengths(0, 0), **unmeasured, **parts)
+    winner = Winner(cell=row, overrides=overrides, device_kind="cuda", lengths=Lengths(0, 0), **unmeasured, **parts)
+    return winner, config["memory_cap_gb"]
 
 
-def examples(workload):
+def examples(row, workload):
     """Ids of Zipf's distribution, as in text: it decides how evenly experts are loaded."""
     torch.manual_seed(0)
     weights = 1 / torch.arange(1.0, workload.model.shape["vocab_size"] - 1000)
     path = Path(sweeper.__file__).parent / "data/bundled" / workload.data.lengths.removeprefix("bundled:")
-    for line in csv.DictReader(path.read_text().splitlines()):
+    whole_step = [dict.fromkeys(["tokens", "labelled_last"], workload.step_tokens)]
+    for line in whole_step if row == "longest" else csv.DictReader(path.read_text().splitlines()):
         ids, prompt = (torch.multinomial(weights, int(line["tokens"]), True) + 20).tolist(), -int(line["labelled_last"])
         yield {"input_ids": ids, "labels": [-100] * len(ids[:prompt]) + ids[prompt:]}
 
@@ -113,14 +135,19 @@ def model_and_tokenizer(row, workload):
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if not options.unsloth:
-        return peft.get_peft_model(model, peft.LoraConfig(**lora, task_type="CAUSAL_LM")), byte_tokenizer()
+        if (in_4_bits := workload.quantization).active:
+            quantized.quantize(model, in_4_bits.kind, in_4_bits.double, model.device)
+        if adapter.kind is AdapterKind.lora:
+            model = peft.get_peft_model(model, peft.LoraConfig(**lora, task_type="CAUSAL_LM"))
+        return model, byte_tokenizer()
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         del model
         transformers.AutoTokenizer.from_pretrained(options.tokenizer).save_pretrained(folder)
-        loading = {"max_seq_length": 16_384, "dtype": torch.bfloat16, "load_in_4bit": False}
-        model, tokenizer = FastLanguageModel.from_pretrained(folder, use_gradient_checkpointing=False, **loading)
-    return FastLanguageModel.get_peft_model(model, use_gradient_checkpointing=False, **lora), tokenizer
+        loading = {"max_seq_length": 16_384, "dtype": torch.bfloat16, "load_in_4bit": workload.quantization.active}
+        kept = {"use_gradient_checkpointing": "unsloth" if row.endswith("lean") else False}
+        model, tokenizer = FastLanguageModel.from_pretrained(folder, **kept, **loading)
+    return FastLanguageModel.get_peft_model(model, **kept, **lora), tokenizer
 
 
 def first_fit(lengths, budget):
@@ -151,37 +178,46 @@ class Profiler(transformers.TrainerCallback):
 
 
 def run(row, overrides):
-    winner = winner_of(row, ROWS[row].split() + overrides)
-    rows, short = list(examples(winner.workload)), row.startswith("short")
+    winner, cap_gb = winner_of(row, overrides_of(row, *overrides))
+    rows, short, lean = list(examples(row, winner.workload)), row.startswith("short"), row.endswith("lean")
     lengths, (model, tokenizer) = [len(each["input_ids"]) for each in rows], model_and_tokenizer(row, winner.workload)
     by_budget = options.unsloth and not short
     arguments = {"per_device_train_batch_size": BATCH, "max_length": None, "num_train_epochs": 3 if short else 2}
-    arguments["gradient_accumulation_steps"] = 1 if short else 3 if by_budget else 4
-    arguments |= {"learning_rate": 1e-5, "optim": "adamw_torch_fused", "gradient_checkpointing": False}
+    arguments["gradient_accumulation_steps"] = 1 if short else 4 if not by_budget else 2 if lean else 3
+    arguments |= {"learning_rate": 1e-5, "optim": "adamw_torch_fused", "gradient_checkpointing": lean}
     arguments |= {"bf16": True, "use_cpu": not torch.cuda.is_available()}
     quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
-    kind, clock = SFTTrainer if options.unsloth else sweeper.with_winner(SFTTrainer, winner), Clock()
+    kind, clock = SFTTrainer if options.unsloth else sweeper.with_winner(SFTTrainer, winner, True), Clock()
     with tempfile.TemporaryDirectory() as folder:
         args, data = SFTConfig(folder, **arguments, **quiet), datasets.Dataset.from_list(rows)
         trainer = kind(model=model, args=args, train_dataset=data, processing_class=tokenizer, callbacks=[clock])
         if options.profile:
             trainer.add_callback(Profiler())
         if by_budget:
-            batches = {"batch_sampler": first_fit(lengths, UNSLOTH_BUDGET), "collate_fn": trainer.data_collator}
+            batches = {
+                "batch_sampler": first_fit(lengths, UNSLOTH_LEAN_BUDGET if lean else UNSLOTH_BUDGET),
+                "collate_fn": trainer.data_collator,
+            }
             trainer.get_train_dataloader = lambda: trainer.accelerator.prepare(
                 torch.utils.data.DataLoader(rows, **batches)
             )
+        if torch.cuda.is_available():
+            gc.collect()
+            memory.reset_peak(torch.device("cuda"))
+            memory.cap(cap_gb or math.inf)
         loss = trainer.train().training_loss
         *earlier, last = (f"{sum(lengths) / seconds:,.0f}" for seconds in clock.epochs_s)
         allocated, reserved = torch.cuda.max_memory_allocated() / 1e9, torch.cuda.max_memory_reserved() / 1e9
-        memory = f"{allocated:.1f} GB allocated, {reserved:.1f} reserved"
-        print(f"{row}: {last} tokens/s, after {' and '.join(earlier)}; {memory}; loss {loss:.3f}", flush=True)
+        peaks = f"{allocated:.1f} GB allocated, {reserved:.1f} reserved"
+        if not options.unsloth and (host_gb := trainer.applied._live.host_bytes / 1e9):
+            peaks += f", {host_gb:.1f} on the host"
+        print(f"{row}: {last} tokens/s, after {' and '.join(earlier)}; {peaks}; loss {loss:.3f}", flush=True)
 
 
 for name in (word for word in options.words if "=" not in word):
-    run(name, [word for word in options.words if "=" in word])
+    (sweep if options.sweep else run)(name, [word for word in options.words if "=" in word])
     torch.compiler.reset()
     gc.collect()
-    if torch.cuda.is_available():
+    if torch.cuda.is_initialized():
+        memory.cap(math.inf)
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
