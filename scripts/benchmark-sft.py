@@ -36,7 +36,7 @@ ROWS = {
     "dense": f"{DENSE} budget=16k",
     "lean": f"{DENSE} {LEAN} budget=12k",
     "nf4": f"{DENSE} quantization=nf4 budget=16k",
-    "nf4-lean": f"{DENSE} quantization=nf4 {LEAN} budget=12k tiling=mlp",
+    "nf4-lean": f"{DENSE} quantization=nf4 {LEAN} budget=12k",
     "full": f"model=qwen3-4b adapter=full {LONG} kernels=liger checkpointing=full budget=16k",
     # Each step is one example of `step_tokens`.
     "longest": f"{DENSE} model=llama-3.1-8b quantization=nf4 {LEAN} budget=8k tiling=mlp"
