@@ -31,9 +31,13 @@ PROJECTIONS = 16
 
 
 def snapshot(training: Training) -> dict[str, torch.Tensor]:
-    """A copy of the trainable weights that this rank holds."""
-    weights = _held(training.original_weights())
-    return {name: weight.to("cpu", torch.float32, copy=True) for name, weight in weights.items()}
+    """An exact copy of the trainable weights that this rank holds. Those from a bf16 checkpoint need only 16 bits."""
+
+    def copy(weight: torch.Tensor) -> torch.Tensor:
+        narrow = weight.bfloat16()
+        return narrow.to("cpu", copy=True) if (narrow == weight).all() else weight.to("cpu", torch.float32, copy=True)
+
+    return {name: copy(weight) for name, weight in _held(training.original_weights()).items()}
 
 
 def _held(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -53,7 +57,7 @@ def checked_update(training: Training, start: dict[str, torch.Tensor], factors: 
     groups = [list(gradients)] if training.settings._target_ else [[name] for name in gradients]
     expected: dict[str, torch.Tensor] = {}
     for names in groups:
-        plains = {name: start[name].to(device, copy=True).requires_grad_() for name in names}
+        plains = {name: start[name].to(device).to(torch.float32, copy=True).requires_grad_() for name in names}
         for name, plain in plains.items():
             plain.grad = gradients[name].to(device, torch.float32, copy=True)
         optimizers = make_optimizers(plains, training.settings)
