@@ -134,7 +134,7 @@ class Mlp(Part):
         operands = joint_operands(_projections(self.module), args[0]) if args else None
         if not operands or operands.rank > mlp.LARGEST_RANK or any(bias is not None for bias in operands.tensors[1::4]):
             return None
-        output = mlp.Fused.apply(operands.rows(args[0]), operands.projection, *operands.tensors)
+        output = mlp.fused(operands.rows(args[0]), operands.projection, *operands.tensors)
         return output.view(*args[0].shape[:-1], -1)
 
 

@@ -60,14 +60,26 @@ def test_lora_under_dropout(dtype, count, rank):
 @pytest.mark.parametrize(("rate", "rank"), [(0.0, 32), (0.3, 6), (0.05, mlp.LARGEST_RANK)])
 def test_the_mlp(dtype, rate, rank):
     run, adapters = lora_layers(dtype, [(WIDTH, 48), (WIDTH, 48), (48, WIDTH)], rank)
-    kernel, plain = (partial(run, each, HashedProjection(0.7, rate)) for each in (mlp.Fused.apply, mlp.plain))
+    kernel, plain = (partial(run, each, HashedProjection(0.7, rate)) for each in (mlp.fused, mlp.plain))
     assert_matches(kernel, plain, [randn(dtype, TOKENS, 48), *adapters])
 
 
 def test_a_recomputed_mlp_draws_the_same_masks(dtype):
     run, adapters = lora_layers(dtype, [(WIDTH, 48), (WIDTH, 48), (48, WIDTH)], 6)
-    kernel, plain = (partial(run, each, HashedProjection(0.7, 0.3)) for each in (mlp.Fused.apply, mlp.plain))
+    kernel, plain = (partial(run, each, HashedProjection(0.7, 0.3)) for each in (mlp.fused, mlp.plain))
     assert_matches(partial(checkpoint, kernel, use_reentrant=False), plain, [randn(dtype, TOKENS, 48), *adapters])
+
+
+def test_a_recomputed_mlp_leaves_out_its_down_matrix(dtype):
+    run, adapters = lora_layers(dtype, [(WIDTH, 48), (WIDTH, 48), (48, WIDTH)], 6)
+    kernel, x = partial(run, mlp.fused, HashedProjection(0.7)), randn(dtype, TOKENS, 48).requires_grad_()
+
+    def accumulated_matmuls(function):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            function(x, *adapters).sum().backward()
+        return sum(event.name == "aten::addmm_" for event in profile.events())
+
+    assert accumulated_matmuls(partial(checkpoint, kernel, use_reentrant=False)) == accumulated_matmuls(kernel) == 3
 
 
 @pytest.mark.parametrize("rate", [0.05, 0.5])

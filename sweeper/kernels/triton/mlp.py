@@ -31,11 +31,18 @@ def plain(x: Tensor, projection: HashedProjection, *tensors: Tensor) -> Tensor:
     return lora.plain(F.silu(gate) * up, projection, *tensors[8:])[0]
 
 
-class Fused(torch.autograd.Function):
-    """Keeps only the frozen parts of gate and up for the backward pass, which recomputes the rest."""
+def fused(x: Tensor, projection: HashedProjection, *tensors: Tensor) -> Tensor:
+    """The frozen down matrix comes after the last saved tensor, where checkpointing stops recomputing a layer."""
+    output, hidden = _AllButDown.apply(x, projection, *tensors)
+    output.detach().addmm_(hidden, dense(tensors[8]).T)
+    return output
+
+
+class _AllButDown(torch.autograd.Function):
+    """Its backward pass is the whole MLP's. It keeps only the frozen parts of gate and up, and recomputes the rest."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, projection: HashedProjection, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, projection: HashedProjection, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         gate_weight, _, gate_a, gate_b, up_weight, _, up_a, up_b, down_weight, _, down_a, down_b = tensors
         first_a, first_b = torch.cat([gate_a, up_a]).to(x.dtype), torch.cat([gate_b, up_b], 1).to(x.dtype)
         down_a, down_b = down_a.to(x.dtype), down_b.to(x.dtype)
@@ -51,11 +58,13 @@ class Fused(torch.autograd.Function):
         down_low = lows.sum(0).to(x.dtype)
 
         ctx.projection = projection
+        ctx.mark_non_differentiable(hidden)
+        ctx.set_materialize_grads(False)
         frozen.save(ctx, x, first_a, first_keys, gate_weight, up_weight, down_weight, down_b, down_low, *wide)
-        return F.linear(down_low, down_b).addmm_(hidden, dense(down_weight).T)
+        return F.linear(down_low, down_b), hidden
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor | None, ...]:
         x, first_a, first_keys, gate_weight, up_weight, down_weight, down_b, down_low, *wide = frozen.saved(ctx)
         projection, gate, first_b, down_a = ctx.projection, wide[0], wide[3], wide[4]
         to_down_low = (upstream @ down_b).mul_(projection.scale)
@@ -79,7 +88,7 @@ class Fused(torch.autograd.Function):
 
 
 def dropout_error(rank: int, rate: float, dtype: torch.dtype, device: torch.device) -> float:
-    """The relative error of `Fused` under dropout, on seeded inputs. Its frozen weights are too small to hide any."""
+    """The relative error of `fused` under dropout, on seeded inputs. Its frozen weights are too small to hide any."""
     shapes = [(384, 256), (384, 256), (256, 384)]
 
     def normal(key: object, *shape: int, std: float) -> Tensor:
@@ -93,9 +102,7 @@ def dropout_error(rank: int, rate: float, dtype: torch.dtype, device: torch.devi
     downs = [normal(("A", index), rank, shape[1], std=0.05) for index, shape in enumerate(shapes)]
     ups = [normal(("B", index), shape[0], rank, std=rank**-0.5) for index, shape in enumerate(shapes)]
     with torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        return relative_error(
-            partial(run, Fused.apply), partial(run, plain), [normal("x", 150, 256, std=1), *downs, *ups]
-        )
+        return relative_error(partial(run, fused), partial(run, plain), [normal("x", 150, 256, std=1), *downs, *ups])
 
 
 def _sizes(gate: Tensor, down_a: Tensor, projection: HashedProjection, tile: dict[str, int]) -> dict[str, int]:
