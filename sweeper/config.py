@@ -14,6 +14,9 @@ NonNegative = Annotated[float, Meta(ge=0)]
 Share = Annotated[float, Meta(ge=0, lt=1)]
 
 NF4_BYTES = 0.5 + 4 / 64  # per value, with an fp32 scale for each block
+# Values per token, in units of the hidden size: those that a layer keeps, and the most that it needs while it runs.
+# A Qwen3 layer with LoRA keeps 34 in plain transformers, and 20 with Liger's kernels.
+KEPT_WIDTHS, LAYER_WIDTHS = 34, 100
 
 AdapterKind = StrEnum("AdapterKind", "lora full")
 QuantizationKind = StrEnum("QuantizationKind", "none nf4 fp4")
@@ -220,6 +223,7 @@ class Machine:
     versions: dict[str, str] = field(default_factory=dict)
     commit: str | None = None  # of the repository that the sweep was started in
     before_ampere: bool = False  # the GPU is known to be too old for flash attention
+    exclusive: bool = False  # a GPU admits only one process at a time
 
 
 @dataclass
@@ -245,6 +249,10 @@ class ModelFacts:
         """Its size in 4 bits. The embedding, the head and any experts are not quantised, and take `width` bytes."""
         whole = self.parameters if self.experts else min(self.parameters, 2 * self.vocabulary * self.hidden)
         return (NF4_BYTES * (self.parameters - whole) + width * whole) / 1e9
+
+    def fp32_activations_gb(self, tokens: int, kept: int = 0) -> float:
+        """A generous estimate for a micro-batch, of which all but `kept` tokens are checkpointed."""
+        return 4 * self.hidden * (tokens * (self.layers + LAYER_WIDTHS) + kept * self.layers * KEPT_WIDTHS) / 1e9
 
 
 @dataclass

@@ -5,6 +5,7 @@ import signal
 import sys
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,9 +16,10 @@ from sweeper.config import Launcher, Machine
 from sweeper.launch import logs, processes
 from sweeper.launch.forkserver import ForkServer
 from sweeper.launch.supervisor import CANCELLED, STOP_SIGNALS, Gpu, Supervisor, finish
-from sweeper.records import Cell, Folder, Job, Result
+from sweeper.records import Folder, Job, Result
 
 NO_TIMEOUT_MIN = 10**7  # the supervisor enforces the timeout, counting from when the GPU is free
+HALF_SHARE = 0.45  # of a GPU's memory
 
 
 class LocalLauncher:
@@ -27,29 +29,35 @@ class LocalLauncher:
         self.folder = folder
         self.timeout_s = settings.timeout_s
         self.gpus, self.free = gpus, list(gpus)
-        self.queue: deque[Cell] = deque()
+        self.queue: deque[Job] = deque()
         self.running: dict[str, tuple[submitit.Job[Any], list[Gpu]]] = {}
         self.cancelled = False
 
     def submit(self, cell_ids: list[str]) -> None:
-        self.queue.extend(self.folder.cell(cell_id).read_job().cell for cell_id in cell_ids)
+        self.queue.extend(self.folder.cell(cell_id).read_job() for cell_id in cell_ids)
 
     def poll(self) -> set[str]:
         for cell_id, (job, gpus) in list(self.running.items()):
             if job.done():
                 self._ensure_result(cell_id, job)
                 del self.running[cell_id]
-                self.free += gpus
+                busy = {gpu.uuid for _, others in self.running.values() for gpu in others}
+                self.free += [replace(gpu, half=None) for gpu in gpus if gpu.uuid not in busy]
             elif self.cancelled:
                 _stop_supervisor(job)
         while self.queue and (self.free or not self.running):  # without GPUs, one cell at a time
             # A cell that needs more than there are gets them all, and its worker reports the shortage.
-            needed = min(len(self.gpus), self.queue[0].processes)
+            needed = min(len(self.gpus), self.queue[0].cell.processes)
             if needed > len(self.free):
                 break
             taken, self.free = self.free[:needed], self.free[needed:]
-            self._start(self.queue.popleft().id, taken)
-        return {cell.id for cell in self.queue} | self.running.keys()
+            first = self.queue.popleft()
+            if taken and not self.free and self.queue and all(map(_needs_half_a_gpu, (first, self.queue[0]))):
+                self._start(first.cell.id, [replace(taken[0], half=0)])
+                self._start(self.queue.popleft().cell.id, [replace(taken[0], half=1)])
+            else:
+                self._start(first.cell.id, taken)
+        return {job.cell.id for job in self.queue} | self.running.keys()
 
     def cancel(self) -> None:
         self.queue.clear()
@@ -96,6 +104,17 @@ def _can_be_forked(job: Job) -> bool:
     users_code = workload.own_task or workload.command or workload.optimizer._target_ or setup.user_code
     only_starts_others = job.cell.contenders or job.cell.processes > 1
     return sys.platform == "linux" and not (users_code or setup.kernels.fla or only_starts_others)
+
+
+def _needs_half_a_gpu(job: Job) -> bool:
+    """Whether it is a reference or a yardstick of known, modest size. Both are untimed and wait for Python."""
+    prepared, setup = job.prepared, job.cell.choice.setup
+    model, machine = prepared.model, prepared.machine
+    is_plain = not {"reference", "yardstick"}.isdisjoint(job.cell.roles) and _can_be_forked(job)
+    if not is_plain or machine.exclusive or not model.takes_sdpa or model.linear_attention:
+        return False
+    needed_gb = setup.parallel.state_gb(prepared.context(setup)) + model.fp32_activations_gb(prepared.lengths.longest)
+    return needed_gb <= HALF_SHARE * (machine.memory_gb or 0)
 
 
 def _stop_supervisor(job: submitit.Job[Any]) -> None:

@@ -39,6 +39,13 @@ def gpu_lock(uuid: str) -> Path:
     return SHARED / f"sweeper-{uuid}.lock"
 
 
+def for_gpu(uuid: str, half: int | None) -> list[tuple[Path, int]]:
+    """The locks, each with its kind, that give a cell a whole GPU or one of its two halves."""
+    if half is None:
+        return [(gpu_lock(uuid), fcntl.LOCK_EX)]
+    return [(gpu_lock(f"{uuid}-half-{half}"), fcntl.LOCK_EX), (gpu_lock(uuid), fcntl.LOCK_SH)]
+
+
 @contextmanager
 def driving(folder: Folder, wait: bool = False) -> Iterator[None]:
     """Hold the folder's lock, so that only one driver plans and submits its cells."""

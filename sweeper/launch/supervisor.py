@@ -34,6 +34,7 @@ CANCELLED = Result("cancelled", "the sweep was stopped")
 class Gpu:
     visible_as: str  # in VISIBLE_DEVICES
     uuid: str
+    half: int | None = None  # 0 or 1, if another untimed cell may have the other
 
 
 @dataclass
@@ -61,10 +62,11 @@ class Supervisor:
 
         with ExitStack() as stack:
             for gpu in sorted(self.gpus, key=lambda gpu: gpu.uuid):  # in one order, or two sweeps could deadlock
-                lock = stack.enter_context(locks.opened(locks.gpu_lock(gpu.uuid), mode=0o666))
-                while not locks.try_lock(lock) and not self._stopped():
-                    self.cell_folder.phase.write_text("waiting for another sweep to leave the GPU")
-                    time.sleep(POLL_S)
+                for path, kind in locks.for_gpu(gpu.uuid, gpu.half):
+                    lock = stack.enter_context(locks.opened(path, mode=0o666))
+                    while not locks.try_lock(lock, kind) and not self._stopped():
+                        self.cell_folder.phase.write_text("waiting for another sweep to leave the GPU")
+                        time.sleep(POLL_S)
             finish(self.cell_folder, self._stopped() or self._run_and_check_gpu_use())
 
     def _await_config(self) -> None:

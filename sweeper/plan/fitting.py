@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from sweeper.config import KEPT_WIDTHS
 from sweeper.options.attention import Attention
 from sweeper.options.budget import Budget
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
@@ -11,9 +12,6 @@ from sweeper.options.setup import Setup
 from sweeper.records import Cell, CellReport, Prepared
 
 BUSY_TOKENS = 8192  # a micro-batch of this size keeps any GPU busy
-# Until it is measured: the values that a layer keeps for each token, in units of the hidden size.
-# A Qwen3 layer with LoRA keeps 34 in plain transformers, and 20 with Liger's kernels.
-KEPT_WIDTHS = 34
 
 
 def largest_step(prepared: Prepared) -> int:

@@ -39,6 +39,7 @@ def describe(wanted: DeviceKind, cwd: str) -> Machine:
     machine.device, machine.memory_gb = cards[0].name, cards[0].total_memory / 1e9
     machine.before_ampere = cards[0].major < 8
     machine.gpus = [f"GPU-{card.uuid}" for card in cards]
+    machine.exclusive = has_exclusive_gpu()
     machine.driver = _first_line("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
     return machine
 

@@ -22,8 +22,6 @@ T = TypeVar("T")
 
 FP32_SHARE, STORED_SHARE = 0.5, 0.8  # of the device: the most that frozen weights may take in fp32, and as stored
 SMALL_LOSS_CHUNK = 256
-# Values per token, in units of the hidden size: those that a layer keeps, and the most that it needs while it runs.
-KEPT_WIDTHS, LAYER_WIDTHS = 34, 100
 
 
 def device_gb(machine: Machine) -> float:
@@ -99,13 +97,11 @@ class OomFallbacks:
             self.taken.append(f"memory: {fallback}")
 
     def _activations_gb(self, model: ModelFacts) -> float:
-        """In fp32, by a generous estimate."""
         applied, setup = self.training.applied, self.training.applied.setup
         tokens = min(applied.budget, self._step_tokens)
         checkpoints_all = setup.checkpointing.mode is CheckpointMode.full or "layers" in self.uncovered
         most_kept = setup.threshold_tokens if setup.checkpointing.depends_on_size else tokens
-        kept = 0 if checkpoints_all else min(tokens, most_kept)
-        return 4 * model.hidden * (tokens * (model.layers + LAYER_WIDTHS) + kept * model.layers * KEPT_WIDTHS) / 1e9
+        return model.fp32_activations_gb(tokens, kept=0 if checkpoints_all else min(tokens, most_kept))
 
     def _each_fallback(self, step_tokens: int) -> Iterator[str]:
         """Those that change the least come first."""

@@ -3,6 +3,7 @@
 import os
 import time
 import uuid
+from contextlib import ExitStack
 
 import pytest
 from command import environment
@@ -19,7 +20,8 @@ from sweeper.launch.supervisor import Gpu
 def card():
     made = Gpu("GPU-as-inherited", f"GPU-{uuid.uuid4()}")
     yield made
-    locks.gpu_lock(made.uuid).unlink(missing_ok=True)
+    for path in locks.SHARED.glob(f"*{made.uuid}*"):
+        path.unlink()
 
 
 @pytest.mark.parametrize(
@@ -67,3 +69,39 @@ def test_a_cell_waits_until_it_can_have_all_its_gpus(lab, monkeypatch):
     assert launcher.poll() == set(cell_ids[2:])
     launcher.free.append(Gpu("0", "0"))
     assert (launcher.poll(), started) == (set(), [1, 1, 2])
+
+
+def test_the_reference_and_the_yardstick_share_a_card_and_a_timed_cell_has_it_alone(lab, card):
+    study = lab.plan("precision=bf16", "baseline.precision=bf16")
+    launcher = LocalLauncher(lab.folder, lab.manifest.settings.launcher, [card])
+    launcher.submit(stage(lab.folder, lab.manifest))
+    seen = set()
+    while launcher.poll():
+        seen.add(tuple(cell.roles[0] for cell in study.cells if lab.folder.cell(cell.id).pid.exists()))
+        time.sleep(0.02)
+
+    assert {roles for roles in seen if len(roles) > 1} == {("reference", "yardstick")}
+    assert [lab.folder.cell(cell.id).read_result().status for cell in study.cells] == ["ok"] * 3
+    assert launcher.free == [card]
+
+
+@pytest.mark.parametrize("facts", [{"memory_gb": 0.001}, {"exclusive": True}], ids=str)
+def test_they_take_turns_on_a_card_that_is_too_small_or_admits_one_process(lab, card, monkeypatch, facts):
+    vars(lab.plan("precision=bf16").prepared.machine).update(facts)
+    launcher, started = LocalLauncher(lab.folder, lab.manifest.settings.launcher, [card]), []
+    monkeypatch.setattr(launcher, "_start", lambda cell_id, gpus: started.append(gpus))
+    launcher.submit(stage(lab.folder, lab.manifest))
+    launcher.poll()
+    assert started == [[card]]
+
+
+@pytest.mark.parametrize(("held", "wanted", "free"), [(0, 1, True), (0, 0, False), (1, None, False), (None, 1, False)])
+def test_a_half_of_a_card_keeps_other_sweeps_from_that_half_and_from_the_whole(card, held, wanted, free):
+    with ExitStack() as stack:
+
+        def take(half):
+            needed = locks.for_gpu(card.uuid, half)
+            return all(locks.try_lock(stack.enter_context(locks.opened(path)), kind) for path, kind in needed)
+
+        assert take(held)
+        assert take(wanted) is free
