@@ -188,9 +188,10 @@ class Run:
         """Take this step only if all that the start-up check rested on still holds."""
 
         def read() -> None:
-            if RemovableHandle.next_id != self.next_hook and not foreign_hooks(self.trainer.model) <= self.hooks:
+            any_new_hook = RemovableHandle.next_id != self.next_hook  # looking for them takes a tenth of a short step
+            if any_new_hook and not foreign_hooks(self.trainer.model) <= self.hooks:
                 raise NotUnderstood("the model has gained a hook")
-            if any(step.users_code(self.trainer)):
+            if any(step.users_code(self.trainer, hooks_too=any_new_hook)):
                 raise NotUnderstood("a part of the step has been replaced")
             settings = step.loss_settings(self.trainer)
             self.loss_settings = self.loss_settings or settings

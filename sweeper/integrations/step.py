@@ -15,6 +15,7 @@ from sweeper.integrations.batches import NotUnderstood, examples_in
 from sweeper.integrations.model import unwrapped
 from sweeper.integrations.sharding import shards
 from sweeper.kernels import cross_entropy
+from sweeper.models.traversal import parameters_of
 from sweeper.records import Example
 from sweeper.workloads.applied import AppliedSetup, backward_on_this_thread
 
@@ -28,7 +29,7 @@ LOSS_SETTING = re.compile(r"(?!_)\w*(loss_|_loss|smooth|neftune|router)")  # in 
 METRICS = ("entropy", "mean_token_accuracy", "num_tokens", "aux_loss")  # of SFTTrainer's, those that our step can give
 
 
-def users_code(trainer: Any) -> Iterator[str]:
+def users_code(trainer: Any, hooks_too: bool = True) -> Iterator[str]:
     """The parts of the step that come from no library. They may act differently later, which no comparison shows."""
     model = unwrapped(trainer.model)
     places = [(trainer, name) for name in STEP_METHODS]
@@ -40,8 +41,8 @@ def users_code(trainer: Any) -> Iterator[str]:
                 yield name.replace("_loss_function", "loss_function")
     # These see each of the trainer's micro-batches, or its loss. Our step has neither.
     hooks = {"on_substep_end": [callback.on_substep_end for callback in trainer.callback_handler.callbacks]}
-    if not trainer.winner.setup.kernels.patch:
-        tables = (table for w in model.parameters() for table in (w._backward_hooks, w._post_accumulate_grad_hooks))
+    if hooks_too and not trainer.winner.setup.kernels.patch:
+        tables = (table for w in parameters_of(model) for table in (w._backward_hooks, w._post_accumulate_grad_hooks))
         hooks["register_hook"] = [hook for table in filter(None, tables) for hook in table.values()]
         hooks["register_forward_hook"] = [*trainer.model._forward_hooks.values(), *model._forward_hooks.values()]
         hooks["register_forward_pre_hook"] = [*trainer.model._forward_pre_hooks.values()]

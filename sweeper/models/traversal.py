@@ -15,14 +15,15 @@ def modules_of(model: nn.Module) -> list[nn.Module]:
     while waiting:
         if (module := waiting.pop()) is not None and module not in found:
             found[module] = None
-            waiting += reversed(module._modules.values())
+            if children := module._modules:
+                waiting += reversed(children.values())
     return list(found)
 
 
 def parameters_of(model: nn.Module, recurse: bool = True) -> Iterator[nn.Parameter]:
     """`model.parameters()`, in the same order."""
-    modules = modules_of(model) if recurse else [model]
-    found = {id(weight): weight for module in modules for weight in module._parameters.values() if weight is not None}
+    tables = filter(None, (module._parameters for module in (modules_of(model) if recurse else [model])))
+    found = {id(weight): weight for table in tables for weight in table.values() if weight is not None}
     return iter(found.values())
 
 
