@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sweeper.kernels.shards import Shard
 from sweeper.models import quantized
@@ -20,18 +21,21 @@ from sweeper.workloads.applied import AppliedSetup
 from sweeper.workloads.task import Task, make_task
 
 LORA_A_STD = 0.02
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def build(job: Job, cleanup: ExitStack | None = None) -> tuple[Training, str]:
     """The cell's training, and the fingerprint of the weights that it started from.
 
-    Closing `cleanup` reverts what the user's code has changed in the process.
+    Closing `cleanup` reverts what the cell has changed in the process.
     """
     workload, setup, machine = job.prepared.workload, job.cell.choice.setup, job.prepared.machine
     if machine.capped and machine.memory_gb:
         memory.cap(machine.memory_gb)
     task = _task(job)
     task.device = device = torch.device(machine.kind)
+    if cleanup and device.type == "cuda" and "yardstick" in job.cell.roles:  # cuDNN would plan for each new length
+        cleanup.enter_context(sdpa_kernel(WITHOUT_CUDNN))
     options, parallel = dict(setup.trainer.options_left(setup)), setup.parallel
     if not job.cell.timing:
         options["offload"] = oom_fallbacks.optimizer_offloaded_if_needed(job)
