@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from sweeper.config import KEPT_WIDTHS
+from sweeper.judge.results import StudyResults
 from sweeper.options.attention import Attention
 from sweeper.options.budget import Budget
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
@@ -21,7 +22,7 @@ def largest_step(prepared: Prepared) -> int:
 
 
 def largest_fitting(
-    sizes: list[int], leader: Cell, seen: list[tuple[Cell, CellReport]], prepared: Prepared, limit_gb: float | None
+    sizes: list[int], leader: Cell, seen: list[tuple[Cell, CellReport]], results: StudyResults, limit_gb: float | None
 ) -> int | None:
     """The largest of these token counts whose activations should fit with the leader's kernels, and that is useful.
 
@@ -33,9 +34,9 @@ def largest_fitting(
     similar = [(cell.choice.setup, row) for cell, row in seen if _kernels(cell) == _kernels(leader)]
     peaks = {_kept(s): row.peak_memory_gb for s, row in similar if row.peak_memory_gb and _kept(s) == s.budget_tokens}
     ceiling = min((_kept(s) for s, row in similar if _kept(s) and row.exceeds(limit_gb)), default=math.inf)
-    useful = _useful(sizes, largest_step(prepared))
+    useful = _useful(sizes, largest_step(results.study.prepared))
 
-    guess = _guess_gb_per_token(leader.choice.setup, prepared)
+    guess = _guess_gb_per_token(leader, results)
     fitting = [size for size in useful if _predict_gb(size, peaks, floor_gb, guess) <= limit_gb]
     if not peaks:  # a mere guess is corrected from the most that other kernels kept, or else from the smallest size
         kept = [_kept(cell.choice.setup) for cell, row in seen if row.peak_memory_gb and not row.exceeds(limit_gb)]
@@ -61,9 +62,12 @@ def _predict_gb(tokens: int, peaks: dict[int, float], floor_gb: float, guess_gb_
     return peaks.get(most, floor_gb) + gb_per_token * (tokens - most)
 
 
-def _guess_gb_per_token(setup: Setup, prepared: Prepared) -> float:
-    bytes_per_value = 4 if setup.precision.dtype is Dtype.fp32 else 2
-    return KEPT_WIDTHS * prepared.model.hidden * prepared.model.layers * bytes_per_value / 1e9
+def _guess_gb_per_token(cell: Cell, results: StudyResults) -> float:
+    """As the cell counted it, or else as plain transformers would keep."""
+    if (memory := results.result(cell).memory) and memory.kept_gb_per_token:
+        return memory.kept_gb_per_token
+    model, bytes_per_value = results.study.prepared.model, 4 if cell.choice.setup.precision.dtype is Dtype.fp32 else 2
+    return KEPT_WIDTHS * model.hidden * model.layers * bytes_per_value / 1e9
 
 
 def _kept(setup: Setup) -> int:

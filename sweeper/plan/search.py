@@ -143,7 +143,7 @@ class _Search:
         while True:
             seen = [(cell, self.rows[cell.id]) for cell in self.seen]
             sizes = {self._tokens(budget): budget for budget in self.space.budgets}
-            size = fitting.largest_fitting(list(sizes), self.leader, seen, self.prepared, self.limit_gb)
+            size = fitting.largest_fitting(list(sizes), self.leader, seen, self.results, self.limit_gb)
             if size is None or size in tried:
                 return
             tried.add(size)

@@ -58,6 +58,7 @@ class Memory:
     host_gb: float = 0  # host memory held between steps
     resting_gb: float | None = None  # GPU memory held between steps
     offloaded_gb: float = 0  # pinned host memory that the setup's offload holds
+    kept_gb_per_token: float | None = None  # of a searched, checkpointed cell: what it would keep without checkpointing
 
 
 @dataclass

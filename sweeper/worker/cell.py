@@ -105,6 +105,8 @@ def _measure(job: Job, folder: Folder, cleanup: ExitStack) -> Result:
     result.stand_ins, result.uncovered = applied.checks.errors, list(fallbacks.uncovered.values())
     result.proofs += fallbacks.taken
     result.warnings += [warning for change in applied.changes.values() for warning in change.warnings()]
+    if cell.parent and result.memory:
+        result.memory.kept_gb_per_token = memory.kept_gb_per_token(training, steps.lengths[-1])
     return result
 
 

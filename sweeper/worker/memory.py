@@ -4,14 +4,19 @@ import re
 import resource
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
 import torch
+from torch.autograd.graph import saved_tensors_hooks
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from sweeper.options.checkpointing import CheckpointMode
 from sweeper.records import Example, Memory
 from sweeper.worker.training import Training
+
+PROBED_TOKENS = 256
 
 
 def run_worst_batches(training: Training, lengths: list[Example], step_tokens: int) -> None:
@@ -20,6 +25,33 @@ def run_worst_batches(training: Training, lengths: list[Example], step_tokens: i
     # The shortest goes first, so that the others meet gradients that are already there.
     training.backward([lengths[:1], *batches])
     training.discard()  # every cell must go on from the same weights
+
+
+def kept_gb_per_token(training: Training, example: Example) -> float | None:
+    """What the layers would keep of each token if none were checkpointed. It leaves checkpointing off.
+
+    The saved tensors are counted and dropped, so it needs no memory. None where autograd's hooks do not see them all.
+    """
+    applied, setup = training.applied, training.applied.setup
+    is_opaque = setup.runs_user_code or setup.compiled or setup.graphs.active or setup.parallel.active
+    if is_opaque or not applied.causal_lm or setup.checkpointing.mode is not CheckpointMode.full or len(example) < 4:
+        return None
+    applied.apply("checkpointing", None)
+
+    def kept_bytes(tokens: int) -> int:
+        sizes: dict[StorageWeakRef, int] = {}
+
+        def count(tensor: torch.Tensor) -> None:
+            sizes[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+
+        # Up to the last layer only, since a fused loss takes its gradient at once.
+        with ExitStack() as counting, applied.layers[-1].register_forward_hook(lambda *_: counting.close()):
+            counting.enter_context(saved_tensors_hooks(count, lambda _: torch.empty(0)))
+            applied.loss([Example.all_labelled(example.ids[:tokens])], tokens)
+        return sum(sizes.values())
+
+    half = min(len(example), PROBED_TOKENS) // 2  # in the difference between two lengths, the weights cancel
+    return (kept_bytes(2 * half) - kept_bytes(half)) / half / 1e9
 
 
 def reset_peak(device: torch.device) -> None:

@@ -65,3 +65,16 @@ def test_a_cell_with_graphs_gives_its_pool_back_while_it_waits_on_the_host(lab):
         assert bool(training.applied.pooled_bytes) is not offload
         losses.append([metrics.loss.item() for metrics in cell.stopwatch.metrics])
     assert losses[1] == pytest.approx(losses[0], rel=1e-3)
+
+
+def test_the_count_of_kept_activations_is_what_the_gpu_allocates(lab):
+    training, steps = lab.build(*SHORT, *GRAPHED[:2], "model.shape.num_hidden_layers=8", "checkpointing=full")
+    counted_gb = memory.kept_gb_per_token(training, longest := steps.lengths[-1])
+
+    def allocated_gb(copies):
+        loss = training.applied.loss([longest] * copies, 1)
+        assert loss.share.requires_grad
+        return torch.cuda.memory_allocated() / 1e9
+
+    allocated_gb(1)
+    assert counted_gb == pytest.approx((allocated_gb(16) - allocated_gb(8)) / (8 * len(longest)), rel=0.1)

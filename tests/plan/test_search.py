@@ -40,6 +40,7 @@ class World:
         self.fixed_gb, self.gb_per_token = draw.uniform(6, 16), draw.uniform(0.003, 0.007)
         self.roles = []  # of the cells that have run, in order
         self.timed, self.retimings, self.resting_gb = [], [], None
+        self.counts_kept = False
 
     def cost(self, packed, fused, layers, cudnn, budget, kept):
         """Seconds per step, and GB."""
@@ -88,6 +89,7 @@ class World:
                 self.timed.append(setup)
                 result.speed = Speed([1000], [seconds], [[noisy()], [noisy()]], 0, shares=self.shares(setup))
                 result.memory = Memory(gb, gb, resting_gb=self.resting_gb)
+                result.memory.kept_gb_per_token = self.gb_per_token if self.counts_kept else None
         evidence.by_cell[cell.id] = result
 
 
@@ -149,11 +151,12 @@ def search(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("limit_gb", [72, 40, 24])
-def test_it_ends_within_3_percent_of_the_best_that_fits_in_few_cells(search, limit_gb):
+@pytest.mark.parametrize(("limit_gb", "counts_kept"), [(72, False), (40, False), (24, False), (72, True), (24, True)])
+def test_it_ends_within_3_percent_of_the_best_that_fits_in_few_cells(search, limit_gb, counts_kept):
     cells = []
     for seed in range(25):
         world = World(seed)
+        world.counts_kept = counts_kept
         report, winner = search(world, limit_gb)
         seconds, gb = world.of(winner)
         assert gb <= limit_gb
@@ -161,6 +164,15 @@ def test_it_ends_within_3_percent_of_the_best_that_fits_in_few_cells(search, lim
         cells += [cell for cell in report.cells if cell.competes]
     assert len(cells) / 25 < 14  # of a grid of 336
     assert sum(cell.status == "oom" for cell in cells) < 0.02 * len(cells)
+
+
+@pytest.mark.parametrize(("counts_kept", "budgets"), [(False, [8192, 16384]), (True, [16384])])
+def test_a_count_of_the_kept_activations_leads_straight_to_the_largest_budget(search, counts_kept, budgets):
+    world = Profiled(launches_s=0)
+    world.fixed_gb, world.gb_per_token, world.counts_kept = 11, 0.0033, counts_kept
+    search(world, 72)
+    kept = [setup.budget_tokens for setup in world.timed if setup.checkpointing.mode is CheckpointMode.partial]
+    assert list(dict.fromkeys(kept)) == budgets
 
 
 def test_under_a_tight_limit_it_runs_no_cell_that_cannot_gain(search):
