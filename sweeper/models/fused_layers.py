@@ -6,7 +6,7 @@ Each part keeps its own forward pass for the calls that its kernel does not cove
 import inspect
 from collections import Counter
 from functools import update_wrapper
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft.tuners.lora import ParamWrapper
@@ -19,6 +19,7 @@ from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
 from sweeper.kernels.triton import experts, mlp, norm, rope
+from sweeper.kernels.triton.dropout import HashedProjection
 from sweeper.kernels.varlen import BOUNDS
 from sweeper.models.attention import VARLEN
 from sweeper.models.lora import FusedLinear, joint_operands, sole_adapter
@@ -134,7 +135,7 @@ class Mlp(Part):
         operands = joint_operands(_projections(self.module), args[0]) if args else None
         if not operands or operands.rank > mlp.LARGEST_RANK or any(bias is not None for bias in operands.tensors[1::4]):
             return None
-        output = mlp.fused(operands.rows(args[0]), operands.projection, *operands.tensors)
+        output = mlp.fused(operands.rows(args[0]), cast(HashedProjection, operands.projection), *operands.tensors)
         return output.view(*args[0].shape[:-1], -1)
 
 
