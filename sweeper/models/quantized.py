@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sweeper.errors import BadInput
 from sweeper.kernels.frozen import Quantized, dense
 
 
@@ -54,6 +55,20 @@ def quantize(model: Any, kind: str, double: bool, device: torch.device) -> None:
             layer.weight, layer.bias = Params4bit(matrix, **vars(layer.weight)).to(device), original.bias
             del original.weight
     model.is_loaded_in_4bit = True  # by which PEFT chooses its layers
+
+
+def forbid_repacking(model: nn.Module) -> None:
+    """Keep the layers in the layout that can be trained through.
+
+    On a CPU with AVX-512 BF16, a layer's first pass in eval mode moves it to another for good, which has no gradient.
+    """
+    for layer in layers_of(model):
+        if getattr(weight_of(layer).state, "packing_format_for_cpu", False):
+            raise BadInput(
+                "The model has run in eval mode on this CPU, so bitsandbytes has repacked its 4-bit weights for "
+                "inference, and no gradient passes through them. Load it again before training."
+            )
+        layer.support_avx512bf16_for_cpu = False
 
 
 def compute_in(model: nn.Module, dtype: torch.dtype) -> Callable[[], None]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sweeper.kernels.checks import KernelChecks
-from sweeper.models.quantized import elements
+from sweeper.models.quantized import elements, forbid_repacking
 from sweeper.models.structure import rope_switch
 from sweeper.models.trace import Trace
 from sweeper.options.base import Option
@@ -31,6 +31,8 @@ class AppliedSetup(Target):
         self.task, self.checks = task, KernelChecks()
         self.changes: dict[str, Change] = {}  # by group, in the order of application
         self.busy_tokens, self.rope_switch = 0, rope_switch(model) if self.causal_lm else None
+        if task.has_autograd:
+            forbid_repacking(model)
         if options:
             self.install(options)
 

@@ -7,6 +7,13 @@ from sweeper.records import Example
 from sweeper.worker.memory import kept_gb_per_token
 
 DEEP = "model.shape.num_hidden_layers=8"  # so that the head, which is not counted, is a small part
+SETUPS = (
+    "fusion=none",
+    "fusion=all batching=packed",
+    "adapter=full precision=bf16",
+    "quantization=nf4 fusion=all adapter.dropout=0.1",
+    "model=moe batching=packed",
+)
 
 
 def allocated_gb(training, example, tokens):
@@ -17,7 +24,7 @@ def allocated_gb(training, example, tokens):
     return sum(event.self_cpu_memory_usage for event in profiler.events()) / 1e9
 
 
-@pytest.mark.parametrize("setup", ["fusion=none", "fusion=all batching=packed", "adapter=full precision=bf16"])
+@pytest.mark.parametrize("setup", SETUPS)
 def test_it_is_what_the_setup_allocates_without_checkpointing(lab, setup):
     training, steps = lab.build(*setup.split(), DEEP, "checkpointing=full")
     counted = kept_gb_per_token(training, longest := steps.lengths[-1])

@@ -9,7 +9,7 @@ import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit
 from checkpoints import build_model, save
-from jobs import Job, adapted, bare, in_4_bits, winner
+from jobs import Job, adapted, bare, in_4_bits, token_rows, winner
 from lab import GLOBAL, TASK, row
 from peft import prepare_model_for_kbit_training
 from undoing import assert_same
@@ -109,6 +109,26 @@ def test_a_users_qlora_trains_the_same_with_all_of_a_winner(tmp_path, storage):
     ours, _ = Job(model).compare(tmp_path, winner(), strict=True)
     assert "fusion: 14 LoRA layers, of which 14 add in place" in ours.applied.proofs
     assert any("quantization=none, not nf4" in warning for warning in ours.warned)
+
+
+@pytest.fixture
+def repacking_cpu(monkeypatch):
+    """On it, bitsandbytes' first pass in eval mode turns a layer into one that passes no gradient on."""
+    monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: True)
+    return lambda: adapted(in_4_bits(bare(hidden_size=64, intermediate_size=128)))
+
+
+def test_neither_a_probe_nor_an_evaluation_repacks_the_weights_for_inference(tmp_path, repacking_cpu):
+    job = Job(repacking_cpu, keywords=lambda model: {"eval_dataset": token_rows()})
+    stock, ours = job.run(tmp_path), job.run(tmp_path, winner(), strict=True, eval_strategy="steps", eval_steps=1)
+    assert (ours.update - stock.update).norm() < 1e-4 * stock.update.norm()
+
+
+def test_weights_that_are_repacked_for_inference_are_refused(tmp_path, repacking_cpu):
+    weight = quantized.layers_of(model := repacking_cpu())[0].weight
+    weight.data, _ = bitsandbytes.functional._convert_weight_packed_for_cpu(weight.data, weight.quant_state)
+    with pytest.raises(BadInput, match="repacked its 4-bit weights for inference"):
+        Job(lambda: model).run(tmp_path, winner())
 
 
 @pytest.mark.parametrize(
