@@ -16,7 +16,8 @@ from sweeper.errors import BadInput, Damaged
 from sweeper.integrations import exports
 from sweeper.launch import locks, logs, sbatch, stages, tracking
 from sweeper.launch.driver import Launcher, advance_detached, drive, prepare
-from sweeper.launch.local import LocalLauncher, visible_gpus
+from sweeper.launch.forkserver import ForkServer
+from sweeper.launch.local import LocalLauncher, early_fork_server, visible_gpus
 from sweeper.launch.slurm import SlurmLauncher
 from sweeper.launch.survey import prepare_commands
 from sweeper.plan import requests
@@ -49,6 +50,7 @@ def sweep(
         Folder(asked.folder).require_no_foreign_files()
         Folder(asked.folder).require_writable()
     typed = ["tune", *line.given, "--", *command] if command else line.given
+    server = early_fork_server(order)
     manifest, steps = _plan(order, typed, asked.folder, composer.variables_read)
     if dry_run:
         summary.show_plan(manifest.studies, verbose)
@@ -57,7 +59,7 @@ def sweep(
     if command:
         _link_latest(folder)
     with locks.driving(folder):
-        return _run(folder, manifest, steps, retry_failed=False, verbose=verbose, multirun=multirun)
+        return _run(folder, manifest, steps, retry_failed=False, verbose=verbose, multirun=multirun, server=server)
 
 
 def resume(path: str, overrides: list[str], retry_failed: bool, verbose: bool = False) -> Outcome:
@@ -101,8 +103,9 @@ def _run(
     retry_failed: bool,
     verbose: bool,
     multirun: object = None,
+    server: ForkServer | None = None,
 ) -> Outcome:
-    launcher = _launcher(Folder(folder.path.resolve()), manifest)
+    launcher = _launcher(Folder(folder.path.resolve()), manifest, server)
     if folder.manifest.exists():
         _take_over(folder, manifest)
     folder.withdraw_reports()
@@ -152,14 +155,14 @@ def _take_over(folder: Folder, manifest: Manifest) -> None:
         say(err, f"This command changes the folder's {key} from {old[key]} to {new[key]}.", "yellow")
 
 
-def _launcher(folder: Folder, manifest: Manifest) -> Launcher:
+def _launcher(folder: Folder, manifest: Manifest, server: ForkServer | None) -> Launcher:
     """Create the launcher. On SLURM, it takes over the jobs that an earlier driver left."""
     settings = manifest.settings
     slurm = SlurmLauncher(folder, settings)
     if settings.launcher.kind is LauncherKind.local:
         if slurm.may_have_jobs and slurm.live_jobs():
             raise locks.busy(folder)
-        return LocalLauncher(folder, settings.launcher, visible_gpus(manifest.studies[0].prepared.machine))
+        return LocalLauncher(folder, settings.launcher, visible_gpus(manifest.studies[0].prepared.machine), server)
     if slurm.record.follow_up in slurm.live_jobs():
         raise locks.busy(folder)
     slurm.cancel_strays()

@@ -32,13 +32,13 @@ PRELOADED = "sweeper.worker.preload"
 class ForkServer:
     """The driver's side. The server ends with this object, or with this process."""
 
-    def __init__(self) -> None:
+    def __init__(self, env: Mapping[str, str] | None = None) -> None:
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind("")  # Linux picks a name, which is no file
             listener.listen()
             self.address: bytes = listener.getsockname()
-            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            server = processes.start(__name__, listener.fileno(), env={}, pass_fds=[listener.fileno()], **quiet)
+            streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "pass_fds": [listener.fileno()]}
+            server = processes.start(__name__, listener.fileno(), env=dict(env or {}), **streams)
         weakref.finalize(self, _end, server)
 
 

@@ -6,17 +6,16 @@ import sys
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import psutil
 import submitit
 
-from sweeper.config import Launcher, Machine
+from sweeper.config import Launcher, LauncherKind, Machine, Workload
 from sweeper.launch import logs, processes
 from sweeper.launch.forkserver import ForkServer
 from sweeper.launch.supervisor import CANCELLED, STOP_SIGNALS, Gpu, Supervisor, finish
-from sweeper.records import Folder, Job, Result
+from sweeper.records import Folder, Job, PrepareRequest, Result
 
 NO_TIMEOUT_MIN = 10**7  # the supervisor enforces the timeout, counting from when the GPU is free
 HALF_SHARE = 0.45  # of a GPU's memory
@@ -25,8 +24,8 @@ HALF_SHARE = 0.45  # of a GPU's memory
 class LocalLauncher:
     poll_s = 0.05
 
-    def __init__(self, folder: Folder, settings: Launcher, gpus: list[Gpu]) -> None:
-        self.folder = folder
+    def __init__(self, folder: Folder, settings: Launcher, gpus: list[Gpu], server: ForkServer | None = None) -> None:
+        self.folder, self.fork_server = folder, server
         self.timeout_s = settings.timeout_s
         self.gpus, self.free = gpus, list(gpus)
         self.queue: deque[Job] = deque()
@@ -63,12 +62,11 @@ class LocalLauncher:
         self.queue.clear()
         self.cancelled = True
 
-    @cached_property
-    def fork_server(self) -> ForkServer:
-        return ForkServer()
-
     def _start(self, cell_id: str, gpus: list[Gpu]) -> None:
-        server = self.fork_server.address if _can_be_forked(self.folder.cell(cell_id).read_job()) else None
+        server = None
+        if _can_be_forked(self.folder.cell(cell_id).read_job()):
+            self.fork_server = self.fork_server or ForkServer()
+            server = self.fork_server.address
         # submitit names its files by pid, and pids are reused.
         executor = submitit.LocalExecutor(self.folder.jobs / cell_id / os.urandom(4).hex(), max_num_timeout=0)
         executor.update_parameters(timeout_min=NO_TIMEOUT_MIN, stderr_to_stdout=True)
@@ -98,12 +96,23 @@ def visible_gpus(machine: Machine) -> list[Gpu]:
     return [Gpu(name.strip(), uuid) for name, uuid in zip(names, machine.gpus, strict=False)]
 
 
+def early_fork_server(order: PrepareRequest) -> ForkServer | None:
+    """One that does its imports while the workloads are prepared, if their cells will use it."""
+    runs_here = order.settings.launcher.kind is LauncherKind.local and not order.dry_run
+    is_used = any(_suits_fork_server(request.workload) for request in order.requests)
+    return ForkServer(order.settings.env) if runs_here and is_used else None
+
+
+def _suits_fork_server(workload: Workload) -> bool:
+    return sys.platform == "linux" and not (workload.own_task or workload.command or workload.optimizer._target_)
+
+
 def _can_be_forked(job: Job) -> bool:
     """Whether a cell needs nothing done before torch and transformers are imported, as fla and a user's code may."""
-    workload, setup = job.prepared.workload, job.cell.choice.setup
-    users_code = workload.own_task or workload.command or workload.optimizer._target_ or setup.user_code
-    only_starts_others = job.cell.contenders or job.cell.processes > 1
-    return sys.platform == "linux" and not (users_code or setup.kernels.fla or only_starts_others)
+    setup, only_starts_others = job.cell.choice.setup, job.cell.contenders or job.cell.processes > 1
+    return _suits_fork_server(job.prepared.workload) and not (
+        setup.user_code or setup.kernels.fla or only_starts_others
+    )
 
 
 def _needs_half_a_gpu(job: Job) -> bool:

@@ -7,11 +7,13 @@ import time
 
 import psutil
 import pytest
-from command import environment
+from command import environment, wait_for
+from lab import TASK
 
 from sweeper.launch import forkserver
 from sweeper.launch.driver import drive
-from sweeper.launch.local import LocalLauncher
+from sweeper.launch.local import LocalLauncher, early_fork_server
+from sweeper.records import PrepareRequest
 
 REPORTS = "import os, sys, numpy; print(sys.argv[1:], os.environ['CARD'], 'torch' in sys.modules, numpy.random.rand())"
 LINGERS = (
@@ -68,8 +70,8 @@ def test_nothing_outlives_it(fork, ending):
 def test_a_sweep_forks_its_cells_or_says_that_it_could_not(lab, answers, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
     lab.plan("model=llama")
-    before, launcher = psutil.Process().children(), LocalLauncher(lab.folder, lab.manifest.settings.launcher, [])
-    assert launcher.fork_server
+    before = psutil.Process().children()
+    launcher = LocalLauncher(lab.folder, lab.manifest.settings.launcher, [], forkserver.ForkServer())
     (server,) = set(psutil.Process().children()) - set(before)
     if not answers:
         server.kill()
@@ -80,3 +82,21 @@ def test_a_sweep_forks_its_cells_or_says_that_it_could_not(lab, answers, monkeyp
     del launcher
     gc.collect()
     assert not server.is_running()
+
+
+def started_early(lab, *overrides, dry_run=False):
+    asked = lab.ask(*overrides)
+    return early_fork_server(PrepareRequest(asked.requests, asked.settings, str(lab.path), [], dry_run))
+
+
+def test_a_server_that_starts_before_the_sweep_is_planned_has_its_variables(lab):
+    before, server = psutil.Process().children(), started_early(lab, "+env.CARD=seven")
+    assert server
+    (process,) = set(psutil.Process().children()) - set(before)
+    assert wait_for(process.environ)["CARD"] == "seven"
+
+
+def test_none_starts_that_no_cell_would_use(lab):
+    assert not started_early(lab, dry_run=True)
+    assert not started_early(lab, "launcher=slurm")
+    assert not started_early(lab, TASK)
