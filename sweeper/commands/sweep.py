@@ -70,6 +70,7 @@ def resume(path: str, overrides: list[str], retry_failed: bool, verbose: bool = 
     folder.require_writable()
     with locks.driving(folder):
         order = PrepareRequest([study.request for study in earlier.studies], settings, earlier.cwd, [], dry_run=False)
+        order.began = earlier.began or order.began
         manifest, steps = _plan(order, earlier.command, folder.path)
         # Preparing can take minutes, in which `report` may have set another rule.
         manifest.settings = override(folder.with_last_rule(settings), overrides, RESUME_KEYS)
@@ -92,7 +93,7 @@ def _plan(
         study = plan_study(request, facts, order.settings)
         # Two spellings can turn out to be one workload, such as a default and its value.
         carry_over(study.cells, studies.setdefault(facts.id + (request.control_of or ""), study))
-    manifest = Manifest(command, order.cwd, order.settings, list(studies.values()))
+    manifest = Manifest(command, order.cwd, order.settings, list(studies.values()), began=order.began)
     return manifest, {facts.id: steps for facts, steps in prepared}
 
 

@@ -1,6 +1,7 @@
 """What a sweep was asked to do, and the cells planned for it: the content of sweep.json."""
 
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, Literal, Self
 
 from sweeper.config import Check, DeviceKind, Select, Settings, Timing, Workload
@@ -95,6 +96,7 @@ class Manifest:
     settings: Settings
     studies: list[Study]
     format: int = FOLDER_FORMAT
+    began: datetime | None = None  # as `PrepareRequest` has it; older folders lack it
 
     @property
     def cells(self) -> list[Cell]:
@@ -131,6 +133,7 @@ class PrepareRequest:
     dry_run: bool  # fetch no weights
     cluster: Cluster | None = None  # where the cells will run, if not here
     surveyed: list[Prepared] = field(default_factory=list)  # complete but for the answers of the user's own options
+    began: datetime = field(default_factory=datetime.now)  # when the sweep did: the time that chat templates print
 
 
 @dataclass

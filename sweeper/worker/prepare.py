@@ -7,6 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
@@ -16,6 +17,7 @@ from sweeper import user_code
 from sweeper.config import DeviceKind, Lengths, Machine, ModelFacts, Workload
 from sweeper.data import dataset
 from sweeper.data.steps import make_steps
+from sweeper.data.template import clock_stopped_at
 from sweeper.errors import BadInput, install_advice, summary
 from sweeper.records import Folder, Prepared, PrepareRequest, Request, files, fingerprint
 from sweeper.worker import machine as machines
@@ -48,7 +50,7 @@ def prepare_all(order: PrepareRequest, folder: Folder) -> list[Prepared]:
                 continue
             if request.on_cpu and machine.kind is DeviceKind.cpu:
                 workload, found = request.on_cpu, _find(request.on_cpu, order)
-            loaded = _language_model(*found) if found else _own_task(workload, request)
+            loaded = _language_model(*found, order.began) if found else _own_task(workload, request)
             prepared.append(_prepare(loaded, machine, order, folder))
             _ask_plugins(request, prepared[-1])
     for name in [] if order.cluster else named:
@@ -90,7 +92,7 @@ def _machine(order: PrepareRequest) -> Machine:
     return machine
 
 
-def _language_model(source: dataset.Source, workload: Workload, model: Path | None) -> _Loaded:
+def _language_model(source: dataset.Source, workload: Workload, model: Path | None, began: datetime) -> _Loaded:
     from sweeper.workloads import saved_adapter
     from sweeper.workloads.model import inspect_model, load_config, load_tokenizer
 
@@ -101,7 +103,8 @@ def _language_model(source: dataset.Source, workload: Workload, model: Path | No
     workload = quantization.with_checkpoints_own(workload, load_config(workload, facts.folder))
     tokenizer_folder = saved if saved and saved_adapter.has_tokenizer(saved) else model
     tokenizer = load_tokenizer(workload, tokenizer_folder) if source.needs_tokenizer else None
-    data = dataset.encode(source, workload, tokenizer, facts.vocabulary, facts.context)
+    with clock_stopped_at(began):
+        data = dataset.encode(source, workload, tokenizer, facts.vocabulary, facts.context)
     if saved:
         facts.stamp = files.digest(facts.stamp, saved_adapter.digest(saved))
         data.notes.append(saved_adapter.describe(workload, asked))
