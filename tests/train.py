@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import transformers as tf
 from datasets import Dataset
-from jobs import SHAPE, Job, adapted, bare, fsdp_on_cpu, in_4_bits, padded, token_rows, weights
+from jobs import SHAPE, Job, adapted, bare, fsdp_on_cpu, in_4_bits, padded, token_rows, tokenizer, weights
 from transformers.distributed import DistributedConfig
 from trl_jobs import OWN_STEPS, PAIRS, job, with_reference
 
@@ -66,6 +66,13 @@ def image_rows():
 
 def one_long_row():
     return [*token_rows(700, 12), {"input_ids": [9] * LONGEST, "labels": [9] * LONGEST}]
+
+
+def dated_rows():
+    """From a chat template that prints the time, as Llama 3.2's prints the date."""
+    template = "{{ strftime_now('%X.%f') }}"
+    print("It is", now := tokenizer().apply_chat_template([{"role": "user"}], chat_template=template, tokenize=False))
+    return [{key: [*now.encode(), *ids] for key, ids in row.items()} for row in token_rows()]
 
 
 def small_card():
@@ -169,6 +176,7 @@ KINDS = {name: lambda job=job: job for name, job in OWN_STEPS.items()} | {
     "QLoRA": partial(Job, lambda: adapted(in_4_bits())),
     "noisy": noisy,
     "one long example": partial(Job, watched, rows=lambda: Dataset.from_list(one_long_row())),
+    "dated": partial(Job, rows=dated_rows),
     "small card": partial(Job, small_card),
     "slow loader": partial(Job, collator=slowly),
     "no training": partial(Job, then=lambda _: sys.exit()),

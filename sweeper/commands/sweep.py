@@ -70,7 +70,6 @@ def resume(path: str, overrides: list[str], retry_failed: bool, verbose: bool = 
     folder.require_writable()
     with locks.driving(folder):
         order = PrepareRequest([study.request for study in earlier.studies], settings, earlier.cwd, [], dry_run=False)
-        order.began = earlier.began or order.began
         manifest, steps = _plan(order, earlier.command, folder.path)
         # Preparing can take minutes, in which `report` may have set another rule.
         manifest.settings = override(folder.with_last_rule(settings), overrides, RESUME_KEYS)
@@ -87,13 +86,15 @@ def _plan(
     exports.validate_flags(order.settings.flags, order.requests[0].baseline.options)
     logs.refuse_secrets(files.to_json([order, command]), variables_read)
     order = replace(order, cluster=sbatch.cluster(order.settings))
+    with suppress(BadInput):  # the folder has no earlier sweep whose cells could be reused
+        order.began = Folder(output).read_manifest().began or order.began
     prepared = prepare_commands(order, output) if order.requests[0].workload.command else prepare(order)
     studies: dict[str, Study] = {}
     for request, (facts, _) in zip(order.requests, prepared, strict=True):
         study = plan_study(request, facts, order.settings)
         # Two spellings can turn out to be one workload, such as a default and its value.
         carry_over(study.cells, studies.setdefault(facts.id + (request.control_of or ""), study))
-    manifest = Manifest(command, order.cwd, order.settings, list(studies.values()), began=order.began)
+    manifest = Manifest(command, order.cwd, order.settings, list(studies.values()))
     return manifest, {facts.id: steps for facts, steps in prepared}
 
 

@@ -3,12 +3,9 @@
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import cached_property
 from typing import Any
-from unittest.mock import patch
 
 from jinja2 import TemplateError
 
@@ -112,12 +109,6 @@ class Template:
     @cached_property
     def _specials(self) -> list[str]:
         return [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-
-
-def clock_stopped_at(moment: datetime) -> AbstractContextManager[object]:
-    """Some templates print the date, and a sweep that is resumed on a later day must find the same tokens."""
-    stopped = type("Stopped", (datetime,), {"now": staticmethod(lambda: moment)})
-    return patch("transformers.utils.chat_template_utils.datetime", stopped)
 
 
 def common_length(a: Sequence[Any], b: Sequence[Any]) -> int:

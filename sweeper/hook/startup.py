@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from functools import partial, wraps
 from importlib import import_module
 from importlib.machinery import ModuleSpec
@@ -15,6 +16,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from sweeper import clock
 from sweeper.hook import WORLD_SIZE, CellRun, RealRun, current_order
 
 
@@ -34,6 +36,8 @@ def install() -> None:
         callbacks["torch.distributed.launcher.api"] = _on_launcher
         random.seed(order.seed)  # most scripts draw an adapter's or a head's weights before the trainer seeds
         callbacks["numpy.random"] = lambda module: module.seed(order.seed)
+        stopped = clock.stopped_at(datetime.fromisoformat(order.began))
+        callbacks[clock.TEMPLATES] = lambda module: setattr(module, "datetime", stopped)
         os.open(order.marker, os.O_RDONLY)
     for name in callbacks.keys() & sys.modules.keys():
         callbacks.pop(name)(sys.modules[name])

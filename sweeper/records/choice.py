@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Any, Self
 
 from sweeper.config import Lengths, Machine, ModelFacts, Positive, Workload
@@ -34,6 +35,7 @@ class Prepared:
     preview: list[str] = field(default_factory=list)  # of the data, for a dry run
     plugins: dict[str, Plugin] = field(default_factory=dict)  # the user's options with their answers, by `key`
     script: Script | None = None  # if the workload is a user's command
+    began: datetime | None = None  # the time that its chat templates print; older folders lack it
 
     @property
     def replayed(self) -> str | None:

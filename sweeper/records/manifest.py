@@ -96,7 +96,10 @@ class Manifest:
     settings: Settings
     studies: list[Study]
     format: int = FOLDER_FORMAT
-    began: datetime | None = None  # as `PrepareRequest` has it; older folders lack it
+
+    @property
+    def began(self) -> datetime | None:
+        return self.studies[0].prepared.began
 
     @property
     def cells(self) -> list[Cell]:

@@ -12,12 +12,12 @@ from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
-from sweeper import user_code
+from sweeper import clock, user_code
 from sweeper.config import DeviceKind, Lengths, Machine, ModelFacts, Workload
 from sweeper.data import dataset
 from sweeper.data.steps import make_steps
-from sweeper.data.template import clock_stopped_at
 from sweeper.errors import BadInput, install_advice, summary
 from sweeper.records import Folder, Prepared, PrepareRequest, Request, files, fingerprint
 from sweeper.worker import machine as machines
@@ -103,7 +103,7 @@ def _language_model(source: dataset.Source, workload: Workload, model: Path | No
     workload = quantization.with_checkpoints_own(workload, load_config(workload, facts.folder))
     tokenizer_folder = saved if saved and saved_adapter.has_tokenizer(saved) else model
     tokenizer = load_tokenizer(workload, tokenizer_folder) if source.needs_tokenizer else None
-    with clock_stopped_at(began):
+    with patch(f"{clock.TEMPLATES}.datetime", clock.stopped_at(began)):
         data = dataset.encode(source, workload, tokenizer, facts.vocabulary, facts.context)
     if saved:
         facts.stamp = files.digest(facts.stamp, saved_adapter.digest(saved))
@@ -158,12 +158,15 @@ def _prepare(loaded: _Loaded, machine: Machine, order: PrepareRequest, folder: F
     notes = list(data.notes)
     if loaded.facts.linear_attention and machine.kind is DeviceKind.cuda and "fla-core" not in machine.versions:
         notes.append(f"Without fla, linear attention runs in plain torch, which is slow. {install_advice('fla')}")
-    return Prepared(identity, workload, loaded.facts, machine, examples, lengths, notes, data.preview)
+    return Prepared(
+        identity, workload, loaded.facts, machine, examples, lengths, notes, data.preview, began=order.began
+    )
 
 
 def _draft(workload: Workload, machine: Machine, order: PrepareRequest) -> Prepared:
     """A user's command, of which nothing is known until a job has started it."""
-    return Prepared(_identity(machine, order, workload), workload, ModelFacts(""), machine, "", Lengths(0, 0), [])
+    identity = _identity(machine, order, workload)
+    return Prepared(identity, workload, ModelFacts(""), machine, "", Lengths(0, 0), [], began=order.began)
 
 
 def _identity(machine: Machine, order: PrepareRequest, *trained: object) -> str:

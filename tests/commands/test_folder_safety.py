@@ -177,14 +177,16 @@ def test_a_read_only_folder_is_named_as_the_cause(folder, capsys, part):
         subprocess.run(["umount", path], check=True)
 
 
-def test_a_chat_template_that_prints_the_time_does_not_make_resume_start_again(tmp_path):
+def test_a_chat_template_that_prints_the_time_makes_no_finished_cell_run_again(tmp_path):
     model, data, folder = save(build_model("llama"), tmp_path / "model"), tmp_path / "chats.jsonl", tmp_path / "out"
     (model / "chat_template.jinja").write_text("{{ strftime_now('%Y-%m-%d %X.%f') }}" + PLAIN_TEMPLATE)
     chats = ([{"role": "user", "content": "Count."}, {"role": "assistant", "content": "1 " * n}] for n in range(1, 30))
     data.write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
-    assert main([*QUICK, f"model={model}", f"data={data}", f"hydra.sweep.dir={folder}"]) == 0
+    command = [*QUICK, f"model={model}", f"data={data}", f"hydra.sweep.dir={folder}"]
+    assert main(command) == 0
     before, manifest = finished(folder), Folder(folder).read_manifest()
     assert f"{manifest.began:%Y-%m-%d %X.%f}" in manifest.studies[0].prepared.preview[-1]
-    assert main(["resume", str(folder)]) == 0
     assert before
-    assert finished(folder) == before
+    for again in (["resume", str(folder)], command):
+        assert main(again) == 0
+        assert finished(folder) == before

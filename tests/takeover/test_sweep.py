@@ -107,6 +107,16 @@ def test_a_search_finds_what_fits_for_a_script_that_runs_out_of_memory(tmp_path)
     assert status == 0, output
 
 
+def test_a_chat_template_prints_one_time_in_every_cell_and_the_true_one_in_the_real_run(tmp_path):
+    assert tune(tmp_path, TRAIN, "checkpointing=none", arguments=["dated"]) == 0
+    folder, report = Folder(tmp_path / "out"), make_winner(tmp_path / "out")
+    stopped = f"It is {folder.read_manifest().began:%X.%f}"
+    assert {cell.status for cell in report.cells} == {"ok"}
+    assert all(stopped in folder.cell(cell.id).log.read_text() for cell in report.cells)
+    status, output = run(tmp_path, TRAIN, "dated")
+    assert (status, "It is" in output, stopped in output) == (0, True, False)
+
+
 def test_a_slow_data_loader_is_named(tmp_path):
     assert tune(tmp_path, TRAIN, "checkpointing=none", arguments=["slow loader", '{"max_steps": 1}']) == 0
     report = make_winner(tmp_path / "out")
