@@ -11,6 +11,7 @@ from sweeper.records.results import DropoutSamples
 
 SAME_MASKS = 0.01  # two cells drew the same masks if dropout's effect on their losses agrees to within this share
 STANDARD_ERRORS = 8  # with eight samples, chance exceeds this once in ten thousand
+NO_SPREAD = 1e-5  # of the gradient: fp32's rounding
 
 
 def optimizer(cell: Result, reference: Result, settings: Optimizer, check: Check) -> Iterator[Failure]:
@@ -60,7 +61,17 @@ def _dropout(own: DropoutSamples, truth: DropoutSamples, tolerance: float) -> It
         if (error := math.dist(own.projections, truth.projections) / math.sqrt(len(truth.projections))) > tolerance:
             yield off_by("under the reference's dropout masks, the gradient", error, tolerance)
         return
-    for what, *pair in (("mean", own.gains, truth.gains), ("spread", own.spreads, truth.spreads)):
-        gaps = [mine - theirs for mine, theirs in zip(*pair, strict=True)]
-        if (error := abs(fmean(gaps))) > (limit := STANDARD_ERRORS * stdev(gaps) / math.sqrt(len(gaps)) + tolerance):
-            yield off_by(f"with dropout on, the gradient's {what}", error, limit)
+    gaps = [mine - theirs for mine, theirs in zip(own.gains, truth.gains, strict=True)]
+    if (error := abs(fmean(gaps))) > (limit := _chance(gaps) + tolerance):
+        yield off_by("with dropout on, the gradient's mean", error, limit)
+    # A pretrained model's spreads vary so much between seeds that, as a difference, even none at all could be chance.
+    pairs = list(zip(own.spreads, truth.spreads, strict=True))
+    log_ratios = [math.log((mine + NO_SPREAD) / (theirs + NO_SPREAD)) for mine, theirs in pairs]
+    mine, theirs = fmean(own.spreads), fmean(truth.spreads)
+    if abs(fmean(log_ratios)) > _chance(log_ratios) and abs(mine - theirs) > tolerance:
+        yield f"with dropout on, the gradient's spread between seeds is {mine:.2g}, and the reference's {theirs:.2g}"
+
+
+def _chance(gaps: list[float]) -> float:
+    """How far from zero chance may take their mean."""
+    return STANDARD_ERRORS * stdev(gaps) / math.sqrt(len(gaps))
