@@ -29,7 +29,7 @@ class CellRun:
     cell_id: str
     seed: int
     start_time: float  # of the command
-    began: str  # the time that chat templates print, in ISO format
+    template_time: str  # the time that chat templates print, in ISO format
     scratch: str  # a folder for the files below, and for the trainer's own output
     ranks: int  # that run: one, or all that the launcher starts on a node
     census: str | None  # a file in which to write how many it starts there

@@ -36,7 +36,7 @@ def install() -> None:
         callbacks["torch.distributed.launcher.api"] = _on_launcher
         random.seed(order.seed)  # most scripts draw an adapter's or a head's weights before the trainer seeds
         callbacks["numpy.random"] = lambda module: module.seed(order.seed)
-        stopped = clock.stopped_at(datetime.fromisoformat(order.began))
+        stopped = clock.stopped_at(datetime.fromisoformat(order.template_time))
         callbacks[clock.TEMPLATES] = lambda module: setattr(module, "datetime", stopped)
         os.open(order.marker, os.O_RDONLY)
     for name in callbacks.keys() & sys.modules.keys():

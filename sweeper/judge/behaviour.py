@@ -11,7 +11,7 @@ from sweeper.records.results import DropoutSamples
 
 SAME_MASKS = 0.01  # two cells drew the same masks if dropout's effect on their losses agrees to within this share
 STANDARD_ERRORS = 8  # with eight samples, chance exceeds this once in ten thousand
-NO_SPREAD = 1e-5  # of the gradient: fp32's rounding
+SPREAD_FLOOR = 1e-5  # as a share of the gradient; a smaller spread is fp32's rounding
 
 
 def optimizer(cell: Result, reference: Result, settings: Optimizer, check: Check) -> Iterator[Failure]:
@@ -62,16 +62,18 @@ def _dropout(own: DropoutSamples, truth: DropoutSamples, tolerance: float) -> It
             yield off_by("under the reference's dropout masks, the gradient", error, tolerance)
         return
     gaps = [mine - theirs for mine, theirs in zip(own.gains, truth.gains, strict=True)]
-    if (error := abs(fmean(gaps))) > (limit := _chance(gaps) + tolerance):
+    if (error := abs(fmean(gaps))) > (limit := _margin_of_error(gaps) + tolerance):
         yield off_by("with dropout on, the gradient's mean", error, limit)
-    # A pretrained model's spreads vary so much between seeds that, as a difference, even none at all could be chance.
-    pairs = list(zip(own.spreads, truth.spreads, strict=True))
-    log_ratios = [math.log((mine + NO_SPREAD) / (theirs + NO_SPREAD)) for mine, theirs in pairs]
-    mine, theirs = fmean(own.spreads), fmean(truth.spreads)
-    if abs(fmean(log_ratios)) > _chance(log_ratios) and abs(mine - theirs) > tolerance:
-        yield f"with dropout on, the gradient's spread between seeds is {mine:.2g}, and the reference's {theirs:.2g}"
+    # Spreads are compared as ratios. A pretrained model's vary so much that the margin of a difference includes zero.
+    pairs = zip(own.spreads, truth.spreads, strict=True)
+    log_ratios = [math.log((mine + SPREAD_FLOOR) / (theirs + SPREAD_FLOOR)) for mine, theirs in pairs]
+    spread, expected = fmean(own.spreads), fmean(truth.spreads)
+    if abs(fmean(log_ratios)) > _margin_of_error(log_ratios) and abs(spread - expected) > tolerance:
+        yield (
+            f"with dropout on, the gradient's spread between seeds is {spread:.2g}, and the reference's {expected:.2g}"
+        )
 
 
-def _chance(gaps: list[float]) -> float:
-    """How far from zero chance may take their mean."""
-    return STANDARD_ERRORS * stdev(gaps) / math.sqrt(len(gaps))
+def _margin_of_error(samples: list[float]) -> float:
+    """How far chance may move the mean of these samples."""
+    return STANDARD_ERRORS * stdev(samples) / math.sqrt(len(samples))

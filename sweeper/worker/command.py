@@ -44,8 +44,10 @@ def started(job: Job, folder: Folder) -> Iterator[Callable[[Turn | None], Result
         census = str(folder.cell(job.cell.id).path.resolve() / CENSUS) if is_survey else None
         devices = "" if job.prepared.machine.kind is DeviceKind.cpu else os.environ.get("CUDA_VISIBLE_DEVICES")
         place = str(folder.path.resolve()), job.cell.id
-        times = time.time(), str(job.prepared.began or datetime.now())
-        order = hook.CellRun(*place, workload.seed, *times, scratch, job.cell.ranks, census, devices)
+        template_time = (job.prepared.began or datetime.now()).isoformat()
+        order = hook.CellRun(
+            *place, workload.seed, time.time(), template_time, scratch, job.cell.ranks, census, devices
+        )
         order.marker.touch()
         paths = order.replies, *map(order.requests, range(order.ranks))
         replies, *requests = (stack.enter_context(_new_pipe(path)) for path in paths)
