@@ -107,6 +107,11 @@ def test_a_search_finds_what_fits_for_a_script_that_runs_out_of_memory(tmp_path)
     assert status == 0, output
 
 
+def test_the_first_move_from_a_script_is_named_without_the_defaults(tmp_path):
+    assert tune(tmp_path, TRAIN, "search.moves=[['checkpointing=none']]", arguments=["plain"]) == 0
+    assert [step.change for step in make_winner(tmp_path / "out").way] == ["baseline", "checkpointing=none"]
+
+
 def test_a_chat_template_prints_one_time_in_every_cell_and_the_true_one_in_the_real_run(tmp_path):
     assert tune(tmp_path, TRAIN, "checkpointing=none", arguments=["dated"]) == 0
     folder, report = Folder(tmp_path / "out"), make_winner(tmp_path / "out")
