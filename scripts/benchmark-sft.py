@@ -37,7 +37,7 @@ ROWS = {
     "lean": f"{DENSE} {LEAN} budget=12k",
     "nf4": f"{DENSE} quantization=nf4 budget=16k",
     "nf4-lean": f"{DENSE} quantization=nf4 {LEAN} budget=12k",
-    "full": f"model=qwen3-4b adapter=full {LONG} kernels=liger checkpointing=full budget=16k",
+    "full": f"model=qwen3-4b adapter=full {LONG} kernels=liger checkpointing=full budget=16k select.memory_gb=80",
     # Each step is one example of `step_tokens`.
     "longest": f"{DENSE} model=llama-3.1-8b quantization=nf4 {LEAN} budget=8k tiling=mlp"
     " step_tokens=80000 memory_cap_gb=24",
