@@ -57,6 +57,10 @@ class Batch:
         return sum(rows * width for rows, width in self.shapes) or len(self)
 
     @property
+    def has_padding(self) -> bool:
+        return self.padded > len(self)
+
+    @property
     def size(self) -> tuple[int, int]:
         """A key that orders batches by their need of memory: tokens first, and then pixels, labels and the like."""
         return self.padded, self.numbers

@@ -19,7 +19,7 @@ from sweeper.options.precision import Precision
 from sweeper.options.setup import Setup
 from sweeper.records import Fingerprints, Folder, Job, Result, Sketches, Steps, files
 from sweeper.takeover.batches import Batch, fetch
-from sweeper.takeover.longest import collate_rows
+from sweeper.takeover.longest import longest_batches
 from sweeper.takeover.replay import LogProbs
 from sweeper.takeover.training import Epoch, TrainerTraining
 from sweeper.worker import check, machine, updates
@@ -158,12 +158,12 @@ def _run_worst_batches(started: Started, training: TrainerTraining, steps: Steps
     assert script
     seen = [batch for group in (steps.check, steps.later, *steps.timed) for batch in group]
     rows = [item.index for item in steps.lengths]
-    worst = collate_rows(started.epoch.loader, rows) if rows else max(seen, key=lambda batch: batch.size)
+    worst, *padded = longest_batches(started.epoch.loader, rows) if rows else [max(seen, key=lambda batch: batch.size)]
     spared = applied.setup.checkpointing.mode is CheckpointMode.above and worst.padded > applied.setup.threshold_tokens
     if spared and not training.our_step:
         raise Unsupported("no batch of this trainer's can be made to lie at the threshold; try checkpointing=partial")
     # A small batch goes first, so that the others meet gradients that are already there.
-    training.backward([[steps.later[0], worst]])
+    training.backward([[steps.later[0], worst, *padded]])
     examples = sorted(training.examples_in([*seen, worst]), key=len) if training.our_step else []
     fullest = applied.worst_batches(examples, script.accumulation * worst.padded) if examples else []
     if (run := training.run) and run.our_step and run.sharded:

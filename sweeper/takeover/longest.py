@@ -22,7 +22,7 @@ Sizes = dict[str, Any]  # by column: each row's size
 
 @dataclass
 class Longest:
-    rows: list[int]  # enough for one batch, the longest first
+    rows: list[int]  # enough for one batch, the longest first; and if that has no padding, one more that brings some
     batch: Batch
     scanned: int | None  # the rows that were read, if there was no time for all
 
@@ -35,15 +35,25 @@ def find_longest(loader: Any, most_rows: int) -> Longest:
     count = _batch_size(loader)
     columns = [*sizes.values(), sum(sizes.values())]
     candidates = {int(row) for each in columns for row in np.argsort(-each, kind="stable")[: max(count, CANDIDATES)]}
-    rows = read_rows(loader.dataset, candidates)
+    rows = read_rows(loader.dataset, candidates | {int(np.argmin(columns[-1]))})
+
+    def batch_of(indices: list[int]) -> Batch:
+        return Batch.of(loader.collate_fn([rows[index] for index in indices]))
+
     # Each row is collated with itself, since some collators need two.
-    ranked = sorted(rows, key=lambda index: Batch.of(loader.collate_fn([rows[index]] * 2)).size, reverse=True)[:count]
-    return Longest(ranked, Batch.of(loader.collate_fn([rows[index] for index in ranked])), scanned)
+    ranked = sorted(rows, key=lambda index: batch_of([index] * 2).size, reverse=True)
+    longest, batch = ranked[:count], batch_of(ranked[:count])
+    # Rows that were cut to one length need no attention mask, whose size is the square of their length.
+    others = () if batch.has_padding else ranked[count:]
+    shorter = (index for index in others if batch_of([*longest[1:], index]).has_padding)
+    return Longest([*longest, *islice(shorter, 1)], batch, scanned)
 
 
-def collate_rows(loader: Any, indices: list[int]) -> Batch:
-    rows = read_rows(loader.dataset, indices)
-    return Batch.of(loader.collate_fn([rows[index] for index in indices]))
+def longest_batches(loader: Any, indices: list[int]) -> list[Batch]:
+    """The one or two batches that `Longest.rows` stands for."""
+    found, count = read_rows(loader.dataset, indices), _batch_size(loader)
+    rows = [found[index] for index in indices]
+    return [Batch.of(loader.collate_fn(rows[start : start + count])) for start in range(1 + (len(rows) > count))]
 
 
 def read_rows(dataset: Any, indices: Collection[int]) -> dict[int, Any]:
