@@ -54,4 +54,5 @@ def _outcome(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> Sequence[torch.T
         output = kernel(*leaves)
     generator = torch.Generator(output.device).manual_seed(0)
     upstream = torch.randn(output.shape, generator=generator, device=output.device).bfloat16().to(output.dtype)
-    return [output.detach(), *torch.autograd.grad(output, leaves, upstream)]
+    with torch.autograd.set_multithreading_enabled(False):  # cuBLAS warns if it is the first to run on a new thread
+        return [output.detach(), *torch.autograd.grad(output, leaves, upstream)]

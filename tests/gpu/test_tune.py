@@ -42,6 +42,7 @@ def test_the_tuned_setup_is_equivalent_and_all_of_it_runs(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "graphs=cuda" in done.stderr
     assert "without CUDA graphs" not in done.stderr
+    assert "no current CUDA context" not in done.stderr
 
 
 if __name__ == "__main__":
