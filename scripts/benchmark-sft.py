@@ -43,7 +43,7 @@ ROWS = {
     " step_tokens=80000 memory_cap_gb=24",
 }
 BATCH, UNSLOTH_BUDGET, UNSLOTH_LEAN_BUDGET, KERNELS_SHOWN = 8, 12_288, 16_384, 40
-VERDICT = "timing.steps=1 step_tokens=8192"  # the fp32 cells are slow, and the speed is measured afterwards
+VERDICT_TOKENS = 8_192  # in a step: the fp32 cells are slow, and the speed is measured afterwards
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("words", nargs="+", metavar="ROW", help=f"{', '.join(ROWS)}; or KEY=VALUE, for every row")
@@ -98,7 +98,9 @@ def overrides_of(row, *more):
 
 def sweep(row, overrides):
     """With the row's setup as the baseline, so that it is the only timed cell."""
-    words = overrides_of(row, *VERDICT.split(), *["data.max_length=8192"] * (row == "longest"), *overrides)
+    shortened = [] if row.startswith("short") else [f"step_tokens={VERDICT_TOKENS}"]
+    shortened += [f"data.max_length={VERDICT_TOKENS}"] * (row == "longest")
+    words = overrides_of(row, "timing.steps=1", *shortened, *overrides)
     words += [f"baseline.{word}" for word in words if word.partition("=")[0] in SETUP_GROUPS]
     subprocess.run([sys.executable, "-m", "sweeper", *words, f"hydra.sweep.dir={options.sweep / row}"], check=True)
 
