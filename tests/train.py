@@ -16,7 +16,7 @@ import transformers as tf
 from datasets import Dataset
 from jobs import SHAPE, Job, adapted, bare, fsdp_on_cpu, in_4_bits, padded, token_rows, tokenizer, weights
 from transformers.distributed import DistributedConfig
-from trl_jobs import OWN_STEPS, PAIRS, job, with_reference
+from trl_jobs import OWN_STEPS, PAIRS, job, long_pairs, with_reference
 
 IMAGE, PIXELS = 259, (3, 8, 8)  # the token that stands for one of an image's four patches, and an image's shape
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -165,6 +165,7 @@ KINDS = {name: lambda job=job: job for name, job in OWN_STEPS.items()} | {
     "plain": Job,
     "loaded in shards": partial(Job, loaded_in_shards),
     "DPO of one layer": partial(job, "DPO", PAIRS, with_reference, model=partial(bare, num_hidden_layers=1)),
+    "DPO on long answers": long_pairs,
     "tokens": partial(Job, tagger, rows=tagged_rows),
     "seq2seq": partial(Job, translator, tf.Seq2SeqTrainer, tf.Seq2SeqTrainingArguments, translated_rows),
     "vision-language": partial(Job, captioner, rows=captioned_rows, collator=with_images),

@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from functools import partial
+from itertools import pairwise
 
 import trl
 from datasets import Dataset
@@ -31,6 +32,14 @@ def with_reference(model):
 
 def reward_model():
     return adapted(bare(auto=AutoModelForSequenceClassification, num_labels=1), task_type="SEQ_CLS")
+
+
+def long_pairs():
+    """DPO whose loss feels the last bit of a sum of log-probabilities, as it does on a large model's long answers."""
+    answers = [" ".join(map(str, range(start, 90))) for start in range(13)]
+    pairs = [{"prompt": "Count: ", "chosen": first, "rejected": second} for first, second in pairwise(answers)]
+    arguments = {"beta": 100, "per_device_train_batch_size": 2, "learning_rate": 1e-7}
+    return job("DPO", pairs, model=lambda: adapted(bare(initializer_range=0.6), lora_alpha=0.01), arguments=arguments)
 
 
 TOKENIZER = {"processing_class": tokenizer()}

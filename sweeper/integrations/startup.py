@@ -19,6 +19,7 @@ from sweeper.integrations import balancing, sharding, step
 from sweeper.integrations import model as loaded
 from sweeper.integrations.backbone import Backbone
 from sweeper.integrations.batches import NotUnderstood, collated_like, reads_padding, shortened
+from sweeper.integrations.log_probs import replaying
 from sweeper.integrations.sandbox import Outcome, restoring
 from sweeper.worker.randomness import coarse_dropout, generator_states
 from sweeper.workloads.applied import AppliedSetup
@@ -126,7 +127,8 @@ class StartupCheck:
             self.found.metrics = set(getattr(self.trainer, "_metrics", {}).get("train", ()))
             return loss
 
-        self.true = self._outcome(own)
+        with replaying(self.models) as self.log_probs:
+            self.true = self._outcome(own)
 
     def _under_own_step(self, groups: list[str]) -> str | None:
         causes: list[str] = []
@@ -136,6 +138,7 @@ class StartupCheck:
                 stack.enter_context(loaded.twin_of(applied, self.winner, groups, False)).apply("backbone", backbone)
             if "batching" in groups and self.winner.packed and any(map(reads_padding, self.slice)):
                 return "tokens under a zero in the mask have labels"
+            stack.enter_context(replaying(self.models, self.log_probs, exact=True))
             difference = self._outcome(self._own).difference(self.true, self.tolerance)
         return difference or next(iter(causes), None)
 

@@ -187,9 +187,9 @@ def _require_applied(job: Job, failed: dict[str, str]) -> None:
 
 def _log_probs(started: Started) -> LogProbs:
     job, setup = started.job, started.job.cell.choice.setup
-    replays = job.prepared.replayed and setup != setup.twin()
-    reference = safetensors.numpy.load_file(started.folder.cell(job.reference).log_probs) if replays else None
-    return LogProbs(models_of(started.trainer), reference)
+    replays = job.prepared.replayed and job.cell.id != job.reference
+    reference = safetensors.numpy.load_file(started.folder.cell(job.reference).log_probs) if replays else {}
+    return LogProbs(models_of(started.trainer), reference, exact=setup == setup.twin())
 
 
 @contextmanager

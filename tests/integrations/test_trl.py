@@ -2,7 +2,7 @@
 
 import pytest
 from jobs import adapted, bare, batch_shapes, logged, winner
-from trl_jobs import OWN_STEPS, sft
+from trl_jobs import OWN_STEPS, long_pairs, sft
 
 
 @pytest.mark.parametrize(
@@ -27,6 +27,12 @@ def test_another_objective_trains_the_same_with_the_model_options(name, tmp_path
         if expected.get("rewards/margins") == 0 and "DPO" in name:  # policy and reference tie, up to rounding
             del entry["rewards/accuracies"], expected["rewards/accuracies"]
         assert entry == pytest.approx(expected, rel=1e-3, abs=1e-4)
+
+
+def test_the_rounding_of_long_sums_leaves_no_option_out(tmp_path):
+    trainer = long_pairs().run(tmp_path, winner(), max_steps=1)
+    assert trainer.applied.left_out.keys() == {"budget", "fusion"}, trainer.applied.left_out
+    assert "fused loss only" in trainer.applied.left_out["fusion"]
 
 
 def experts():

@@ -40,6 +40,13 @@ def test_dpo_in_bf16_is_judged_on_the_references_log_probabilities(tmp_path):
     assert 1e-4 < cell.errors.grad < 0.05
 
 
+def test_the_rounding_of_long_sums_does_not_fail_dpos_logic_check(tmp_path):
+    assert tune(tmp_path, TRAIN, *TUNED, arguments=["DPO on long answers"]) == 0
+    cell = row(report_in(tmp_path / "out"))
+    assert (cell.verdict, cell.logic) == ("equivalent", "passed"), cell.reason
+    assert 0 < cell.errors.token_loss < 1e-5
+
+
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
     home = tmp_path_factory.mktemp("examples")
