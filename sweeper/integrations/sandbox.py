@@ -18,6 +18,7 @@ from sweeper.config import Check
 from sweeper.kernels.shards import Shard, local
 from sweeper.models import quantized
 from sweeper.models.edits import Edits, own_objects
+from sweeper.models.precise_head import precise_head
 from sweeper.models.upcasting import upcast_module
 from sweeper.records import Vector
 from sweeper.worker.randomness import without_dropout
@@ -63,6 +64,7 @@ def in_fp32(models: list[nn.Module], copy_weights: bool = False) -> Iterator[Non
             copies = {weight: _opened(name, weight, copy_weights) for weight, name in trained.items()}
             for module in model.modules():
                 _substitute(module, copies)
+            stack.enter_context(precise_head(model))
         yield
 
 

@@ -95,7 +95,7 @@ def measure(started: Started) -> Result:
     def attempt(work: Callable[..., T], *args: Any) -> T:
         def seeded() -> T:
             torch.manual_seed(workload.seed)
-            with _without_neftune(started.trainer.model):
+            with _without_neftune(started.trainer.model), applied.checking():
                 return work(training, *args)
 
         return seeded() if cell.timing or cell.ranks > 1 else fallbacks.attempt(seeded)

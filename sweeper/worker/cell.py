@@ -46,7 +46,8 @@ def _measure(job: Job, folder: Folder, cleanup: ExitStack) -> Result:
     def attempt(work: Callable[..., T], *args: Any) -> T:
         torch.manual_seed(workload.seed)
         work = partial(work, training, *args)
-        return work() if cell.timing or cell.processes > 1 else fallbacks.attempt(work)
+        with applied.checking():
+            return work() if cell.timing or cell.processes > 1 else fallbacks.attempt(work)
 
     def later_step(arrange: arrangements.Arrangement) -> Sketches:
         updates.perturb(training, start, workload.seed)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from sweeper.kernels.checks import KernelChecks
+from sweeper.models.precise_head import precise_head
 from sweeper.models.quantized import elements, forbid_repacking
 from sweeper.models.structure import rope_switch
 from sweeper.models.trace import Trace
@@ -114,6 +115,10 @@ class AppliedSetup(Target):
         with self.autocast(), self.batch_of(self.tokens(examples)):
             share = partial(self.task.share, self.model, examples, step_terms, detailed)
             return self.fsdp(share) if self.fsdp else share()
+
+    def checking(self) -> AbstractContextManager[Any]:
+        """The block in which a cell computes what is compared with the reference."""
+        return precise_head(self.model) if self.setup.precision.exact else nullcontext()
 
     @contextmanager
     def batch_of(self, tokens: int) -> Iterator[None]:
