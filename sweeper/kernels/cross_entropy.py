@@ -16,6 +16,11 @@ def plain(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), targets, reduction="none")
 
 
+def in_fp64(logits: Tensor, targets: Tensor) -> Tensor:
+    """For a CPU's compiler, whose fp32 softmax rounds a large vocabulary's improbable tokens away."""
+    return F.cross_entropy(logits.double(), targets, reduction="none").float()
+
+
 def token_metrics(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's entropy, and whether its likeliest token is the target."""
     with torch.autocast(logits.device.type, enabled=False):  # which would make a copy in fp32

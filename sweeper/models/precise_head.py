@@ -1,12 +1,13 @@
-"""Summing the gradient of a head's input a block of the vocabulary at a time, for comparisons in fp32.
+"""Precise sums over the vocabulary, for comparisons in fp32.
 
-A trained model gives most tokens next to no probability. A matmul that adds the whole vocabulary in one run, as some
-do for some numbers of rows, rounds those terms away. On SmolLM2 that moves every gradient by 2e-4, and so would make
-two honest ways to batch one step differ by as much as a fault.
+A trained model gives most tokens next to no probability, and a sum that adds them one by one rounds them away. Matmuls
+do that for some numbers of rows, and so does a CPU's softmax. On SmolLM2 each moves every gradient by 1e-4 or more, so
+two honest forms of one step would differ by as much as a fault.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -15,20 +16,32 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-BLOCK = 1024  # which leaves 3e-6 there
+BLOCK = 1024  # tokens of the vocabulary in one sum, which leaves 3e-6 there
 
 
-def precise_head(model: Any) -> AbstractContextManager[Any]:
-    """Only a head that computes in fp32 is changed, and only its backward pass."""
-    if (head := model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None) is None:
-        return nullcontext()
-    own_forward = head.forward
+@contextmanager
+def precise_head(model: Any) -> Iterator[None]:
+    """In this block, an fp32 head sums its input's gradient in blocks, and a CPU's cross entropy is in fp64."""
+    with ExitStack() as stack:
+        if (head := model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None) is not None:
+            in_blocks = torch.compiler.disable(partial(_in_blocks, head.forward))
+            # Below F.cross_entropy, which a user's code may have imported or replaced.
+            in_fp64 = partial(_in_fp64, torch._C._nn.cross_entropy_loss)
+            stack.enter_context(patch.object(head, "forward", in_blocks))
+            stack.enter_context(patch.object(torch._C._nn, "cross_entropy_loss", in_fp64))
+        yield
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        with _OnLinear():
-            return own_forward(*args, **kwargs)
 
-    return patch.object(head, "forward", torch.compiler.disable(forward))
+def _in_blocks(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _OnLinear():
+        return forward(*args, **kwargs)
+
+
+def _in_fp64(cross_entropy: Callable[..., Tensor], logits: Tensor, targets: Tensor, weight: Any, *more: Any) -> Tensor:
+    is_traced = type(logits) is not Tensor  # by the compiler, whose code would outlive the block
+    if is_traced or not (logits.is_cpu and logits.ndim > 1 and logits.shape[1] > BLOCK and _in_fp32(logits)):
+        return cross_entropy(logits, targets, weight, *more)
+    return cross_entropy(logits.double(), targets, None if weight is None else weight.double(), *more).float()
 
 
 class _OnLinear(TorchFunctionMode):

@@ -66,7 +66,7 @@ class Fusion(Option):
         return Export(dict.fromkeys(kernels, False), gap)
 
     def install(self, target: Target, change: Change) -> None:
-        from sweeper.kernels.cross_entropy import plain
+        from sweeper.kernels.cross_entropy import in_fp64, plain
 
         target.fused_optimizer = self.optimizer
         if self.lora is not LoraPath.peft:
@@ -76,7 +76,8 @@ class Fusion(Option):
         if self.triton:
             self._install_triton(target, change)
         if self.loss and not target.fused_cross_entropy:
-            target.fused_cross_entropy = Compiled(plain) if target.setup.compiled else plain
+            to_compile = plain if target.device.type == "cuda" else in_fp64
+            target.fused_cross_entropy = Compiled(to_compile) if target.setup.compiled else plain
             kind = "a compiled" if target.setup.compiled else "torch's"
             change.proofs.append(f"loss: the head's gradient is made in the forward pass, with {kind} cross entropy")
 

@@ -5,8 +5,10 @@ from copy import deepcopy
 
 import pytest
 import torch
-from jobs import bare, tokenizer
+from jobs import adapted, bare, tokenizer, winner
 from lab import row
+from torch.nn.functional import cross_entropy
+from trl_jobs import sft
 
 from sweeper.integrations.sandbox import in_fp32
 from sweeper.models.precise_head import precise_head
@@ -24,7 +26,8 @@ def trained_like():
 def gradients(head, hidden):
     logits = head(hidden := hidden.to(head.weight).requires_grad_())
     logits /= 0.9  # in place, as a temperature may be applied
-    return torch.autograd.grad(-logits.double().log_softmax(-1)[..., 7].sum(), [hidden, head.weight, head.bias])
+    loss = cross_entropy(logits.flatten(0, -2), torch.full([logits.shape[:-1].numel()], 7))
+    return torch.autograd.grad(loss, [hidden, head.weight, head.bias])
 
 
 @pytest.mark.parametrize("shape", [(1, 16), (1, 2, 16), (3, 5, 16)], ids=str)
@@ -39,11 +42,17 @@ def test_the_gradients_are_those_of_fp64_for_any_number_of_rows(block, shape):
     assert "forward" not in vars(model.lm_head)
 
 
-def test_plain_fp32_is_equivalent_on_answers_of_one_token(lab, tmp_path):
+@pytest.mark.parametrize("setup", ["fusion=none", "fusion=all compile=layers"])
+def test_fp32_is_equivalent_on_answers_of_one_token(setup, lab, tmp_path):
     trained_like().save_pretrained(tmp_path / "model")
     tokenizer().save_pretrained(tmp_path / "model")
     lines = (json.dumps({"prompt": f"{'+'.join('1' * n)}=", "completion": str(n % 10)}) for n in range(2, 30))
     (tmp_path / "sums.jsonl").write_text("\n".join(lines))
-    report = lab.sweep(f"model={tmp_path / 'model'}", f"data={tmp_path / 'sums.jsonl'}", "precision=fp32")
-    assert row(report).verdict == "equivalent", row(report).reason
-    assert row(report).errors.grad < 5e-5
+    inputs = f"model={tmp_path / 'model'}", f"data={tmp_path / 'sums.jsonl'}"
+    cell = row(lab.sweep(*inputs, "precision=fp32", *setup.split()), *setup.split())
+    assert cell.verdict == "equivalent", cell.reason
+    assert cell.errors.grad < 5e-5
+
+
+def test_our_step_passes_for_trls_whose_softmax_is_more_precise_than_torchs(tmp_path):
+    assert sft(model=lambda: adapted(trained_like())).run(tmp_path, winner(), max_steps=1).applied.left_out == {}
