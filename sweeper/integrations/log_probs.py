@@ -33,9 +33,8 @@ def replaying(models: list[Any], given: Iterable[Vector] = (), exact: bool = Fal
         seen.append(values.float().contiguous().cpu().numpy())
         if recorded is not None and recorded.shape == own.shape:
             theirs = torch.from_numpy(recorded).to(own)
-            output.log_probs = (theirs.where(_is_rounding(values, theirs), values) if exact else theirs) + (
-                own - values
-            )
+            replayed = theirs.where(_is_rounding(values, theirs), values) if exact else theirs
+            output.log_probs = replayed + (own - values)
 
     with ExitStack() as stack:
         for model in models:
