@@ -38,11 +38,12 @@ def search_path(results: StudyResults, rows: dict[str, CellReport], winner: Cell
     """The changes that led a search from the baseline to the winner. Empty if no search found it."""
     study, steps, row = results.study, [], winner
     parents = {cell.id: cell.parent for cell in study.cells}
-    # A command as it is written has none of our options, so the first move is told from their defaults.
-    defaults = study.request.baseline.resolved(study.prepared)
-    options = {cell.id: (defaults if cell.choice.is_script else cell.choice).overrides for cell in study.cells}
+    choices = {cell.id: cell.choice for cell in study.cells}
     while (parent := rows.get(parents.pop(row.id, None) or "")) and row.tokens_per_s and parent.tokens_per_s:
-        change = " ".join(option for option in row.overrides if option not in options[parent.id])
+        before = choices[parent.id]
+        if before.is_script:  # it has none of our options, so the first move is compared with their defaults
+            before = study.request.baseline.resolved(study.prepared)
+        change = " ".join(option for option in row.overrides if option not in before.overrides)
         steps.append(SearchStep(change, row.tokens_per_s, row.tokens_per_s / parent.tokens_per_s))
         row = parent
     start = "baseline" if "baseline" in row.roles else row.label

@@ -16,16 +16,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-BLOCK = 1024  # tokens of the vocabulary in one sum, which leaves 3e-6 there
+BLOCK = 1024  # vocabulary entries per partial sum; on SmolLM2 the gradient's error is then 3e-6
 
 
 @contextmanager
 def precise_head(model: Any) -> Iterator[None]:
     """In this block, an fp32 head sums its input's gradient in blocks, and a CPU's cross entropy is in fp64."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     with ExitStack() as stack:
-        if (head := model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None) is not None:
+        if head is not None:
             in_blocks = torch.compiler.disable(partial(_in_blocks, head.forward))
-            # Below F.cross_entropy, which a user's code may have imported or replaced.
+            # Patch what F.cross_entropy calls, since a user's code may have imported or replaced that function.
             in_fp64 = partial(_in_fp64, torch._C._nn.cross_entropy_loss)
             stack.enter_context(patch.object(head, "forward", in_blocks))
             stack.enter_context(patch.object(torch._C._nn, "cross_entropy_loss", in_fp64))
@@ -59,7 +60,7 @@ class _InBlocks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return F.linear(x, weight, bias).detach()  # or it may be a view, which nobody could change in place
+        return F.linear(x, weight, bias).detach()  # autograd forbids in-place changes to a Function's view
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
