@@ -18,6 +18,7 @@ from sweeper.records import Cell, Choice, Move, SearchSpace, WorkloadReport, fil
 
 CLOSE = 1.08  # in speed or in memory, a smaller factor than this is no clear difference
 CLEAR_LOSS = 1.25  # times the leader's time for the first step
+CLEAR_GAIN = 1.5  # of packing and fusion together
 LEAST_KEPT = 0.1  # of a micro-batch; recomputing all of it is a third of a step, so less would gain under 3%
 
 
@@ -58,6 +59,7 @@ class _Search:
         self._shard_until_it_fits(offload=False)
         given_up = self._lower_budget_until_it_fits()
         self._shard_until_it_fits(offload=True)
+        self._pack_and_fuse()
         moves = list(self.space.moves)
         while moves:
             speed = self.results.result(self.leader).speed
@@ -74,10 +76,26 @@ class _Search:
         """No move can be made on a command as it is written. Start from the first move, or else from our plainest."""
         first = next(iter(self.space.moves), None)
         is_open = len(candidates) == 1 and candidates[0].setup == self.choice.setup
+        if is_open and self._pack_and_fuse():
+            return
         if is_open and isinstance(first, list) and (found := self._first_that_works(first)):
             self.choice, self.leader = found
         else:
             self._try(candidates, even_if_slower=True)
+
+    def _pack_and_fuse(self) -> bool:
+        """If these are the first two moves, make both at once: packing alone would be the search's slowest cell.
+
+        Without a clear gain, one of them may be hurting. They then come one by one, and this cell serves the second.
+        """
+        start, before = self.choice, self.leader
+        first_two = [forms[0] for forms in self.space.moves[:2] if isinstance(forms, list)]
+        if [move.groups for move in first_two] != [["batching"], ["fusion"]] or self._too_large(before):
+            return False
+        self._try([start.moved(first_two[0]).moved(first_two[1])])
+        if self._speed(self.leader) <= CLEAR_GAIN * self._speed(before):
+            self.choice, self.leader = start, before
+        return self.leader is not before
 
     def _lower_budget_until_it_fits(self) -> list[Move]:
         """Returns the budgets that did not fit, ascending. The longest example goes alone, so below it none helps."""

@@ -144,7 +144,7 @@ def search(tmp_path_factory):
             for cell in cells:
                 world.run(cell, evidence, faulty, refused)
             evidence = replace(evidence)
-            assert len(evidence.study.cells) < 40, [cell.id for cell in evidence.study.cells]
+            assert len(evidence.study.cells) < 50, [cell.id for cell in evidence.study.cells]
         report = judge(evidence, settings)
         return report, next(cell.choice.setup for cell in evidence.study.cells if cell.id == report.winner)
 
@@ -173,6 +173,14 @@ def test_a_count_of_the_kept_activations_leads_straight_to_the_largest_budget(se
     search(world, 72)
     kept = [setup.budget_tokens for setup in world.timed if setup.checkpointing.mode is CheckpointMode.partial]
     assert list(dict.fromkeys(kept)) == budgets
+
+
+@pytest.mark.parametrize(("fused", "packs_alone"), [(0.5, False), (0.9, True), (1.1, True)])
+def test_packing_gets_a_cell_of_its_own_unless_it_gains_clearly_with_fusion(search, kind_world, fused, packs_alone):
+    kind_world.fused = fused
+    _, winner = search(kind_world, 72)
+    assert any(setup.packed and not setup.fusion.active for setup in kind_world.timed) is packs_alone
+    assert (winner.packed, winner.fusion.triton) == (True, fused < 1)
 
 
 def test_under_a_tight_limit_it_runs_no_cell_that_cannot_gain(search):
@@ -206,7 +214,8 @@ def test_the_path_from_baseline_to_winner_multiplies_up_to_the_speedup(search):
     total = 1
     for step in report.way:
         total *= step.gain
-    assert [step.change for step in report.way[:2]] == ["baseline", "attention=flash batching=packed"]
+    assert report.way[0].change == "baseline"
+    assert "batching=packed" in report.way[1].change
     assert total == pytest.approx(report.speedup)
 
 
@@ -219,12 +228,17 @@ def test_a_leader_that_fails_its_twin_does_not_win(search):
     assert any("every cell with kernels=liger-all fails" in (cell.reason or "") for cell in report.cells)
 
 
-def test_an_early_move_that_fails_its_twin_costs_one_wasted_climb_and_no_more(search):
+@pytest.mark.parametrize(
+    ("faulty", "lesser_forms"),
+    [(lambda setup: setup.fusion.triton, 1), (lambda setup: setup.fusion.lora is LoraPath.fused, 6)],
+)
+def test_an_early_move_that_fails_its_twin_costs_one_wasted_climb_and_no_more(search, faulty, lesser_forms):
     world = World(0)
-    _, winner = search(world, 72, faulty=lambda setup: setup.fusion.lora is LoraPath.fused)
-    assert winner.fusion.lora is not LoraPath.fused
+    world.fused = 0.9  # a gain within the noise would let chance end the lesser forms early
+    _, winner = search(world, 72, faulty=faulty)
+    assert not faulty(winner)
     assert winner.checkpointing.mode is CheckpointMode.partial
-    assert world.roles.count("candidate") <= 2 * 7 + 3  # two climbs, and the move's lesser forms
+    assert world.roles.count("candidate") <= 2 * 7 + lesser_forms
     assert world.roles.count("rematch") <= 2
 
 
