@@ -22,7 +22,7 @@ from sweeper.takeover.batches import Batch, fetch
 from sweeper.takeover.longest import longest_batches
 from sweeper.takeover.replay import LogProbs
 from sweeper.takeover.training import Epoch, TrainerTraining
-from sweeper.worker import check, machine, updates
+from sweeper.worker import check, machine, memory, updates
 from sweeper.worker.build import seed_trainable
 from sweeper.worker.cell import proofs_of, time_steps
 from sweeper.worker.oom_fallbacks import OomFallbacks
@@ -132,6 +132,9 @@ def measure(started: Started) -> Result:
     result.stand_ins, result.uncovered = applied.checks.errors, list(fallbacks.uncovered.values())
     result.proofs += fallbacks.taken
     result.warnings += [warning for change in applied.changes.values() for warning in change.warnings()]
+    if cell.parent and result.memory and training.our_step and not sharding.shards(started.trainer):
+        longest = max(training.examples_in(steps.check), key=len, default=None)
+        result.memory.kept_gb_per_token = memory.kept_gb_per_token(training, longest) if longest else None
     return result
 
 

@@ -12,7 +12,7 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from sweeper.options.checkpointing import CheckpointMode
+from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.records import Example, Memory
 from sweeper.worker.training import Training
 
@@ -36,7 +36,7 @@ def kept_gb_per_token(training: Training, example: Example) -> float | None:
     is_opaque = setup.runs_user_code or setup.compiled or setup.graphs.active or setup.parallel.active
     if is_opaque or not applied.causal_lm or setup.checkpointing.mode is not CheckpointMode.full or len(example) < 4:
         return None
-    applied.apply("checkpointing", None)
+    applied.apply("checkpointing", Checkpointing(CheckpointMode.none))  # with no option, a trainer's own would return
 
     def kept_bytes(tokens: int) -> int:
         sizes: dict[StorageWeakRef, int] = {}

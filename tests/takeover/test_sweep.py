@@ -107,6 +107,16 @@ def test_a_search_finds_what_fits_for_a_script_that_runs_out_of_memory(tmp_path)
     assert status == 0, output
 
 
+def test_a_searchs_cell_counts_what_it_would_keep_although_the_script_checkpoints(tmp_path):
+    checkpointed = ["plain", json.dumps({"gradient_checkpointing": True})]
+    assert tune(tmp_path, TRAIN, "search.moves=[['batching=packed']]", arguments=checkpointed) == 0
+    (cell,) = rows(report_in(tmp_path / "out"), "batching=packed")
+    folder = Folder(tmp_path / "out")
+    model = folder.read_manifest().studies[0].prepared.model
+    widths = folder.cell(cell.id).read_result().memory.kept_gb_per_token * 1e9 / (4 * model.hidden * model.layers)
+    assert 10 < widths < 100  # a checkpointed layer keeps one
+
+
 def test_the_first_move_from_a_script_is_named_without_the_defaults(tmp_path):
     assert tune(tmp_path, TRAIN, "search.moves=[['checkpointing=none']]", arguments=["plain"]) == 0
     assert [step.change for step in make_winner(tmp_path / "out").way] == ["baseline", "checkpointing=none"]
