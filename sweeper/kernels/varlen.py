@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib import import_module
-from itertools import accumulate, pairwise
+from importlib.util import find_spec
+from itertools import accumulate, dropwhile, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
@@ -47,6 +49,18 @@ class Bounds:
     @cached_property
     def longest(self) -> int:
         return max(self.lengths)
+
+    @cached_property
+    def by_token(self) -> tuple[Tensor, Tensor]:
+        """Where each token's sequence starts, and where it ends."""
+        starts = self.host_offsets.numpy()
+        firsts, ends = to_device(np.repeat([starts[:-1], starts[1:]], self.lengths, axis=1), self.device)
+        return firsts, ends
+
+    @cached_property
+    def short(self) -> "Bounds":
+        """The sequences from the first that is too short for cuDNN. A micro-batch is sorted longest first."""
+        return Bounds(list(dropwhile(lambda length: length >= CUDNN_SHORTEST, self.lengths)), self.device)
 
 
 class DeviceBounds(Bounds):
@@ -143,19 +157,17 @@ def flash_package(package: str, call: Call, query: Tensor, key: Tensor, value: T
 
 
 def cudnn(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """cuDNN for the long sequences, and flash for the rest."""
-    if not (call.window or call.dropout):  # whatever the lengths, so that a short probe is refused too
-        _require("cudnn", call, query, key, value)
-    if not count_for_cudnn(call):
+    """cuDNN for the long sequences, and our own kernel or flash for the rest."""
+    if call.window or call.dropout:
         return flash(call, query, key, value)
+    _require("cudnn", call, query, key, value)  # whatever the lengths, so that a short probe is refused too
     _require("flash", call, query, key, value)
     return _LongByCudnn.apply(call, query.contiguous(), key.contiguous(), value.contiguous())
 
 
 def count_for_cudnn(call: Call) -> int:
-    """How many leading sequences are long enough for cuDNN. A micro-batch is sorted longest first."""
-    lengths = [] if call.window or call.dropout else call.bounds.lengths
-    return next((index for index, length in enumerate(lengths) if length < CUDNN_SHORTEST), len(lengths))
+    """How many leading sequences cuDNN takes."""
+    return 0 if call.window or call.dropout else len(call.bounds.lengths) - len(call.bounds.short.lengths)
 
 
 class _LongByCudnn(torch.autograd.Function):
@@ -165,7 +177,8 @@ class _LongByCudnn(torch.autograd.Function):
     def forward(ctx: Any, call: Call, *qkv: Tensor) -> Tensor:
         long, starts = count_for_cudnn(call), call.bounds.starts
         ctx.spans, ctx.scale = list(pairwise(starts[: long + 1])), call.scale
-        ctx.short, ctx.rest = slice(starts[long], None), Bounds(call.bounds.lengths[long:], call.bounds.device)
+        ctx.short, ctx.rest = slice(starts[long], None), call.bounds.short
+        ctx.kernel = _kernel_for_short(call.bounds.device, qkv[0].shape[2])
         output = qkv[0].new_empty((*qkv[0].shape[:2], qkv[2].shape[2]))
         states = []
         for start, end in ctx.spans:
@@ -175,9 +188,7 @@ class _LongByCudnn(torch.autograd.Function):
             result[1][:, :, end - start :] = IGNORE_ROW
             states += [result[1], result[6], result[7]]  # log-sum-exp, and the state of the unused dropout
         if ctx.rest.lengths:
-            arguments = *(tensor[ctx.short] for tensor in qkv), *_extent(ctx.rest), 0.0, True, False
-            output[ctx.short], *state, _ = aten._flash_attention_forward(*arguments, scale=call.scale)
-            states += state
+            states += ctx.kernel.forward(ctx.rest, call.scale, *(tensor[ctx.short] for tensor in (*qkv, output)))
         ctx.save_for_backward(*qkv, output, *states)
         return output
 
@@ -194,12 +205,33 @@ class _LongByCudnn(torch.autograd.Function):
             for gradient, part in zip(gradients, parts, strict=True):
                 gradient[start:end] = _tokens_first(part)[: end - start]
         if ctx.rest.lengths:
-            sums, *dropout_state = states[-3:]
-            arguments = *(tensor[ctx.short] for tensor in tensors), sums, *_extent(ctx.rest), 0.0, True, *dropout_state
-            parts = aten._flash_attention_backward(*arguments, scale=ctx.scale)
-            for gradient, part in zip(gradients, parts, strict=True):
-                gradient[ctx.short] = part
+            short = ([tensor[ctx.short] for tensor in each] for each in (tensors, gradients))
+            ctx.kernel.backward(ctx.rest, ctx.scale, *short, *states[3 * len(ctx.spans) :])
         return None, *gradients
+
+
+class _ShortByFlash:
+    """The two functions of `triton.attention`, for the cards and heads that it is not made for."""
+
+    @staticmethod
+    def forward(bounds: Bounds, scale: float, *tensors: Tensor) -> list[Tensor]:
+        *qkv, output = tensors
+        output[:], *state, _ = aten._flash_attention_forward(*qkv, *_extent(bounds), 0.0, True, False, scale=scale)
+        return state
+
+    @staticmethod
+    def backward(bounds: Bounds, scale: float, tensors: list[Tensor], gradients: list[Tensor], *state: Tensor) -> None:
+        parts = aten._flash_attention_backward(*tensors, state[0], *_extent(bounds), 0.0, True, *state[1:], scale=scale)
+        for gradient, part in zip(gradients, parts, strict=True):
+            gradient[:] = part
+
+
+@cache
+def _kernel_for_short(device: torch.device, head_size: int) -> Any:
+    """Ours where it has been measured to beat flash: its tiles need Hopper's shared memory and matmuls."""
+    is_hopper = torch.version.cuda and torch.cuda.get_device_capability(device) == (9, 0)
+    is_made_for_it = is_hopper and head_size in (64, 128) and find_spec("triton")
+    return import_module("sweeper.kernels.triton.attention") if is_made_for_it else _ShortByFlash
 
 
 def _require(kernel: str, call: Call, *qkv: Tensor) -> None:

@@ -167,4 +167,4 @@ def _prove_cudnn(varlen: Any) -> list[str]:
     if not varlen.cudnn_sequences:
         needs = f"{CUDNN_SHORTEST:,} tokens or more, without a window or dropout"
         raise Unsupported(f"cuDNN takes sequences of {needs}, and there were none; try attention=flash")
-    return [f"attention: cuDNN took {varlen.cudnn_sequences} sequences, and flash the shorter ones"]
+    return [f"attention: cuDNN took {varlen.cudnn_sequences} sequences, of {CUDNN_SHORTEST:,} tokens or more"]

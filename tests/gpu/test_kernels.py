@@ -18,9 +18,9 @@ def randn(*shape, std=1.0):
     return (std * torch.randn(*shape, device=GPU)).bfloat16()
 
 
-def attention_error(kernel, lengths, window=None, cap=None):
+def attention_error(kernel, lengths, window=None, cap=None, size=64):
     call = varlen.Call(varlen.Bounds(lengths, GPU), 0.11, window, cap, 0.0)
-    inputs = [randn(sum(lengths), heads, 64) for heads in (8, 2, 2)]
+    inputs = [randn(sum(lengths), heads, size) for heads in (8, 2, 2)]
     return relative_error(partial(kernel, call), partial(varlen.plain, call), inputs)
 
 
@@ -30,8 +30,9 @@ def test_flash_attention(window):
 
 
 @pytest.mark.parametrize("lengths", [[2600, 2049, 300, 7], [2112], [2048, 2048], [900, 30]])
-def test_cudnn_attention(lengths):
-    assert attention_error(varlen.cudnn, lengths) < BF16_ERROR
+@pytest.mark.parametrize("size", [32, 64])  # on Hopper, short sequences go to flash, and to our kernel
+def test_cudnn_attention(lengths, size):
+    assert attention_error(varlen.cudnn, lengths, size=size) < BF16_ERROR
 
 
 @pytest.mark.parametrize("package", ["flash_attn", "flash_attn_interface"])

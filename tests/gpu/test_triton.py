@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from sweeper.kernels import cross_entropy, lora
+from sweeper.kernels import cross_entropy, lora, varlen
 from sweeper.kernels.checks import relative_error
 
 pytest.importorskip("triton")
+from sweeper.kernels.triton import attention, experts, mlp, norm, rope
 from sweeper.kernels.triton import cross_entropy as triton_cross_entropy
-from sweeper.kernels.triton import experts, mlp, norm, rope
 from sweeper.kernels.triton.dropout import HashedProjection
 
 ON_GPU = torch.cuda.is_available()
@@ -166,3 +166,15 @@ def test_experts(dtype, rank):
 
     inputs = [randn(dtype, tokens, 32), randn(dtype, tokens, 2), *weights, *lows * bool(rank)]
     assert_matches(partial(run, experts.fused), partial(run, experts.plain), inputs)
+
+
+@pytest.mark.parametrize(("heads", "key_heads", "size"), [(4, 1, 128), (6, 2, 64), (2, 2, 64)])
+def test_attention_within_short_sequences(heads, key_heads, size, monkeypatch):
+    if ON_GPU and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("it runs only on Hopper")
+    monkeypatch.setattr(varlen, "_kernel_for_short", lambda *_: attention)
+    lengths = [TOKENS, 1, 70, 3, 29]
+    call = varlen.Call(varlen.Bounds(lengths, DEVICE), 0.11, None, None, 0.0)
+    torch.manual_seed(0)
+    inputs = [randn(list(LIMITS)[-1], sum(lengths), count, size) for count in (heads, key_heads, key_heads)]
+    assert_matches(partial(varlen._LongByCudnn.apply, call), partial(varlen.plain, call), inputs)
