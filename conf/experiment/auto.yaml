@@ -20,7 +20,7 @@ search:
     - [graphs=cuda, graphs=cuda attention=flash]
     - [kernels=liger-all, kernels=liger]
     - [memory]
-    - [attention=cudnn]
+    - [attention=cudnn, attention=triton]  # cuDNN cannot run if every example is short
     - [plugins]  # each option of the user's own groups
     - [compile=layers kernels=none, compile=layers kernels=none fusion=all]
     - [memory]

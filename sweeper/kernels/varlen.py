@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib import import_module
-from importlib.util import find_spec
-from itertools import accumulate, dropwhile, pairwise
+from itertools import accumulate, dropwhile
 from typing import Any
 
 import numpy as np
@@ -20,9 +19,7 @@ from sweeper.kernels import CUDNN_SHORTEST as CUDNN_SHORTEST
 BOUNDS = "sweeper_bounds"  # the keyword under which a model passes `Bounds` down to its layers
 aten = torch.ops.aten
 
-CUDNN_STEP = 256  # lengths are rounded up to this, since cuDNN spends 60 ms planning each new one
 CAUSAL_MASK = 1  # the memory-efficient kernel's number for it
-IGNORE_ROW = 1e9  # as a log-sum-exp, it makes every probability of its row zero
 
 
 @dataclass
@@ -66,8 +63,14 @@ class Bounds:
 class DeviceBounds(Bounds):
     """Bounds that only the device knows, as in a CUDA graph. No sequence exceeds `longest`, and some may be empty."""
 
-    def __init__(self, offsets: Tensor, longest: int) -> None:
-        self.offsets, self.longest, self.device = offsets, longest, offsets.device
+    def __init__(self, offsets: Tensor, longest: int, tokens: int) -> None:
+        self.offsets, self.longest, self.tokens, self.device = offsets, longest, tokens, offsets.device
+
+    @cached_property
+    def by_token(self) -> tuple[Tensor, Tensor]:
+        tokens = torch.arange(self.tokens, dtype=self.offsets.dtype, device=self.device)
+        following = torch.searchsorted(self.offsets, tokens, right=True)
+        return self.offsets[following - 1], self.offsets[following]
 
     @property
     def lengths(self) -> list[int]:  # type: ignore[override]
@@ -104,7 +107,7 @@ def plain(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     groups = query.shape[1] // key.shape[1]  # torch's fused fp32 kernel takes no grouped heads
     parts = query, key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     sequences = zip(*(part.split(call.bounds.lengths) for part in parts), strict=True)
-    return torch.cat([_tokens_first(_plain_sequence(call, *map(_heads_first, sequence))) for sequence in sequences])
+    return torch.cat([tokens_first(_plain_sequence(call, *map(heads_first, sequence))) for sequence in sequences])
 
 
 def flash_takes(key_size: int, value_size: int) -> bool:
@@ -113,10 +116,10 @@ def flash_takes(key_size: int, value_size: int) -> bool:
 
 
 def flash(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    _require("flash", call, query, key, value)
+    require("flash", call, query, key, value)
     # The operator behind torch.nn.attention.varlen, which in torch 2.11 takes no dropout.
     window = {"window_size_left": call.window - 1, "window_size_right": 0} if call.window else {}
-    arguments = *_extent(call.bounds), call.dropout, True, False
+    arguments = *extent(call.bounds), call.dropout, True, False
     return aten._flash_attention_forward(query, key, value, *arguments, scale=call.scale, **window)[0]
 
 
@@ -135,7 +138,7 @@ class _Efficient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *qkv: Tensor) -> Tensor:
         ctx.call, ctx.options = call, {"scale": call.scale, "window_size": call.window}
-        arguments = *qkv, None, *_extent(call.bounds), call.dropout, CAUSAL_MASK, True
+        arguments = *qkv, None, *extent(call.bounds), call.dropout, CAUSAL_MASK, True
         output, *state, _, _ = aten._efficient_attention_forward(*arguments, **ctx.options)
         ctx.save_for_backward(*qkv, output, *state)
         return output
@@ -144,7 +147,7 @@ class _Efficient(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         *qkv, output, log_sums, seed, offset = ctx.saved_tensors
         state = log_sums, ctx.call.dropout, seed, offset
-        arguments = upstream.contiguous(), *qkv, None, output, *_extent(ctx.call.bounds), *state, CAUSAL_MASK, False
+        arguments = upstream.contiguous(), *qkv, None, output, *extent(ctx.call.bounds), *state, CAUSAL_MASK, False
         return None, *aten._efficient_attention_backward(*arguments, **ctx.options)[:3]
 
 
@@ -152,89 +155,26 @@ def flash_package(package: str, call: Call, query: Tensor, key: Tensor, value: T
     options = {"window_size": (call.window - 1, 0) if call.window else (-1, -1), "softcap": call.cap or 0.0}
     options |= {"dropout_p": call.dropout} if call.dropout else {}
     attend = import_module(package).flash_attn_varlen_func
-    output = attend(query, key, value, *_extent(call.bounds), softmax_scale=call.scale, causal=True, **options)
+    output = attend(query, key, value, *extent(call.bounds), softmax_scale=call.scale, causal=True, **options)
     return output[0] if isinstance(output, tuple) else output
 
 
-def cudnn(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """cuDNN for the long sequences, and our own kernel or flash for the rest."""
-    if call.window or call.dropout:
-        return flash(call, query, key, value)
-    _require("cudnn", call, query, key, value)  # whatever the lengths, so that a short probe is refused too
-    _require("flash", call, query, key, value)
-    return _LongByCudnn.apply(call, query.contiguous(), key.contiguous(), value.contiguous())
+def triton(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Our own kernel, which is made for short sequences."""
+    if call.window or call.dropout or call.cap:
+        raise Unsupported("triton attention has no window, dropout or soft cap; try attention=auto")
+    if not triton_takes(key.shape[2], value.shape[2]):
+        raise Unsupported("triton attention takes keys and values of size 64 or 128; try attention=auto")
+    from sweeper.kernels.triton.attention import Fused
+
+    return Fused.apply(call, query.contiguous(), key.contiguous(), value.contiguous())
 
 
-def count_for_cudnn(call: Call) -> int:
-    """How many leading sequences cuDNN takes."""
-    return 0 if call.window or call.dropout else len(call.bounds.lengths) - len(call.bounds.short.lengths)
+def triton_takes(key_size: int, value_size: int) -> bool:
+    return key_size == value_size in (64, 128)
 
 
-class _LongByCudnn(torch.autograd.Function):
-    """Rounds each length up by reading on into the next sequence. The causal mask hides those extra rows."""
-
-    @staticmethod
-    def forward(ctx: Any, call: Call, *qkv: Tensor) -> Tensor:
-        long, starts = count_for_cudnn(call), call.bounds.starts
-        ctx.spans, ctx.scale = list(pairwise(starts[: long + 1])), call.scale
-        ctx.short, ctx.rest = slice(starts[long], None), call.bounds.short
-        ctx.kernel = _kernel_for_short(call.bounds.device, qkv[0].shape[2])
-        output = qkv[0].new_empty((*qkv[0].shape[:2], qkv[2].shape[2]))
-        states = []
-        for start, end in ctx.spans:
-            rounded = (_rounded(tensor, start, end) for tensor in qkv)
-            result = aten._scaled_dot_product_cudnn_attention(*rounded, None, True, 0.0, True, scale=call.scale)
-            output[start:end] = _tokens_first(result[0])[: end - start]
-            result[1][:, :, end - start :] = IGNORE_ROW
-            states += [result[1], result[6], result[7]]  # log-sum-exp, and the state of the unused dropout
-        if ctx.rest.lengths:
-            states += ctx.kernel.forward(ctx.rest, call.scale, *(tensor[ctx.short] for tensor in (*qkv, output)))
-        ctx.save_for_backward(*qkv, output, *states)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, *states = ctx.saved_tensors
-        tensors = upstream.contiguous(), query, key, value, output
-        gradients = [torch.empty_like(tensor) for tensor in (query, key, value)]
-        for index, (start, end) in enumerate(ctx.spans):
-            rounded = [_rounded(tensor, start, end) for tensor in tensors]
-            size = rounded[0].shape[2]
-            arguments = *rounded, *states[3 * index : 3 * index + 3], None, None, None, size, size, 0.0, True
-            parts = aten._scaled_dot_product_cudnn_attention_backward(*arguments, scale=ctx.scale)
-            for gradient, part in zip(gradients, parts, strict=True):
-                gradient[start:end] = _tokens_first(part)[: end - start]
-        if ctx.rest.lengths:
-            short = ([tensor[ctx.short] for tensor in each] for each in (tensors, gradients))
-            ctx.kernel.backward(ctx.rest, ctx.scale, *short, *states[3 * len(ctx.spans) :])
-        return None, *gradients
-
-
-class _ShortByFlash:
-    """The two functions of `triton.attention`, for the cards and heads that it is not made for."""
-
-    @staticmethod
-    def forward(bounds: Bounds, scale: float, *tensors: Tensor) -> list[Tensor]:
-        *qkv, output = tensors
-        output[:], *state, _ = aten._flash_attention_forward(*qkv, *_extent(bounds), 0.0, True, False, scale=scale)
-        return state
-
-    @staticmethod
-    def backward(bounds: Bounds, scale: float, tensors: list[Tensor], gradients: list[Tensor], *state: Tensor) -> None:
-        parts = aten._flash_attention_backward(*tensors, state[0], *_extent(bounds), 0.0, True, *state[1:], scale=scale)
-        for gradient, part in zip(gradients, parts, strict=True):
-            gradient[:] = part
-
-
-@cache
-def _kernel_for_short(device: torch.device, head_size: int) -> Any:
-    """Ours where it has been measured to beat flash: its tiles need Hopper's shared memory and matmuls."""
-    is_hopper = torch.version.cuda and torch.cuda.get_device_capability(device) == (9, 0)
-    is_made_for_it = is_hopper and head_size in (64, 128) and find_spec("triton")
-    return import_module("sweeper.kernels.triton.attention") if is_made_for_it else _ShortByFlash
-
-
-def _require(kernel: str, call: Call, *qkv: Tensor) -> None:
+def require(kernel: str, call: Call, *qkv: Tensor) -> None:
     """Refuse what torch's sdpa would not give this kernel. The private operators skip those checks."""
     if call.cap:
         raise Unsupported(f"{kernel} attention has no soft cap on its scores; try attention=eager")
@@ -253,8 +193,7 @@ def _can_use(
     """torch's answer for training with these heads. The last argument is determinism, on which it depends too."""
     with torch.inference_mode(False), torch.enable_grad():  # some head sizes lack only the backward pass
         query, key, value = (
-            torch.empty(1, heads, CUDNN_STEP, size, dtype=dtype, device=device, requires_grad=True)
-            for heads, size in shapes
+            torch.empty(1, heads, 256, size, dtype=dtype, device=device, requires_grad=True) for heads, size in shapes
         )
         params = cuda.SDPAParams(query, key, value, None, dropout, True, query.shape[1] != key.shape[1])
         if kernel == "cudnn":
@@ -273,19 +212,13 @@ def _plain_sequence(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Te
     return F.dropout(scores.masked_fill(~seen, -torch.inf).softmax(-1), call.dropout) @ value
 
 
-def _rounded(tensor: Tensor, start: int, end: int) -> Tensor:
-    size = end - start + (start - end) % CUDNN_STEP
-    rows = tensor[start : start + size]
-    return _heads_first(rows if len(rows) == size else F.pad(rows, (0, 0, 0, 0, 0, size - len(rows))))
-
-
-def _extent(bounds: Bounds) -> tuple[Tensor, Tensor, int, int]:
+def extent(bounds: Bounds) -> tuple[Tensor, Tensor, int, int]:
     return bounds.offsets, bounds.offsets, bounds.longest, bounds.longest
 
 
-def _heads_first(tensor: Tensor) -> Tensor:
+def heads_first(tensor: Tensor) -> Tensor:
     return tensor.transpose(0, 1)[None]
 
 
-def _tokens_first(tensor: Tensor) -> Tensor:
+def tokens_first(tensor: Tensor) -> Tensor:
     return tensor[0].transpose(0, 1)

@@ -12,7 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from sweeper.errors import Unsupported
-from sweeper.kernels import varlen
+from sweeper.kernels import cudnn, varlen
 from sweeper.kernels.checks import Kernel, KernelChecks
 from sweeper.kernels.varlen import BOUNDS, Bounds, DeviceBounds
 from sweeper.models.masks import Windows
@@ -22,7 +22,8 @@ UNGROUPED = "sweeper_sdpa_ungrouped"  # the same, for a GPU on which flash canno
 VARLEN = "sweeper_attend"  # the keyword under which a model passes `Varlen` down to its layers
 KERNELS: dict[str, Kernel] = {
     "flash": varlen.flash,
-    "cudnn": varlen.cudnn,
+    "cudnn": cudnn.attend,
+    "triton": varlen.triton,
     "flash2": partial(varlen.flash_package, "flash_attn"),
     "flash3": partial(varlen.flash_package, "flash_attn_interface"),
 }
@@ -52,7 +53,7 @@ class Varlen:
             self.calls["sdpa, one sequence at a time"] += 1
             return varlen.plain(call, *flat)
         self.calls[self.backend] += 1
-        self.cudnn_sequences += varlen.count_for_cudnn(call) if self.backend == "cudnn" else 0
+        self.cudnn_sequences += cudnn.count_long(call) if self.backend == "cudnn" else 0
         name = f"{self.backend} attention" + (f" in a window of {window}" if window else "")
         return self.checks.run(name, partial(KERNELS[self.backend], call), partial(varlen.plain, call), *flat)
 

@@ -108,7 +108,7 @@ class Pass:
         size = per_token[0].shape[1]
         keywords = self.constants | dict(zip(self.keys, per_token, strict=True))
         keywords |= {
-            BOUNDS: DeviceBounds(offsets, self.longest),
+            BOUNDS: DeviceBounds(offsets, self.longest, size),
             "attention_mask": placeholder_mask(size, offsets.device),
         }
         # A cached cast of a weight would be computed outside the graph, once.

@@ -19,6 +19,7 @@ class Backend(StrEnum):
     eager = auto()
     flash = auto()
     cudnn = auto()
+    triton = auto()
     flex = auto()
     flash2 = auto()  # the flash-attn packages
     flash3 = auto()
@@ -26,7 +27,9 @@ class Backend(StrEnum):
 
 Names = dict[Backend | None, str]
 PACKAGES: Names = {Backend.flash2: "flash_attn", Backend.flash3: "flash_attn_interface"}
-VARLEN_KERNELS = (Backend.flash, Backend.cudnn, *PACKAGES)  # they have no fp32 form
+LIKE_FLASH = Backend.flash, Backend.cudnn, Backend.triton  # they compute what sdpa does, and need what flash needs
+VARLEN_KERNELS = (*LIKE_FLASH, *PACKAGES)  # they have no fp32 form
+CUDNN_TAKES = f"cuDNN takes sequences of {CUDNN_SHORTEST:,} tokens or more"
 IN_TRANSFORMERS: Names = {
     Backend.sdpa: "sdpa",
     Backend.eager: "eager",
@@ -56,24 +59,22 @@ class Attention(Option):
         default = Backend.eager if not context.model.takes_sdpa else Backend.flash if flash else Backend.sdpa
         return replace(self, backend=self.backend or default)
 
-    def as_run(self, setup: Any, step_tokens: int, longest: int) -> Self:
-        idle = self.backend is Backend.cudnn and longest < CUDNN_SHORTEST
-        return replace(self, backend=Backend.flash) if idle else self
-
     def require_support(self, context: Context) -> None:
         backend = self.backend
         if backend is not Backend.sdpa:
             context.require_causal_lm("the choice of attention")
         if backend in VARLEN_KERNELS:
             context.require_own_loop(f"{backend} attention")
-        if backend in (Backend.sdpa, Backend.flash, Backend.cudnn) and not context.model.takes_sdpa:
+        if backend in (Backend.sdpa, *LIKE_FLASH) and not context.model.takes_sdpa:
             raise Unsupported(f"{backend} cannot compute this model's attention")
         if backend in (*VARLEN_KERNELS, Backend.flex):
-            context.require_gpu(f"{backend} attention", PACKAGES.get(backend))
-        if backend in (Backend.flash, Backend.cudnn, Backend.flash2) and (why := _why_no_flash(context)):
+            context.require_gpu(f"{backend} attention", {Backend.triton: "triton", **PACKAGES}.get(backend))
+        if backend in (*LIKE_FLASH, Backend.flash2) and (why := _why_no_flash(context)):
             raise Unsupported(f"{backend} attention needs {why}; try attention=sdpa")
         if backend is Backend.cudnn and context.setup.deterministic:
             raise Unsupported("cuDNN attention is not deterministic; try attention=flash")
+        if backend is Backend.cudnn and context.longest and context.longest < CUDNN_SHORTEST:
+            raise Unsupported(f"{CUDNN_TAKES}, and the longest has {context.longest:,}; try attention=triton or flash")
         # A twin runs the reference implementation in the kernel's place. Any other cell would be misnamed if it did.
         if backend in VARLEN_KERNELS and context.setup.precision.dtype is Dtype.fp32 and not context.is_twin:
             raise Unsupported(f"{backend} attention has no fp32 form")
@@ -165,6 +166,5 @@ def _probing_flex(model: Any, change: Change) -> Iterator[None]:
 
 def _prove_cudnn(varlen: Any) -> list[str]:
     if not varlen.cudnn_sequences:
-        needs = f"{CUDNN_SHORTEST:,} tokens or more, without a window or dropout"
-        raise Unsupported(f"cuDNN takes sequences of {needs}, and there were none; try attention=flash")
+        raise Unsupported(f"{CUDNN_TAKES}, without a window or dropout, and there were none; try attention=flash")
     return [f"attention: cuDNN took {varlen.cudnn_sequences} sequences, of {CUDNN_SHORTEST:,} tokens or more"]

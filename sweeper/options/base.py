@@ -44,6 +44,7 @@ class Context:
     plugins: Mapping[str, Any] = field(default_factory=dict)  # see `Plugin.resolve`
     in_cell: bool = False  # only the cell's own process can tell what is installed, or run the user's code
     is_twin: bool = False
+    longest: int | None = None  # the tokens of the longest example; unknown in a user's own training
 
     @property
     def on_gpu(self) -> bool:

@@ -64,6 +64,8 @@ class Checkpointing(Option):
             raise Unsupported("selective checkpointing cannot see the operations of a compiled layer")
         if self.mode is CheckpointMode.selective and ("rope" in setup.kernels.liger or setup.attention.name == "cudnn"):
             raise Unsupported("Liger's RoPE and cuDNN attention overwrite what selective checkpointing would keep")
+        if self.mode is CheckpointMode.selective and setup.attention.name == "triton":
+            raise Unsupported("selective checkpointing cannot see into our Triton kernels")
 
     def is_on_in(self, to: Destination) -> bool:
         """Whether a trainer that checkpoints all or nothing has to checkpoint."""

@@ -45,7 +45,8 @@ class Prepared:
         return "routing" if self.model.experts else None
 
     def context(self, setup: Setup, in_cell: bool = False, is_twin: bool = False) -> Context:
-        return Context(setup, self.workload, self.model, self.machine, self.plugins, in_cell, is_twin)
+        facts = self.workload, self.model, self.machine, self.plugins
+        return Context(setup, *facts, in_cell, is_twin, self.lengths.longest)
 
 
 @dataclass

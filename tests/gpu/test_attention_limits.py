@@ -26,22 +26,22 @@ def arguments(key_size, value_size):
 )
 def test_usual_heads_are_taken(kernel, size):
     call, *qkv = arguments(size, size)
-    assert relative_error(lambda *x: getattr(varlen, kernel)(call, *x), lambda *x: varlen.plain(call, *x), qkv) < 0.03
+    assert relative_error(lambda *x: attention.KERNELS[kernel](call, *x), lambda *x: varlen.plain(call, *x), qkv) < 0.03
 
 
 @pytest.mark.parametrize("kernel", ["flash", "cudnn"])
 @pytest.mark.parametrize("sizes", [(192, 128), (512, 512), (12, 12)])
 def test_other_heads_are_unsupported(kernel, sizes):
     with pytest.raises(Unsupported, match="torch has no"):
-        getattr(varlen, kernel)(*arguments(*sizes))
+        attention.KERNELS[kernel](*arguments(*sizes))
 
 
 def test_cudnn_is_refused_once_algorithms_must_be_deterministic():
-    varlen.cudnn(*arguments(64, 64))
+    attention.KERNELS["cudnn"](*arguments(64, 64))
     torch.use_deterministic_algorithms(True)
     try:
         with pytest.raises(Unsupported, match=r"no cudnn attention .* deterministic"):
-            varlen.cudnn(*arguments(64, 64))
+            attention.KERNELS["cudnn"](*arguments(64, 64))
     finally:
         torch.use_deterministic_algorithms(False)
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from sweeper.kernels import cross_entropy, lora, noise, varlen
+from sweeper.kernels import cross_entropy, cudnn, lora, noise, varlen
 from sweeper.kernels.checks import relative_error
 from sweeper.worker.sketch import checksum, sketch
 
@@ -32,7 +32,7 @@ def test_flash_attention(window):
 @pytest.mark.parametrize("lengths", [[2600, 2049, 300, 7], [2112], [2048, 2048], [900, 30]])
 @pytest.mark.parametrize("size", [32, 64])  # on Hopper, short sequences go to flash, and to our kernel
 def test_cudnn_attention(lengths, size):
-    assert attention_error(varlen.cudnn, lengths, size=size) < BF16_ERROR
+    assert attention_error(cudnn.attend, lengths, size=size) < BF16_ERROR
 
 
 @pytest.mark.parametrize("package", ["flash_attn", "flash_attn_interface"])
@@ -52,7 +52,8 @@ def test_attention_across_a_bound_would_be_seen():
 def test_fp32_attention_with_bounds_on_the_device_and_empty_sequences(window):
     def kernel(call, *qkv):
         offsets = torch.tensor([0, 700, 829, 830, 830, 830], dtype=torch.int32, device=GPU)
-        return varlen.efficient(replace(call, bounds=varlen.DeviceBounds(offsets, 768)), *(x.float() for x in qkv))
+        bounds = varlen.DeviceBounds(offsets, 768, 830)
+        return varlen.efficient(replace(call, bounds=bounds), *(x.float() for x in qkv))
 
     call = varlen.Call(varlen.Bounds([700, 129, 1], GPU), 0.11, window, None, 0.0)
     inputs = [randn(830, heads, 64).float() for heads in (8, 2, 2)]

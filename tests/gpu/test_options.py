@@ -19,6 +19,8 @@ CASES = {
     "fp32": (["precision=fp32"], "torch", "ran in fp32", 1e-4),
     "compile": (["compile=layers", "batching=packed", "fusion=all"], "torch", "2 layers ran as", 0.03),
     "cudnn": (["attention=cudnn", "batching=packed", "data=benchmark"], "torch", "cuDNN took", 0.03),
+    "triton attention": (["attention=triton", "batching=packed"], "triton", "calls of triton", 0.03),
+    "graphed triton": (["attention=triton", "batching=packed", "graphs=cuda"], "triton", "replays of CUDA", 0.03),
     "compiled liger": (["compile=layers", "kernels=liger-all"], "liger_kernel", "1 rope", 0.03),
     "selective": (["checkpointing=selective", "attention=flash"], "torch", "calls were recomputed", 0.03),
     "fp8": (["precision=fp8"], "torchao", "14 linear layers compute in fp8", 0.3),

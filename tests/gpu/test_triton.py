@@ -1,5 +1,6 @@
 """Our Triton kernels against their plain forms. With TRITON_INTERPRET=1 they run on a CPU, small and in fp32."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from sweeper.kernels import cross_entropy, lora, varlen
+from sweeper.kernels import cross_entropy, cudnn, lora, varlen
 from sweeper.kernels.checks import relative_error
 
 pytest.importorskip("triton")
@@ -169,12 +170,14 @@ def test_experts(dtype, rank):
 
 
 @pytest.mark.parametrize(("heads", "key_heads", "size"), [(4, 1, 128), (6, 2, 64), (2, 2, 64)])
-def test_attention_within_short_sequences(heads, key_heads, size, monkeypatch):
-    if ON_GPU and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("it runs only on Hopper")
-    monkeypatch.setattr(varlen, "_kernel_for_short", lambda *_: attention)
+@pytest.mark.parametrize("way", ["alone", "in a graph", "beside cuDNN"])
+def test_attention_within_short_sequences(heads, key_heads, size, way, monkeypatch):
+    monkeypatch.setattr(cudnn, "_kernel_for_short", lambda *_: attention)
     lengths = [TOKENS, 1, 70, 3, 29]
     call = varlen.Call(varlen.Bounds(lengths, DEVICE), 0.11, None, None, 0.0)
     torch.manual_seed(0)
     inputs = [randn(list(LIMITS)[-1], sum(lengths), count, size) for count in (heads, key_heads, key_heads)]
-    assert_matches(partial(varlen._LongByCudnn.apply, call), partial(varlen.plain, call), inputs)
+    with_empty_ones = varlen.DeviceBounds(varlen.Bounds([*lengths, 0, 0], DEVICE).offsets, TOKENS, sum(lengths))
+    kernels = {"alone": partial(varlen.triton, call), "beside cuDNN": partial(cudnn._LongByCudnn.apply, call)}
+    kernels["in a graph"] = partial(varlen.triton, replace(call, bounds=with_empty_ones))
+    assert_matches(kernels[way], partial(varlen.plain, call), inputs)

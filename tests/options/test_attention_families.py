@@ -9,8 +9,9 @@ from model_types import tiny_model, under
 
 from sweeper.config import DeviceKind, Machine, ModelFacts, Workload
 from sweeper.errors import Unsupported
-from sweeper.kernels import varlen
+from sweeper.kernels import cudnn, varlen
 from sweeper.models import attention
+from sweeper.models.attention import KERNELS
 from sweeper.models.structure import fits_flash
 from sweeper.options.attention import Attention, Backend
 from sweeper.options.base import Context
@@ -93,9 +94,25 @@ def test_which_heads_flash_takes(name, changes, fits):
 )
 def test_where_flash_cannot_run_auto_is_sdpa_and_flash_is_unsupported(context, words):
     assert (Attention().resolve(GPU).backend, Attention().resolve(context).backend) == (Backend.flash, Backend.sdpa)
-    for backend in (Backend.flash, Backend.cudnn):
+    for backend in (Backend.flash, Backend.cudnn, Backend.triton):
         with pytest.raises(Unsupported, match=words):
             Attention(backend).require_support(context)
+
+
+def test_cudnn_is_refused_before_its_cell_starts_if_every_example_is_short():
+    Attention(Backend.cudnn).require_support(replace(GPU, longest=varlen.CUDNN_SHORTEST))
+    with pytest.raises(Unsupported, match="the longest has 380; try attention=triton"):
+        Attention(Backend.cudnn).require_support(replace(GPU, longest=380))
+
+
+@pytest.mark.parametrize(
+    ("size", "change"), [(64, {"window": 9}), (64, {"cap": 30.0}), (64, {"dropout": 0.1}), (96, {})]
+)
+def test_our_attention_refuses_what_it_would_ignore(size, change):
+    heads = torch.zeros(5, 2, size)
+    call = replace(varlen.Call(varlen.Bounds([5], heads.device), 1.0, None, None, 0.0), **change)
+    with pytest.raises(Unsupported, match="triton attention"):
+        varlen.triton(call, heads, heads, heads)
 
 
 def test_cudnn_is_not_deterministic():
@@ -108,9 +125,10 @@ def test_cudnn_is_not_deterministic():
 @pytest.mark.parametrize(("cap", "words"), [(None, "torch has no {} attention"), (30.0, "no soft cap")])
 def test_no_private_operator_is_called_before_torch_agrees(monkeypatch, kernel, cap, words):
     """torch refuses both kernels on a CPU, as it does on an old card."""
-    monkeypatch.setattr(varlen, "aten", SimpleNamespace())
+    for module in (varlen, cudnn):
+        monkeypatch.setattr(module, "aten", SimpleNamespace())
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a CPU")
     heads = torch.zeros(varlen.CUDNN_SHORTEST, 2, 8, dtype=torch.bfloat16)
     call = varlen.Call(varlen.Bounds([len(heads)], heads.device), 1.0, None, cap, 0.0)
     with pytest.raises(Unsupported, match=words.format(kernel)):
-        getattr(varlen, kernel)(call, heads, heads, heads)
+        KERNELS[kernel](call, heads, heads, heads)

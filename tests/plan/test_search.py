@@ -285,6 +285,12 @@ def test_a_step_that_waits_for_the_host_gets_graphs_first(search):
     assert (world.tried(), winner.graphs.active) == (["graphs"], True)
 
 
+@pytest.mark.parametrize(("longest", "backend"), [(380, Backend.triton), (9654, Backend.cudnn)])
+def test_short_examples_get_our_attention_in_place_of_cudnns(search, longest, backend):
+    search(world := Profiled(launches_s=0), 72, longest=longest)
+    assert {setup.attention.backend for setup in world.timed if setup.packed} == {Backend.flash, backend}
+
+
 def test_layers_that_our_kernels_leave_unfused_get_ligers(search):
     _, winner = search(world := Profiled(launches_s=0, triton_fits=False), 72)
     assert (world.tried(), bool(winner.kernels.liger)) == (["cudnn", "liger"], True)
@@ -332,7 +338,8 @@ def test_setups_that_run_alike_are_one_cell(search, kind_world):
     _, winner = search(kind_world, 72, *start, step=2000, longest=380)
     packed = [setup for setup in kind_world.timed if setup.packed]
     assert {(setup.budget_tokens, setup.checkpointing.name, setup.attention.name) for setup in packed} == {
-        (8192, "none", "flash")
+        (8192, "none", "flash"),
+        (8192, "none", "triton"),
     }
     assert winner.kernels.liger
 

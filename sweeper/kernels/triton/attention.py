@@ -6,6 +6,7 @@ a key head. So keys are read once for those heads, and their gradients need no s
 """
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -13,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sweeper.kernels.triton.tiles import dot
-from sweeper.kernels.varlen import Bounds
+from sweeper.kernels.varlen import Bounds, Call
 
 FORWARD_TILE = {"ROWS": 64, "KEYS": 32, "num_warps": 4, "num_stages": 3}
 TO_QUERY_TILE = {"ROWS": 64, "KEYS": 32, "num_warps": 4, "num_stages": 2}
@@ -21,12 +22,27 @@ TO_KEY_TILE = {"ROWS": 64, "KEYS": 64, "num_warps": 4, "num_stages": 2}
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-def forward(bounds: Bounds, scale: float, query: Tensor, key: Tensor, value: Tensor, output: Tensor) -> list[Tensor]:
-    """Fill `output`. Returns what `backward` needs: each row's log-sum-exp, in base 2."""
+class Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *qkv: Tensor) -> Tensor:
+        ctx.call, output = call, torch.empty_like(qkv[0])
+        ctx.save_for_backward(*qkv, output, *forward(call.bounds, call.scale, *qkv, output))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        *qkv, output, log_sums = ctx.saved_tensors
+        gradients = [torch.empty_like(tensor) for tensor in qkv]
+        backward(ctx.call.bounds, ctx.call.scale, [upstream.contiguous(), *qkv, output], gradients, log_sums)
+        return None, *gradients
+
+
+def forward(bounds: Bounds, scale: float, *tensors: Tensor) -> list[Tensor]:
+    """Takes query, key and value, and an output to fill. Returns each row's log-sum-exp in base 2, for `backward`."""
+    query, key, *_ = tensors
     log_sums = query.new_empty(key.shape[1], _rows(query, key), dtype=torch.float32)
     grid = triton.cdiv(_rows(query, key), FORWARD_TILE["ROWS"]) * key.shape[1]
-    tensors = query, key, value, output, log_sums, bounds.by_token[0]
-    _forward[grid,](*tensors, scale, **_sizes(query, key), **FORWARD_TILE)
+    _forward[grid,](*tensors, log_sums, bounds.by_token[0], scale, **_sizes(query, key), **FORWARD_TILE)
     return [log_sums]
 
 
