@@ -4,8 +4,8 @@ A row is filled up to its bucket with one more sequence, whose outputs are dropp
 """
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import update_wrapper
 from typing import Any
@@ -21,7 +21,7 @@ from sweeper.kernels.checks import KernelChecks
 from sweeper.kernels.graph import Graph
 from sweeper.kernels.varlen import BOUNDS, DeviceBounds, placeholder_mask, to_device
 from sweeper.models.attention import VARLEN
-from sweeper.models.replay_check import require_replayable
+from sweeper.models.replay_check import on_new_leaves, require_replayable
 from sweeper.models.state import State
 from sweeper.models.traversal import foreign_hooks
 
@@ -209,7 +209,7 @@ class Replayer:
         self.longest = max(self.longest, _power_of_two(max(row.lengths)))
         longest = min(size, max(self.longest, size // BUCKETS_PER_DOUBLING))  # the filler is a sequence too
         function = Pass(self.forward, list(row.per_token), row.constants, self.sequences, longest)
-        with self.batch_of(size), _on_new_leaves(self.backbone) as weights:
+        with self.batch_of(size), on_new_leaves(self.backbone) as weights:
             graph = Graph(function, row.tensors(size, self.sequences), weights, pool.handle, self._scratch(weights))
         pool.graphs[state, row.kind, size] = function, graph
         return function, graph
@@ -236,10 +236,8 @@ class Replayer:
         short = row.cut(SMALLEST_BUCKET)
         function = Pass(self.forward, list(row.per_token), row.constants, 4, SMALLEST_BUCKET)
         try:
-            with self.batch_of(bucket(row.tokens)), _on_new_leaves(self.backbone) as weights:
-                require_replayable(
-                    self.backbone, function, short.tensors(SMALLEST_BUCKET, 4), weights, self._scratch(weights)
-                )
+            with self.batch_of(bucket(row.tokens)):
+                require_replayable(self.backbone, function, short.tensors(SMALLEST_BUCKET, 4), self._scratch)
         except Unsupported as error:
             return str(error)
         return None
@@ -254,18 +252,3 @@ class Replayer:
         if size > len(self.scratch):
             self.scratch = weights[0].new_empty(size, dtype=torch.float32)
         return self.scratch
-
-
-@contextmanager
-def _on_new_leaves(model: nn.Module) -> Iterator[list[Tensor]]:
-    """Give the trainable weights substitutes on the same storage, which no hook of DDP's or of a user's is tied to."""
-    leaves = {weight: nn.Parameter(weight.detach()) for weight in model.parameters() if weight.requires_grad}
-    tables: list[dict[str, Any]] = [module._parameters for module in model.modules()]
-    places = [(table, name, weight) for table in tables for name, weight in table.items() if weight in leaves]
-    try:
-        for table, name, weight in places:
-            table[name] = leaves[weight]
-        yield list(leaves.values())
-    finally:
-        for table, name, weight in places:
-            table[name] = weight

@@ -3,8 +3,9 @@
 import pickle
 import random
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,21 +21,17 @@ TOLERANCE = 0.05
 
 
 def require_replayable(
-    model: nn.Module, function: Function, inputs: Sequence[Tensor], weights: Sequence[Tensor], scratch: Tensor
+    model: nn.Module, function: Function, inputs: Sequence[Tensor], scratch_for: Callable[[list[Tensor]], Tensor]
 ) -> None:
     """Compare an eager pass with a replay, under the same seed. Leaves the generators and the buffers as they were."""
     buffers = {buffer: buffer.clone() for buffer in model.buffers()}
     try:
-        _outcome(function, inputs, weights)  # compiles kernels, and lets the model set up whatever it does lazily
-        state, generators = State(model), _host_generators()
-        with _refusing_to_synchronise():
-            expected = _outcome(function, inputs, weights)
-        if _host_generators() != generators:
-            raise Unsupported("the model draws random numbers on the host, which a graph would draw only once")
-        if not state.holds():
-            raise Unsupported("the model changes its own attributes as it runs, which a graph would do only once")
-        graph = Graph(function, inputs, weights, torch.cuda.graph_pool_handle(), scratch)
-        found = _outcome(lambda tensors: graph(tensors, weights), inputs, weights)
+        with on_new_leaves(model) as weights:
+            expected = _eager_outcome(model, function, inputs, weights)
+        # Whatever still holds an eager pass, as a debugger does, ties its leaves to a stream that no capture may use.
+        with on_new_leaves(model) as weights:
+            graph = Graph(function, inputs, weights, torch.cuda.graph_pool_handle(), scratch_for(weights))
+            found = _outcome(lambda tensors: graph(tensors, weights), inputs, weights)
     finally:
         for buffer, values in buffers.items():
             buffer.data.copy_(values)
@@ -42,6 +39,35 @@ def require_replayable(
         error = float((own - true).norm() / true.norm().clamp_min(1e-20))
         if true.isfinite().all() and not error <= TOLERANCE:  # fp16 may overflow in both
             raise Unsupported(f"a replayed graph's {what} is off by {error:.2g}")
+
+
+@contextmanager
+def on_new_leaves(model: nn.Module) -> Iterator[list[Tensor]]:
+    """Give the trainable weights substitutes on the same storage, which no hook of DDP's or of a user's is tied to."""
+    leaves = {weight: nn.Parameter(weight.detach()) for weight in model.parameters() if weight.requires_grad}
+    tables: list[dict[str, Any]] = [module._parameters for module in model.modules()]
+    places = [(table, name, weight) for table in tables for name, weight in table.items() if weight in leaves]
+    try:
+        for table, name, weight in places:
+            table[name] = leaves[weight]
+        yield list(leaves.values())
+    finally:
+        for table, name, weight in places:
+            table[name] = weight
+
+
+def _eager_outcome(
+    model: nn.Module, function: Function, inputs: Sequence[Tensor], weights: Sequence[Tensor]
+) -> list[Tensor]:
+    _outcome(function, inputs, weights)  # compiles kernels, and lets the model set up whatever it does lazily
+    state, generators = State(model), _host_generators()
+    with _refusing_to_synchronise():
+        outcome = _outcome(function, inputs, weights)
+    if _host_generators() != generators:
+        raise Unsupported("the model draws random numbers on the host, which a graph would draw only once")
+    if not state.holds():
+        raise Unsupported("the model changes its own attributes as it runs, which a graph would do only once")
+    return outcome
 
 
 def _outcome(function: Function, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:

@@ -63,6 +63,19 @@ def test_replays_of_other_batches_accumulate_the_eager_gradient(checkpointing):
     assert graphed.applied.pooled_bytes > 0
 
 
+def test_a_capture_works_while_something_holds_the_eager_passes(monkeypatch):
+    held, own_call = [], graphs.Pass.__call__
+
+    def holding(function, tensors):
+        outputs = own_call(function, tensors)
+        held.extend(() if torch.cuda.is_current_stream_capturing() else outputs)
+        return outputs
+
+    monkeypatch.setattr(graphs.Pass, "__call__", holding)
+    assert error(Subject().gradient((300, 77)), Subject(EAGER).gradient((300, 77))) < BF16
+    assert any(output.grad_fn for output in held)
+
+
 def test_each_replay_draws_new_masks_and_recomputation_draws_the_same():
     graphed, eager = Subject(dropout=0.3, checkpointing={"mode": "full"}), Subject(EAGER, dropout=0.3)
     found = []
