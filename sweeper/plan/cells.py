@@ -1,5 +1,6 @@
 """A workload's first cells: those asked for, and the reference, yardstick and baseline around them."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,12 +8,16 @@ from dataclasses import replace
 from sweeper.config import DeviceKind, Settings, Timing
 from sweeper.judge.results import StudyResults
 from sweeper.options.budget import Budget
+from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.options.kernels import Kernels
 from sweeper.options.parallel import Parallel
 from sweeper.options.precision import Dtype, Precision
 from sweeper.options.setup import SETUP_GROUPS, Setup
 from sweeper.plan import layouts, script
 from sweeper.records import REPEAT, Cell, Choice, Prepared, Request, Role, Study, files
+
+# Of a GPU's memory: the most that a reference's weights may take if it is to keep any activations, and those then.
+ROOMY_SHARE, KEPT_SHARE = 0.3, 0.05
 
 
 def plan_study(request: Request, prepared: Prepared, settings: Settings) -> Study:
@@ -105,4 +110,14 @@ def _plain(role: Role, dtype: Dtype, layout: Parallel, request: Request, prepare
     names = dict.fromkeys(SETUP_GROUPS, "none") | usual | {"precision": dtype.value}
     choice = Choice(setup, [f"{group}={name}" for group, name in names.items()])
     choice = choice.with_option("parallel", layout)
+    choice = choice.with_option("checkpointing", _checkpointing(choice.setup, prepared))
     return make_cell(role, choice.resolved(prepared), prepared, timing=None)
+
+
+def _checkpointing(plain: Setup, prepared: Prepared) -> Checkpointing:
+    """On a GPU with room, short examples are not recomputed. Alone in a micro-batch, they wait for Python."""
+    context, gb_per_token = prepared.context(plain), prepared.model.fp32_activations_gb(0, kept=1)
+    memory_gb = context.machine.memory_gb if context.on_gpu and not plain.parallel.active else None
+    if not (memory_gb and gb_per_token) or plain.parallel.state_gb(context) > ROOMY_SHARE * memory_gb:
+        return Checkpointing()
+    return Checkpointing(CheckpointMode.above, math.ceil(KEPT_SHARE * memory_gb / gb_per_token))
