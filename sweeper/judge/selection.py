@@ -1,6 +1,7 @@
 """Compare the cells' speeds, decide which to re-time, and choose the winner."""
 
 from collections.abc import Callable
+from itertools import cycle, islice
 from statistics import geometric_mean
 
 from sweeper import statistics
@@ -13,6 +14,7 @@ from sweeper.statistics import Ratio
 # A speed ratio too large to be unmeasured noise. Work outside a container or virtual machine can halve a CPU's speed.
 CLEAR_LEAD = {DeviceKind.cpu: 2.0, DeviceKind.cuda: 1.1}
 MAX_RETIMED_LEADERS = 4
+FEWEST_TO_GIVE_UP = 3  # re-timing jobs; fewer would too often give up on a true gain of 10%
 STEADY_WAITING = 0.1  # of a step: a GPU that waits for the host for less has kernels queued nearly all the time
 PEAK_TFLOPS = {  # the vendors' rates for dense 16-bit matmuls with fp32 accumulation
     **dict.fromkeys(("NVIDIA H100 80GB HBM3", "NVIDIA H200"), 989),
@@ -66,7 +68,16 @@ class SpeedComparison:
         if not (winner and winner.retimed) or any(row.provisional for row in close):  # twins come first
             return []
         ahead = [row for row in close if _rate(row) > (1 + settings.select.min_gain) * _rate(winner)]
+        ahead = [row for row in ahead if self._may_yet_win(row, winner, settings)]
         return [*ahead, winner] if ahead and self._retiming_count(winner) < settings.timing.heats else []
+
+    def _may_yet_win(self, row: CellReport, winner: CellReport, settings: Settings) -> bool:
+        """Whether its lead would be confirmed if all the jobs that are allowed went like those so far."""
+        jobs = self.results.retimings([row.id, winner.id])
+        if len(jobs) < FEWEST_TO_GIVE_UP:
+            return True
+        projected = statistics.paired(list(islice(cycle(jobs), settings.timing.heats)), row.id, winner.id, self.device)
+        return projected.low > (1 + settings.select.min_gain if winner is self.baseline else 1)
 
     def _is_steady(self, row: CellReport) -> bool:
         """Whether its profile shows that the GPU set its pace. What drifts from cell to cell is the host's speed."""

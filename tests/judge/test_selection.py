@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from lab import GLOBAL, Lab, row
 
 from sweeper import statistics
-from sweeper.config import Timing
 from sweeper.judge import selection
 from sweeper.judge.results import StudyResults
 from sweeper.judge.selection import mfu
@@ -114,9 +113,16 @@ def close_race(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("gains", "wins"),
-    [([1.02], False), ([2], True), ([1.09, 0.95], False), ([1.15] * 3, True), ([1.04] * Timing.heats, False)],
+    [
+        ([1.02], False),
+        ([2], True),
+        ([1.09, 0.95], False),
+        ([1.15] * 3, True),
+        ([1.04] * 3, False),
+        ([1.12, 1.0, 1.0], False),
+    ],
 )
-def test_retiming_goes_on_only_while_a_lead_is_passed_over_as_noise(close_race, gains, wins):
+def test_retiming_goes_on_only_while_more_of_it_could_confirm_a_lead(close_race, gains, wins):
     lab, candidate = close_race
     evidence, settings = gather(lab.folder, deepcopy(lab.manifest.studies[0])), lab.manifest.settings
     for index, gain in enumerate(gains):
