@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from sweeper.errors import Unsupported
 from sweeper.kernels import cross_entropy, cudnn, lora, varlen
 from sweeper.kernels.checks import relative_error
 
@@ -181,3 +182,10 @@ def test_attention_within_short_sequences(heads, key_heads, size, way, monkeypat
     kernels = {"alone": partial(varlen.triton, call), "beside cuDNN": partial(cudnn._LongByCudnn.apply, call)}
     kernels["in a graph"] = partial(varlen.triton, replace(call, bounds=with_empty_ones))
     assert_matches(kernels[way], partial(varlen.plain, call), inputs)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(9, 12), (12, 12)])
+def test_attention_refuses_tokens_outside_its_bounds(queries, keys):
+    call = varlen.Call(varlen.Bounds([5, 4], DEVICE), 0.11, None, None, 0.0)
+    with pytest.raises(Unsupported, match="other tokens"):
+        varlen.triton(call, *(randn(torch.float32, count, 2, 64) for count in (queries, keys, keys)))

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sweeper.errors import Unsupported
 from sweeper.kernels.triton.tiles import dot
 from sweeper.kernels.varlen import Bounds, Call
 
@@ -39,10 +40,12 @@ class Fused(torch.autograd.Function):
 
 def forward(bounds: Bounds, scale: float, *tensors: Tensor) -> list[Tensor]:
     """Takes query, key and value, and an output to fill. Returns each row's log-sum-exp in base 2, for `backward`."""
-    query, key, *_ = tensors
+    query, key, firsts = *tensors[:2], bounds.by_token[0]
+    if not len(query) == len(key) == len(firsts):  # the kernels would read and write past the shorter
+        raise Unsupported("the model attends over other tokens than its batch's; try attention=eager")
     log_sums = query.new_empty(key.shape[1], _rows(query, key), dtype=torch.float32)
     grid = triton.cdiv(_rows(query, key), FORWARD_TILE["ROWS"]) * key.shape[1]
-    _forward[grid,](*tensors, log_sums, bounds.by_token[0], scale, **_sizes(query, key), **FORWARD_TILE)
+    _forward[grid,](*tensors, log_sums, firsts, scale, **_sizes(query, key), **FORWARD_TILE)
     return [log_sums]
 
 
