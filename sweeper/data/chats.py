@@ -8,7 +8,7 @@ rendering the chat again with a marker in their place.
 import json
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -25,6 +25,7 @@ PLAIN_TEMPLATE = (
     "{{ 'assistant:\n' if add_generation_prompt }}"
 )
 USUAL_FIELDS = {"role", "content", "name", "weight", "tool_calls", "tool_call_id", PARTS, *REASONING}
+TOOL_KEYS = ["name", "description", "parameters", "return", "strict"]  # in the order in which transformers writes them
 MAX_NAMED_FIELDS = 20
 MARKUP = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+\]|\n")  # templates split a turn at tags such as </think>, and trim it
 
@@ -66,6 +67,8 @@ class ChatLayout:
         self._unread |= {key for key in fields if not re.search(rf"[.'\"]{re.escape(key)}\b", source)}
         rendered = _with_answers(*self._first_accepted(row, template), template)
         self._notes.update(f"The chat template leaves out {what} in {{rows}}." for what in _left_out(row, rendered))
+        odd = dict.fromkeys(_printed_oddities(row, rendered.text))
+        self._notes.update(f"The chat template prints tools as typed, with {what} in {{rows}}." for what in odd)
         return rendered
 
     def _source_for(self, row: Chat) -> str:
@@ -129,16 +132,30 @@ def _left_out(row: Chat, rendered: Rendered) -> list[str]:
     """Name each kind of text that the row has and the template did not print, or did not put under the loss."""
     labelled = "".join(rendered.text[start:end] for start, end in rendered.answers)
     answers = list(filter(is_answer, row.messages[row.prompt_turns :]))
-    functions = [each for tool in row.tools if isinstance(each := wrapped(tool)["function"], dict)]
     expected = {
         "a part of the answer, such as its reasoning,": (labelled, [each["content"] for each in answers]),
         "the reasoning": (labelled, [each.get(key) for each in answers for key in REASONING]),
         "tool calls": (labelled, [call["name"] for call in calls_in(answers)]),
-        "the definitions of tools": (rendered.text, [str(each.get("description", "")) for each in functions]),
+        "the definitions of tools": (rendered.text, [str(each.get("description", "")) for each in _functions(row)]),
     }
     for role in dict.fromkeys(each["role"] for each in row.messages if each["role"] != "assistant"):
         expected[f"{role} turns"] = rendered.text, [each["content"] for each in row.messages if each["role"] == role]
     return [what for what, (text, contents) in expected.items() if not all(_shows(text, each) for each in contents)]
+
+
+def _printed_oddities(row: Chat, text: str) -> Iterator[str]:
+    """What makes a tool's tokens other than a server would give it, if the template prints its JSON as it is."""
+    for function in _functions(row):
+        if "".join(json.dumps(function, ensure_ascii=False).split()) in "".join(text.split()):
+            usual = [key for key in function if key in TOOL_KEYS]
+            if len(usual) < len(function):
+                yield "unusual keys"
+            if usual != sorted(usual, key=TOOL_KEYS.index):
+                yield f"keys in the unusual order {', '.join(usual)}"
+
+
+def _functions(row: Chat) -> list[dict[str, Any]]:
+    return [each for tool in row.tools if isinstance(each := wrapped(tool)["function"], dict)]
 
 
 def _shows(text: str, content: str | None) -> bool:

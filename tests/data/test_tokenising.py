@@ -67,3 +67,19 @@ def test_lengths_give_examples_of_those_lengths(save):
     workload = Workload(data=Data(None, lengths=save("lengths.csv", "Tokens; labelled_last\n\n10;4\n")))
     (example,) = dataset.encode(dataset.read(workload.data, 0), workload, None, 260, None).shuffled
     assert (len(example), example.labels) == (10, 4)
+
+
+@pytest.mark.parametrize(
+    ("keys", "printed", "named"),
+    [
+        ("name description", "tools | tojson", None),
+        ("description name", "tools | tojson(indent=2)", "order description, name"),
+        ("name description remarks", "tools | tojson", "unusual keys"),
+        ("remarks description name", "tools[0].function.name ~ tools[0].function.description", None),
+    ],
+)
+def test_keys_of_a_tool_that_change_its_tokens_are_noted(jsonl, load, keys, printed, named):
+    template = "{{ " + printed + " }}{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
+    tool = {"type": "function", "function": {key: f"its {key}" for key in keys.split()}}
+    notes = load(jsonl({"messages": [USER, ANSWER], "tools": [tool]}), template=template).notes
+    assert [named in note for note in notes] == [True] * bool(named)
