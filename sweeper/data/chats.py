@@ -144,14 +144,13 @@ def _left_out(row: Chat, rendered: Rendered) -> list[str]:
 
 
 def _printed_oddities(row: Chat, text: str) -> Iterator[str]:
-    """What makes a tool's tokens other than a server would give it, if the template prints its JSON as it is."""
+    """Name what is unusual in the tools whose JSON the template printed as typed, since it changes their tokens."""
     for function in _functions(row):
-        if "".join(json.dumps(function, ensure_ascii=False).split()) in "".join(text.split()):
-            usual = [key for key in function if key in TOOL_KEYS]
-            if len(usual) < len(function):
-                yield "unusual keys"
-            if usual != sorted(usual, key=TOOL_KEYS.index):
-                yield f"keys in the unusual order {', '.join(usual)}"
+        usual = [key for key in function if key in TOOL_KEYS]
+        odd = ["unusual keys"] * (len(usual) < len(function))
+        odd += [f"keys in the unusual order {', '.join(usual)}"] * (usual != sorted(usual, key=TOOL_KEYS.index))
+        if odd and "".join(json.dumps(function, ensure_ascii=False).split()) in "".join(text.split()):
+            yield from odd
 
 
 def _functions(row: Chat) -> list[dict[str, Any]]:

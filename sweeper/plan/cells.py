@@ -16,8 +16,8 @@ from sweeper.options.setup import SETUP_GROUPS, Setup
 from sweeper.plan import layouts, script
 from sweeper.records import REPEAT, Cell, Choice, Prepared, Request, Role, Study, files
 
-# Of a GPU's memory: the most that a reference's weights may take if it is to keep any activations, and those then.
-ROOMY_SHARE, KEPT_SHARE = 0.3, 0.05
+WEIGHTS_SHARE = 0.3  # of a GPU's memory; a reference whose weights take more checkpoints every example
+ACTIVATIONS_SHARE = 0.05  # of it, for an example that the reference does not checkpoint
 
 
 def plan_study(request: Request, prepared: Prepared, settings: Settings) -> Study:
@@ -118,6 +118,6 @@ def _checkpointing(plain: Setup, prepared: Prepared) -> Checkpointing:
     """On a GPU with room, short examples are not recomputed. Alone in a micro-batch, they wait for Python."""
     context, gb_per_token = prepared.context(plain), prepared.model.fp32_activations_gb(0, kept=1)
     memory_gb = context.machine.memory_gb if context.on_gpu and not plain.parallel.active else None
-    if not (memory_gb and gb_per_token) or plain.parallel.state_gb(context) > ROOMY_SHARE * memory_gb:
+    if not (memory_gb and gb_per_token) or plain.parallel.state_gb(context) > WEIGHTS_SHARE * memory_gb:
         return Checkpointing()
-    return Checkpointing(CheckpointMode.above, math.ceil(KEPT_SHARE * memory_gb / gb_per_token))
+    return Checkpointing(CheckpointMode.above, math.ceil(ACTIVATIONS_SHARE * memory_gb / gb_per_token))

@@ -86,7 +86,7 @@ class _Search:
     def _pack_and_fuse(self) -> bool:
         """If these are the first two moves, make both at once: packing alone would be the search's slowest cell.
 
-        Without a clear gain, one of them may be hurting. They then come one by one, and this cell serves the second.
+        Returns whether they gained clearly. If not, one may hurt, so they come singly; the second reuses this cell.
         """
         start, before = self.choice, self.leader
         first_two = [forms[0] for forms in self.space.moves[:2] if isinstance(forms, list)]

@@ -137,6 +137,19 @@ def test_retiming_goes_on_only_while_more_of_it_could_confirm_a_lead(close_race,
     assert workload.cell(candidate).speedup == pytest.approx(geometric_mean(gains))
 
 
+def test_retiming_stops_at_its_most_jobs_although_the_lead_is_still_open(close_race):
+    lab, candidate = close_race
+    evidence, settings = gather(lab.folder, deepcopy(lab.manifest.studies[0])), deepcopy(lab.manifest.settings)
+    settings.timing.heats = 2
+    for _ in range(2):
+        (job,) = next_stage(evidence, settings)
+        evidence.study.cells.append(job)
+        rounds = {key: [0.9 if key == candidate else 1] * 4 for key in job.contenders}
+        evidence.by_cell[job.id] = Result("ok", rounds=rounds)
+    assert not next_stage(evidence, settings)
+    assert judge(evidence, settings).winner != candidate
+
+
 def test_a_wide_lead_is_timed_again_only_if_a_timing_was_unsteady_or_met_cpu_contention(lab):
     workload = lab.sweep("budget=100")
     lab.retime(row(workload).id, 1)

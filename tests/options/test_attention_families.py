@@ -11,7 +11,6 @@ from sweeper.config import DeviceKind, Machine, ModelFacts, Workload
 from sweeper.errors import Unsupported
 from sweeper.kernels import cudnn, varlen
 from sweeper.models import attention
-from sweeper.models.attention import KERNELS
 from sweeper.models.structure import fits_flash
 from sweeper.options.attention import Attention, Backend
 from sweeper.options.base import Context
@@ -131,4 +130,4 @@ def test_no_private_operator_is_called_before_torch_agrees(monkeypatch, kernel, 
     heads = torch.zeros(varlen.CUDNN_SHORTEST, 2, 8, dtype=torch.bfloat16)
     call = varlen.Call(varlen.Bounds([len(heads)], heads.device), 1.0, None, cap, 0.0)
     with pytest.raises(Unsupported, match=words.format(kernel)):
-        KERNELS[kernel](call, heads, heads, heads)
+        attention.KERNELS[kernel](call, heads, heads, heads)

@@ -130,7 +130,7 @@ def search(tmp_path_factory):
     lab = Lab(tmp_path_factory.mktemp("search"))
     plan = cache(partial(lab.plan, "+experiment=auto", "timing.rematch_seconds=60"))
 
-    def run(world, limit_gb, *overrides, minutes=None, faulty=never, refused=never, step=32768, longest=9654):
+    def run(world, limit_gb, *overrides, minutes=None, faulty=never, refused=never, step=32768, longest=9654, most=40):
         planned = plan(*overrides)
         model = replace(planned.prepared.model, hidden=2560, layers=36)
         workload = replace(planned.prepared.workload, step_tokens=step)
@@ -144,7 +144,7 @@ def search(tmp_path_factory):
             for cell in cells:
                 world.run(cell, evidence, faulty, refused)
             evidence = replace(evidence)
-            assert len(evidence.study.cells) < 50, [cell.id for cell in evidence.study.cells]
+            assert len(evidence.study.cells) < most, [cell.id for cell in evidence.study.cells]
         report = judge(evidence, settings)
         return report, next(cell.choice.setup for cell in evidence.study.cells if cell.id == report.winner)
 
@@ -214,8 +214,7 @@ def test_the_path_from_baseline_to_winner_multiplies_up_to_the_speedup(search):
     total = 1
     for step in report.way:
         total *= step.gain
-    assert report.way[0].change == "baseline"
-    assert "batching=packed" in report.way[1].change
+    assert [step.change for step in report.way[:2]] == ["baseline", "attention=flash batching=packed"]
     assert total == pytest.approx(report.speedup)
 
 
@@ -235,7 +234,7 @@ def test_a_leader_that_fails_its_twin_does_not_win(search):
 def test_an_early_move_that_fails_its_twin_costs_one_wasted_climb_and_no_more(search, faulty, lesser_forms):
     world = World(0)
     world.fused = 0.9  # a gain within the noise would let chance end the lesser forms early
-    _, winner = search(world, 72, faulty=faulty)
+    _, winner = search(world, 72, faulty=faulty, most=34 + 2 * lesser_forms)
     assert not faulty(winner)
     assert winner.checkpointing.mode is CheckpointMode.partial
     assert world.roles.count("candidate") <= 2 * 7 + lesser_forms

@@ -1,4 +1,4 @@
-"""Our own Triton kernels. They take any float dtype and compute in fp32, so a twin checks the kernels themselves.
+"""Our own Triton kernels. All but attention also run in fp32, so a twin checks the kernels themselves.
 
 Tile sizes are fixed, from measurements on an H100: no cell waits for autotuning.
 """

@@ -76,6 +76,20 @@ def _places(rows, head, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.const
 
 
 @triton.jit
+def _query_tile(tokens, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr):
+    """This program's key head, its top row, all its rows, each row's token, and where those rows lie."""
+    head, top = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * ROWS
+    rows = tl.minimum(top + tl.arange(0, ROWS), tokens * GROUP - 1)  # the last tile repeats its last row
+    return head, top, rows, rows // GROUP, _places(rows, head, HEADS, GROUP, SIZE)
+
+
+@triton.jit
+def _seen(keys, first, own):
+    """The causal mask: a row sees the keys from its sequence's first token to its own."""
+    return (keys[None, :] >= first[:, None]) & (keys[None, :] <= own[:, None])
+
+
+@triton.jit
 def _keys_and_values(key, value, keys, head, end, HEADS: tl.constexpr, SIZE: tl.constexpr):
     places, inside = _places(keys, head, HEADS, 1, SIZE), (keys < end)[:, None]
     return tl.load(key + places, inside, 0.0), tl.load(value + places, inside, 0.0)
@@ -86,16 +100,14 @@ def _forward(
     query, key, value, output, log_sums, firsts, scale, tokens,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    head, top = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * ROWS
-    rows = tl.minimum(top + tl.arange(0, ROWS), tokens * GROUP - 1)  # the last tile repeats its last row
-    own, places = rows // GROUP, _places(rows, head, HEADS, GROUP, SIZE)
+    head, top, rows, own, places = _query_tile(tokens, HEADS, GROUP, SIZE, ROWS)
     first, end, queries = tl.load(firsts + own), tl.max(own) + 1, tl.load(query + places)
     largest, total = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
     mixed = tl.zeros((ROWS, SIZE), tl.float32)
     for start in range(tl.load(firsts + top // GROUP), end, KEYS):
         columns = start + tl.arange(0, KEYS)
         keys, values = _keys_and_values(key, value, columns, head, end, HEADS, SIZE)
-        seen = (columns[None, :] >= first[:, None]) & (columns[None, :] <= own[:, None])
+        seen = _seen(columns, first, own)
         scores = tl.where(seen, dot(queries, keys.T, None) * (scale * LOG2_E), -float("inf"))
         before, largest = largest, tl.maximum(largest, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - largest[:, None]), tl.exp2(before - largest)
@@ -111,9 +123,7 @@ def _to_query(
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Also fills `means`: for each row, the weights' gradients averaged by the weights, which softmax subtracts."""
-    head, top = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * ROWS
-    rows = tl.minimum(top + tl.arange(0, ROWS), tokens * GROUP - 1)
-    own, places = rows // GROUP, _places(rows, head, HEADS, GROUP, SIZE)
+    head, top, rows, own, places = _query_tile(tokens, HEADS, GROUP, SIZE, ROWS)
     first, end, queries = tl.load(firsts + own), tl.max(own) + 1, tl.load(query + places)
     upstreams, log_sum = tl.load(upstream + places), tl.load(log_sums + head * tokens * GROUP + rows)
     mean = tl.sum(upstreams.to(tl.float32) * tl.load(output + places).to(tl.float32), 1)
@@ -122,7 +132,7 @@ def _to_query(
     for start in range(tl.load(firsts + top // GROUP), end, KEYS):
         columns = start + tl.arange(0, KEYS)
         keys, values = _keys_and_values(key, value, columns, head, end, HEADS, SIZE)
-        seen = (columns[None, :] >= first[:, None]) & (columns[None, :] <= own[:, None])
+        seen = _seen(columns, first, own)
         weights = tl.where(seen, tl.exp2(dot(queries, keys.T, None) * (scale * LOG2_E) - log_sum[:, None]), 0.0)
         to_scores = weights * (dot(upstreams, values.T, None) - mean[:, None])
         to_queries = dot(to_scores.to(keys.dtype), keys, to_queries)
