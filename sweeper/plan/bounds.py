@@ -4,10 +4,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sweeper.options.base import Bound
+from sweeper.options.setup import Setup
+from sweeper.records import Speed
 
 # The share of a step below which relieving a bound should gain under 3%. These are estimates: graphs lose a few percent
 # to filling their rows up, and kernels that take so little time have probably been fused already.
 LEAST_SHARE = {Bound.launches: 0.08, Bound.memory: 0.15, Bound.matmuls: 0.0}
+
+
+def within_reach(speed: Speed | None, setup: Setup) -> dict[Bound, float]:
+    """The shares of a cell's step that a move could shorten. Under graphs, the host's work is outside the layers."""
+    shares = speed.shares if speed else {}
+    return shares | {Bound.launches: 0} if shares and setup.graphs.active else shares
+
+
+def waits_for_host(shares: Mapping[Bound, float]) -> bool:
+    return shares.get(Bound.launches, 0) > 0.5
 
 
 def next_move(moves: Sequence[Any], shares: Mapping[Bound, float]) -> int:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from sweeper.config import Settings
 from sweeper.errors import Unsupported
 from sweeper.judge.results import StudyResults
+from sweeper.options.base import Bound
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.options.setup import Setup
 from sweeper.plan import bounds, fitting, layouts
@@ -62,8 +63,7 @@ class _Search:
         self._pack_and_fuse()
         moves = list(self.space.moves)
         while moves:
-            speed = self.results.result(self.leader).speed
-            shares = speed.shares if speed else {}
+            shares = self._shares(self.leader)
             if (move := moves.pop(bounds.next_move(moves, shares))) == "memory":
                 self._make_room(given_up)
                 self._spend_memory()
@@ -87,13 +87,15 @@ class _Search:
         """If these are the first two moves, make both at once: packing alone would be the search's slowest cell.
 
         Returns whether they gained clearly. If not, one may hurt, so they come singly; the second reuses this cell.
+        Both cut launches, so any gain is clear in a step that mostly waits for the host.
         """
         start, before = self.choice, self.leader
         first_two = [forms[0] for forms in self.space.moves[:2] if isinstance(forms, list)]
         if [move.groups for move in first_two] != [["batching"], ["fusion"]] or self._too_large(before):
             return False
         self._try([start.moved(first_two[0]).moved(first_two[1])])
-        if self._speed(self.leader) <= CLEAR_GAIN * self._speed(before):
+        clear_gain = 1 if bounds.waits_for_host(self._shares(self.leader)) else CLEAR_GAIN
+        if self._speed(self.leader) <= clear_gain * self._speed(before):
             self.choice, self.leader = start, before
         return self.leader is not before
 
@@ -221,6 +223,9 @@ class _Search:
         """Its speed, or zero if it could not win. As first timed, or each re-timing could set off another search."""
         speed, equivalent = self.results.result(cell).speed, self.rows[cell.id].verdict == "equivalent"
         return speed.tokens_per_s if speed and equivalent and not self._too_large(cell) else 0
+
+    def _shares(self, cell: Cell) -> dict[Bound, float]:
+        return bounds.within_reach(self.results.result(cell).speed, cell.choice.setup)
 
     def _too_large(self, cell: Cell) -> bool:
         return self.rows[cell.id].exceeds(self.limit_gb)

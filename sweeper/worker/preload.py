@@ -1,4 +1,4 @@
-"""What the local fork server imports for its workers."""
+"""What every cell of the built-in workload imports, and so the local fork server imports for its workers."""
 
 import os
 import time
@@ -16,19 +16,23 @@ MODULES = (
 
 
 def load() -> None:
-    """Import what every cell of the built-in workload needs. Exits if a fork of this process could not use CUDA."""
+    """Get the fork server ready. Exits if a fork of this process could not use CUDA."""
     began = time.monotonic()
     process.share_caches()
     Kernels(fla=False).before_import()
     # torch's usual way to look for a GPU starts CUDA's driver, which does not survive a fork.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    with process.quick_imports():
-        for name in MODULES:
-            import_module(name)
+    import_common()
     process.preloading_s = time.monotonic() - began
     os.register_at_fork(after_in_child=import_module("numpy.random").seed)  # as in a fresh process
     if import_module("torch").cuda.is_available() and not _fork_can_start_cuda():
         raise SystemExit("An import has started CUDA.")
+
+
+def import_common() -> None:
+    with process.quick_imports():
+        for name in MODULES:
+            import_module(name)
 
 
 def _fork_can_start_cuda() -> bool:

@@ -99,6 +99,7 @@ class Profiled(World):
     def __init__(self, launches_s, triton_fits=True):
         super().__init__(0)
         self.launches_s, self.triton_fits, self.gb_per_token = launches_s, triton_fits, 1e-3
+        self.outside_layers_s = 0  # the host's work that graphs leave
 
     def parts(self, setup):
         fused = setup.fusion.triton and self.triton_fits
@@ -106,7 +107,7 @@ class Profiled(World):
         matmuls = (0.9 if setup.attention.backend is Backend.cudnn else 1) * (1 if setup.packed else 1.2)
         scale = 1.3 if setup.checkpointing.mode is CheckpointMode.full else 1
         host = 0 if setup.graphs.active else self.launches_s * (0.5 + memory) * (1 if setup.packed else 1.2)
-        times = max(0, host - memory - matmuls), memory, matmuls
+        times = max(0, self.outside_layers_s + host - memory - matmuls), memory, matmuls
         return dict(zip(Bound, (scale * seconds for seconds in times), strict=True))
 
     def of(self, setup):
@@ -277,6 +278,22 @@ def test_a_step_of_matmuls_gets_no_move_against_launches_or_memory(search):
     _, winner = search(world := Profiled(launches_s=0), 72)
     assert world.tried() == ["cudnn"]
     assert (winner.fusion.triton, winner.attention.backend) == (True, Backend.cudnn)
+
+
+@pytest.mark.parametrize(("launches_s", "packs_alone"), [(0, True), (10, False)])
+def test_a_small_gain_from_packing_and_fusion_is_enough_if_the_step_waits_for_the_host(search, launches_s, packs_alone):
+    search(world := Profiled(launches_s, triton_fits=False), 72)
+    baseline, both = world.timed[:2]
+    assert 1 < world.of(baseline)[0] / world.of(both)[0] < 1.5
+    assert any(setup.packed and not setup.fusion.active for setup in world.timed) is packs_alone
+
+
+def test_what_a_replayed_step_still_waits_for_gets_no_move(search):
+    world = Profiled(launches_s=10)
+    world.outside_layers_s = 2
+    _, winner = search(world, 72)
+    assert world.shares(winner)[Bound.launches] > 0.4
+    assert world.tried() == ["graphs"]
 
 
 def test_a_step_that_waits_for_the_host_gets_graphs_first(search):
