@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from itertools import chain
+from operator import is_, itemgetter, methodcaller
 from typing import Any
 
 from torch import nn
@@ -20,11 +21,36 @@ def modules_of(model: nn.Module) -> list[nn.Module]:
     return list(found)
 
 
-def parameters_of(model: nn.Module, recurse: bool = True) -> Iterator[nn.Parameter]:
+def parameters_of(model: nn.Module) -> Iterator[nn.Parameter]:
     """`model.parameters()`, in the same order."""
-    tables = filter(None, (module._parameters for module in (modules_of(model) if recurse else [model])))
+    tables = filter(None, (module._parameters for module in modules_of(model)))
     found = {id(weight): weight for table in tables for weight in table.values() if weight is not None}
     return iter(found.values())
+
+
+class RememberedParameters:
+    """`model.parameters`, which walks the model again only if one of its modules has other children or weights."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._walk()
+
+    def __call__(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        if not recurse:
+            return nn.Module.parameters(self.model, recurse)
+        members = self._members()
+        if len(members) != len(self.members) or not all(map(is_, members, self.members)):
+            self._walk()
+        return iter(self.weights)
+
+    def _walk(self) -> None:
+        self.attributes = list(map(vars, modules_of(self.model)))
+        self.members, self.weights = self._members(), list(parameters_of(self.model))
+
+    def _members(self) -> list[object]:
+        """Every child and weight, with no Python run per module."""
+        tables = chain.from_iterable(map(itemgetter("_modules", "_parameters"), self.attributes))
+        return list(chain.from_iterable(map(methodcaller("values"), filter(None, tables))))
 
 
 @contextmanager
@@ -32,7 +58,7 @@ def quick_parameters(model: nn.Module) -> Iterator[None]:
     """Give this model the quick form of `parameters`, unless it has one of its own."""
     stock = all(getattr(type(model), name) is getattr(nn.Module, name) for name in ("parameters", "named_parameters"))
     if added := stock and "parameters" not in vars(model):
-        vars(model)["parameters"] = partial(parameters_of, model)
+        vars(model)["parameters"] = RememberedParameters(model)
     try:
         yield
     finally:
