@@ -1,122 +1,27 @@
-"""Replaying a backbone from CUDA graphs, one for each state of the model and each bucket of packed tokens.
-
-A row is filled up to its bucket with one more sequence, whose outputs are dropped.
-"""
+"""Replaying a backbone from CUDA graphs, one for each state of the model and each bucket of packed tokens."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import update_wrapper
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_unflatten
 
 from sweeper.errors import Unsupported
 from sweeper.kernels.checks import KernelChecks
 from sweeper.kernels.graph import Graph
-from sweeper.kernels.varlen import BOUNDS, DeviceBounds, placeholder_mask, to_device
-from sweeper.models.attention import VARLEN
+from sweeper.kernels.varlen import BOUNDS
+from sweeper.models.buckets import SMALLEST_BUCKET, Pass, Row, bucket, fillers, power_of_two
 from sweeper.models.replay_check import on_new_leaves, require_replayable
 from sweeper.models.state import State
 from sweeper.models.traversal import foreign_hooks
 
 MOST_CAPTURES = 256
-SMALLEST_BUCKET, BUCKETS_PER_DOUBLING = 128, 8
 HEADROOM = 1.25  # a pool is made for rows this much larger than any so far, within the token budget
-
-
-def bucket(tokens: int) -> int:
-    """The size that a row is filled up to: by at most an eighth, or 127 tokens."""
-    step = max(SMALLEST_BUCKET, _power_of_two(tokens) // (2 * BUCKETS_PER_DOUBLING))
-    return tokens + -tokens % step
-
-
-def _power_of_two(number: int) -> int:
-    """The least that is not below this number."""
-    return 1 << (number - 1).bit_length()
-
-
-@dataclass
-class Row:
-    """The keywords of a forward pass over one packed row."""
-
-    lengths: list[int]
-    per_token: dict[str, Tensor]
-    constants: dict[str, Any]
-
-    @classmethod
-    def of(cls, keywords: dict[str, Any]) -> "Row":
-        row = cls(keywords[BOUNDS].lengths, {}, {})
-        for key in sorted(keywords.keys() - {BOUNDS, "attention_mask"}):
-            if isinstance(value := keywords[key], Tensor) and value.shape[:2] == (1, row.tokens):
-                row.per_token[key] = value
-            elif key == VARLEN or isinstance(value, bool | int | float | str | None):
-                row.constants[key] = value
-            else:
-                raise Unsupported(f"the backbone's input `{key}` is neither a constant nor one value per token")
-        return row
-
-    @property
-    def tokens(self) -> int:
-        return sum(self.lengths)
-
-    @property
-    def kind(self) -> tuple[Any, ...]:
-        """All but the row's size that decides what is computed."""
-        tensors = ((key, each.shape[2:], each.dtype, each.requires_grad) for key, each in self.per_token.items())
-        autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-        return *tensors, *self.constants.items(), autocast, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-
-    def cut(self, tokens: int) -> "Row":
-        """Its first tokens, as two sequences."""
-        kept = {
-            key: each[:, :tokens].detach().requires_grad_(each.requires_grad) for key, each in self.per_token.items()
-        }
-        tokens = min(tokens, self.tokens)
-        return replace(self, lengths=[tokens - tokens // 3, tokens // 3], per_token=kept)
-
-    def tensors(self, size: int, sequences: int) -> list[Tensor]:
-        """The offsets of this many sequences, the filler and empty ones among them, and the filled inputs."""
-        given = list(self.per_token.values())
-        offsets = np.full(sequences + 1, size, dtype=np.int32)
-        offsets[: len(self.lengths) + 1] = np.cumsum([0, *self.lengths])
-        filled = (F.pad(each, (0, 0) * (each.ndim - 2) + (0, size - self.tokens)) for each in given)
-        return [to_device(offsets, given[0].device), *filled]
-
-
-@dataclass
-class Pass:
-    """The backbone as a function of `Row.tensors`, for rows of one kind and bucket, and within these limits."""
-
-    forward: Callable[..., Any]
-    keys: list[str]
-    constants: dict[str, Any]
-    sequences: int
-    longest: int
-    structure: Any = None  # of the backbone's output
-
-    def takes(self, row: Row) -> bool:
-        return len(row.lengths) < self.sequences and max(row.lengths) <= self.longest
-
-    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        offsets, *per_token = tensors
-        size = per_token[0].shape[1]
-        keywords = self.constants | dict(zip(self.keys, per_token, strict=True))
-        keywords |= {
-            BOUNDS: DeviceBounds(offsets, self.longest, size),
-            "attention_mask": placeholder_mask(size, offsets.device),
-        }
-        # A cached cast of a weight would be computed outside the graph, once.
-        with torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False):
-            outputs, self.structure = tree_flatten(self.forward(**keywords))
-        if not all(isinstance(each, Tensor) and each.shape[:2] == (1, size) for each in outputs):
-            raise Unsupported("the backbone returns more than one value per token")
-        return outputs
 
 
 @dataclass(eq=False)
@@ -198,19 +103,18 @@ class Replayer:
         function, graph = pool.graphs.get((state, row.kind, size), (None, None))
         if not (function and graph and function.takes(row)):
             function, graph = self._capture(pool, state, row, size)
-        outputs = graph(row.tensors(size, function.sequences), self.states[state] if torch.is_grad_enabled() else [])
+        outputs = graph(function.tensors(row), self.states[state] if torch.is_grad_enabled() else [])
         self.replays += 1
         return tree_unflatten([each[:, : row.tokens] for each in outputs], function.structure)
 
     def _capture(self, pool: Pool, state: State, row: Row, size: int) -> tuple[Pass, Graph]:
         self._require_captures_left()
         self.captures += 1
-        self.sequences = max(self.sequences, _power_of_two(len(row.lengths) + 1))
-        self.longest = max(self.longest, _power_of_two(max(row.lengths)))
-        longest = min(size, max(self.longest, size // BUCKETS_PER_DOUBLING))  # the filler is a sequence too
-        function = Pass(self.forward, list(row.per_token), row.constants, self.sequences, longest)
+        self.longest = max(self.longest, power_of_two(max(row.lengths)))
+        self.sequences = max(self.sequences, power_of_two(len(row.lengths) + fillers(size, self.longest)))
+        function = Pass(self.forward, list(row.per_token), row.constants, size, self.sequences, min(size, self.longest))
         with self.batch_of(size), on_new_leaves(self.backbone) as weights:
-            graph = Graph(function, row.tensors(size, self.sequences), weights, pool.handle, self._scratch(weights))
+            graph = Graph(function, function.tensors(row), weights, pool.handle, self._scratch(weights))
         pool.graphs[state, row.kind, size] = function, graph
         return function, graph
 
@@ -233,11 +137,11 @@ class Replayer:
     def _why_not_replayable(self, row: Row) -> str | None:
         if any(map(foreign_hooks, self.backbone.children())):
             return "a module has a hook, which a replay would not call"
-        short = row.cut(SMALLEST_BUCKET)
-        function = Pass(self.forward, list(row.per_token), row.constants, 4, SMALLEST_BUCKET)
+        function = Pass(self.forward, list(row.per_token), row.constants, SMALLEST_BUCKET, 4, SMALLEST_BUCKET)
+        inputs = function.tensors(row.cut(SMALLEST_BUCKET))
         try:
             with self.batch_of(bucket(row.tokens)):
-                require_replayable(self.backbone, function, short.tensors(SMALLEST_BUCKET, 4), self._scratch)
+                require_replayable(self.backbone, function, inputs, self._scratch)
         except Unsupported as error:
             return str(error)
         return None

@@ -63,6 +63,14 @@ def test_replays_of_other_batches_accumulate_the_eager_gradient(checkpointing):
     assert graphed.applied.pooled_bytes > 0
 
 
+@pytest.mark.parametrize("backend", ["flash", "triton"])
+def test_a_row_of_short_examples_takes_several_fillers(backend):
+    graphed, eager = (Subject(groups, attention={"backend": backend}) for groups in (GRAPHED, EAGER))
+    for lengths in [(103,) * 20, (110,) * 20]:
+        assert error(graphed.gradient(lengths), eager.gradient(lengths)) < BF16
+    assert (graphed.replayer.replays, graphed.replayer.longest) == (2, 128)
+
+
 def test_a_capture_works_while_something_holds_the_eager_passes(monkeypatch):
     held, own_call = [], graphs.Pass.__call__
 

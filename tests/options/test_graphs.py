@@ -1,4 +1,4 @@
-"""What `graphs=cuda` refuses, and its buckets. tests/gpu/test_graphs.py runs it."""
+"""What `graphs=cuda` refuses. tests/gpu/test_graphs.py runs it."""
 
 from dataclasses import replace
 
@@ -7,7 +7,6 @@ from jobs import winner
 
 from sweeper.config import DeviceKind, Machine, ModelFacts, Workload
 from sweeper.errors import Unsupported
-from sweeper.models.graphs import bucket
 from sweeper.options.base import Context
 
 GRAPHED = {"precision": {"dtype": "bf16"}, "attention": {"backend": "flash"}, "graphs": {"kind": "cuda"}}
@@ -41,9 +40,3 @@ def test_it_and_the_triton_kernels_need_a_gpu(option, groups):
     context = Context(winner(**groups).setup, Workload(), ModelFacts(""), Machine(DeviceKind.cpu))
     with pytest.raises(Unsupported, match=f"{option} needs a GPU"):
         context.setup.require_support(context)
-
-
-def test_buckets_are_few_and_add_little():
-    sizes = {tokens: bucket(tokens) for tokens in range(1, 16_385)}
-    assert len(set(sizes.values())) == 40
-    assert all(0 <= size - tokens <= max(127, size // 8) and sizes[size] == size for tokens, size in sizes.items())
