@@ -20,7 +20,8 @@ search:
     - [graphs=cuda, graphs=cuda attention=flash]
     - [kernels=liger-all, kernels=liger]
     - [memory]
-    - [attention=cudnn, attention=triton]  # cuDNN cannot run if every example is short
+    - [attention=cudnn, attention=triton]  # cuDNN cannot run if every example is short, nor under graphs
+    - [attention=cudnn graphs=none]  # a cell of its own only if the leader has graphs
     - [plugins]  # each option of the user's own groups
     - [compile=layers kernels=none, compile=layers kernels=none fusion=all]
     - [memory]

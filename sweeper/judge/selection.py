@@ -40,13 +40,17 @@ class SpeedComparison:
         shift = _rate(row) / _rate(other) / timed.value  # in case only one of them was re-timed
         return Ratio(shift * timed.value, shift * timed.low, shift * timed.high)
 
-    def too_close(self, eligible: list[CellReport]) -> list[CellReport]:
+    def too_close(self, eligible: list[CellReport], min_gain: float) -> list[CellReport]:
         """The cells that are too close to the fastest to rank without re-timing. `eligible` is fastest first."""
         lead = CLEAR_LEAD[self.device]
         near = [row for row in eligible if self._speed(row).crowded or self.ratio(eligible[0], row).low < lead]
         leaders = [row for row in near if row is not self.baseline][:MAX_RETIMED_LEADERS]
         close = leaders + [row for row in near if row is self.baseline]
-        return close if len(close) > 1 and not all(map(self._is_steady, close)) else []
+        # A tie goes to the simpler cell, which must not cost a gain that merely was timed too roughly.
+        unconfirmed = any(
+            each.low <= 1 < each.value - min_gain for each in (self.ratio(close[0], row) for row in close)
+        )
+        return close if len(close) > 1 and (unconfirmed or not all(map(self._is_steady, close))) else []
 
     def apply_retimings(self, close: list[CellReport]) -> None:
         """Correct these cells' speeds from their re-timing jobs, once one job has included them all."""

@@ -23,7 +23,7 @@ def judge(results: StudyResults, settings: Settings, controls: Sequence[StudyRes
     limit_gb = settings.select.memory_gb or (machine.memory_gb and DEFAULT_MEMORY_SHARE * machine.memory_gb)
 
     speeds, eligible = SpeedComparison(results, baseline), selection.qualify(list(rows.values()), baseline, limit_gb)
-    close = speeds.too_close(eligible)
+    close = speeds.too_close(eligible, settings.select.min_gain)
     speeds.apply_retimings(close)
     for row in rows.values():
         row.tokens_per_s_per_gpu = row.tokens_per_s and row.tokens_per_s / row.processes

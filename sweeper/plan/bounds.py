@@ -23,11 +23,15 @@ def waits_for_host(shares: Mapping[Bound, float]) -> bool:
 
 
 def next_move(moves: Sequence[Any], shares: Mapping[Bound, float]) -> int:
-    """The index of the move to make. Those that relieve a bound give way to one that relieves the largest."""
+    """The index of the move to make. Those that relieve a bound give way to one that relieves the largest.
+
+    Launches come first, though: while the GPU waits for the host, a faster kernel shows no gain and would be dropped.
+    """
     if not (shares and _relieved(moves[0])):
         return 0
-    largest = max(shares, key=shares.__getitem__)
-    return next((index for index, move in enumerate(moves) if largest in _relieved(move)), 0)
+    waits = shares[Bound.launches] >= LEAST_SHARE[Bound.launches]
+    bound = Bound.launches if waits else max(shares, key=shares.__getitem__)
+    return next((index for index, move in enumerate(moves) if bound in _relieved(move)), 0)
 
 
 def can_gain(move: Any, shares: Mapping[Bound, float]) -> bool:

@@ -11,11 +11,12 @@ from lab import Lab, row
 from sweeper.config import DeviceKind, Lengths, Machine, Select
 from sweeper.judge.results import StudyResults
 from sweeper.judge.study import judge
-from sweeper.options.attention import Backend
+from sweeper.options.attention import Attention, Backend
 from sweeper.options.base import Bound
 from sweeper.options.budget import Budget
 from sweeper.options.checkpointing import CheckpointMode
 from sweeper.options.fusion import LoraPath
+from sweeper.options.graphs import GraphKind, Graphs
 from sweeper.options.kernels import LigerKernel
 from sweeper.options.precision import Dtype
 from sweeper.plan.cells import plan_study
@@ -40,7 +41,7 @@ class World:
         self.fixed_gb, self.gb_per_token = draw.uniform(6, 16), draw.uniform(0.003, 0.007)
         self.roles = []  # of the cells that have run, in order
         self.timed, self.retimings, self.resting_gb = [], [], None
-        self.counts_kept = False
+        self.counts_kept, self.roughness = False, 0  # by which a cell's two passes lie above and below its time
 
     def cost(self, packed, fused, layers, cudnn, budget, kept):
         """Seconds per step, and GB."""
@@ -87,7 +88,8 @@ class World:
             evidence.distances[cell.id] = Distances([], 0, 0, [], ["w"], [1], [1], [1], [error], [])
             if cell.timing:
                 self.timed.append(setup)
-                result.speed = Speed([1000], [seconds], [[noisy()], [noisy()]], 0, shares=self.shares(setup))
+                passes = [[noisy() * (1 + self.roughness)], [noisy() * (1 - self.roughness)]]
+                result.speed = Speed([1000], [seconds], passes, 0, shares=self.shares(setup))
                 result.memory = Memory(gb, gb, resting_gb=self.resting_gb)
                 result.memory.kept_gb_per_token = self.gb_per_token if self.counts_kept else None
         evidence.by_cell[cell.id] = result
@@ -100,11 +102,12 @@ class Profiled(World):
         super().__init__(0)
         self.launches_s, self.triton_fits, self.gb_per_token = launches_s, triton_fits, 1e-3
         self.outside_layers_s = 0  # the host's work that graphs leave
+        self.attention = {Backend.cudnn: 0.9}  # factors on the matmuls' time
 
     def parts(self, setup):
         fused = setup.fusion.triton and self.triton_fits
         memory = 0.1 if fused else 0.15 if setup.kernels.liger else 0.5 if setup.fusion.active else 0.7
-        matmuls = (0.9 if setup.attention.backend is Backend.cudnn else 1) * (1 if setup.packed else 1.2)
+        matmuls = self.attention.get(setup.attention.backend, 1) * (1 if setup.packed else 1.2)
         scale = 1.3 if setup.checkpointing.mode is CheckpointMode.full else 1
         host = 0 if setup.graphs.active else self.launches_s * (0.5 + memory) * (1 if setup.packed else 1.2)
         times = max(0, self.outside_layers_s + host - memory - matmuls), memory, matmuls
@@ -293,12 +296,27 @@ def test_what_a_replayed_step_still_waits_for_gets_no_move(search):
     world.outside_layers_s = 2
     _, winner = search(world, 72)
     assert world.shares(winner)[Bound.launches] > 0.4
-    assert world.tried() == ["graphs"]
+    assert not {"liger", "compile"} & set(world.tried())
 
 
 def test_a_step_that_waits_for_the_host_gets_graphs_first(search):
     _, winner = search(world := Profiled(launches_s=10), 72)
-    assert (world.tried(), winner.graphs.active) == (["graphs"], True)
+    assert (world.tried(), winner.graphs.active) == (["graphs", "cudnn"], True)
+
+
+@pytest.mark.parametrize("launches_s", [0, 2.1, 2.5, 3, 10])
+@pytest.mark.parametrize(
+    ("longest", "attention"),
+    [(380, {Backend.triton: 0.93}), (380, {Backend.triton: 1.07}), (9654, {Backend.cudnn: 0.7, Backend.triton: 1.3})],
+)
+def test_waiting_for_the_host_hides_no_gain_from_attention(search, launches_s, longest, attention):
+    world = Profiled(launches_s)
+    world.attention = attention
+    _, winner = search(world, 72, longest=longest)
+    by_hand = [(each, GraphKind.none) for each in (Backend.flash, *attention)]
+    by_hand += [(each, GraphKind.cuda) for each in (Backend.flash, Backend.triton)]
+    setups = (replace(winner, attention=Attention(each), graphs=Graphs(kind)) for each, kind in by_hand)
+    assert world.of(winner)[0] <= 1.03 * min(world.of(setup)[0] for setup in setups)
 
 
 @pytest.mark.parametrize(("longest", "backend"), [(380, Backend.triton), (9654, Backend.cudnn)])
@@ -316,6 +334,30 @@ def test_leaders_whose_pace_the_gpu_sets_are_not_retimed(search):
     for launches_s, retimed in ((0, False), (2, True)):
         search(world := Profiled(launches_s), 72, refused=lambda setup: setup.graphs.active)
         assert bool(world.retimings) is retimed
+
+
+class PartlyWaiting(Profiled):
+    """Only a step's small micro-batches wait for the host."""
+
+    def parts(self, setup):
+        return super().parts(setup) | {Bound.launches: 0 if setup.graphs.active else 0.11}
+
+
+def test_graphs_do_not_keep_it_from_cudnn_which_cannot_run_under_them(search):
+    world = PartlyWaiting(0)
+    world.attention = {Backend.cudnn: 0.75}
+    _, winner = search(world, 72)
+    assert world.tried()[:2] == ["graphs", "cudnn"]
+    assert (winner.attention.backend, winner.graphs.active) == (Backend.cudnn, False)
+
+
+@pytest.mark.parametrize(("cudnn", "retimed"), [(0.99, False), (0.94, True)])
+def test_a_gain_that_rough_timings_cannot_confirm_is_retimed_and_not_lost_in_a_tie(search, cudnn, retimed):
+    world = Profiled(launches_s=0)
+    world.attention, world.roughness = {Backend.cudnn: cudnn}, 0.01
+    _, winner = search(world, 72)
+    assert bool(world.retimings) is retimed
+    assert world.of(winner)[0] <= 1.03 * min(world.of(setup)[0] for setup in world.timed)
 
 
 class SmallCard(World):
