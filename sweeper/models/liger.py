@@ -1,7 +1,7 @@
 """Liger's kernels, on one model instance."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -15,10 +15,11 @@ from sweeper.models.rebinding import ACCELERATE_FORWARD, override_globals
 FUNCTION_NAMES = {"rms_norm": ("RMSNorm",), "swiglu": ("GLU", "MLP", "Experts"), "rope": ("rotary",)}
 
 
-def apply(model: Any, switches: Mapping[str, bool], compiled: bool = False) -> str:
+def apply(model: Any, switches: Mapping[str, bool], compiled: bool = False, spared: Container[Any] = ()) -> str:
     """Let Liger patch the model, then move its process-wide patches onto this instance. Returns the proof.
 
     In layers that will be `compiled`, its kernels run between graphs: torch 2.11 crashes on tracing its norm.
+    The `spared` modules keep their own forward pass.
     """
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
@@ -37,7 +38,8 @@ def apply(model: Any, switches: Mapping[str, bool], compiled: bool = False) -> s
     for module, place, before, after in own:
         if place == ("forward",):
             put(module, place, before)
-            if not hasattr(type(module), "get_base_layer"):  # there it would bypass PEFT's adapter
+            is_adapter = hasattr(type(module), "get_base_layer")  # which Liger's forward pass would bypass
+            if not (is_adapter or module in spared):
                 name = ACCELERATE_FORWARD if ACCELERATE_FORWARD in vars(module) else "forward"
                 vars(module)[name] = MethodType(untraced(after.__func__), module)
     functions = [edit for edit in shared if isinstance(edit.owner, ModuleType) and isinstance(edit.after, FunctionType)]

@@ -98,7 +98,7 @@ class Kernels(Option):
             change.proofs.append(f"kernels: linear attention runs through fla's {_install_fla(target)}")
         if self.liger:
             switches = self.liger_switches | {"fused_linear_cross_entropy": False}
-            change.proofs.append(liger.apply(target.model, switches, target.setup.compiled))
+            change.proofs.append(liger.apply(target.model, switches, target.setup.compiled, _left_to_fusion(target)))
         if LigerKernel.cross_entropy in self.liger:
             from liger_kernel.transformers import LigerCrossEntropyLoss
             from torch import float32
@@ -107,6 +107,15 @@ class Kernels(Option):
             change.proofs.append("loss: the head's gradient is made in the forward pass, with Liger's cross entropy")
         if self.patch:
             install_patch(self.patch, target, change)
+
+
+def _left_to_fusion(target: Target) -> set[Any]:
+    """The experts that our kernels will take. A probe before that would spend minutes on autotuning Liger's."""
+    if not target.setup.fusion.triton:
+        return set()
+    from sweeper.models.fused_layers import Experts
+
+    return set(filter(Experts.recognises, target.model.modules()))
 
 
 def _install_fla(target: Target) -> str:

@@ -1,6 +1,7 @@
 """What bounds a step on a GPU: waiting for the host, memory traffic, or matmuls."""
 
 import re
+import sys
 from collections.abc import Callable
 
 from torch.autograd import DeviceType  # type: ignore[attr-defined]
@@ -10,7 +11,6 @@ from sweeper.options.base import Bound
 
 # Kernels of cuBLAS, CUTLASS, rocBLAS and attention. An unknown one counts as memory, which makes the search try more.
 MATMUL = re.compile(r"gemm|nvjet|cutlass|cijk|flash|fmha|sdpa|attention", re.IGNORECASE)
-OURS = re.compile(r"_(forward|backward|to_\w+|log_sums|metrics)")  # which no move could fuse any further
 
 
 def time_shares(step: Callable[[], object], step_s: float) -> dict[Bound, float]:
@@ -25,6 +25,14 @@ def time_shares(step: Callable[[], object], step_s: float) -> dict[Bound, float]
     if not (busy_s := sum(seconds for _, seconds in kernels)):
         return {}
     matmul_s, whole_s = sum(seconds for name, seconds in kernels if MATMUL.search(name)), max(step_s, busy_s)
-    unfused_s = busy_s - matmul_s - sum(seconds for name, seconds in kernels if OURS.fullmatch(name))
+    ours = our_kernels()  # which no move could fuse any further
+    unfused_s = busy_s - matmul_s - sum(seconds for name, seconds in kernels if name in ours)
     parts = {Bound.launches: whole_s - busy_s, Bound.memory: unfused_s, Bound.matmuls: matmul_s}
     return {bound: seconds / whole_s for bound, seconds in parts.items()}
+
+
+def our_kernels() -> set[str]:
+    """The names of our Triton kernels, as far as they are imported. A profile lists each by its function's name."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("sweeper.kernels.triton.")]
+    values = (value for module in modules for value in vars(module).values())
+    return {value.fn.__name__ for value in values if isinstance(value, sys.modules["triton"].KernelInterface)}

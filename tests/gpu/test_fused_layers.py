@@ -34,14 +34,14 @@ CASES = {
 }
 
 
-def fused_and_plain(name, load=lambda model: model):
+def fused_and_plain(name, load=lambda model: model, **groups):
     """A model with `fusion=triton`, and a copy without."""
     torch.manual_seed(0)
     shape, settings, _ = CASES[name]
     model = adapted(load(bare(name, num_hidden_layers=1, **shape)), **settings).to(DEVICE)
     for weight in (each for each in model.parameters() if each.ndim == 1):  # norms and biases
         weight.data += 0.1 * torch.randn_like(weight)
-    plain, setup = deepcopy(model), winner(fusion={"triton": True}).setup
+    plain, setup = deepcopy(model), winner(fusion={"triton": True}, **groups).setup
     options = {group: option for group, option in setup.options.items() if group != "checkpointing"}
     return model, AppliedSetup(CausalLM(), model.get_base_model(), setup, torch.device(DEVICE), options), plain
 
@@ -62,6 +62,14 @@ def parts_called(model):
 @pytest.mark.parametrize("name", CASES)
 def test_only_parts_with_the_known_code_are_fused(name):
     model, applied, plain = fused_and_plain(name)
+    assert_same_step(model, applied, plain)
+    assert parts_called(model) == CASES[name][2]
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral"])
+def test_ligers_experts_never_run_where_ours_will(name, monkeypatch):
+    monkeypatch.delattr(pytest.importorskip("liger_kernel.transformers.swiglu"), "LigerFusedMoEFunction")
+    model, applied, plain = fused_and_plain(name, kernels={"liger": ["swiglu"]})
     assert_same_step(model, applied, plain)
     assert parts_called(model) == CASES[name][2]
 
