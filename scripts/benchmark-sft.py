@@ -22,7 +22,7 @@ from pathlib import Path
 LINEAR = "adapter.targets=[q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj]"
 TUNED = "precision=bf16 batching=packed fusion=triton checkpointing=partial"
 LONG = f"data=benchmark step_tokens=32768 {TUNED} attention=cudnn"
-SHORT = f"data=short step_tokens=2000 {TUNED} attention=flash budget=4k graphs=cuda {LINEAR}"
+SHORT = f"data=short step_tokens=2000 {TUNED} attention=triton budget=4k graphs=cuda {LINEAR}"
 ATTENTION = "adapter.targets=[q_proj,k_proj,v_proj,o_proj]"
 MOE = f"model=qwen3-30b-a3b model.shape.num_hidden_layers=8 {ATTENTION} {LONG} budget=32k"
 DENSE, LEAN = f"model=qwen3-4b {LINEAR} {LONG}", "checkpointing=full offload=activations"
