@@ -47,10 +47,9 @@ class SpeedComparison:
         leaders = [row for row in near if row is not self.baseline][:MAX_RETIMED_LEADERS]
         close = leaders + [row for row in near if row is self.baseline]
         # A tie goes to the simpler cell, which must not cost a gain that merely was timed too roughly.
-        unconfirmed = any(
-            each.low <= 1 < each.value - min_gain for each in (self.ratio(close[0], row) for row in close)
-        )
-        return close if len(close) > 1 and (unconfirmed or not all(map(self._is_steady, close))) else []
+        leads = [self.ratio(close[0], row) for row in close[1:]]
+        unconfirmed = any(each.value > 1 + min_gain and each.low <= 1 for each in leads)
+        return close if leads and (unconfirmed or not all(map(self._is_steady, close))) else []
 
     def apply_retimings(self, close: list[CellReport]) -> None:
         """Correct these cells' speeds from their re-timing jobs, once one job has included them all."""

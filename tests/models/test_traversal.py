@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import pytest
 import torch
 from jobs import adapted, bare
@@ -35,3 +37,11 @@ def test_the_quick_parameters_follow_a_change_of_the_model(change):
         change(model)
         assert list(map(id, model.parameters())) == list(map(id, nn.Module.parameters(model))) != list(map(id, before))
         assert not list(model.parameters(recurse=False))
+
+
+def test_a_copy_made_in_training_lists_its_own_parameters():
+    with quick_parameters(model := adapted(bare())):
+        copy = deepcopy(model)
+    for _ in range(2):
+        assert list(map(id, copy.parameters())) == list(map(id, nn.Module.parameters(copy)))
+        copy.get_decoder().layers.pop(0)
