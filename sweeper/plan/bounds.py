@@ -18,7 +18,7 @@ def within_reach(speed: Speed | None, setup: Setup) -> dict[Bound, float]:
     return shares | {Bound.launches: 0} if shares and setup.graphs.active else shares
 
 
-def waits_for_host(shares: Mapping[Bound, float]) -> bool:
+def mostly_waits_for_host(shares: Mapping[Bound, float]) -> bool:
     return shares.get(Bound.launches, 0) > 0.5
 
 

@@ -94,7 +94,7 @@ class _Search:
         if [move.groups for move in first_two] != [["batching"], ["fusion"]] or self._too_large(before):
             return False
         self._try([start.moved(first_two[0]).moved(first_two[1])])
-        clear_gain = 1 if bounds.waits_for_host(self._shares(self.leader)) else CLEAR_GAIN
+        clear_gain = 1 if bounds.mostly_waits_for_host(self._shares(self.leader)) else CLEAR_GAIN
         if self._speed(self.leader) <= clear_gain * self._speed(before):
             self.choice, self.leader = start, before
         return self.leader is not before

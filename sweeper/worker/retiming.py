@@ -14,7 +14,7 @@ from sweeper import statistics
 from sweeper.config import DeviceKind
 from sweeper.records import Folder, Job, Result
 from sweeper.records.script import Turn
-from sweeper.worker import command, preload
+from sweeper.worker import command, preload, sources
 from sweeper.worker.machine import has_exclusive_gpu
 from sweeper.worker.process import Handler, Rank, before_import, quick_imports, ranks
 
@@ -78,8 +78,8 @@ def _contender(job: Job, folder: Folder, cell_id: str, stack: ExitStack) -> Hand
 def _start_cell(folder: Folder, cell_id: str, offload: bool, rank: Rank) -> Handler:
     job = folder.cell(cell_id).read_job()
     before_import(job.cell.choice.setup)
-    if not (job.prepared.workload.own_task or job.cell.choice.setup.user_code):
-        preload.import_common()  # now the cells do so side by side; in their first turns, it would be one by one
+    if not sources.named_code(job):
+        preload.import_common()  # here all cells import at once; their first turns come one by one
     with quick_imports():
         from sweeper.worker.timing import RetimedCell, build_rank
     return RetimedCell(partial(build_rank, job, rank), folder.read_steps(job.prepared.id).timed, offload).take_turn

@@ -296,7 +296,7 @@ def test_what_a_replayed_step_still_waits_for_gets_no_move(search):
     world.outside_layers_s = 2
     _, winner = search(world, 72)
     assert world.shares(winner)[Bound.launches] > 0.4
-    assert not {"liger", "compile"} & set(world.tried())
+    assert world.tried() == ["graphs", "cudnn"]
 
 
 def test_a_step_that_waits_for_the_host_gets_graphs_first(search):
