@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from sweeper.config import Check, DeviceKind, Settings
-from sweeper.judge.results import StudyResults
+from sweeper.judge.results import PENDING, StudyResults
 from sweeper.judge.selection import SpeedComparison
 from sweeper.records import REPEAT, CellReport, Result, SearchStep, Speed, WorkloadReport, group_of
 
@@ -50,12 +50,13 @@ def search_path(results: StudyResults, rows: dict[str, CellReport], winner: Cell
     return [SearchStep(start, row.tokens_per_s or 0, row.speedup or 1), *reversed(steps)] if steps else []
 
 
-def pays_off_after_tokens(winner: Result, baseline: Result) -> float | None:
+def pays_off_after_tokens(results: StudyResults, winner_id: str, baseline_id: str) -> float | None:
     """The number of tokens after which the winner's speed makes up for its slower start-up."""
+    winner, baseline = results.by_cell[winner_id], results.by_cell.get(baseline_id, PENDING)
     if not (winner.speed and baseline.speed):
         return None
     extra_startup_s = _slow_start_s(winner) - _slow_start_s(baseline)
-    saved_s = 1 / baseline.speed.tokens_per_s - 1 / winner.speed.tokens_per_s
+    saved_s = 1 / results.tokens_per_s(baseline_id) - 1 / results.tokens_per_s(winner_id)
     return extra_startup_s / saved_s if extra_startup_s > NOTICEABLE_S and saved_s > 0 else None
 
 

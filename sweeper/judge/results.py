@@ -22,6 +22,21 @@ class StudyResults:
     def result(self, cell: Cell) -> Result:
         return self.by_cell.get(cell.id, PENDING)
 
+    def tokens_per_s(self, cell_id: str) -> float:
+        """A timed cell's speed over all the timed steps, before any re-timing.
+
+        Steps differ in their cost per token. So a cell that stopped early gets the speed of one that ran them all,
+        times their ratio on the first step. Its parent is the most like it, but a later sweep may not have that.
+        """
+        speed = self.by_cell[cell_id].speed
+        assert speed
+        if not speed.stopped_early:
+            return speed.tokens_per_s
+        parent = next(cell.parent for cell in self.study.cells if cell.id == cell_id)
+        others = (self.result(cell).speed for cell in sorted(self.study.cells, key=lambda cell: cell.id != parent))
+        whole = next((other for other in others if other and not other.stopped_early), speed)
+        return whole.tokens_per_s * speed.first_step_tokens_per_s / whole.first_step_tokens_per_s
+
     def twins(self, cell: Cell) -> list[Cell]:
         """The cells that can serve as this one's fp32 twin, those already measured first."""
         found = self._by_setup.get(files.digest(cell.choice.setup.twin()), [])

@@ -41,7 +41,6 @@ def judge(results: StudyResults, settings: Settings, controls: Sequence[StudyRes
     control_rows = [row for other in controls for row in assess_all(other, settings).values()]
     listed = [row for row in rows.values() if row.roles[0] not in HELPERS or row.status not in UNLISTED]
     ranked = selection.rank(listed + [row for row in control_rows if "control" in row.roles or row.status != "ok"])
-    base = results.by_cell.get(baseline.id, PENDING)
     report = WorkloadReport(
         id=study.prepared.id,
         name=study.name,
@@ -57,7 +56,7 @@ def judge(results: StudyResults, settings: Settings, controls: Sequence[StudyRes
         blind=any(row.is_control_that_passed for row in ranked),
         unit=study.prepared.model.unit,
         way=findings.search_path(results, rows, winner) if winner else [],
-        pays_off_after_tokens=findings.pays_off_after_tokens(results.by_cell[winner.id], base) if winner else None,
+        pays_off_after_tokens=findings.pays_off_after_tokens(results, winner.id, baseline.id) if winner else None,
         estimate=estimate(results, baseline, winner, settings.price_per_gpu_hour),
         command=study.prepared.workload.command,
     )
@@ -88,7 +87,7 @@ def _add_to_reasons(results: StudyResults, rows: dict[str, CellReport]) -> None:
             why = left_out_of_twin(row.id, twin.id, results) or f"{twin.status}: {twin.reason}"
             row.reason = f"provisional: its twin could not run ({why})"
         if row.reason and (speed := results.by_cell.get(row.id, PENDING).speed) and speed.stopped_early:
-            row.reason += "; stopped early, after its first step"
+            row.reason += "; stopped early, so its speed is projected from its first step"
 
 
 def _unmet(condition: Condition | None, row: CellReport) -> str | None:

@@ -27,10 +27,10 @@ def assess(cell: Cell, label: str, results: StudyResults, check: Check) -> CellR
     else:
         row.log = f"cells/{cell.id}/log.txt"
     if speed := result.speed:
-        row.tokens_per_s, row.first_pass_tokens_per_s = speed.tokens_per_s, speed.first_pass_tokens_per_s
+        row.tokens_per_s, row.first_pass_tokens_per_s = results.tokens_per_s(cell.id), speed.first_pass_tokens_per_s
         row.padding, row.seconds.timed, row.losses = speed.padding, speed.timed_s, speed.losses
         if speed.flops_per_token:
-            row.share_of_peak = mfu(speed.flops_per_token * speed.tokens_per_s / row.processes, row.device)
+            row.share_of_peak = mfu(speed.flops_per_token * row.tokens_per_s / row.processes, row.device)
     if memory := result.memory:
         row.peak_memory_gb, row.reserved_memory_gb = memory.allocated_gb, memory.reserved_gb
         row.rank_peaks_gb, row.host_memory_gb = result.rank_peaks_gb, memory.offloaded_gb or None

@@ -84,5 +84,7 @@ def phase(cell_folder: CellFolder) -> str:
 
 def outcome(result: Result, unit: str) -> str:
     speed = f"{result.speed.tokens_per_s:,.0f} {unit}/s" if result.speed else None
+    if result.speed and result.speed.stopped_early:
+        speed = f"stopped early, at {speed} on its first step"
     took = f"took {result.total_s:.0f} s" if result.total_s else None
     return ", ".join(filter(None, [speed, result.reason, took]))

@@ -222,7 +222,7 @@ class _Search:
     def _speed(self, cell: Cell) -> float:
         """Its speed, or zero if it could not win. As first timed, or each re-timing could set off another search."""
         speed, equivalent = self.results.result(cell).speed, self.rows[cell.id].verdict == "equivalent"
-        return speed.tokens_per_s if speed and equivalent and not self._too_large(cell) else 0
+        return self.results.tokens_per_s(cell.id) if speed and equivalent and not self._too_large(cell) else 0
 
     def _shares(self, cell: Cell) -> dict[Bound, float]:
         return bounds.within_reach(self.results.result(cell).speed, cell.choice.setup)

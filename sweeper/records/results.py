@@ -47,6 +47,10 @@ class Speed:
         return sum(self.step_tokens) * len(self.passes_s) / self.timed_s
 
     @property
+    def first_step_tokens_per_s(self) -> float:
+        return self.step_tokens[0] * len(self.passes_s) / sum(steps_s[0] for steps_s in self.passes_s)
+
+    @property
     def first_pass_tokens_per_s(self) -> float:
         return sum(self.step_tokens) / sum(self.first_pass_s)
 

@@ -42,6 +42,7 @@ class World:
         self.roles = []  # of the cells that have run, in order
         self.timed, self.retimings, self.resting_gb = [], [], None
         self.counts_kept, self.roughness = False, 0  # by which a cell's two passes lie above and below its time
+        self.steps = [1]  # the cost of each timed step, relative to their mean
 
     def cost(self, packed, fused, layers, cudnn, budget, kept):
         """Seconds per step, and GB."""
@@ -88,8 +89,10 @@ class World:
             evidence.distances[cell.id] = Distances([], 0, 0, [], ["w"], [1], [1], [1], [error], [])
             if cell.timing:
                 self.timed.append(setup)
-                passes = [[noisy() * (1 + self.roughness)], [noisy() * (1 - self.roughness)]]
-                result.speed = Speed([1000], [seconds], passes, 0, shares=self.shares(setup))
+                stops = bool(cell.give_up_s and seconds * self.steps[0] > cell.give_up_s)
+                steps, shares = (self.steps[:1], {}) if stops else (self.steps, self.shares(setup))
+                passes = [[noisy() * (1 + sign * self.roughness) * step for step in steps] for sign in (1, -1)]
+                result.speed = Speed([1000] * len(steps), passes[0], passes, 0, stopped_early=stops, shares=shares)
                 result.memory = Memory(gb, gb, resting_gb=self.resting_gb)
                 result.memory.kept_gb_per_token = self.gb_per_token if self.counts_kept else None
         evidence.by_cell[cell.id] = result
@@ -168,6 +171,16 @@ def test_it_ends_within_3_percent_of_the_best_that_fits_in_few_cells(search, lim
         cells += [cell for cell in report.cells if cell.competes]
     assert len(cells) / 25 < 14  # of a grid of 336
     assert sum(cell.status == "oom" for cell in cells) < 0.02 * len(cells)
+
+
+@pytest.mark.parametrize("steps", [[0.5, 1.5], [1.5, 0.5]])
+def test_a_cell_that_stops_early_is_ranked_by_the_step_that_it_shares_with_its_leader(search, kind_world, steps):
+    kind_world.steps, kind_world.compiled = steps, 0.9  # half as slow again as Liger
+    report, winner = search(kind_world, 72)
+    assert kind_world.of(winner)[0] <= 1.03 * kind_world.best(72)
+    (stopped,) = (cell for cell in report.cells if "stopped early" in (cell.reason or ""))
+    (setup,) = (setup for setup in kind_world.timed if setup.compiled)
+    assert stopped.tokens_per_s == pytest.approx(1000 / kind_world.of(setup)[0], rel=0.02)
 
 
 @pytest.mark.parametrize(("counts_kept", "budgets"), [(False, [8192, 16384]), (True, [16384])])
