@@ -1,10 +1,11 @@
 """TRL's SFTTrainer on a GPU, under sweeper's best known setup for each row, or under Unsloth at its best.
 
-    .venv/bin/python scripts/benchmark-sft.py ROW... [OVERRIDE...] [--sweep DIR] [--profile]
+    .venv/bin/python scripts/benchmark-sft.py ROW... [OVERRIDE...] [--sweep DIR | --search DIR] [--profile]
     PYTHON_WITH_UNSLOTH scripts/benchmark-sft.py ROW... --unsloth --tokenizer DIR
 
 A figure is real tokens per second in the last epoch. Unsloth needs flash-attn, or it runs at half its speed. On long
-examples it gets batches of a token budget, which its arguments cannot express.
+examples it gets batches of a token budget, which its arguments cannot express. To see the noise, name a row twice;
+its search runs once.
 """
 
 # ruff: noqa: E402, since Unsloth has to be imported first
@@ -17,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 LINEAR = "adapter.targets=[q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj]"
@@ -47,9 +49,11 @@ VERDICT_TOKENS = 8_192  # in a step: the fp32 cells are slow, and the speed is m
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("words", nargs="+", metavar="ROW", help=f"{', '.join(ROWS)}; or KEY=VALUE, for every row")
-parser.add_argument("--sweep", type=Path, help="do not train, but sweep the row in DIR/ROW for its verdict")
+mode = parser.add_mutually_exclusive_group()
+mode.add_argument("--sweep", type=Path, help="do not train, but sweep the row in DIR/ROW for its verdict")
+mode.add_argument("--search", type=Path, help="search the row's workload in DIR/ROW, and train under its winner too")
+mode.add_argument("--unsloth", action="store_true")
 parser.add_argument("--profile", action="store_true", help="list the kernels of two steps")
-parser.add_argument("--unsloth", action="store_true")
 parser.add_argument("--tokenizer", help="for Unsloth, which loads one though the examples are token ids")
 options = parser.parse_intermixed_args()
 if options.unsloth:
@@ -96,6 +100,10 @@ def overrides_of(row, *more):
     return list({word.partition("=")[0]: word for word in (*ROWS[row].split(), *more)}.values())
 
 
+def is_of_setup(override):
+    return override.partition("=")[0].partition(".")[0] in SETUP_GROUPS
+
+
 def sweep(row, overrides):
     """With the row's setup as the baseline, so that it is the only timed cell."""
     shortened = [] if row.startswith("short") else [f"step_tokens={VERDICT_TOKENS}"]
@@ -103,6 +111,16 @@ def sweep(row, overrides):
     words = overrides_of(row, "timing.steps=1", *shortened, *overrides)
     words += [f"baseline.{word}" for word in words if word.partition("=")[0] in SETUP_GROUPS]
     subprocess.run([sys.executable, "-m", "sweeper", *words, f"hydra.sweep.dir={options.sweep / row}"], check=True)
+
+
+def search(row, overrides):
+    """The winner for the row's workload. The search is told nothing of the row's setup, nor of overrides to that."""
+    words = [word for word in overrides_of(row, *overrides) if not is_of_setup(word)]
+    folder = options.search / row
+    subprocess.run(
+        [sys.executable, "-m", "sweeper", "+experiment=auto", *words, f"hydra.sweep.dir={folder}"], check=True
+    )
+    return sweeper.load_winner(folder)
 
 
 def winner_of(row, overrides):
@@ -179,8 +197,8 @@ class Profiler(transformers.TrainerCallback):
                 print(f"{event.device_time_total / total:6.1%} {event.count // 2:6,} calls  {event.key[:120]}")
 
 
-def run(row, overrides):
-    winner, cap_gb = winner_of(row, overrides_of(row, *overrides))
+def train(row, winner, cap_gb):
+    """Returns the last epoch's tokens per second."""
     rows, short, lean = list(examples(row, winner.workload)), row.startswith("short"), row.endswith("lean")
     lengths, (model, tokenizer) = [len(each["input_ids"]) for each in rows], model_and_tokenizer(row, winner.workload)
     by_budget = options.unsloth and not short
@@ -214,12 +232,29 @@ def run(row, overrides):
         if not options.unsloth and (host_gb := trainer.applied._live.host_bytes / 1e9):
             peaks += f", {host_gb:.1f} on the host"
         print(f"{row}: {last} tokens/s, after {' and '.join(earlier)}; {peaks}; loss {loss:.3f}", flush=True)
+    return sum(lengths) / clock.epochs_s[-1]
 
 
-for name in (word for word in options.words if "=" not in word):
-    (sweep if options.sweep else run)(name, [word for word in options.words if "=" in word])
+def measure(row, overrides, searched=None):
+    """Train under the row's setup, or under the `searched` winner's, and leave the GPU as it was."""
+    winner, cap_gb = winner_of(row, overrides_of(row, *overrides))
+    tokens_per_s = train(row, replace(winner, setup=searched.setup) if searched else winner, cap_gb)
     torch.compiler.reset()
     gc.collect()
     if torch.cuda.is_initialized():
         memory.cap(math.inf)
         torch.cuda.empty_cache()
+    return tokens_per_s
+
+
+def main(rows, overrides):
+    if options.search:  # all of them first, while this process holds nothing on the GPU
+        for row, winner in [(row, search(row, overrides)) for row in rows]:
+            by_hand, searched = measure(row, overrides), measure(row, overrides, winner)
+            print(f"{row}: the search's winner has {searched / by_hand:.1%} of the row's speed", flush=True)
+    else:
+        for row in rows:
+            (sweep if options.sweep else measure)(row, overrides)
+
+
+main([word for word in options.words if "=" not in word], [word for word in options.words if "=" in word])

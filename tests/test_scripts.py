@@ -3,7 +3,10 @@
 import re
 import runpy
 
-from command import ROOT
+import pytest
+from command import ROOT, environment
+
+import sweeper
 
 
 def test_the_trainers_benchmark(lab, monkeypatch, capsys):
@@ -12,3 +15,22 @@ def test_the_trainers_benchmark(lab, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["benchmark-trainer.py", str(lab.folder.path)])
     runpy.run_path(str(ROOT / "scripts/benchmark-trainer.py"))
     assert re.search(r"the start-up check: [\d.]+ s.*with the mixin: [\d,]+ tokens/s", capsys.readouterr().out, re.S)
+
+
+def test_a_row_trains_under_its_own_setup_and_under_that_of_an_unaided_search(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("trl")
+    shape = {"vocab_size": 1010, "num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16}
+    workload = "model=tiny", "adapter.rank=4", *(f"model.shape.{key}={size}" for key, size in shape.items())
+    by_hand = "precision=fp32", "fusion=all", "attention=sdpa", "graphs=none"
+    quick = "search.moves=[[fusion\\=optimizer]]", "timing.seconds=0", "timing.rematch_seconds=0"
+    setups, with_winner = [], sweeper.with_winner
+    monkeypatch.setattr(sweeper, "with_winner", lambda *args: setups.append(args[1].setup) or with_winner(*args))
+    monkeypatch.setattr("sys.argv", ["benchmark-sft.py", "short", f"--search={tmp_path}", *workload, *by_hand, *quick])
+    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
+    runpy.run_path(str(ROOT / "scripts/benchmark-sft.py"))
+
+    assert [(setup.packed, setup.fusion.loss) for setup in setups] == [(True, True), (False, False)]
+    assert setups[1] == sweeper.load_winner(tmp_path / "short").setup
+    printed = capsys.readouterr().out
+    own, searched = (int(rate.replace(",", "")) for rate in re.findall(r"short: ([\d,]+) tokens/s", printed))
+    assert float(re.search(r"([\d.]+)% of the row's", printed)[1]) == pytest.approx(100 * searched / own, abs=0.1)
