@@ -22,6 +22,12 @@ def mostly_waits_for_host(shares: Mapping[Bound, float]) -> bool:
     return shares.get(Bound.launches, 0) > 0.5
 
 
+def may_wait_for_host(speed: Speed | None, setup: Setup) -> bool:
+    """Whether a cell's profile shows enough waiting to gain from, or it was too slow to be profiled."""
+    waiting = within_reach(speed, setup).get(Bound.launches, 0)
+    return waiting >= LEAST_SHARE[Bound.launches] or bool(speed and speed.stopped_early)
+
+
 def next_move(moves: Sequence[Any], shares: Mapping[Bound, float]) -> int:
     """The index of the move to make. Those that relieve a bound give way to one that relieves the largest.
 
@@ -39,6 +45,11 @@ def can_gain(move: Any, shares: Mapping[Bound, float]) -> bool:
     if not (shares and (bounds := _relieved(move))):
         return True
     return any(shares[bound] >= LEAST_SHARE[bound] for bound in bounds)
+
+
+def against_launches(moves: Sequence[Any]) -> list[Any]:
+    """The moves that cut launches and change nothing else."""
+    return [move for move in moves if _relieved(move) == (Bound.launches,)]
 
 
 def _relieved(move: Any) -> tuple[Bound, ...]:

@@ -159,26 +159,38 @@ class _Search:
 
     def _spend_memory(self) -> None:
         """Checkpoint less: as little as is predicted to fit, and again as each measurement sharpens the prediction."""
-        tried: set[int] = set()
+        sizes = {self._tokens(budget): budget for budget in self.space.budgets}
+        tried: dict[int, list[tuple[Choice, Cell]]] = {}
         while True:
             seen = [(cell, self.rows[cell.id]) for cell in self.seen]
-            sizes = {self._tokens(budget): budget for budget in self.space.budgets}
             size = fitting.largest_fitting(list(sizes), self.leader, seen, self.results, self.limit_gb)
             if size is None or size in tried:
-                return
-            tried.add(size)
-            self._keep(sizes[size])
+                break
+            tried[size] = self._keep(sizes[size])
+        for move in bounds.against_launches(self.space.moves):
+            self._cut_launches(move, [pair for size in sorted(tried, reverse=True) for pair in tried[size]])
 
-    def _keep(self, budget: Move) -> None:
-        """Try keeping the activations of this many tokens."""
+    def _keep(self, budget: Move) -> list[tuple[Choice, Cell]]:
+        """Try keeping the activations of this many tokens. Returns the cell whose micro-batches have no more."""
         choice = self.choice.with_option("checkpointing", Checkpointing(CheckpointMode.partial))
-        larger = self.leader.choice.setup.budget_tokens
-        if any(self._too_large(cell) for _, cell in self._try([choice.moved(budget)])):
-            return
+        larger, kept = self.leader.choice.setup.budget_tokens, self._try([choice.moved(budget)])
+        fits = not any(self._too_large(cell) for _, cell in kept)
         # Micro-batches that small leave a GPU waiting for Python; larger ones, partly checkpointed, may do better.
-        if LEAST_KEPT * larger <= self._tokens(budget) < min(fitting.BUSY_TOKENS, larger):
+        if fits and LEAST_KEPT * larger <= self._tokens(budget) < min(fitting.BUSY_TOKENS, larger):
             partly = Checkpointing(CheckpointMode.partial, threshold=budget.choice.setup.budget_tokens)
             self._try([choice.with_option("checkpointing", partly)])
+        return kept
+
+    def _cut_launches(self, forms: list[Move], largest_first: list[tuple[Choice, Cell]]) -> None:
+        """Try this move on the largest of these cells that fits with it, even if that cell is not the leader.
+
+        Small micro-batches may have lost only by waiting for the host, which the leader's profile cannot show.
+        """
+        for choice, cell in (pair for pair in largest_first if self._speed(pair[1])):
+            may_wait = bounds.may_wait_for_host(self.results.result(cell).speed, cell.choice.setup)
+            found = may_wait and self._first_that_works(forms, choice)
+            if not (found and self._too_large(found[1])):
+                return
 
     def _try(self, choices: list[Choice], even_if_slower: bool = False) -> list[tuple[Choice, Cell]]:
         cells = [(choice, cell) for choice in choices if self._can_run(cell := self._cell(choice))]

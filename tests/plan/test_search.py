@@ -1,16 +1,17 @@
 """The search, against exhaustive grids on simulated costs with noise."""
 
-import random
 from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 
 import pytest
 from lab import Lab, row
+from worlds import CARD, Launching, PartlyWaiting, Profiled, SmallCard, World
 
-from sweeper.config import DeviceKind, Lengths, Machine, Select
+from sweeper.config import Lengths, Select
 from sweeper.judge.results import StudyResults
 from sweeper.judge.study import judge
+from sweeper.kernels import CUDNN_SHORTEST
 from sweeper.options.attention import Attention, Backend
 from sweeper.options.base import Bound
 from sweeper.options.budget import Budget
@@ -18,118 +19,12 @@ from sweeper.options.checkpointing import CheckpointMode
 from sweeper.options.fusion import LoraPath
 from sweeper.options.graphs import GraphKind, Graphs
 from sweeper.options.kernels import LigerKernel
-from sweeper.options.precision import Dtype
 from sweeper.plan.cells import plan_study
 from sweeper.plan.stages import next_stage
-from sweeper.records.results import Distances, Fingerprints, Memory, Result, Speed
-
-CARD = Machine(DeviceKind.cuda, "a card", 80)
-SIZES = [1024, 2048, 4096, 8192, 12288, 16384, 32768]
 
 
 def never(setup):
     return False
-
-
-class World:
-    """Each option changes the time by a factor of its own, and some of them hurt."""
-
-    def __init__(self, seed):
-        self.random = draw = random.Random(seed)
-        self.packed, self.fused = draw.uniform(0.75, 0.95), draw.uniform(0.8, 1.05)
-        self.liger, self.compiled, self.cudnn = (draw.uniform(0.75, 1.1) for _ in range(3))
-        self.fixed_gb, self.gb_per_token = draw.uniform(6, 16), draw.uniform(0.003, 0.007)
-        self.roles = []  # of the cells that have run, in order
-        self.timed, self.retimings, self.resting_gb = [], [], None
-        self.counts_kept, self.roughness = False, 0  # by which a cell's two passes lie above and below its time
-        self.steps = [1]  # the cost of each timed step, relative to their mean
-
-    def cost(self, packed, fused, layers, cudnn, budget, kept):
-        """Seconds per step, and GB."""
-        factors = packed and self.packed, fused and self.fused, cudnn and self.cudnn, layers and getattr(self, layers)
-        seconds = 1 + 0.4 * max(0, 1 - kept / budget) + 400 / budget
-        for factor in filter(None, factors):
-            seconds *= factor
-        return seconds, self.fixed_gb + budget * 2e-4 + kept * self.gb_per_token * (0.7 if layers else 1)
-
-    def of(self, setup):
-        layers = "compiled" if setup.compiled else "liger" if setup.kernels.liger else None
-        kept = 0 if setup.checkpointing.mode is CheckpointMode.full else setup.threshold_tokens
-        cudnn = setup.attention.backend is Backend.cudnn
-        seconds, gb = self.cost(setup.packed, setup.fusion.of_loss_or_lora, layers, cudnn, setup.budget_tokens, kept)
-        return seconds * (1.05 if setup.graphs.active else 1), gb  # graphs fill their rows up
-
-    def shares(self, setup):
-        return {}
-
-    def best(self, limit_gb):
-        grid = product((0, 1), (0, 1), (None, "liger", "compiled"), (0, 1), SIZES)
-        costs = (self.cost(*point, kept) for point in grid for kept in (0, point[-1]))
-        return min(seconds for seconds, gb in costs if gb <= limit_gb)
-
-    def run(self, cell, evidence, faulty, refused):
-        self.roles.append(cell.roles[0])
-        setup = cell.choice.setup
-        (seconds, gb), result = self.of(setup), Result("ok", machine=CARD, total_s=60)
-        noisy = lambda: seconds * self.random.gauss(1, 0.005)  # noqa: E731
-        if cell.contenders:
-            self.retimings.append(cell)
-            setups = {other.id: other.choice.setup for other in evidence.study.cells}
-            result.rounds = {
-                key: [self.of(setups[key])[0] * self.random.gauss(1, 0.005) for _ in range(4)]
-                for key in cell.contenders
-            }
-        elif refused(setup):
-            result = Result("unsupported", "not on this model")
-        elif cell.timing and gb > CARD.memory_gb:
-            result = Result("oom", "out of memory")
-        else:
-            result.fingerprints = Fingerprints("w", "e", cell.id)
-            error = (0.01 if faulty(setup) else 1e-6) if setup.precision.dtype is Dtype.fp32 else 0.05
-            evidence.distances[cell.id] = Distances([], 0, 0, [], ["w"], [1], [1], [1], [error], [])
-            if cell.timing:
-                self.timed.append(setup)
-                stops = bool(cell.give_up_s and seconds * self.steps[0] > cell.give_up_s)
-                steps, shares = (self.steps[:1], {}) if stops else (self.steps, self.shares(setup))
-                passes = [[noisy() * (1 + sign * self.roughness) * step for step in steps] for sign in (1, -1)]
-                result.speed = Speed([1000] * len(steps), passes[0], passes, 0, stopped_early=stops, shares=shares)
-                result.memory = Memory(gb, gb, resting_gb=self.resting_gb)
-                result.memory.kept_gb_per_token = self.gb_per_token if self.counts_kept else None
-        evidence.by_cell[cell.id] = result
-
-
-class Profiled(World):
-    """A step is its kernels or the host's launches, whichever take longer, and its cells have a profile."""
-
-    def __init__(self, launches_s, triton_fits=True):
-        super().__init__(0)
-        self.launches_s, self.triton_fits, self.gb_per_token = launches_s, triton_fits, 1e-3
-        self.outside_layers_s = 0  # the host's work that graphs leave
-        self.attention = {Backend.cudnn: 0.9}  # factors on the matmuls' time
-
-    def parts(self, setup):
-        fused = setup.fusion.triton and self.triton_fits
-        memory = 0.1 if fused else 0.15 if setup.kernels.liger else 0.5 if setup.fusion.active else 0.7
-        matmuls = self.attention.get(setup.attention.backend, 1) * (1 if setup.packed else 1.2)
-        scale = 1.3 if setup.checkpointing.mode is CheckpointMode.full else 1
-        host = 0 if setup.graphs.active else self.launches_s * (0.5 + memory) * (1 if setup.packed else 1.2)
-        times = max(0, self.outside_layers_s + host - memory - matmuls), memory, matmuls
-        return dict(zip(Bound, (scale * seconds for seconds in times), strict=True))
-
-    def of(self, setup):
-        return sum(self.parts(setup).values()), super().of(setup)[1]
-
-    def shares(self, setup):
-        return {bound: seconds / self.of(setup)[0] for bound, seconds in self.parts(setup).items()}
-
-    def tried(self):
-        """Which of the moves that a profile can rule out were timed, in their order."""
-        found = []
-        for setup in self.timed:
-            moves = {"graphs": setup.graphs.active, "cudnn": setup.attention.backend is Backend.cudnn}
-            moves |= {"liger": setup.kernels.liger, "compile": setup.compiled}
-            found += [name for name, on in moves.items() if on and name not in found]
-        return found
 
 
 @pytest.fixture(scope="module")
@@ -349,19 +244,39 @@ def test_leaders_whose_pace_the_gpu_sets_are_not_retimed(search):
         assert bool(world.retimings) is retimed
 
 
-class PartlyWaiting(Profiled):
-    """Only a step's small micro-batches wait for the host."""
-
-    def parts(self, setup):
-        return super().parts(setup) | {Bound.launches: 0 if setup.graphs.active else 0.11}
-
-
 def test_graphs_do_not_keep_it_from_cudnn_which_cannot_run_under_them(search):
     world = PartlyWaiting(0)
     world.attention = {Backend.cudnn: 0.75}
     _, winner = search(world, 72)
     assert world.tried()[:2] == ["graphs", "cudnn"]
     assert (winner.attention.backend, winner.graphs.active) == (Backend.cudnn, False)
+
+
+@pytest.mark.parametrize(("pool_gb", "budget"), [(0, 4096), (3, 2048)])
+def test_small_micro_batches_that_lose_by_waiting_for_the_host_get_graphs(search, pool_gb, budget):
+    world = Launching(0, step=32768, launch_tokens=8000)
+    world.fixed_gb, world.gb_per_token, world.pool_gb, world.counts_kept = 10, 0.003, pool_gb, False
+    _, winner = search(world, 24, longest=380)
+    assert (winner.budget_tokens, winner.threshold_tokens, winner.graphs.active) == (budget, budget, True)
+
+
+def test_small_micro_batches_that_keep_the_gpu_busy_get_no_graphs(search):
+    world = Launching(0, step=32768, launch_tokens=500)
+    world.fixed_gb, world.gb_per_token = 10, 0.003
+    assert search(world, 24, longest=380)[1].budget_tokens == 4096
+    assert world.tried() == []
+
+
+@pytest.mark.parametrize(("step", "longest"), [(2000, 380), (8000, 380), (8000, 3000), (32768, 380), (32768, 9654)])
+def test_led_by_profiles_it_ends_within_3_percent_of_the_best_on_any_host_and_card(search, step, longest):
+    for seed, (launch_tokens, limit_gb) in enumerate(product((500, 2000, 6000, 18000), (24, 40, 72))):
+        draw = (world := Launching(seed, step, launch_tokens)).random.uniform
+        world.gb_per_token, first = draw(0.001, 0.004), draw(0.6, 1.4)
+        for_long = {Backend.cudnn: draw(0.8, 1), Backend.triton: draw(1, 1.3)}
+        world.attention = for_long if longest >= CUDNN_SHORTEST else {Backend.triton: draw(0.9, 1.02)}
+        world.steps = [first, 2 - first]
+        _, winner = search(world, limit_gb, step=step, longest=longest)
+        assert world.of(winner)[0] <= 1.03 * world.best_like(winner, limit_gb), (launch_tokens, limit_gb)
 
 
 @pytest.mark.parametrize(("cudnn", "retimed"), [(0.99, False), (0.94, True)])
@@ -371,21 +286,6 @@ def test_a_gain_that_rough_timings_cannot_confirm_is_retimed_and_not_lost_in_a_t
     _, winner = search(world, 72)
     assert bool(world.retimings) is retimed
     assert world.of(winner)[0] <= 1.03 * min(world.of(setup)[0] for setup in world.timed)
-
-
-class SmallCard(World):
-    """The longest example goes whole, and each way to save memory costs time."""
-
-    def __init__(self, longest):
-        super().__init__(1)
-        self.longest, self.liger, self.compiled, self.cudnn = longest, 1.05, 1.2, 1.2
-
-    def of(self, setup):
-        tokens, offload, tile = max(self.longest, setup.budget_tokens), setup.offload, setup.tiling.tokens
-        kept = 0 if setup.checkpointing.mode is CheckpointMode.full else setup.threshold_tokens
-        seconds = super().of(setup)[0] * 1.02**offload.of_activations * 1.02 ** bool(tile) * 1.3**offload.of_optimizer
-        gb = 6 + 4 * (not offload.of_optimizer) + kept * self.gb_per_token + tokens * 1e-4 * (2 - setup.fusion.active)
-        return seconds, gb + tokens * 5e-4 * (not offload.of_activations) + min(tokens, tile or tokens) * 2e-4
 
 
 @pytest.mark.parametrize(
