@@ -114,5 +114,5 @@ def test_it_generates_as_before(name, adapters):
 def test_4_bit_layers_go_through_the_same_kernels():
     pytest.importorskip("bitsandbytes")
     model, applied, plain = fused_and_plain("llama", in_4_bits)
-    assert_same_step(model, applied, plain)
+    assert_same_step(model, applied, plain.train())  # as loaded, in eval mode, some CPUs would repack it for inference
     assert parts_called(model) == {Layer, Attention, Mlp}
