@@ -75,7 +75,7 @@ from sweeper.models import quantized
 from sweeper.models.byte_tokenizer import byte_tokenizer
 from sweeper.options.setup import SETUP_GROUPS, Setup
 from sweeper.plan.composer import composing
-from sweeper.records import Winner
+from sweeper.records import Winner, group_of
 from sweeper.worker import memory
 
 
@@ -100,8 +100,8 @@ def overrides_of(row, *more):
     return list({word.partition("=")[0]: word for word in (*ROWS[row].split(), *more)}.values())
 
 
-def is_of_setup(override):
-    return override.partition("=")[0].partition(".")[0] in SETUP_GROUPS
+def run_sweeper(folder, *words):
+    subprocess.run([sys.executable, "-m", "sweeper", *words, f"hydra.sweep.dir={folder}"], check=True)
 
 
 def sweep(row, overrides):
@@ -110,17 +110,14 @@ def sweep(row, overrides):
     shortened += [f"data.max_length={VERDICT_TOKENS}"] * (row == "longest")
     words = overrides_of(row, "timing.steps=1", *shortened, *overrides)
     words += [f"baseline.{word}" for word in words if word.partition("=")[0] in SETUP_GROUPS]
-    subprocess.run([sys.executable, "-m", "sweeper", *words, f"hydra.sweep.dir={options.sweep / row}"], check=True)
+    run_sweeper(options.sweep / row, *words)
 
 
 def search(row, overrides):
     """The winner for the row's workload. The search is told nothing of the row's setup, nor of overrides to that."""
-    words = [word for word in overrides_of(row, *overrides) if not is_of_setup(word)]
-    folder = options.search / row
-    subprocess.run(
-        [sys.executable, "-m", "sweeper", "+experiment=auto", *words, f"hydra.sweep.dir={folder}"], check=True
-    )
-    return sweeper.load_winner(folder)
+    words = [word for word in overrides_of(row, *overrides) if group_of(word) not in SETUP_GROUPS]
+    run_sweeper(options.search / row, "+experiment=auto", *words)
+    return sweeper.load_winner(options.search / row)
 
 
 def winner_of(row, overrides):

@@ -19,6 +19,10 @@ SIZES = [1024, 2048, 4096, 8192, 12288, 16384, 32768]
 FILL = 1.05  # graphs fill their rows up
 
 
+def kept_tokens(setup):
+    return 0 if setup.checkpointing.mode is CheckpointMode.full else setup.threshold_tokens
+
+
 class World:
     """Each option changes the time by a factor of its own, and some of them hurt."""
 
@@ -42,7 +46,7 @@ class World:
 
     def of(self, setup):
         layers = "compiled" if setup.compiled else "liger" if setup.kernels.liger else None
-        kept = 0 if setup.checkpointing.mode is CheckpointMode.full else setup.threshold_tokens
+        kept = kept_tokens(setup)
         cudnn = setup.attention.backend is Backend.cudnn
         seconds, gb = self.cost(setup.packed, setup.fusion.of_loss_or_lora, layers, cudnn, setup.budget_tokens, kept)
         return seconds * (FILL if setup.graphs.active else 1), gb
@@ -136,7 +140,7 @@ class SmallCard(World):
 
     def of(self, setup):
         tokens, offload, tile = max(self.longest, setup.budget_tokens), setup.offload, setup.tiling.tokens
-        kept = 0 if setup.checkpointing.mode is CheckpointMode.full else setup.threshold_tokens
+        kept = kept_tokens(setup)
         seconds = super().of(setup)[0] * 1.02**offload.of_activations * 1.02 ** bool(tile) * 1.3**offload.of_optimizer
         gb = 6 + 4 * (not offload.of_optimizer) + kept * self.gb_per_token + tokens * 1e-4 * (2 - setup.fusion.active)
         return seconds, gb + tokens * 5e-4 * (not offload.of_activations) + min(tokens, tile or tokens) * 2e-4
@@ -153,7 +157,7 @@ class Launching(Profiled):
 
     def parts(self, setup):
         parts = super().parts(replace(setup, checkpointing=Checkpointing(CheckpointMode.none)))
-        kept = 0 if setup.checkpointing.mode is CheckpointMode.full else setup.threshold_tokens
+        kept = kept_tokens(setup)
         scale = (1 + 0.35 * max(0, 1 - kept / setup.budget_tokens)) * (FILL if setup.graphs.active else 1)
         micro_batches = 0 if setup.graphs.active else math.ceil(self.step / setup.budget_tokens)
         host = micro_batches * self.launch_tokens / self.step * (1 + parts[Bound.memory])

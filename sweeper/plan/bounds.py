@@ -18,14 +18,18 @@ def within_reach(speed: Speed | None, setup: Setup) -> dict[Bound, float]:
     return shares | {Bound.launches: 0} if shares and setup.graphs.active else shares
 
 
+def waits_for_host(shares: Mapping[Bound, float]) -> bool:
+    """Whether it waits long enough for fewer launches to gain."""
+    return shares.get(Bound.launches, 0) >= LEAST_SHARE[Bound.launches]
+
+
 def mostly_waits_for_host(shares: Mapping[Bound, float]) -> bool:
     return shares.get(Bound.launches, 0) > 0.5
 
 
 def may_wait_for_host(speed: Speed | None, setup: Setup) -> bool:
     """Whether a cell's profile shows enough waiting to gain from, or it was too slow to be profiled."""
-    waiting = within_reach(speed, setup).get(Bound.launches, 0)
-    return waiting >= LEAST_SHARE[Bound.launches] or bool(speed and speed.stopped_early)
+    return waits_for_host(within_reach(speed, setup)) or bool(speed and speed.stopped_early)
 
 
 def next_move(moves: Sequence[Any], shares: Mapping[Bound, float]) -> int:
@@ -35,8 +39,7 @@ def next_move(moves: Sequence[Any], shares: Mapping[Bound, float]) -> int:
     """
     if not (shares and _relieved(moves[0])):
         return 0
-    waits = shares[Bound.launches] >= LEAST_SHARE[Bound.launches]
-    bound = Bound.launches if waits else max(shares, key=shares.__getitem__)
+    bound = Bound.launches if waits_for_host(shares) else max(shares, key=shares.__getitem__)
     return next((index for index, move in enumerate(moves) if bound in _relieved(move)), 0)
 
 

@@ -171,7 +171,7 @@ class _Search:
             self._cut_launches(move, [pair for size in sorted(tried, reverse=True) for pair in tried[size]])
 
     def _keep(self, budget: Move) -> list[tuple[Choice, Cell]]:
-        """Try keeping the activations of this many tokens. Returns the cell whose micro-batches have no more."""
+        """Try keeping the activations of this many tokens. Returns the cell that has them as its budget, if it runs."""
         choice = self.choice.with_option("checkpointing", Checkpointing(CheckpointMode.partial))
         larger, kept = self.leader.choice.setup.budget_tokens, self._try([choice.moved(budget)])
         fits = not any(self._too_large(cell) for _, cell in kept)

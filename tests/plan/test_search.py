@@ -268,7 +268,7 @@ def test_small_micro_batches_that_keep_the_gpu_busy_get_no_graphs(search):
 
 
 @pytest.mark.parametrize(("step", "longest"), [(2000, 380), (8000, 380), (8000, 3000), (32768, 380), (32768, 9654)])
-def test_led_by_profiles_it_ends_within_3_percent_of_the_best_on_any_host_and_card(search, step, longest):
+def test_led_by_profiles_it_ends_within_3_percent_of_the_best_on_slow_hosts_and_small_cards_too(search, step, longest):
     for seed, (launch_tokens, limit_gb) in enumerate(product((500, 2000, 6000, 18000), (24, 40, 72))):
         draw = (world := Launching(seed, step, launch_tokens)).random.uniform
         world.gb_per_token, first = draw(0.001, 0.004), draw(0.6, 1.4)
