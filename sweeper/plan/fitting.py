@@ -21,6 +21,15 @@ def largest_step(prepared: Prepared) -> int:
     return max(longest, (prepared.workload.step_tokens or 0) + longest // 2)
 
 
+def whole_step(sizes: list[int], cell: Cell, results: StudyResults, limit_gb: float | None) -> int | None:
+    """The first of these token counts that holds a whole step, if this checkpointed cell has room to keep one."""
+    tokens, memory = largest_step(results.study.prepared), results.result(cell).memory
+    more_gb = tokens * _guess_gb_per_token(cell, results)
+    if _kept(cell.choice.setup) or not (memory and more_gb and limit_gb) or memory.allocated_gb + more_gb > limit_gb:
+        return None
+    return next((size for size in sizes if size >= tokens), None)
+
+
 def largest_fitting(
     sizes: list[int], leader: Cell, seen: list[tuple[Cell, CellReport]], results: StudyResults, limit_gb: float | None
 ) -> int | None:

@@ -7,7 +7,7 @@ state, an interrupted search resumes, and a leader that later fails its twin is 
 import math
 from dataclasses import replace
 
-from sweeper.config import Settings
+from sweeper.config import DeviceKind, Settings
 from sweeper.errors import Unsupported
 from sweeper.judge.results import StudyResults
 from sweeper.options.base import Bound
@@ -20,6 +20,7 @@ from sweeper.records import Cell, Choice, Move, SearchSpace, WorkloadReport, fil
 CLOSE = 1.08  # in speed or in memory, a smaller factor than this is no clear difference
 CLEAR_LOSS = 1.25  # times the leader's time for the first step
 CLEAR_GAIN = 1.5  # of packing and fusion together
+RECOMPUTING = 1.5  # the most that checkpointing multiplies a step's work by: frozen layers' two passes become three
 LEAST_KEPT = 0.1  # of a micro-batch; recomputing all of it is a third of a step, so less would gain under 3%
 
 
@@ -38,11 +39,17 @@ def next_cells(results: StudyResults, report: WorkloadReport, settings: Settings
     return []
 
 
+def _keeping(choice: Choice, tokens: int | None = None) -> Choice:
+    """With the activations of this many tokens kept in each micro-batch; by default, those of its whole budget."""
+    return choice.with_option("checkpointing", Checkpointing(CheckpointMode.partial, tokens))
+
+
 class _Search:
     def __init__(self, results: StudyResults, report: WorkloadReport, settings: Settings, space: SearchSpace) -> None:
         self.results, self.space, self.timing = results, space, settings.timing
         self.prepared, self.limit_gb = results.study.prepared, report.memory_limit_gb
         self.rows = {row.id: row for row in report.cells}
+        self.budgets = {self._tokens(budget): budget for budget in space.budgets}
         competing = [cell for cell in results.study.cells if cell.competes]
         self.known = {self._execution(cell.choice.setup): cell for cell in reversed(competing)}
         self.seen: list[Cell] = []
@@ -87,17 +94,35 @@ class _Search:
         """If these are the first two moves, make both at once: packing alone would be the search's slowest cell.
 
         Returns whether they gained clearly. If not, one may hurt, so they come singly; the second reuses this cell.
-        Both cut launches, so any gain is clear in a step that mostly waits for the host.
+        Where the next move would surely end all checkpointing, the three are tried together before that.
+        """
+        first_two = [forms[0] for forms in self.space.moves[:2] if isinstance(forms, list)]
+        if [move.groups for move in first_two] != [["batching"], ["fusion"]] or self._too_large(self.leader):
+            return False
+        both, budget = self.choice.moved(first_two[0]).moved(first_two[1]), self._budget_for_whole_step()
+        if budget and self._leap(_keeping(both).moved(budget), expected_gain=RECOMPUTING):
+            return True
+        return self._leap(both)
+
+    def _leap(self, choice: Choice, expected_gain: float = 1) -> bool:
+        """Let this packed and fused setup lead if it gains clearly, beyond what is expected of its other changes.
+
+        Packing and fusion both cut launches, so any gain is clear in a step that mostly waits for the host.
         """
         start, before = self.choice, self.leader
-        first_two = [forms[0] for forms in self.space.moves[:2] if isinstance(forms, list)]
-        if [move.groups for move in first_two] != [["batching"], ["fusion"]] or self._too_large(before):
-            return False
-        self._try([start.moved(first_two[0]).moved(first_two[1])])
+        self._try([choice])
         clear_gain = 1 if bounds.mostly_waits_for_host(self._shares(self.leader)) else CLEAR_GAIN
-        if self._speed(self.leader) <= clear_gain * self._speed(before):
+        if self._speed(self.leader) <= clear_gain * expected_gain * self._speed(before):
             self.choice, self.leader = start, before
         return self.leader is not before
+
+    def _budget_for_whole_step(self) -> Move | None:
+        """Only on a GPU, where larger micro-batches do no harm, and not from a script, whose peak is not ours."""
+        on_gpu = self.prepared.machine.kind is DeviceKind.cuda
+        if self.space.moves[2:3] != ["memory"] or self.prepared.script or not on_gpu:
+            return None
+        size = fitting.whole_step(list(self.budgets), self.leader, self.results, self.limit_gb)
+        return self.budgets[size] if size else None
 
     def _lower_budget_until_it_fits(self) -> list[Move]:
         """Returns the budgets that did not fit, ascending. The longest example goes alone, so below it none helps."""
@@ -159,26 +184,24 @@ class _Search:
 
     def _spend_memory(self) -> None:
         """Checkpoint less: as little as is predicted to fit, and again as each measurement sharpens the prediction."""
-        sizes = {self._tokens(budget): budget for budget in self.space.budgets}
         tried: dict[int, list[tuple[Choice, Cell]]] = {}
         while True:
             seen = [(cell, self.rows[cell.id]) for cell in self.seen]
-            size = fitting.largest_fitting(list(sizes), self.leader, seen, self.results, self.limit_gb)
+            size = fitting.largest_fitting(list(self.budgets), self.leader, seen, self.results, self.limit_gb)
             if size is None or size in tried:
                 break
-            tried[size] = self._keep(sizes[size])
+            tried[size] = self._keep(self.budgets[size])
         for move in bounds.against_launches(self.space.moves):
             self._cut_launches(move, [pair for size in sorted(tried, reverse=True) for pair in tried[size]])
 
     def _keep(self, budget: Move) -> list[tuple[Choice, Cell]]:
         """Try keeping the activations of this many tokens. Returns the cell that has them as its budget, if it runs."""
-        choice = self.choice.with_option("checkpointing", Checkpointing(CheckpointMode.partial))
+        choice = _keeping(self.choice)
         larger, kept = self.leader.choice.setup.budget_tokens, self._try([choice.moved(budget)])
         fits = not any(self._too_large(cell) for _, cell in kept)
         # Micro-batches that small leave a GPU waiting for Python; larger ones, partly checkpointed, may do better.
         if fits and LEAST_KEPT * larger <= self._tokens(budget) < min(fitting.BUSY_TOKENS, larger):
-            partly = Checkpointing(CheckpointMode.partial, threshold=budget.choice.setup.budget_tokens)
-            self._try([choice.with_option("checkpointing", partly)])
+            self._try([_keeping(choice, budget.choice.setup.budget_tokens)])
         return kept
 
     def _cut_launches(self, forms: list[Move], largest_first: list[tuple[Choice, Cell]]) -> None:

@@ -95,6 +95,34 @@ def test_packing_gets_a_cell_of_its_own_unless_it_gains_clearly_with_fusion(sear
     assert (winner.packed, winner.fusion.triton) == (True, fused < 1)
 
 
+@pytest.mark.parametrize(("limit_gb", "first_budget"), [(72, 4096), (20, 16384)])
+def test_with_room_for_a_whole_step_the_first_move_ends_checkpointing_too(search, limit_gb, first_budget):
+    world = Profiled(launches_s=10)
+    world.fixed_gb = 8
+    _, winner = search(world, limit_gb, step=2000, longest=380)
+    _, first, *later = world.timed
+    assert (first.packed, first.fusion.triton, first.budget_tokens) == (True, True, first_budget)
+    assert (first.checkpointing.name == "full") is (first_budget == 16384)
+    assert {setup.checkpointing.name for setup in later} == {"partial"}
+    assert (winner.budget_tokens, winner.graphs.active) == (4096, True)
+
+
+def test_the_gain_from_ending_checkpointing_hides_no_loss_from_fusion(search, kind_world):
+    kind_world.packed, kind_world.fused = 0.7, 1.1
+    _, winner = search(kind_world, 72, step=2000, longest=380)
+    baseline, first = kind_world.timed[:2]
+    assert first.fusion.triton
+    assert kind_world.of(baseline)[0] / kind_world.of(first)[0] > 1.5
+    assert (winner.packed, winner.fusion.triton, winner.checkpointing.name) == (True, False, "partial")
+
+
+def test_a_whole_step_that_needs_more_than_was_guessed_gives_way_to_what_fits(search, kind_world):
+    kind_world.gb_per_token = 0.05
+    report, winner = search(kind_world, 72, step=2000, longest=380)
+    assert any(cell.status == "oom" and "budget=4k" in cell.overrides for cell in report.cells)
+    assert kind_world.of(winner)[0] <= 1.03 * kind_world.best(72)
+
+
 def test_under_a_tight_limit_it_runs_no_cell_that_cannot_gain(search):
     for seed in range(10):
         world = World(seed)
