@@ -26,7 +26,8 @@ def time_left(folder: Folder, manifest: Manifest, waiting: Collection[str], at_o
     at_once = max(at_once, 1)
     # A search runs one cell at a time, but several workloads' searches run side by side.
     left_s = cell_s * -(-len(waiting) // at_once) + max(*searching_s, sum(searching_s) / at_once)
-    return f"about {duration(left_s / 3600)} left" if left_s >= WORTH_SAYING_S else None
+    how = "up to" if any(searching_s) else "about"  # a search skips the moves that have nothing to gain
+    return f"{how} {duration(left_s / 3600)} left" if left_s >= WORTH_SAYING_S else None
 
 
 def _seconds_taken(folder: Folder, study: Study) -> list[tuple[float, bool]]:
@@ -37,7 +38,8 @@ def _seconds_taken(folder: Folder, study: Study) -> list[tuple[float, bool]]:
 
 def _search_seconds(study: Study, cell_s: float, spent_s: float) -> float:
     """The time for the cells that a search has yet to plan, at one per move, within its allowance."""
-    if not (space := study.request.search) or any(cell.contenders for cell in study.cells):
+    in_last_checks = not {"twin", "rematch", "sizing"}.isdisjoint(study.cells[-1].roles)
+    if not (space := study.request.search) or in_last_checks:
         return 0
     left_s = cell_s * max(0, len(space.moves) - sum(bool(cell.parent) for cell in study.cells))
     return min(left_s, max(0, 60 * space.minutes - spent_s)) if space.minutes else left_s

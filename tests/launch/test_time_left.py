@@ -32,11 +32,20 @@ def test_cells_that_run_together_take_the_time_of_one(sweep):
 
 
 def test_a_search_counts_its_moves_within_its_allowance(sweep):
-    request = sweep[1].studies[0].request
-    request.search = SearchSpace(["memory"] * 9, [], minutes=None)
-    assert time_left(*sweep, [], 4) == "about 1.5 hours left"
-    request.search.minutes = 70
-    assert time_left(*sweep, [], 4) == "about 20.0 min left"
+    study = sweep[1].studies[0]
+    study.cells.sort(key=lambda cell: cell.competes)
+    study.request.search = SearchSpace(["memory"] * 9, [], minutes=None)
+    assert time_left(*sweep, [], 4) == "up to 1.5 hours left"
+    study.request.search.minutes = 70
+    assert time_left(*sweep, [], 4) == "up to 20.0 min left"
+
+
+@pytest.mark.parametrize("role", ["twin", "rematch", "sizing"])
+def test_a_search_in_its_last_checks_counts_no_moves(sweep, role):
+    study = sweep[1].studies[0]
+    study.request.search, study.cells[-1].roles = SearchSpace(["memory"] * 9, [], minutes=None), [role]
+    assert time_left(*sweep, ["the last"], 1) == "about 10.0 min left"
+    assert time_left(*sweep, [], 1) is None
 
 
 def test_progress_and_status_show_it(sweep, capsys):
