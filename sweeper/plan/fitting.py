@@ -22,12 +22,12 @@ def largest_step(prepared: Prepared) -> int:
 
 
 def whole_step(sizes: list[int], cell: Cell, results: StudyResults, limit_gb: float | None) -> int | None:
-    """The first of these token counts that holds a whole step, if this checkpointed cell has room to keep one."""
-    tokens, memory = largest_step(results.study.prepared), results.result(cell).memory
-    more_gb = tokens * _guess_gb_per_token(cell, results)
-    if _kept(cell.choice.setup) or not (memory and more_gb and limit_gb) or memory.allocated_gb + more_gb > limit_gb:
+    """The first of these token counts that holds a whole step, if this checkpointed cell has room to keep as many."""
+    size = next((size for size in sizes if size >= largest_step(results.study.prepared)), 0)
+    memory, more_gb = results.result(cell).memory, size * _guess_gb_per_token(cell, results)
+    if _kept(cell.choice.setup) or not (memory and more_gb and limit_gb):
         return None
-    return next((size for size in sizes if size >= tokens), None)
+    return size if memory.allocated_gb + more_gb <= limit_gb else None
 
 
 def largest_fitting(

@@ -95,7 +95,7 @@ def test_packing_gets_a_cell_of_its_own_unless_it_gains_clearly_with_fusion(sear
     assert (winner.packed, winner.fusion.triton) == (True, fused < 1)
 
 
-@pytest.mark.parametrize(("limit_gb", "first_budget"), [(72, 4096), (20, 16384)])
+@pytest.mark.parametrize(("limit_gb", "first_budget"), [(40, 4096), (30, 16384)])
 def test_with_room_for_a_whole_step_the_first_move_ends_checkpointing_too(search, limit_gb, first_budget):
     world = Profiled(launches_s=10)
     world.fixed_gb = 8
