@@ -26,14 +26,14 @@ TUNED = "precision=bf16 batching=packed fusion=triton checkpointing=partial"
 LONG = f"data=benchmark step_tokens=32768 {TUNED} attention=cudnn"
 SHORT = f"data=short step_tokens=2000 {TUNED} attention=triton budget=4k graphs=cuda {LINEAR}"
 ATTENTION = "adapter.targets=[q_proj,k_proj,v_proj,o_proj]"
-MOE = f"model=qwen3-30b-a3b model.shape.num_hidden_layers=8 {ATTENTION} {LONG} budget=32k"
+MOE = f"model=qwen3-30b-a3b model.shape.num_hidden_layers=8 {ATTENTION} {LONG} budget=48k"
 DENSE, LEAN = f"model=qwen3-4b {LINEAR} {LONG}", "checkpointing=full offload=activations"
 ROWS = {
     "short": f"model=qwen3-4b {SHORT}",
     "short-0.6b": f"model=qwen3-0.6b {SHORT}",
     "moe": MOE,
     "moe-balanced": MOE,  # with the model's default balancing loss
-    "moe-lora": MOE,  # with LoRA on the experts too
+    "moe-lora": f"{MOE} budget=32k",  # with LoRA on the experts too
     "dropout": f"{DENSE} adapter.dropout=0.05 budget=16k",
     "dense": f"{DENSE} budget=16k",
     "lean": f"{DENSE} {LEAN} budget=12k",
