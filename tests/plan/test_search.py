@@ -116,6 +116,17 @@ def test_the_gain_from_ending_checkpointing_hides_no_loss_from_fusion(search, ki
     assert (winner.packed, winner.fusion.triton, winner.checkpointing.name) == (True, False, "partial")
 
 
+@pytest.mark.parametrize("obstacle", ["refused", "faulty"])
+@pytest.mark.parametrize("move", ["fusion", "checkpointing"])
+def test_if_one_of_the_first_three_moves_fails_it_keeps_the_others(search, obstacle, move):
+    def made(setup):
+        return {"fusion": setup.fusion.triton, "checkpointing": setup.checkpointing.name == "partial"}
+
+    _, winner = search(Profiled(launches_s=10), 72, step=2000, longest=380, **{obstacle: lambda s: made(s)[move]})
+    assert made(winner) == {name: name != move for name in ("fusion", "checkpointing")}
+    assert (winner.packed, winner.graphs.active) == (True, True)
+
+
 def test_a_whole_step_that_needs_more_than_was_guessed_gives_way_to_what_fits(search, kind_world):
     kind_world.gb_per_token = 0.05
     report, winner = search(kind_world, 72, step=2000, longest=380)
