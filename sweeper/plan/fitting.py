@@ -21,7 +21,7 @@ def largest_step(prepared: Prepared) -> int:
     return max(longest, (prepared.workload.step_tokens or 0) + longest // 2)
 
 
-def whole_step(sizes: list[int], cell: Cell, results: StudyResults, limit_gb: float | None) -> int | None:
+def whole_step_tokens(sizes: list[int], cell: Cell, results: StudyResults, limit_gb: float | None) -> int | None:
     """The first of these token counts that holds a whole step, if this checkpointed cell has room to keep as many."""
     size = next((size for size in sizes if size >= largest_step(results.study.prepared)), 0)
     memory, more_gb = results.result(cell).memory, size * _guess_gb_per_token(cell, results)

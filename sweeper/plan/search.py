@@ -20,7 +20,7 @@ from sweeper.records import Cell, Choice, Move, SearchSpace, WorkloadReport, fil
 CLOSE = 1.08  # in speed or in memory, a smaller factor than this is no clear difference
 CLEAR_LOSS = 1.25  # times the leader's time for the first step
 CLEAR_GAIN = 1.5  # of packing and fusion together
-RECOMPUTING = 1.5  # the most that checkpointing multiplies a step's work by: frozen layers' two passes become three
+RECOMPUTE_COST = 1.5  # at most: checkpointing adds a third pass to a frozen layer's forward and backward
 LEAST_KEPT = 0.1  # of a micro-batch; recomputing all of it is a third of a step, so less would gain under 3%
 
 
@@ -39,8 +39,8 @@ def next_cells(results: StudyResults, report: WorkloadReport, settings: Settings
     return []
 
 
-def _keeping(choice: Choice, tokens: int | None = None) -> Choice:
-    """With the activations of this many tokens kept in each micro-batch; by default, those of its whole budget."""
+def _partly_checkpointed(choice: Choice, tokens: int | None = None) -> Choice:
+    """The choice with `checkpointing=partial`, which keeps this many tokens' activations; by default, the budget's."""
     return choice.with_option("checkpointing", Checkpointing(CheckpointMode.partial, tokens))
 
 
@@ -100,13 +100,14 @@ class _Search:
         if [move.groups for move in first_two] != [["batching"], ["fusion"]] or self._too_large(self.leader):
             return False
         both, budget = self.choice.moved(first_two[0]).moved(first_two[1]), self._budget_for_whole_step()
-        if budget and self._leap(_keeping(both).moved(budget), expected_gain=RECOMPUTING):
+        if budget and self._try_combined(_partly_checkpointed(both).moved(budget), expected_gain=RECOMPUTE_COST):
             return True
-        return self._leap(both)
+        return self._try_combined(both)
 
-    def _leap(self, choice: Choice, expected_gain: float = 1) -> bool:
-        """Let this packed and fused setup lead if it gains clearly, beyond what is expected of its other changes.
+    def _try_combined(self, choice: Choice, expected_gain: float = 1) -> bool:
+        """Try a setup that makes several moves at once. Returns whether it gained clearly, and so became the leader.
 
+        `expected_gain` is that of its moves other than packing and fusion, which must not hide a loss from those two.
         Packing and fusion both cut launches, so any gain is clear in a step that mostly waits for the host.
         """
         start, before = self.choice, self.leader
@@ -117,11 +118,14 @@ class _Search:
         return self.leader is not before
 
     def _budget_for_whole_step(self) -> Move | None:
-        """Only on a GPU, where larger micro-batches do no harm, and not from a script, whose peak is not ours."""
+        """The budget at which the next move would end all checkpointing, if that is predicted to fit.
+
+        None on a CPU, where larger micro-batches can be slower, and for a script, whose peak says little about ours.
+        """
         on_gpu = self.prepared.machine.kind is DeviceKind.cuda
         if self.space.moves[2:3] != ["memory"] or self.prepared.script or not on_gpu:
             return None
-        size = fitting.whole_step(list(self.budgets), self.leader, self.results, self.limit_gb)
+        size = fitting.whole_step_tokens(list(self.budgets), self.leader, self.results, self.limit_gb)
         return self.budgets[size] if size else None
 
     def _lower_budget_until_it_fits(self) -> list[Move]:
@@ -196,12 +200,12 @@ class _Search:
 
     def _keep(self, budget: Move) -> list[tuple[Choice, Cell]]:
         """Try keeping the activations of this many tokens. Returns the cell that has them as its budget, if it runs."""
-        choice = _keeping(self.choice)
-        larger, kept = self.leader.choice.setup.budget_tokens, self._try([choice.moved(budget)])
+        start, larger = self.choice, self.leader.choice.setup.budget_tokens
+        kept = self._try([_partly_checkpointed(start).moved(budget)])
         fits = not any(self._too_large(cell) for _, cell in kept)
         # Micro-batches that small leave a GPU waiting for Python; larger ones, partly checkpointed, may do better.
         if fits and LEAST_KEPT * larger <= self._tokens(budget) < min(fitting.BUSY_TOKENS, larger):
-            self._try([_keeping(choice, budget.choice.setup.budget_tokens)])
+            self._try([_partly_checkpointed(start, budget.choice.setup.budget_tokens)])
         return kept
 
     def _cut_launches(self, forms: list[Move], largest_first: list[tuple[Choice, Cell]]) -> None:
