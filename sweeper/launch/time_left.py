@@ -20,7 +20,7 @@ def time_left(folder: Folder, manifest: Manifest, waiting: Collection[str], at_o
         return None
     cell_s = fmean(typical)
     searching_s = [
-        _search_seconds(study, cell_s, sum(seconds for seconds, _ in taken))
+        _search_seconds(study, cell_s, sum(seconds for seconds, _ in taken)) if _searching(study, waiting) else 0
         for study, taken in zip(manifest.studies, spent, strict=True)
     ]
     at_once = max(at_once, 1)
@@ -36,10 +36,15 @@ def _seconds_taken(folder: Folder, study: Study) -> list[tuple[float, bool]]:
     return [(result.total_s, result.status == "ok") for result in results if result and result.total_s]
 
 
+def _searching(study: Study, waiting: Collection[str]) -> bool:
+    """Whether it has yet to reach its last checks. An earlier sweep in the folder may have left such a cell last."""
+    ends_in_check = not {"twin", "rematch", "sizing"}.isdisjoint(study.cells[-1].roles)
+    return not ends_in_check or any(cell.competes and cell.id in waiting for cell in study.cells)
+
+
 def _search_seconds(study: Study, cell_s: float, spent_s: float) -> float:
     """The time for the cells that a search has yet to plan, at one per move, within its allowance."""
-    in_last_checks = not {"twin", "rematch", "sizing"}.isdisjoint(study.cells[-1].roles)
-    if not (space := study.request.search) or in_last_checks:
+    if not (space := study.request.search):
         return 0
     left_s = cell_s * max(0, len(space.moves) - sum(bool(cell.parent) for cell in study.cells))
     return min(left_s, max(0, 60 * space.minutes - spent_s)) if space.minutes else left_s

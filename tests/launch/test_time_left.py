@@ -48,6 +48,12 @@ def test_a_search_in_its_last_checks_counts_no_moves(sweep, role):
     assert time_left(*sweep, [], 1) is None
 
 
+def test_a_search_counts_its_moves_although_an_earlier_sweep_left_a_twin_last(sweep):
+    study = sweep[1].studies[0]
+    study.request.search, study.cells[-1].roles = SearchSpace(["memory"] * 2, [], minutes=None), ["twin"]
+    assert time_left(*sweep, [study.find("baseline").id], 1) == "up to 30.0 min left"
+
+
 def test_progress_and_status_show_it(sweep, capsys):
     folder, manifest = sweep
     done, *waiting = (cell.id for cell in manifest.cells[:3])
