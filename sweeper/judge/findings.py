@@ -40,9 +40,7 @@ def search_path(results: StudyResults, rows: dict[str, CellReport], winner: Cell
     parents = {cell.id: cell.parent for cell in study.cells}
     choices = {cell.id: cell.choice for cell in study.cells}
     while (parent := rows.get(parents.pop(row.id, None) or "")) and row.tokens_per_s and parent.tokens_per_s:
-        before = choices[parent.id]
-        if before.is_script:  # it has none of our options, so the first move is compared with their defaults
-            before = study.request.baseline.resolved(study.prepared)
+        before = study.defaults if choices[parent.id].is_script else choices[parent.id]
         change = " ".join(option for option in row.overrides if option not in before.overrides)
         steps.append(SearchStep(change, row.tokens_per_s, row.tokens_per_s / parent.tokens_per_s))
         row = parent

@@ -1,6 +1,6 @@
 """Compare the cells' speeds, decide which to re-time, and choose the winner."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 from statistics import geometric_mean
 
@@ -121,12 +121,18 @@ def qualify(rows: list[CellReport], baseline: CellReport, limit_gb: float | None
 
 
 def choose(
-    eligible: list[CellReport], baseline: CellReport, min_gain: float, ratio: Callable[[CellReport, CellReport], Ratio]
+    eligible: list[CellReport],
+    baseline: CellReport,
+    min_gain: float,
+    ratio: Callable[[CellReport, CellReport], Ratio],
+    defaults: Sequence[str] = (),
 ) -> CellReport | None:
     """Pick the fastest cell, or among ties the one closest to the baseline. The baseline stays unless clearly beaten.
 
     Cells that would be chosen before the winner, had their logic been checked, are marked provisional.
+    `defaults` are overrides that count as no change, although the baseline lacks them.
     """
+    unchanged = {*baseline.overrides, *defaults}
     stays = any(row is baseline for row in eligible) and baseline.logic == "passed"
     retimed = any(row.retimed for row in eligible)
     for row in eligible:
@@ -137,7 +143,7 @@ def choose(
 
     while left := rank([row for row in eligible if not row.reason]):
         tied = [row for row in left if ratio(left[0], row).low <= 1 and (row is not baseline or not stays)] or left[:1]
-        chosen = min(tied, key=lambda row: len(set(row.overrides) - set(baseline.overrides)))
+        chosen = min(tied, key=lambda row: len(set(row.overrides) - unchanged))
         if chosen.logic == "passed":
             for row in left:
                 if row is not chosen:

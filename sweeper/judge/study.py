@@ -33,7 +33,8 @@ def judge(results: StudyResults, settings: Settings, controls: Sequence[StudyRes
             row.speedup, row.speedup_interval = ratio.value, (ratio.low, ratio.high)
     for cell_id, against in scaling.efficiencies(results, rows.values(), limit_gb).items():
         rows[cell_id].scaling, rows[cell_id].scaling_against = against
-    winner = selection.choose(eligible, baseline, settings.select.min_gain, speeds.ratio)
+    defaults = study.defaults.overrides if study.prepared.script else []
+    winner = selection.choose(eligible, baseline, settings.select.min_gain, speeds.ratio, defaults)
     findings.blame_options(list(rows.values()))
     findings.compare_repeats(results, rows, speeds)
     _add_to_reasons(results, rows)

@@ -166,7 +166,7 @@ def _why_unchecked(cell: Cell, results: StudyResults, name: str = "it") -> str |
 def labels(study: Study) -> dict[str, str]:
     """A short name per cell, made of the overrides that not all of the study's cells share."""
     timed = [cell.choice.overrides for cell in study.cells if cell.competes and not cell.choice.is_script]
-    timed += [study.request.baseline.resolved(study.prepared).overrides] if study.prepared.script else []
+    timed += [study.defaults.overrides] if study.prepared.script else []
     shared = set.intersection(*map(set, timed)) if timed else set()
 
     def label(cell: Cell) -> str:

@@ -85,6 +85,11 @@ class Study:
     def name(self) -> str:
         return " ".join(self.request.overrides)
 
+    @property
+    def defaults(self) -> Choice:
+        """The baseline's options. A user's command has none, so changes to it are counted from our plain ones."""
+        return self.request.baseline.resolved(self.prepared)
+
     def find(self, role: Role) -> Cell | None:
         return next((cell for cell in self.cells if role in cell.roles), None)
 

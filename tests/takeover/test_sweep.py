@@ -7,7 +7,7 @@ import pytest
 import yaml
 from command import finished, report_in
 from jobs import token_rows
-from lab import row, rows
+from lab import retime, row, rows
 from train import LONGEST
 from tuning import TRAIN, TUNED, forking, make_winner, run, tune
 
@@ -85,6 +85,17 @@ def test_an_export_keeps_the_scripts_batches(tuned, capfd):
     assert settings["bf16"] is False
     assert not {"per_device_train_batch_size", "gradient_accumulation_steps", "train_sampling_strategy"} & set(settings)
     assert "sweeper run" in said.err
+
+
+def test_a_tie_goes_to_the_setup_with_fewer_options_although_the_script_has_none_of_ours(tmp_path):
+    assert tune(tmp_path, TRAIN, "precision=fp32", "fusion=none,all", arguments=["plain"]) == 0
+    folder, report = Folder(tmp_path / "out"), report_in(tmp_path / "out")
+    plain, fused = row(report, "fusion=none").id, row(report, "fusion=all").id
+    for fused_s, winner in ((0.0999, plain), (0.02, fused)):
+        for cell_id, seconds in ((report.baseline, 1), (plain, 0.1), (fused, fused_s)):
+            retime(folder, cell_id, seconds)
+        assert main(["report", str(folder.path)]) == 0
+        assert report_in(folder.path).winner == winner
 
 
 def test_the_peak_covers_the_longest_example_although_no_timed_step_has_it(tmp_path):
