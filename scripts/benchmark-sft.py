@@ -1,7 +1,7 @@
 """TRL's SFTTrainer on a GPU, under sweeper's best known setup for each row, or under Unsloth at its best.
 
     .venv/bin/python scripts/benchmark-sft.py ROW... [OVERRIDE...] [--sweep DIR | --search DIR] [--profile]
-    PYTHON_WITH_UNSLOTH scripts/benchmark-sft.py ROW... --unsloth --tokenizer DIR
+    PYTHON_WITH_UNSLOTH scripts/benchmark-sft.py ROW... --unsloth --tokenizer DIR [--batch-tokens N]...
 
 A figure is real tokens per second in the last epoch. Unsloth needs flash-attn, or it runs at half its speed. On long
 examples it gets batches of a token budget, which its arguments cannot express. To see the noise, name a row twice;
@@ -55,6 +55,7 @@ mode.add_argument("--search", type=Path, help="search the row's workload in DIR/
 mode.add_argument("--unsloth", action="store_true")
 parser.add_argument("--profile", action="store_true", help="list the kernels of two steps")
 parser.add_argument("--tokenizer", help="for Unsloth, which loads one though the examples are token ids")
+parser.add_argument("--batch-tokens", type=int, action="append", help="for Unsloth: its budget; repeat to try several")
 options = parser.parse_intermixed_args()
 if options.unsloth:
     os.environ |= {"HF_HUB_OFFLINE": "1", "UNSLOTH_DISABLE_STATISTICS": "1"}
@@ -141,7 +142,7 @@ def examples(row, workload):
         yield {"input_ids": ids, "labels": [-100] * len(ids[:prompt]) + ids[prompt:]}
 
 
-def model_and_tokenizer(row, workload):
+def model_and_tokenizer(row, workload, batch_tokens):
     adapter, config = workload.adapter, transformers.AutoConfig.for_model(**workload.model.shape)
     if row != "moe-balanced":
         config.router_aux_loss_coef = 0.0
@@ -161,7 +162,8 @@ def model_and_tokenizer(row, workload):
         model.save_pretrained(folder)
         del model
         transformers.AutoTokenizer.from_pretrained(options.tokenizer).save_pretrained(folder)
-        loading = {"max_seq_length": 16_384, "dtype": torch.bfloat16, "load_in_4bit": workload.quantization.active}
+        loading = {"dtype": torch.bfloat16, "load_in_4bit": workload.quantization.active}
+        loading["max_seq_length"] = max(UNSLOTH_LEAN_BUDGET, batch_tokens or 0)  # a packed batch is one sequence
         kept = {"use_gradient_checkpointing": "unsloth" if row.endswith("lean") else False}
         model, tokenizer = FastLanguageModel.from_pretrained(folder, **kept, **loading)
     return FastLanguageModel.get_peft_model(model, **kept, **lora), tokenizer
@@ -194,13 +196,14 @@ class Profiler(transformers.TrainerCallback):
                 print(f"{event.device_time_total / total:6.1%} {event.count // 2:6,} calls  {event.key[:120]}")
 
 
-def train(row, winner, cap_gb):
-    """Returns the last epoch's tokens per second."""
+def train(row, winner, cap_gb, batch_tokens):
+    """Returns the last epoch's tokens per second. With `batch_tokens`, batches are packed by hand to that budget."""
     rows, short, lean = list(examples(row, winner.workload)), row.startswith("short"), row.endswith("lean")
-    lengths, (model, tokenizer) = [len(each["input_ids"]) for each in rows], model_and_tokenizer(row, winner.workload)
-    by_budget = options.unsloth and not short
+    lengths = [len(each["input_ids"]) for each in rows]
+    model, tokenizer = model_and_tokenizer(row, winner.workload, batch_tokens)
+    long_accumulation = max(1, round(winner.workload.step_tokens / batch_tokens)) if batch_tokens else 4
     arguments = {"per_device_train_batch_size": BATCH, "max_length": None, "num_train_epochs": 3 if short else 2}
-    arguments["gradient_accumulation_steps"] = 1 if short else 4 if not by_budget else 2 if lean else 3
+    arguments["gradient_accumulation_steps"] = 1 if short else long_accumulation
     arguments |= {"learning_rate": 1e-5, "optim": "adamw_torch_fused", "gradient_checkpointing": lean}
     arguments |= {"bf16": True, "use_cpu": not torch.cuda.is_available()}
     quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
@@ -210,11 +213,8 @@ def train(row, winner, cap_gb):
         trainer = kind(model=model, args=args, train_dataset=data, processing_class=tokenizer, callbacks=[clock])
         if options.profile:
             trainer.add_callback(Profiler())
-        if by_budget:
-            batches = {
-                "batch_sampler": first_fit(lengths, UNSLOTH_LEAN_BUDGET if lean else UNSLOTH_BUDGET),
-                "collate_fn": trainer.data_collator,
-            }
+        if batch_tokens:
+            batches = {"batch_sampler": first_fit(lengths, batch_tokens), "collate_fn": trainer.data_collator}
             trainer.get_train_dataloader = lambda: trainer.accelerator.prepare(
                 torch.utils.data.DataLoader(rows, **batches)
             )
@@ -228,14 +228,15 @@ def train(row, winner, cap_gb):
         peaks = f"{allocated:.1f} GB allocated, {reserved:.1f} reserved"
         if not options.unsloth and (host_gb := trainer.applied._live.host_bytes / 1e9):
             peaks += f", {host_gb:.1f} on the host"
-        print(f"{row}: {last} tokens/s, after {' and '.join(earlier)}; {peaks}; loss {loss:.3f}", flush=True)
+        name = f"{row} in batches of {batch_tokens:,}" if batch_tokens else row
+        print(f"{name}: {last} tokens/s, after {' and '.join(earlier)}; {peaks}; loss {loss:.3f}", flush=True)
     return sum(lengths) / clock.epochs_s[-1]
 
 
-def measure(row, overrides, searched=None):
+def measure(row, overrides, searched=None, batch_tokens=None):
     """Train under the row's setup, or under the `searched` winner's, and leave the GPU as it was."""
     winner, cap_gb = winner_of(row, overrides_of(row, *overrides))
-    tokens_per_s = train(row, replace(winner, setup=searched.setup) if searched else winner, cap_gb)
+    tokens_per_s = train(row, replace(winner, setup=searched.setup) if searched else winner, cap_gb, batch_tokens)
     torch.compiler.reset()
     gc.collect()
     if torch.cuda.is_initialized():
@@ -244,11 +245,22 @@ def measure(row, overrides, searched=None):
     return tokens_per_s
 
 
+def unsloth_budgets(row):
+    """Short steps keep their eight examples, and so have no budget."""
+    if row.startswith("short"):
+        return [None]
+    return options.batch_tokens or [UNSLOTH_LEAN_BUDGET if row.endswith("lean") else UNSLOTH_BUDGET]
+
+
 def main(rows, overrides):
     if options.search:  # all of them first, while this process holds nothing on the GPU
         for row, winner in [(row, search(row, overrides)) for row in rows]:
             by_hand, searched = measure(row, overrides), measure(row, overrides, winner)
             print(f"{row}: the search's winner has {searched / by_hand:.1%} of the row's speed", flush=True)
+    elif options.unsloth:
+        for row in rows:
+            for budget in unsloth_budgets(row):
+                measure(row, overrides, batch_tokens=budget)
     else:
         for row in rows:
             (sweep if options.sweep else measure)(row, overrides)
