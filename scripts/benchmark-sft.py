@@ -4,8 +4,8 @@
     PYTHON_WITH_UNSLOTH scripts/benchmark-sft.py ROW... --unsloth --tokenizer DIR [--batch-tokens N]...
 
 A figure is real tokens per second in the last epoch. Unsloth needs flash-attn, or it runs at half its speed. On long
-examples it gets batches of a token budget, which its arguments cannot express. To see the noise, name a row twice;
-its search runs once.
+examples it gets batches of a token budget, which its arguments cannot express. A process's first run is slower than
+its later ones: to see both, name a row twice. Its search runs once.
 """
 
 # ruff: noqa: E402, since Unsloth has to be imported first
@@ -255,7 +255,8 @@ def unsloth_budgets(row):
 def main(rows, overrides):
     if options.search:  # all of them first, while this process holds nothing on the GPU
         for row, winner in [(row, search(row, overrides)) for row in rows]:
-            by_hand, searched = measure(row, overrides), measure(row, overrides, winner)
+            # Each trains twice, since a process's first run is slower by more than the gaps that matter here.
+            *_, by_hand, searched = [measure(row, overrides, each) for each in (None, winner, None, winner)]
             print(f"{row}: the search's winner has {searched / by_hand:.1%} of the row's speed", flush=True)
     elif options.unsloth:
         for row in rows:

@@ -29,8 +29,8 @@ def test_a_row_trains_under_its_own_setup_and_under_that_of_an_unaided_search(tm
     monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
     runpy.run_path(str(ROOT / "scripts/benchmark-sft.py"))
 
-    assert [(setup.packed, setup.fusion.loss) for setup in setups] == [(True, True), (False, False)]
+    assert [(setup.packed, setup.fusion.loss) for setup in setups] == 2 * [(True, True), (False, False)]
     assert setups[1] == sweeper.load_winner(tmp_path / "short").setup
     printed = capsys.readouterr().out
-    own, searched = (int(rate.replace(",", "")) for rate in re.findall(r"short: ([\d,]+) tokens/s", printed))
+    _, _, own, searched = (int(rate.replace(",", "")) for rate in re.findall(r"short: ([\d,]+) tokens/s", printed))
     assert float(re.search(r"([\d.]+)% of the row's", printed)[1]) == pytest.approx(100 * searched / own, abs=0.1)
