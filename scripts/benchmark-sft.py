@@ -45,6 +45,7 @@ ROWS = {
     " step_tokens=80000 memory_cap_gb=24",
 }
 BATCH, UNSLOTH_BUDGET, UNSLOTH_LEAN_BUDGET, KERNELS_SHOWN = 8, 12_288, 16_384, 40
+UNSLOTH_MAX_LENGTH = 16_384  # raised for a larger batch, which is packed into one sequence
 VERDICT_TOKENS = 8_192  # in a step: the fp32 cells are slow, and the speed is measured afterwards
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -163,7 +164,7 @@ def model_and_tokenizer(row, workload, batch_tokens):
         del model
         transformers.AutoTokenizer.from_pretrained(options.tokenizer).save_pretrained(folder)
         loading = {"dtype": torch.bfloat16, "load_in_4bit": workload.quantization.active}
-        loading["max_seq_length"] = max(UNSLOTH_LEAN_BUDGET, batch_tokens or 0)  # a packed batch is one sequence
+        loading["max_seq_length"] = max(UNSLOTH_MAX_LENGTH, batch_tokens or 0)
         kept = {"use_gradient_checkpointing": "unsloth" if row.endswith("lean") else False}
         model, tokenizer = FastLanguageModel.from_pretrained(folder, **kept, **loading)
     return FastLanguageModel.get_peft_model(model, **kept, **lora), tokenizer
