@@ -19,7 +19,7 @@ from sweeper.integrations.batches import NotUnderstood, reads_padding
 from sweeper.integrations.startup import Findings, StartupCheck, attempt, failing
 from sweeper.integrations.winner import warn_of_differences
 from sweeper.models.structure import checkpoints_itself
-from sweeper.models.traversal import foreign_hooks
+from sweeper.models.traversal import foreign_hooks, modules_of
 from sweeper.options.base import Depth
 from sweeper.options.parallel import Strategy
 from sweeper.records import Example
@@ -40,7 +40,7 @@ class Run:
         self.loss_settings: list[object] = []  # as they were at the first step
         self.metrics: step.TokenMetrics | None = None
         self.next_hook = -1  # torch's counter of hooks after our last step; while it stands, nobody has added one
-        self.backbone, self.reported = Backbone(self._keeps_padding), set[str]()
+        self.backbone, self.reported = Backbone(self._keeps_padding, keep_padding=True), set[str]()
 
         models = models_of(trainer)
         earlier = [applied_before(model, trainer.winner) for model in models]
@@ -72,14 +72,16 @@ class Run:
             try:
                 return self.own_step(model, *send_to_device((inputs, num_items_in_batch), trainer.args.device))
             finally:
-                self.backbone.keep_padding = False
+                self.backbone.keep_padding = True
         if not trainer.accelerator.sync_gradients:  # ours is one step for all of these batches, taken at the last
             return torch.zeros((), device=trainer.args.device)
         _train_mode(trainer, model)
         live = self.live[0]
         if self.sharded:
             batches = live.split(step.labelled(self.examples))
+            self.backbone.keep_padding = False
             loss = sharding.run_batches(trainer, self.own_step, live, batches, num_items_in_batch)
+            self.backbone.keep_padding = True
         else:
             loss = step.run(trainer, live, self.examples, num_items_in_batch, self.metrics)
             if trainer.accelerator.num_processes > 1:
@@ -234,7 +236,7 @@ def models_of(trainer: Any) -> list[Any]:
 
 def _train_mode(trainer: Any, model: Any) -> None:
     """As the trainer's own step does. A schedule-free optimizer holds other weights for evaluation."""
-    if not model.training:
+    if not all(module.training for module in modules_of(model)):
         model.train()
     if callable(getattr(trainer.optimizer, "train", None)):
         trainer.optimizer.train()

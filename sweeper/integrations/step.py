@@ -42,8 +42,9 @@ def users_code(trainer: Any, hooks_too: bool = True) -> Iterator[str]:
     # These see each of the trainer's micro-batches, or its loss. Our step has neither.
     hooks = {"on_substep_end": [callback.on_substep_end for callback in trainer.callback_handler.callbacks]}
     if hooks_too and not trainer.winner.setup.kernels.patch:
-        tables = (table for w in parameters_of(model) for table in (w._backward_hooks, w._post_accumulate_grad_hooks))
-        hooks["register_hook"] = [hook for table in filter(None, tables) for hook in table.values()]
+        # Whoever registered it, a gradient's hook runs once for each micro-batch, and may step an optimizer.
+        if any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in parameters_of(model)):
+            yield "register_hook"
         hooks["register_forward_hook"] = [*trainer.model._forward_hooks.values(), *model._forward_hooks.values()]
         hooks["register_forward_pre_hook"] = [*trainer.model._forward_pre_hooks.values()]
     yield from (name for name, functions in hooks.items() if any(map(_is_users, functions)))

@@ -223,7 +223,8 @@ def _vocabulary(model: Any) -> int:
     """How many ids the model can both read and predict. Some embed special tokens that have no logit."""
     if model.main_input_name != "input_ids":  # a user's model of images or sound
         return 0
-    embedded, config = model.get_input_embeddings().num_embeddings, model.config.get_text_config()
+    embedded = len(model.get_input_embeddings().weight)  # PEFT's wrappers have a weight, but no `num_embeddings`
+    config = model.config.get_text_config()
     return min(embedded, getattr(config, "unpadded_vocab_size", None) or getattr(config, "vocab_size", embedded))
 
 
