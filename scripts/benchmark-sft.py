@@ -72,13 +72,13 @@ from torch.profiler import ProfilerActivity
 from trl import SFTConfig, SFTTrainer
 
 import sweeper
+from sweeper.cell import memory
 from sweeper.config import AdapterKind, Lengths, Workload
 from sweeper.models import quantized
 from sweeper.models.byte_tokenizer import byte_tokenizer
 from sweeper.options.setup import SETUP_GROUPS, Setup
 from sweeper.plan.composer import composing
 from sweeper.records import Winner, group_of
-from sweeper.worker import memory
 
 
 class Clock(transformers.TrainerCallback):
@@ -226,8 +226,9 @@ def train(row, winner, cap_gb, batch_tokens):
         loss = trainer.train().training_loss
         *earlier, last = (f"{sum(lengths) / seconds:,.0f}" for seconds in clock.epochs_s)
         allocated, reserved = torch.cuda.max_memory_allocated() / 1e9, torch.cuda.max_memory_reserved() / 1e9
-        peaks = f"{allocated:.1f} GB allocated, {reserved:.1f} reserved"
-        if not options.unsloth and (host_gb := trainer.applied._live.host_bytes / 1e9):
+        peaks = f"{allocated:.2f} GB allocated, {reserved:.1f} reserved"
+        host_gb = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) / 1e9
+        if host_gb > 0.05:
             peaks += f", {host_gb:.1f} on the host"
         name = f"{row} in batches of {batch_tokens:,}" if batch_tokens else row
         print(f"{name}: {last} tokens/s, after {' and '.join(earlier)}; {peaks}; loss {loss:.3f}", flush=True)

@@ -15,8 +15,8 @@ from sweeper.plan import requests
 from sweeper.plan.cells import plan_study
 from sweeper.plan.composer import composing
 from sweeper.records import Folder, Job, PrepareRequest
+from sweeper.runtime.process import before_import, quick_imports
 from sweeper.worker.prepare import prepare_all
-from sweeper.worker.process import before_import, quick_imports
 
 LIMIT_GB, STEPS = 80, 2
 WORKLOAD = "model=qwen3-32b", "adapter=full", "data=short", "step_tokens=16384", f"timing.steps={STEPS}"
@@ -30,8 +30,8 @@ with quick_imports():
     import torch.distributed as dist
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    from sweeper.worker import memory
-    from sweeper.worker.build import build
+    from sweeper.cell import memory
+    from sweeper.loops.task.build import build
 
 with tempfile.TemporaryDirectory() as name:
     folder = Folder(Path(name))

@@ -17,11 +17,11 @@ import torch
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback, TrainingArguments
 
 import sweeper
-from sweeper.integrations.run import Run
+from sweeper.cell.timing import Stopwatch
+from sweeper.loops.task.build import build, seed_trainable
+from sweeper.loops.trainer.run import Run
 from sweeper.models.byte_tokenizer import byte_tokenizer
 from sweeper.records.folder import Folder
-from sweeper.worker.build import build, seed_trainable
-from sweeper.worker.timing import Stopwatch
 from sweeper.workloads.model import add_lora, load_model
 
 # Examples per batch; whether layers are checkpointed; whether the batches are evened.

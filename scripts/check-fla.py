@@ -28,9 +28,9 @@ import fla  # noqa: E402
 from fla.ops.common import chunk_delta_h  # noqa: E402
 from lab import Lab  # noqa: E402
 
+from sweeper.cell.check import checked_step  # noqa: E402
 from sweeper.config import Check  # noqa: E402
-from sweeper.worker.check import checked_step  # noqa: E402
-from sweeper.worker.process import exit_now  # noqa: E402
+from sweeper.runtime.process import exit_now  # noqa: E402
 
 MODEL = "model=qwen3.5", "model.shape.linear_key_head_dim=16", "model.shape.linear_value_head_dim=16"
 

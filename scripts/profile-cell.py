@@ -12,7 +12,7 @@ from pathlib import Path
 from sweeper.records import files
 from sweeper.records.folder import Folder
 from sweeper.records.report import Winner
-from sweeper.worker.process import before_import, enter_cwd, exit_now, quick_imports, share_caches
+from sweeper.runtime.process import before_import, enter_cwd, exit_now, quick_imports, share_caches
 
 ROWS = 25
 # CUDA's own calls and waits. The profiler credits one with the kernels of whichever operator has the same id.
@@ -27,8 +27,8 @@ with quick_imports():
     from torch.autograd import DeviceType
     from torch.profiler import ProfilerActivity, profile
 
-    from sweeper.worker.build import build
-    from sweeper.worker.timing import Stopwatch
+    from sweeper.cell.timing import Stopwatch
+    from sweeper.loops.task.build import build
 
 stopwatch, steps = Stopwatch(build(job)[0]), folder.read_steps(job.prepared.id).timed[:1]
 _, plain_s = stopwatch.time(steps * 2)

@@ -4,22 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sweeper.integrations.api import apply as apply
-    from sweeper.integrations.mixin import WinnerMixin as WinnerMixin
-    from sweeper.integrations.mixin import with_winner as with_winner
-    from sweeper.integrations.winner import load_winner as load_winner
+    from sweeper.loops.plain import apply as apply
+    from sweeper.loops.trainer.mixin import WinnerMixin as WinnerMixin
+    from sweeper.loops.trainer.mixin import with_winner as with_winner
     from sweeper.options.base import Export as Export
     from sweeper.options.base import Option as Option
     from sweeper.python_call import sweep as sweep
+    from sweeper.records.winners import load_winner as load_winner
     from sweeper.workloads.task import Task as Task
 
 __version__ = "0.1.0"
 
 # Imported on first use: most need torch, and the command line must not.
 _MODULES = {
-    "apply": "integrations.api",
-    "load_winner": "integrations.winner",
-    **dict.fromkeys(("WinnerMixin", "with_winner"), "integrations.mixin"),
+    "apply": "loops.plain",
+    "load_winner": "records.winners",
+    **dict.fromkeys(("WinnerMixin", "with_winner"), "loops.trainer.mixin"),
     **dict.fromkeys(("Export", "Option"), "options.base"),
     "sweep": "python_call",
     "Task": "workloads.task",

@@ -25,6 +25,9 @@ LauncherKind = StrEnum("LauncherKind", "local slurm")
 TrackerKind = StrEnum("TrackerKind", "none mlflow wandb")
 DeviceKind = StrEnum("DeviceKind", "auto cuda cpu")
 
+STEP_TOKENS = {DeviceKind.cuda: 32_768, DeviceKind.cpu: 1_024}
+TIMED_STEPS = {DeviceKind.cuda: 4, DeviceKind.cpu: 2}
+
 
 @dataclass
 class Model:

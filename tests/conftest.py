@@ -73,9 +73,9 @@ def run_here(tmp_path, monkeypatch, capfd):
 def forked_ranks():
     """Fork ranks from a server that has imported torch and transformers, which saves each rank five seconds."""
     context = multiprocessing.get_context("forkserver")
-    workers = ["sweeper.worker.main", "sweeper.worker.cell", "sweeper.workloads.causal_lm"]
+    workers = ["sweeper.worker.main", "sweeper.cell.measure", "sweeper.loops.task.build", "sweeper.workloads.causal_lm"]
     context.set_forkserver_preload([*workers, "transformers.models.llama.modeling_llama"])
-    with mock.patch("sweeper.worker.process.multiprocessing", SimpleNamespace(get_context=lambda _: context)):
+    with mock.patch("sweeper.runtime.process.multiprocessing", SimpleNamespace(get_context=lambda _: context)):
         yield
 
 

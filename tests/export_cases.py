@@ -6,9 +6,9 @@ from itertools import combinations, product
 from unittest import mock
 
 from sweeper.config import Adapter, AdapterKind, DeviceKind, Lengths, Workload
-from sweeper.integrations.exports import export
+from sweeper.exports import export
 from sweeper.options.attention import Attention, Backend
-from sweeper.options.batching import Batching, Layout
+from sweeper.options.batching import Batching, LayoutKind
 from sweeper.options.budget import Budget
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.options.compile import Compile, CompileMode
@@ -23,7 +23,7 @@ OPTIONS = {
     "kernels": [Kernels(), Kernels([LigerKernel.rms_norm, LigerKernel.swiglu]), Kernels(list(LigerKernel))],
     "checkpointing": list(map(Checkpointing, CheckpointMode)),
     "attention": list(map(Attention, Backend)),
-    "batching": list(map(Batching, Layout)),
+    "batching": list(map(Batching, LayoutKind)),
     "compile": list(map(Compile, CompileMode)),
     "deterministic": [False, True],
 }

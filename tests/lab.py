@@ -16,6 +16,7 @@ import torch
 from sweeper.launch import sbatch
 from sweeper.launch.driver import drive
 from sweeper.launch.supervisor import finish
+from sweeper.loops.task.build import build
 from sweeper.plan import requests
 from sweeper.plan.cells import plan_study
 from sweeper.plan.composer import composing
@@ -25,7 +26,6 @@ from sweeper.records.manifest import Job, Manifest, PrepareRequest
 from sweeper.records.results import Speed
 from sweeper.report import outputs
 from sweeper.worker import main as worker
-from sweeper.worker.build import build
 from sweeper.worker.prepare import prepare_all
 
 QUICK = ["device=cpu", "step_tokens=400", "timing.seconds=0", "timing.steps=1", "adapter.rank=4", "adapter.alpha=8"]

@@ -15,7 +15,7 @@ from transformers.models.auto.modeling_auto import (
 
 from sweeper.errors import BadInput, summary
 from sweeper.options.attention import Attention, Backend
-from sweeper.options.batching import Batching, Layout
+from sweeper.options.batching import Batching, LayoutKind
 from sweeper.options.budget import Budget
 from sweeper.options.precision import Dtype, Precision
 from sweeper.options.setup import Setup
@@ -100,7 +100,7 @@ PARTICULAR = {
 
 def under(model, attention, batching, dtype="fp32"):
     """The model under these options, applied where it is and with no reference, as in a user's own training."""
-    options = {"attention": Attention(Backend(attention)), "batching": Batching(Layout(batching))}
+    options = {"attention": Attention(Backend(attention)), "batching": Batching(LayoutKind(batching))}
     setup = Setup(Precision(Dtype(dtype)), budget=Budget(512), **options)
     return AppliedSetup(CausalLM(), model, setup, model.device, setup.options)
 

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import torch
 
-from sweeper.models.offloaded_optimizer import OffloadedOptimizer
+from sweeper.options.offload.optimizer import OffloadedOptimizer
 
 SHAPES = [(96, 64), (5,), (64, 64), (200, 64), (64, 96)]
 
@@ -15,8 +15,8 @@ SHAPES = [(96, 64), (5,), (64, 64), (200, 64), (64, 96)]
 def in_small_pieces():
     """So that tiny models have several blocks and buckets."""
     with (
-        patch("sweeper.models.offloaded_inputs.BLOCK_BYTES", 2**12),
-        patch("sweeper.models.offloaded_optimizer.BUCKET_ELEMENTS", 2**13),
+        patch("sweeper.options.offload.inputs.BLOCK_BYTES", 2**12),
+        patch("sweeper.options.offload.optimizer.BUCKET_ELEMENTS", 2**13),
     ):
         yield
 

@@ -12,12 +12,18 @@ from importlib import import_module
 import torch
 from lab import InProcess
 
+from sweeper.cell.measure import measure
 from sweeper.launch.driver import drive
 from sweeper.launch.supervisor import finish
-from sweeper.worker import process
-from sweeper.worker.cell import measure
+from sweeper.runtime import process
 
-PRELOADED = ["sweeper.worker.main", "sweeper.worker.cell", "sweeper.workloads.causal_lm", "sweeper.models.fsdp"]
+PRELOADED = [
+    "sweeper.worker.main",
+    "sweeper.cell.measure",
+    "sweeper.loops.task.build",
+    "sweeper.workloads.causal_lm",
+    "sweeper.options.parallel.fsdp",
+]
 PRELOADED += ["transformers.models.llama.modeling_llama"]
 START_S = 120
 

@@ -14,18 +14,18 @@ from torch.distributed.tensor import Shard as ByDimension
 from torch.distributed.tensor import distribute_tensor
 from undoing import Subject, assert_same
 
+from sweeper.cell.check import checked_step
+from sweeper.cell.loop import terms_of
+from sweeper.cell.oom_fallbacks import OomFallbacks
+from sweeper.cell.sketch import checksum, sketch
+from sweeper.cell.timing import RetimedCell
 from sweeper.config import Workload
 from sweeper.kernels.shards import Shard, local
+from sweeper.loops.task.build import build
+from sweeper.loops.task.distributed import ShardedTraining
 from sweeper.models.edits import Edits, own_objects
-from sweeper.models.fsdp import ShardedModel
-from sweeper.models.split_weights import Splitting
-from sweeper.worker.build import build
-from sweeper.worker.check import checked_step
-from sweeper.worker.oom_fallbacks import OomFallbacks
-from sweeper.worker.parallel import ShardedTraining
-from sweeper.worker.sketch import checksum, sketch
-from sweeper.worker.timing import RetimedCell
-from sweeper.worker.training import terms_of
+from sweeper.options.parallel.fsdp import ShardedModel
+from sweeper.options.parallel.split_weights import Splitting
 from sweeper.workloads.model import load_model
 
 CPU = torch.device("cpu")

@@ -27,7 +27,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 QUICK = ["timing.seconds=0", "timing.steps=1", "timing.rematch_seconds=0"]
 TRAIN = Path(__file__).with_name("train.py")
 TUNED = ["batching=packed", "fusion=all", "checkpointing=partial", "budget=100"]
-PRELOADED = ["sweeper.takeover.survey", "sweeper.takeover.cell_run", "train", "tuning"]
+PRELOADED = ["sweeper.loops.script.survey", "sweeper.loops.script.cell_run", "train", "tuning"]
 PRELOADED += ["transformers.models.llama.modeling_llama", "transformers.models.auto.processing_auto"]
 PRELOADED += ["peft.tuners.lora.bnb"]  # and with it bitsandbytes, which PEFT imports as it adapts a model
 SERVER = forkserver.ForkServer()  # of its own, since other tests start the usual one with other imports
@@ -104,7 +104,7 @@ def forking(home, popen=Forked):
     from sweeper.worker.prepare import prepare_all
 
     patches = {
-        "sweeper.worker.command.psutil.Popen": popen,
+        "sweeper.loops.script.command.psutil.Popen": popen,
         "sweeper.launch.survey.prepare_in": lambda scratch, order: prepare_all(order, scratch),
         "sweeper.launch.survey.LocalLauncher": lambda folder, *_: InProcess(folder),
         "sweeper.commands.sweep.LocalLauncher": lambda folder, *_: InProcess(folder),

@@ -5,8 +5,8 @@ from copy import deepcopy
 import torch
 from transformers import AttentionInterface
 
+from sweeper.loops.task.build import seed_trainable
 from sweeper.models.edits import Edits, own_objects, shared_objects
-from sweeper.worker.build import seed_trainable
 from sweeper.workloads.applied import AppliedSetup
 from sweeper.workloads.causal_lm import CausalLM
 from sweeper.workloads.model import add_lora, load_model

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import yaml
 
+from sweeper import exports
 from sweeper.config import Flag
 from sweeper.errors import BadInput, unknown
-from sweeper.integrations import exports
 from sweeper.records import CellReport, Folder, Report, Winner, WorkloadReport, files, group_of
 from sweeper.report.terminal import console, say
 

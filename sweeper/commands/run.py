@@ -9,8 +9,8 @@ from typing import NoReturn
 
 from sweeper import hook
 from sweeper.errors import BadInput
-from sweeper.integrations.winner import load_winner, winner_file
 from sweeper.records import Folder
+from sweeper.records.winners import load_winner, winner_file
 from sweeper.report.terminal import console, say
 
 

@@ -9,11 +9,11 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+from sweeper import exports
 from sweeper.commands import Outcome
 from sweeper.commands.folder import conclude
 from sweeper.config import LauncherKind
 from sweeper.errors import BadInput, Damaged
-from sweeper.integrations import exports
 from sweeper.launch import locks, logs, sbatch, stages, tracking
 from sweeper.launch.driver import Launcher, advance_detached, drive, prepare
 from sweeper.launch.forkserver import ForkServer

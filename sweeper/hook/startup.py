@@ -104,7 +104,9 @@ def _on_launcher(module: Any) -> None:
 
 def _takeover(order: RealRun | CellRun) -> Any:
     """The object that carries out the order. Its module is imported late, since it needs our dependencies."""
-    return import_module(f"sweeper.takeover.{'real_run' if isinstance(order, RealRun) else 'cell_run'}").takeover(order)
+    return import_module(f"sweeper.loops.script.{'real_run' if isinstance(order, RealRun) else 'cell_run'}").takeover(
+        order
+    )
 
 
 def _on_torch(order: RealRun | CellRun, torch: Any) -> None:
@@ -133,6 +135,7 @@ def _on_trainer(order: RealRun | CellRun, module: Any) -> None:
         args = module.TrainingArguments("tmp_trainer") if args is None else args  # as Trainer would
         takeover.before_init(self, args)
         own_init(self, model, args, *more, **keywords)
+        takeover.after_init(self)
 
     @wraps(own_train)
     def train(self: Any, *args: Any, **keywords: Any) -> Any:

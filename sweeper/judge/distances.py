@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache
@@ -34,18 +34,27 @@ def measure(cell: Sketches, reference: Sketches, between: list[str]) -> Distance
         own_norms.append(_norm(own) if finite else 0.0)
         gaps.append(gap if finite else 0.0)
 
-    loss = _relative(np.array([cell.loss]), np.array([reference.loss]))
+    loss = relative_error(np.array([cell.loss]), np.array([reference.loss]))
     both = len(cell.token_losses) == len(reference.token_losses)  # a task may give only their sum
-    token_loss = _relative(cell.token_losses, reference.token_losses) if both else 0.0
+    token_loss = relative_error(cell.token_losses, reference.token_losses) if both else 0.0
     if not math.isfinite(loss + token_loss):
         non_finite.insert(0, LOSS)
         loss = token_loss = 0.0
-    errors = map(_relative, cell.outputs, reference.outputs)
+    errors = map(relative_error, cell.outputs, reference.outputs)
     outputs = [error if math.isfinite(error) else 1.0 for error in errors]
     counts = [sizes[name] for name in names]
     found = Distances(between, loss, token_loss, outputs, names, counts, norms, own_norms, gaps, non_finite)
     found.variants = {name: measure(variant, reference, []) for name, variant in cell.variants.items()}
     return found
+
+
+def rounding_noise(again: Mapping[str, Vector], gradients: Mapping[str, Vector]) -> dict[str, float]:
+    """How much of each gradient is rounding noise, as a share of the whole gradient's norm.
+
+    `again` holds the sketches of the same step, computed with other roundings.
+    """
+    whole = math.hypot(*map(_norm, gradients.values())) or 1
+    return {name: float(np.nan_to_num(_norm(own - gradients[name]) / whole)) for name, own in again.items()}
 
 
 def later_steps(distances: Distances) -> Iterator[tuple[str, Distances]]:
@@ -83,7 +92,7 @@ def _norm(vector: Vector) -> float:
     return math.sqrt(np.square(vector, dtype=np.float64).sum())
 
 
-def _relative(own: Vector, truth: Vector) -> float:
+def relative_error(own: Vector, truth: Vector) -> float:
     return _norm(own - truth) / (_norm(truth) or 1)
 
 

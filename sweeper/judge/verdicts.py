@@ -58,8 +58,9 @@ def _check(row: CellReport, cell: Cell, results: StudyResults, check: Check) -> 
         row.twin, row.logic = results.study.cells[0].id, "passed"
     elif twin and not (_why_unchecked(twin, results) or left_out_of_twin(cell.id, twin.id, results)):
         failures += equivalence.logic(distances(twin), check)
-        if twin is not cell and (leak := results.result(twin).faults.get("packing")):
-            failures.append(Failure(leak, Diagnosis("packing")))
+        if twin is not cell:
+            faults = results.result(twin).faults
+            failures += (Failure(faults[name], Diagnosis(name)) for name in ("packing", "cache") if name in faults)
         failures += _behaviour_failures(twin, results, check)
         row.logic = "failed" if failures else "passed"
         row.uncovered = results.result(twin).uncovered + _uncovered(cell, results)

@@ -44,8 +44,13 @@ class KernelChecks:
 def relative_error(kernel: Kernel, plain: Kernel, inputs: Sequence[torch.Tensor]) -> float:
     """The largest relative error of the kernel's output and input gradients, against `plain` in fp32."""
     pairs = zip(_outcome(kernel, inputs), _outcome(plain, [tensor.float() for tensor in inputs]), strict=True)
-    errors = torch.stack([(own.float() - true).norm() / true.norm().clamp_min(1e-20) for own, true in pairs])
+    errors = torch.stack([distance(own, true) for own, true in pairs])
     return errors.nan_to_num(nan=1e9, posinf=1e9).max().item()
+
+
+def distance(own: torch.Tensor, true: torch.Tensor) -> torch.Tensor:
+    """The relative error of one tensor, on its device."""
+    return (own.float() - true).norm() / true.norm().clamp_min(1e-20)
 
 
 def _outcome(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:

@@ -47,6 +47,3 @@ class Copier:
         for tensor in (tensor for pair in self.pairs for tensor in pair if tensor.is_cuda):
             tensor.record_stream(self.stream)
         self.pairs = []
-
-    def __reduce__(self) -> tuple[type, tuple[torch.device]]:
-        return type(self), (self.device,)

@@ -159,17 +159,6 @@ def flash_package(package: str, call: Call, query: Tensor, key: Tensor, value: T
     return output[0] if isinstance(output, tuple) else output
 
 
-def triton(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Our own kernel, which is made for short sequences."""
-    if call.window or call.dropout or call.cap:
-        raise Unsupported("triton attention has no window, dropout or soft cap; try attention=auto")
-    if not triton_takes(key.shape[2], value.shape[2]):
-        raise Unsupported("triton attention takes keys and values of size 64 or 128; try attention=auto")
-    from sweeper.kernels.triton.attention import Fused
-
-    return Fused.apply(call, query.contiguous(), key.contiguous(), value.contiguous())
-
-
 def triton_takes(key_size: int, value_size: int) -> bool:
     return key_size == value_size in (64, 128)
 

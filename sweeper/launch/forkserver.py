@@ -26,7 +26,7 @@ from typing import NoReturn
 from sweeper.launch import processes
 
 POLL_S = 0.25
-PRELOADED = "sweeper.worker.preload"
+PRELOADED = "sweeper.loops.task.preload"
 
 
 class ForkServer:

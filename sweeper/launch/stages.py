@@ -48,7 +48,8 @@ def stage(folder: Folder, manifest: Manifest) -> list[str]:
     if not jobs:
         for study in manifest.studies:
             cells = _next_to_run(folder, study, manifest.settings)
-            jobs += [Job(cell, study.prepared, manifest.cwd, study.cells[0].id) for cell in cells]
+            reference, check = study.cells[0].id, manifest.settings.check
+            jobs += [Job(cell, study.prepared, manifest.cwd, reference, check=check) for cell in cells]
         files.write(folder.manifest, manifest)
     for job in jobs:
         if folder.cell(job.cell.id).path.exists():

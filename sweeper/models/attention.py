@@ -12,7 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from sweeper.errors import Unsupported
-from sweeper.kernels import cudnn, varlen
+from sweeper.kernels import cudnn, short_attention, varlen
 from sweeper.kernels.checks import Kernel, KernelChecks
 from sweeper.kernels.varlen import BOUNDS, Bounds, DeviceBounds
 from sweeper.models.masks import Windows
@@ -23,7 +23,7 @@ VARLEN = "sweeper_attend"  # the keyword under which a model passes `Varlen` dow
 KERNELS: dict[str, Kernel] = {
     "flash": varlen.flash,
     "cudnn": cudnn.attend,
-    "triton": varlen.triton,
+    "triton": short_attention.attend,
     "flash2": partial(varlen.flash_package, "flash_attn"),
     "flash3": partial(varlen.flash_package, "flash_attn_interface"),
 }

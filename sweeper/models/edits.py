@@ -37,12 +37,12 @@ class Edits(list[Edit]):
             if type(owner) is not kind:
                 self.append(Edit(owner, ("__class__",), kind, type(owner)))
             after = vars(owner)
-            for name, was, now in _differences(before, after):
+            for name, was, now in differences(before, after):
                 if not (was is missing and isinstance(now, ModuleType)):  # which is only an import
                     self.append(Edit(owner, (name,), was, now))
             for name, entries in tables.items():
                 if (entries or before[name]) and after.get(name) is before[name]:
-                    for key, was, now in _differences(entries, _entries(before[name])):
+                    for key, was, now in differences(entries, _entries(before[name])):
                         if not (was is missing and isinstance(now, ModuleType)):
                             self.append(Edit(owner, (name, key), was, now))
 
@@ -100,7 +100,7 @@ def _entries(table: dict[Any, Any]) -> dict[Any, Any]:
     return dict(dict.items(table))
 
 
-def _differences(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> list[tuple[Any, Any, Any]]:
+def differences(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> list[tuple[Any, Any, Any]]:
     """Each key that holds another object now, with both. Most tables are unchanged, which the first line shows fast."""
     if len(before) == len(after) and all(map(is_, before.values(), after.values())) and all(map(is_, before, after)):
         return []

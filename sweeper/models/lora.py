@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from sweeper.kernels.frozen import Weight
 from sweeper.kernels.lora import Fused, Projection
+from sweeper.models.quantized import weight_of
 from sweeper.models.traversal import has_hooks
 
 
@@ -42,10 +43,21 @@ def fuse(layer: Any, in_place: bool, projection: type[Projection] = Projection) 
 
 def _fused_class(layer: nn.Module) -> Any:
     if type(layer).__name__ == "Linear4bit" and type(layer).__module__ == "peft.tuners.lora.bnb":
-        from sweeper.models.quantized_lora import FusedLinear4bit
-
-        return FusedLinear4bit
+        return _fused_4bit_class()
     return FusedDense if type(layer) is lora.Linear else None
+
+
+@cache
+def _fused_4bit_class() -> type:
+    """The fused layer on a 4-bit frozen layer. It is made on first use, since bitsandbytes is optional."""
+    import bitsandbytes
+    from peft.tuners.lora.bnb import Linear4bit
+
+    class FusedLinear4bit(FusedLinear, Linear4bit):
+        frozen_class = bitsandbytes.nn.Linear4bit
+        frozen_weight = staticmethod(weight_of)
+
+    return FusedLinear4bit
 
 
 def dropout_settings(model: nn.Module) -> set[tuple[int, float]]:

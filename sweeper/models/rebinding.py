@@ -84,7 +84,7 @@ def captures_state(value: Any) -> bool:
 
 def _copy(function: FunctionType, convert: Callable[[Any], Any], scope: dict[str, Any]) -> FunctionType:
     """The function in another global scope, with `convert` applied to its closure and its default arguments."""
-    cells = tuple(CellType(*map(convert, _contents(cell))) for cell in function.__closure__ or ())
+    cells = tuple(CellType(*map(convert, cell_contents(cell))) for cell in function.__closure__ or ())
     defaults = tuple(map(convert, function.__defaults__ or ()))
     # With a code object of its own, since that is where torch.compile caches its graphs.
     copy = FunctionType(function.__code__.replace(), scope, function.__name__, defaults, cells)
@@ -98,11 +98,11 @@ def _nested(value: Any, outer: tuple[Any, ...] = ()) -> Iterator[FunctionType]:
     if isinstance(value, FunctionType) and value not in outer:
         yield value
         for cell in value.__closure__ or ():
-            for content in _contents(cell):
+            for content in cell_contents(cell):
                 yield from _nested(content, (*outer, value))
 
 
-def _contents(cell: CellType) -> list[Any]:
+def cell_contents(cell: CellType) -> list[Any]:
     with suppress(ValueError):  # it is empty
         return [cell.cell_contents]
     return []

@@ -54,11 +54,12 @@ class RememberedParameters:
 
 
 @contextmanager
-def quick_parameters(model: nn.Module) -> Iterator[None]:
+def quick_parameters(model: nn.Module, remembered: RememberedParameters) -> Iterator[None]:
     """Give this model the quick form of `parameters`, unless it has one of its own."""
     stock = all(getattr(type(model), name) is getattr(nn.Module, name) for name in ("parameters", "named_parameters"))
-    if added := stock and "parameters" not in vars(model):
-        vars(model)["parameters"] = RememberedParameters(model)
+    added = stock and "parameters" not in vars(model)
+    if added:
+        vars(model)["parameters"] = remembered
     try:
         yield
     finally:

@@ -32,6 +32,14 @@ def upcast_on_use(model: nn.Module, device: torch.device) -> None:
             upcast_module(module, device)
 
 
+def upcast_narrow_weights(model: nn.Module) -> None:
+    """Make every module read its frozen 16-bit weights in fp32. The weights themselves are not touched."""
+    for module in model.modules():
+        weights = (weight for weight in module._parameters.values() if weight is not None)
+        if any(weight.element_size() == 2 and is_castable(weight) for weight in weights):
+            upcast_module(module)
+
+
 def upcast_module(module: nn.Module, device: torch.device | None = None) -> None:
     """Make the module read its frozen weights in fp32, on `device` or else where they are."""
     if not isinstance(module, _Upcasting):

@@ -45,6 +45,12 @@ class Compile(Option):
         return Export(settings, gap if self.active else None)
 
     def install(self, target: Target, change: Change) -> None:
+        import torch
+
+        from sweeper.models.structure import expert_blocks
+
+        for block in expert_blocks(target.model).values():  # their shapes depend on the data
+            block.forward = torch.compiler.disable(block.forward)
         for layer in target.layers:  # they share their code, so it is compiled once
             compiled = Compiled(layer.forward, IN_TORCH[self.mode])
             layer.forward = partial(_in_training, compiled) if target.has_autograd else compiled
@@ -52,19 +58,16 @@ class Compile(Option):
 
 
 class Compiled:
-    """A compiled function that can be copied. `deepcopy` shares torch.compile's own, and so its module's weights."""
+    """A function that is compiled for any shape, and called under our dynamo settings."""
 
     def __init__(self, function: Callable[..., Any], mode: str = "default") -> None:
         import torch
 
-        self.function, self.mode = function, mode
+        self.function = function
         self.compiled = torch.compile(function, dynamic=True, mode=mode)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return strictly(self.compiled, *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, (self.function, self.mode)
 
 
 def strictly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

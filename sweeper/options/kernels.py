@@ -105,7 +105,7 @@ class Kernels(Option):
 
             target.fused_cross_entropy = LigerCrossEntropyLoss(reduction="none", loss_dtype=float32, in_place=True)
             change.proofs.append("loss: the head's gradient is made in the forward pass, with Liger's cross entropy")
-        if self.patch:
+        if self.patch and not target.patched:
             install_patch(self.patch, target, change)
 
 

@@ -41,7 +41,7 @@ def install_patch(name: str, target: Target, change: Change) -> None:
     if head and _loss_entry_points(model) != loss_before:  # the chunked loss would bypass the patch, unchecked
         if target.setup.fuses_loss:
             raise Unsupported(f"{name} changes the model's loss, which the fused loss would go around")
-        target.external_loss = partial(_models_own_loss, model)
+        target.external_loss = partial(models_own_loss, model)
         change.proofs.append("loss: the patch changed the model's own, so that is used, unchunked")
     elif head:
         del target.head  # it is calibrated again on the patched model
@@ -77,7 +77,7 @@ def _loss_entry_points(model: Any) -> tuple[object, ...]:
     return getattr(model.forward, "__func__", model.forward), model.loss_function, len(model._forward_hooks)
 
 
-def _models_own_loss(model: Any, inputs: dict[str, Any], step_labels: int) -> torch.Tensor:
+def models_own_loss(model: Any, inputs: dict[str, Any], step_labels: int) -> torch.Tensor:
     """Call the model the way that transformers' Trainer does."""
     return model(**inputs, num_items_in_batch=step_labels, use_cache=False).loss
 

@@ -20,12 +20,13 @@ TORCH_NAMES: dict[Dtype | None, str] = {Dtype.fp32: "float32", Dtype.bf16: "bflo
 @dataclass
 class Precision(Option):
     named_by = "dtype"
-    export_covers = ("dtype", "pure", "tf32", "fp8")
+    export_covers = ("dtype", "pure", "tf32", "fp8", "copies")
 
     dtype: Dtype | None = None  # of frozen weights and of autocast
     pure: bool = False  # trainable weights take that dtype too, and autocast is off
     tf32: bool = False
     fp8: bool = False  # the layers' matmuls, through torchao
+    copies: bool = True  # a user's frozen fp32 weights get 16-bit copies; without, autocast casts them on each use
 
     @property
     def exact(self) -> bool:
@@ -44,6 +45,13 @@ class Precision(Option):
 
     def resolve(self, context: Context) -> Self:
         return replace(self, dtype=self.dtype or (Dtype.bf16 if context.on_gpu else Dtype.fp32))
+
+    def replacing(self, previous: Self) -> Self:
+        """A move that names no dtype only drops the copies."""
+        return self if self.dtype else replace(previous, copies=self.copies)
+
+    def as_run(self, setup: Any, step_tokens: int, longest: int) -> Self:
+        return replace(self, copies=True)  # sweeper's own loop casts its weights, and so has nothing to copy
 
     def require_support(self, context: Context) -> None:
         if self.tf32:
@@ -87,6 +95,7 @@ class Precision(Option):
         import torch
 
         from sweeper.models import quantized
+        from sweeper.models.upcasting import upcast_narrow_weights
 
         device = target.device.type
         if device == "cuda" and (self.dtype is Dtype.fp32 or self.tf32):
@@ -99,8 +108,11 @@ class Precision(Option):
         if needs_bf16 and not torch.cuda.is_bf16_supported(including_emulation=False):
             raise Unsupported("this GPU has no bf16 arithmetic; try baseline.precision=fp16")
 
-        change.on_undo(_restore_dtypes, {weight: weight.dtype for weight in target.model.parameters()})
-        self._cast(target, frozen_too=not target.upcast_frozen)
+        if target.owns_weights:
+            change.on_undo(_restore_dtypes, {weight: weight.dtype for weight in target.model.parameters()})
+            self._cast(target, frozen_too=not target.upcast_frozen)
+        elif self.dtype is Dtype.fp32:
+            upcast_narrow_weights(target.model)
         change.on_undo(quantized.compute_in(target.model, self.torch_dtype))
         mixed = self.dtype is not Dtype.fp32 and not self.pure
         # In full fine-tuning, autocast's cache would be a second copy of the model, even with every layer checkpointed.
@@ -108,36 +120,46 @@ class Precision(Option):
         dtype = self.torch_dtype if mixed else None
         target.autocast = partial(torch.autocast, device, dtype, mixed, cache_enabled=target.caches_casts)
         target.scaler = torch.amp.GradScaler(device, enabled=self.dtype is Dtype.fp16)
-        if mixed and hasattr(target.model, "generate"):  # no trainer runs it under autocast, and the dtypes are mixed
-            target.model.generate = partial(_call_under, target.autocast, target.model.generate)
         if layers := quantized.layers_of(target.model):
             change.proofs.append(f"precision: {len(layers)} layers of 4 bits are dequantised to {self.dtype}")
         if self.fp8:
             change.proofs.append(f"precision: {_convert_to_fp8(target.layers)} linear layers compute in fp8")
-        change.around_probe = partial(self._probing, target, change.proofs)
+        if target.probes_precision:
+            change.around_probe = partial(self._probing, target, change.proofs)
 
     def before_import(self) -> None:
         if self.exact:
             os.environ["TRITON_F32_DEFAULT"] = "ieee"  # Triton's dot uses TF32 unless told otherwise
 
-    def _cast(self, target: Target, frozen_too: bool) -> None:
-        """Cast each weight as it moves to the device. `model.to` would round buffers too, such as RoPE's."""
+    def weight_dtypes(self, model: Any, device: Any, keep_trainable: bool = False) -> dict[Any, Any]:
+        """The dtype that each floating-point weight has under this precision.
+
+        With `keep_trainable`, trainable weights that are already in its 16-bit dtype stay in that.
+        """
         import torch
 
         from sweeper.models.quantized import is_castable
+
+        keep_fp32 = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+        if device.type == "cpu" and not self.pure:  # its autocast does not cast these to suit an fp32 input
+            keep_fp32 += [f"{name}." for name, each in model.named_modules() if isinstance(each, torch.nn.LayerNorm)]
+        dtypes = {}
+        for name, weight in model.named_parameters():
+            narrow = self.pure or (keep_trainable and weight.dtype is self.torch_dtype)
+            in_fp32 = (weight.requires_grad and not narrow) or any(part in name for part in keep_fp32)
+            if is_castable(weight):
+                dtypes[weight] = torch.float32 if in_fp32 else self.torch_dtype
+        return dtypes
+
+    def _cast(self, target: Target, frozen_too: bool) -> None:
+        """Cast each weight as it moves to the device. `model.to` would round buffers too, such as RoPE's."""
         from sweeper.models.upcasting import upcast_on_use
 
         device = None if target.placed else target.device
-        keep_fp32 = getattr(target.model, "_keep_in_fp32_modules_strict", None) or ()
-        if target.device.type == "cpu" and not self.pure:  # its autocast does not cast these to suit an fp32 input
-            norms = (name for name, module in target.model.named_modules() if isinstance(module, torch.nn.LayerNorm))
-            keep_fp32 = [*keep_fp32, *(f"{name}." for name in norms)]
-        for name, weight in target.model.named_parameters():
-            narrow = self.pure or (target.keep_trainable and weight.dtype is self.torch_dtype)
-            in_fp32 = (weight.requires_grad and not narrow) or any(part in name for part in keep_fp32)
-            dtype = torch.float32 if in_fp32 else self.torch_dtype
+        dtypes = self.weight_dtypes(target.model, target.device, target.keep_trainable)
+        for weight in target.model.parameters():
             if frozen_too or weight.requires_grad:
-                weight.data = weight.data.to(device, dtype if is_castable(weight) else None)
+                weight.data = weight.data.to(device, dtypes.get(weight))
         for buffer in target.model.buffers():
             buffer.data = buffer.data.to(device)
         if target.upcast_frozen:
@@ -145,7 +167,8 @@ class Precision(Option):
 
     @contextmanager
     def _probing(self, target: Target, proofs: list[str]) -> Iterator[None]:
-        self._cast(target, frozen_too=False)  # adapters, and whatever a patch brought
+        if target.owns_weights:
+            self._cast(target, frozen_too=False)  # adapters, and whatever a patch brought
         yield
         counts = target.trace.matmul_dtypes
         if not counts[self.torch_dtype] and not self.exact:
@@ -160,11 +183,6 @@ class Precision(Option):
 
 def _mostly_trains(model: Any) -> bool:
     return sum(weight.numel() * (1 if weight.requires_grad else -1) for weight in model.parameters()) > 0
-
-
-def _call_under(context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with context():
-        return function(*args, **kwargs)
 
 
 def _restore_dtypes(dtypes: dict[Any, Any]) -> None:

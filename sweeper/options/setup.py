@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from sweeper.options.attention import Attention
 from sweeper.options.base import Context, Option
-from sweeper.options.batching import Batching, Layout
+from sweeper.options.batching import Batching, LayoutKind
 from sweeper.options.budget import Budget
 from sweeper.options.checkpointing import Checkpointing
 from sweeper.options.compile import Compile
@@ -95,7 +95,7 @@ class Setup:
 
     @property
     def packed(self) -> bool:
-        return self.batching.layout is Layout.packed
+        return self.batching.layout is LayoutKind.packed
 
     @property
     def fuses_loss(self) -> bool:

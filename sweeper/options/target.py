@@ -26,6 +26,9 @@ class Target:
     causal_lm: bool = True  # options may treat the model as a transformers causal LM
     has_autograd: bool = True
     placed: bool = False  # its weights stay on the devices where they are
+    owns_weights: bool = True  # if not, they are the user's, and no option may cast or write them
+    probes_precision: bool = True  # the precision may run it on made-up tokens, to count its matmuls
+    patched: bool = False  # it already has the setup's `kernels.patch`
     timed: bool = False  # its speed is measured, so emulated arithmetic will not do
     is_twin: bool = False  # a kernel with no fp32 form may run as its reference implementation
     upcast_frozen: bool = False  # frozen weights stay as they are stored, for lack of room in fp32
@@ -43,6 +46,7 @@ class Target:
     fused_cross_entropy: Callable[..., Any] | None = None  # to take the head's gradient in the forward pass
     external_loss: Callable[[dict[str, Any], int], Any] | None = None  # from inputs and the step's labels
     on_logits: Callable[[Any, Any], None] | None = None  # sees each chunk of logits, with its targets
+    on_layout: Callable[[Any, Any], None] | None = None  # sees the Layout and the ids of each batch that is computed
     token_metrics: Callable[..., Any] | None = None  # a faster form of `cross_entropy.token_metrics`
     caches_casts: bool = True  # autocast keeps each trainable weight's cast until the forward pass ends
     checkpoints: bool = False  # layers may be checkpointed, each in the context that `around_checkpoint` gives
@@ -69,6 +73,10 @@ class Target:
             return Head(self.model, self.device)
 
 
+def noop() -> None:
+    pass
+
+
 class Change:
     """One applied option. As a context manager, it records the edits of its block, and reverts them if that fails."""
 
@@ -81,8 +89,8 @@ class Change:
         self.pooled_bytes: Callable[[], int] = int  # GPU memory that it holds, and torch does not count as allocated
         self.host_bytes: Callable[[], int] = int  # pinned host memory that it holds
         self.take_optimizer: Callable[[Any], None] | None = None  # is given each optimizer, if it acts on them
-        self.release: Callable[[], object] = int  # frees that memory, until the next step needs it
-        self.before_undo: Callable[[], object] = int  # puts back any weights that it replaced
+        self.release: Callable[[], object] = noop  # frees that memory, until the next step needs it
+        self.before_undo: Callable[[], object] = noop  # puts back any weights that it replaced
         self.irreversible: str | None = None  # why it cannot be undone, if so
         self._model = target.model
         self._edits = Edits([target, *own_objects(target.model)])
@@ -119,16 +127,12 @@ class Change:
             raise Unsupported("adapters were added to modules that this option brought, so it cannot be undone")
         self._revert()
 
-    def suspend(self) -> None:
-        """Revert its recorded edits, inside a block whose own record of edits will put them back."""
-        self._edits.revert()
+    def leave_process(self) -> None:
+        """Undo only what it has changed outside the model, which is about to be dropped."""
+        while self._callbacks:
+            self._callbacks.pop()()
 
     def _revert(self) -> None:
         self._edits.revert()
         self._edits.clear()
-        while self._callbacks:
-            self._callbacks.pop()()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy of the model leaves the process's switches to the original."""
-        return vars(self) | {"_callbacks": []}
+        self.leave_process()

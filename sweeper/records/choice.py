@@ -40,8 +40,8 @@ class Prepared:
     @property
     def replayed(self) -> str | None:
         """What the other cells take from the reference, which therefore runs first."""
-        if self.script:
-            return "log-probabilities" if self.script.replays else None
+        if self.script and self.script.replays:
+            return "log-probabilities"
         return "routing" if self.model.experts else None
 
     def context(self, setup: Setup, in_cell: bool = False, is_twin: bool = False) -> Context:

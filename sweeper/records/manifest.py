@@ -153,6 +153,7 @@ class Job:
     cwd: str
     reference: str  # its cell's id
     attempt: int = 1
+    check: Check = field(default_factory=Check)  # for the start-up check of a user's trainer
 
 
 def migrate(node: Any) -> Any:

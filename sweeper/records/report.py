@@ -1,6 +1,6 @@
 """The judged sweep: the content of report.json and winner.yaml, and the output of `compare --json`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, cast
 
@@ -189,11 +189,17 @@ class Winner:
     sources: dict[str, str] = field(default_factory=dict)  # the user's code that was checked: path -> digest
     script: Script | None = None  # if a user's command was tuned
     left_out: dict[str, str] = field(default_factory=dict)  # by group: why it did not run in that command's trainer
+    check: Check = field(default_factory=Check)  # the thresholds that it was judged by, which the start-up check takes
 
     @property
     def as_written(self) -> bool:
         """Whether no setup beat the tuned command itself."""
         return self.setup.trainer.kind is TrainerKind.script
+
+    @property
+    def asks_for_precision(self) -> bool:
+        """Whether its precision was chosen. If it is only that of the tuned script, a script keeps its present one."""
+        return not self.script or replace(self.setup.precision, copies=True) != self.script.precision
 
     @property
     def measured_with_own_step(self) -> bool:

@@ -10,8 +10,9 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from sweeper import exports
+from sweeper.config import Check
 from sweeper.errors import BadInput
-from sweeper.integrations import exports
 from sweeper.judge.distances import measure
 from sweeper.judge.results import StudyResults
 from sweeper.judge.study import judge
@@ -86,7 +87,9 @@ def write(folder: Folder, manifest: Manifest, report: Report, new_rule: bool = F
     """Write the reports and the winners. Stale winners are deleted first, so that a failed write leaves none."""
     studies = [study for study in manifest.studies if not study.request.control_of]
     winners = {
-        (folder.workload(each.id) if studies[1:] else folder.path) / folder.winner.name: _winner(folder, study, each)
+        (folder.workload(each.id) if studies[1:] else folder.path) / folder.winner.name: _winner(
+            folder, study, each, report.check
+        )
         for study, each in zip(studies, report.workloads, strict=True)
         if each.winner
     }
@@ -102,7 +105,7 @@ def write(folder: Folder, manifest: Manifest, report: Report, new_rule: bool = F
         files.write(path, winner)
 
 
-def _winner(folder: Folder, study: Study, workload: WorkloadReport) -> Winner:
+def _winner(folder: Folder, study: Study, workload: WorkloadReport, check: Check) -> Winner:
     cell = next(cell for cell in study.cells if cell.id == workload.winner)
     row, result = workload.cell(cell.id), folder.cell(cell.id).read_result()
     return Winner(
@@ -119,6 +122,7 @@ def _winner(folder: Folder, study: Study, workload: WorkloadReport) -> Winner:
         sources=result.sources if result and cell.choice.setup.user_code else {},
         script=study.prepared.script,
         left_out=row.left_out,
+        check=check,
     )
 
 

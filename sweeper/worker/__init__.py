@@ -1,1 +1,1 @@
-"""The workers. Each is a fresh process that runs one job, and knows nothing of grids or schedulers."""
+"""The processes that the driver starts: one prepares the workloads, and the others each run one job."""

@@ -15,18 +15,16 @@ from typing import Any
 from unittest.mock import patch
 
 from sweeper import clock, user_code
-from sweeper.config import DeviceKind, Lengths, Machine, ModelFacts, Workload
+from sweeper.config import STEP_TOKENS, TIMED_STEPS, DeviceKind, Lengths, Machine, ModelFacts, Workload
 from sweeper.data import dataset
 from sweeper.data.steps import make_steps
 from sweeper.errors import BadInput, install_advice, summary
 from sweeper.records import Folder, Prepared, PrepareRequest, Request, files, fingerprint
-from sweeper.worker import machine as machines
-from sweeper.worker.process import enter_cwd, exit_now, quick_imports
+from sweeper.runtime import machine as machines
+from sweeper.runtime.process import enter_cwd, exit_now, quick_imports
 from sweeper.workloads import quantization
 
-STEP_TOKENS = {DeviceKind.cuda: 32_768, DeviceKind.cpu: 1_024}
-TIMED_STEPS = {DeviceKind.cuda: 4, DeviceKind.cpu: 2}
-DRIVER_ONLY = ("cli.py", "commands", "judge", "launch", "plan", "report")  # a change there leaves results valid
+DRIVER_ONLY = ("cli.py", "commands", "launch", "plan", "report")  # a change there leaves results valid
 
 
 def prepare_all(order: PrepareRequest, folder: Folder) -> list[Prepared]:
@@ -184,7 +182,7 @@ def _ask_plugins(request: Request, prepared: Prepared) -> None:
 def _try_optimizer(workload: Workload) -> None:
     import torch
 
-    from sweeper.worker.optimizers import make_optimizers
+    from sweeper.cell.optimizers import make_optimizers
 
     make_optimizers({"matrix": torch.zeros(2, 2, requires_grad=True)}, workload.optimizer)
 

@@ -8,15 +8,12 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache, partial
 
 from sweeper import statistics
 from sweeper.config import DeviceKind
+from sweeper.loops import jobs
 from sweeper.records import Folder, Job, Result
-from sweeper.records.script import Turn
-from sweeper.worker import command, preload, sources
-from sweeper.worker.machine import has_exclusive_gpu
-from sweeper.worker.process import Handler, Rank, before_import, quick_imports, ranks
+from sweeper.runtime.machine import has_exclusive_gpu
 
 SHORTEST_TURN_S = 0.25
 EXCLUSIVE = (
@@ -34,7 +31,7 @@ def retime(job: Job, folder: Folder) -> Result:
         return Result("unsupported", EXCLUSIVE)
     announce = folder.cell(job.cell.id).phase.write_text
     with ExitStack() as stack:
-        cells = {cell_id: _contender(job, folder, cell_id, stack) for cell_id in job.cell.contenders}
+        cells = {cell_id: jobs.contender(job, folder, cell_id, stack) for cell_id in job.cell.contenders}
 
         def turn(cell_id: str, steps: range) -> float:
             if (result := cells[cell_id](steps)).total_s is None:
@@ -61,25 +58,3 @@ def _rounds(job: Job, steps: int, turn: Callable[[str, range], float], announce:
             result.rounds[cell_id].append(turn(cell_id, range(done * length, (done + 1) * length)))
         done += 1
     return result
-
-
-def _contender(job: Job, folder: Folder, cell_id: str, stack: ExitStack) -> Handler:
-    """The function that makes a cell take a turn. Its processes end with `stack`."""
-    if not job.prepared.workload.command:
-        return stack.enter_context(ranks(job.cell.processes, partial(_start_cell, folder, cell_id, job.cell.park)))
-
-    @cache  # started in its first turn, so that no two commands fill the device at once
-    def started() -> Callable[[Turn], Result]:
-        return stack.enter_context(command.started(folder.cell(cell_id).read_job(), folder))
-
-    return lambda steps: started()(Turn(steps.start, steps.stop, job.cell.park))
-
-
-def _start_cell(folder: Folder, cell_id: str, offload: bool, rank: Rank) -> Handler:
-    job = folder.cell(cell_id).read_job()
-    before_import(job.cell.choice.setup)
-    if not sources.named_code(job):
-        preload.import_common()  # here all cells import at once; their first turns come one by one
-    with quick_imports():
-        from sweeper.worker.timing import RetimedCell, build_rank
-    return RetimedCell(partial(build_rank, job, rank), folder.read_steps(job.prepared.id).timed, offload).take_turn

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from sweeper.kernels.checks import KernelChecks
-from sweeper.models.precise_head import precise_head
 from sweeper.models.quantized import elements, forbid_repacking
 from sweeper.models.structure import rope_switch
 from sweeper.models.trace import Trace
@@ -56,8 +55,7 @@ class AppliedSetup(Target):
             raise
         finally:
             self.checks.probing = False
-        per_layer = sum(map(elements, self.layers[0].parameters()))
-        self.busy_tokens = int(BUSY_WORK / max(1, per_layer)) if self.device.type == "cuda" else 0
+        self.busy_tokens = busy_tokens(self.layers, self.device)
 
     def apply(self, group: str, option: Option | None) -> None:
         """Apply one option, in place of the group's last."""
@@ -71,6 +69,11 @@ class AppliedSetup(Target):
         for group in reversed([group for group in self.changes if group not in keep]):
             self.changes[group].undo()
             del self.changes[group]
+
+    def leave_process(self) -> None:
+        """Undo only what the options have changed outside the model, which is about to be dropped."""
+        for change in reversed(self.changes.values()):
+            change.leave_process()
 
     @property
     def proofs(self) -> list[str]:
@@ -116,10 +119,6 @@ class AppliedSetup(Target):
             share = partial(self.task.share, self.model, examples, step_terms, detailed)
             return self.fsdp(share) if self.fsdp else share()
 
-    def checking(self) -> AbstractContextManager[Any]:
-        """The block in which a cell computes what is compared with the reference."""
-        return precise_head(self.model) if self.setup.precision.exact else nullcontext()
-
     @contextmanager
     def batch_of(self, tokens: int) -> Iterator[None]:
         """Tell the options that a forward pass over this many tokens runs in this block."""
@@ -137,6 +136,13 @@ class AppliedSetup(Target):
                 stack.enter_context(change.around_probe())
             with self.autocast(), torch.no_grad(), self.trace:
                 self.task.probe(self)
+
+
+def busy_tokens(layers: list[torch.nn.Module], device: torch.device) -> int:
+    """The fewest tokens in a micro-batch that keep the device busy."""
+    if device.type != "cuda":
+        return 0
+    return int(BUSY_WORK / max(1, sum(map(elements, layers[0].parameters()))))
 
 
 def backward_on_this_thread() -> AbstractContextManager[None]:

@@ -24,8 +24,8 @@ from sweeper.models import quantized
 from sweeper.models.byte_tokenizer import byte_tokenizer
 from sweeper.models.multimodal import auto_class, text_tower
 from sweeper.models.recurrent import has_gated_delta
-from sweeper.models.split_weights import Splitting
 from sweeper.models.structure import expert_blocks, fits_flash, is_router, rope_switch
+from sweeper.options.parallel.split_weights import Splitting
 from sweeper.records import files
 from sweeper.workloads import saved_adapter
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import sweeper
 from sweeper.errors import Unsupported
-from sweeper.models import graphs
+from sweeper.options.graphs import replayer as graphs
 from sweeper.records import Example
 from sweeper.workloads.causal_lm import collate
 

@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 import torch
 
+from sweeper.cell.sketch import checksum, sketch
 from sweeper.kernels import cross_entropy, cudnn, lora, noise, varlen
 from sweeper.kernels.checks import relative_error
-from sweeper.worker.sketch import checksum, sketch
 
 BF16_ERROR = 0.01
 GPU = torch.device("cuda")

@@ -7,9 +7,9 @@ import torch
 from command import report_in, run
 from lab import row
 
+from sweeper.cell import memory
+from sweeper.cell.timing import RetimedCell
 from sweeper.options.base import Bound
-from sweeper.worker import memory
-from sweeper.worker.timing import RetimedCell
 
 TUNED = "batching=packed", "attention=cudnn", "fusion=triton", "checkpointing=partial", "budget=4k"
 SHAPE = "num_hidden_layers=2", "hidden_size=512", "intermediate_size=1024", "num_attention_heads=8", "vocab_size=32000"

@@ -9,7 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from sweeper.errors import Unsupported
-from sweeper.kernels import cross_entropy, cudnn, lora, varlen
+from sweeper.kernels import cross_entropy, cudnn, lora, short_attention, varlen
 from sweeper.kernels.checks import relative_error
 
 pytest.importorskip("triton")
@@ -179,8 +179,8 @@ def test_attention_within_short_sequences(heads, key_heads, size, way, monkeypat
     torch.manual_seed(0)
     inputs = [randn(list(LIMITS)[-1], sum(lengths), count, size) for count in (heads, key_heads, key_heads)]
     with_empty_ones = varlen.DeviceBounds(varlen.Bounds([*lengths, 0, 0], DEVICE).offsets, TOKENS, sum(lengths))
-    kernels = {"alone": partial(varlen.triton, call), "beside cuDNN": partial(cudnn._LongByCudnn.apply, call)}
-    kernels["in a graph"] = partial(varlen.triton, replace(call, bounds=with_empty_ones))
+    kernels = {"alone": partial(short_attention.attend, call), "beside cuDNN": partial(cudnn._LongByCudnn.apply, call)}
+    kernels["in a graph"] = partial(short_attention.attend, replace(call, bounds=with_empty_ones))
     assert_matches(kernels[way], partial(varlen.plain, call), inputs)
 
 
@@ -188,4 +188,4 @@ def test_attention_within_short_sequences(heads, key_heads, size, way, monkeypat
 def test_attention_refuses_tokens_outside_its_bounds(queries, keys):
     call = varlen.Call(varlen.Bounds([5, 4], DEVICE), 0.11, None, None, 0.0)
     with pytest.raises(Unsupported, match="other tokens"):
-        varlen.triton(call, *(randn(torch.float32, count, 2, 64) for count in (queries, keys, keys)))
+        short_attention.attend(call, *(randn(torch.float32, count, 2, 64) for count in (queries, keys, keys)))

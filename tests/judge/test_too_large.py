@@ -2,8 +2,8 @@
 
 import pytest
 
+from sweeper.cell import memory
 from sweeper.records import Memory
-from sweeper.worker import memory
 from sweeper.workloads.applied import AppliedSetup
 
 

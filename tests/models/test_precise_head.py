@@ -10,8 +10,8 @@ from lab import row
 from torch.nn.functional import cross_entropy
 from trl_jobs import sft
 
-from sweeper.integrations.sandbox import in_fp32
 from sweeper.models.precise_head import precise_head
+from sweeper.shadow.observing import in_fp32
 
 
 def trained_like():

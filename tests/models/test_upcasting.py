@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from sweeper.cell.check import checked_step
 from sweeper.models.upcasting import upcast_on_use
-from sweeper.worker.check import checked_step
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gpt2", "moe"])

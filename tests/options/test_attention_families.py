@@ -9,16 +9,16 @@ from model_types import tiny_model, under
 
 from sweeper.config import DeviceKind, Machine, ModelFacts, Workload
 from sweeper.errors import Unsupported
-from sweeper.kernels import cudnn, varlen
+from sweeper.kernels import cudnn, short_attention, varlen
 from sweeper.models import attention
 from sweeper.models.structure import fits_flash
 from sweeper.options.attention import Attention, Backend
 from sweeper.options.base import Context
-from sweeper.options.batching import Batching, Layout
+from sweeper.options.batching import Batching, LayoutKind
 from sweeper.options.precision import Dtype, Precision
 from sweeper.options.setup import Setup
 
-PACKED = Setup(Precision(Dtype.fp16), batching=Batching(Layout.packed))
+PACKED = Setup(Precision(Dtype.fp16), batching=Batching(LayoutKind.packed))
 GPU = Context(PACKED, Workload(), ModelFacts(""), Machine(DeviceKind.cuda))
 
 
@@ -111,7 +111,7 @@ def test_our_attention_refuses_what_it_would_ignore(size, change):
     heads = torch.zeros(5, 2, size)
     call = replace(varlen.Call(varlen.Bounds([5], heads.device), 1.0, None, None, 0.0), **change)
     with pytest.raises(Unsupported, match="triton attention"):
-        varlen.triton(call, heads, heads, heads)
+        short_attention.attend(call, heads, heads, heads)
 
 
 def test_cudnn_is_not_deterministic():

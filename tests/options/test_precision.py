@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from sweeper.worker.check import checked_step
+from sweeper.cell.check import checked_step
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sweeper.worker import machine
+from sweeper.runtime import machine
 from sweeper.worker.prepare import source_digest
 
 

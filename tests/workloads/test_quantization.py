@@ -15,11 +15,11 @@ from peft import prepare_model_for_kbit_training
 from undoing import assert_same
 
 import sweeper
+from sweeper.cell.optimizers import require_elementwise
 from sweeper.config import Model, Optimizer, OptimizerKind, Quantization, QuantizationKind, Workload
 from sweeper.errors import BadInput, Unsupported
-from sweeper.integrations.exports import export
+from sweeper.exports import export
 from sweeper.models import quantized
-from sweeper.worker.optimizers import require_elementwise
 from sweeper.workloads.model import load_model
 
 NF4 = "quantization=nf4"

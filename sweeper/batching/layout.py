@@ -1,0 +1,109 @@
+"""The layout of a batch: which of its positions belong to which sequence, and which are padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+BOUNDARY_KEYS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}  # position_ids say the same
+
+Indices = NDArray[np.int64]
+
+
+class NotUnderstood(Exception):
+    """A batch cannot be rearranged with certainty. The message says why."""
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    shape: tuple[int, int]  # rows and columns
+    sequences: list[Indices]  # the indices of each sequence's tokens in the flattened batch
+    positions: Indices  # the position id at each index of the flattened batch
+    packed: bool = False  # a row may hold several sequences, which only their positions mark
+
+    @classmethod
+    def padded(cls, lengths: Sequence[int]) -> Self:
+        """One sequence in each row, with padding on the right."""
+        width = max(lengths)
+        sequences = [row * width + np.arange(length) for row, length in enumerate(lengths)]
+        return cls((len(lengths), width), sequences, np.tile(np.arange(width), len(lengths)))
+
+    @classmethod
+    def in_one_row(cls, positions: Sequence[Indices]) -> Self:
+        """Sequences with these position ids, one after the other."""
+        ends = np.cumsum([len(each) for each in positions])
+        tokens = int(ends[-1])
+        return cls((1, tokens), np.split(np.arange(tokens), ends[:-1]), np.concatenate(positions), packed=True)
+
+    @classmethod
+    def of_lengths(cls, lengths: Sequence[int], packed: bool) -> Self:
+        if packed:
+            return cls.in_one_row([np.arange(length) for length in lengths])
+        return cls.padded(lengths)
+
+    @classmethod
+    def read(cls, like: Tensor, mask: Any, position_ids: Any) -> Self:
+        """The layout of a batch that someone else has collated. `like` is one of its per-token tensors.
+
+        As in transformers, a mask makes each row one sequence. Without one, a sequence starts where positions jump.
+        """
+        rows, width = shape = like.shape[0], like.shape[1]
+        for name, value in (("attention_mask", mask), ("position_ids", position_ids)):
+            if value is not None and not (isinstance(value, Tensor) and value.shape in (shape, (1, width))):
+                raise NotUnderstood(f"{name} is not one value per token")
+        given = np.arange(width) if position_ids is None else position_ids.cpu().numpy()
+        positions = np.broadcast_to(given, shape)
+        if mask is None:
+            starts = np.flatnonzero(np.diff(positions, prepend=positions[:, :1]) != 1)
+            sequences = np.split(np.arange(rows * width), starts[1:])
+            return cls(shape, sequences, positions.flatten(), packed=len(sequences) > rows)
+
+        real = np.broadcast_to(mask.cpu().double().numpy(), shape)
+        sequences = [np.flatnonzero(row) + index * width for index, row in enumerate(real)]
+        unbroken = all(len(each) and each[-1] - each[0] < len(each) for each in sequences)
+        if not (unbroken and np.isin(real, (0, 1)).all()):
+            raise NotUnderstood("attention_mask hides more than the padding at the ends of rows")
+        return cls(shape, sequences, positions.flatten())
+
+    @property
+    def size(self) -> int:
+        """The number of positions, padding included."""
+        return self.shape[0] * self.shape[1]
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(sequence) for sequence in self.sequences]
+
+    @cached_property
+    def tokens(self) -> Indices:
+        """The indices of all real tokens, sequence by sequence."""
+        return np.concatenate(self.sequences)
+
+    @property
+    def has_padding(self) -> bool:
+        return len(self.tokens) < self.size
+
+    @property
+    def counts_from_zero(self) -> bool:
+        """Whether every sequence has the position ids 0, 1, 2 and so on."""
+        return all((self.positions[each] == np.arange(len(each))).all() for each in self.sequences)
+
+    def mask(self) -> Indices:
+        return self.fill([np.ones(length, np.int64) for length in self.lengths])
+
+    def fill(self, values: Sequence[NDArray[Any]], padding: int = 0) -> NDArray[Any]:
+        """An array of this shape that holds each sequence's values."""
+        flat = np.concatenate(values)
+        filled = np.full(self.size, padding, flat.dtype)
+        filled[self.tokens] = flat
+        return filled.reshape(self.shape)
+
+    def without_padding(self) -> tuple[Self, Indices]:
+        """The same sequences in one row, and for each of that row's tokens, its index in this layout."""
+        longest_first = sorted(self.sequences, key=len, reverse=True)  # cuDNN takes the leading ones
+        row = self.in_one_row([self.positions[each] for each in longest_first])
+        return row, np.concatenate(longest_first)

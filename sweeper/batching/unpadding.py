@@ -1,0 +1,170 @@
+"""Removing padding under someone else's step: the backbone runs one packed row, and its outputs are padded again."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from sweeper.batching.inputs import layout_inputs
+from sweeper.batching.layout import BOUNDARY_KEYS, Layout, NotUnderstood
+from sweeper.kernels.varlen import to_device
+from sweeper.models import structure
+from sweeper.options.base import Change, Option
+
+UNUSED_KEYS = {"num_items_in_batch", "length", *BOUNDARY_KEYS}  # a backbone is handed them, and needs none of them
+
+
+class Packing(Enum):
+    """Which batches of one call of the model may be packed."""
+
+    none = auto()
+    unpadded = auto()  # those without padding, of which packing changes no output
+    all = auto()
+
+
+class Unpadding(Option):
+    """Wraps the backbone. It tells the other options each batch's size, packs it, and watches the padding's gradient.
+
+    It acts only inside `handling`. Micro-batches that sweeper has collated itself pass through.
+    """
+
+    def __init__(self) -> None:
+        self.allowed: Packing | None = None
+        self.watches = False
+        self.layout: Layout | None = None  # of the latest batch, as it was given
+        self.packed = False  # whether any batch has been packed
+        self.removed = False  # whether padding has been removed since `padding_was_read`
+        self.refusal: str | None = None  # why the latest batch that might have been packed was not
+        self._readings: list[Tensor] = []  # for each watched output: whether its padding had a gradient
+
+    def install(self, target: Any, change: Change) -> None:
+        backbone = structure.backbone(target.model)
+        forward = partial(self._forward, target, backbone, backbone.forward)
+        backbone.forward = update_wrapper(forward, backbone.forward, updated=())
+
+    @contextmanager
+    def handling(self, allowed: Packing, watches: bool = False) -> Iterator[None]:
+        """The block of one call of the model. With `watches`, `padding_was_read` will cover it."""
+        self.allowed = allowed
+        self.watches = watches
+        self.layout = self.refusal = None
+        try:
+            yield
+        finally:
+            self.allowed = None
+
+    def padding_was_read(self) -> bool | None:
+        """Whether a watched padded position has had a gradient since the last call. None if none was watched."""
+        readings = self._readings
+        self._readings = []
+        self.removed = False
+        return any(map(bool, readings)) if readings else None
+
+    def _forward(self, target: Any, backbone: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.allowed is None:
+            return forward(*args, **kwargs)
+        if target.causal_lm and backbone.training and torch.is_grad_enabled() and kwargs.get("use_cache") is None:
+            kwargs["use_cache"] = False  # as transformers' checkpointing does: a recomputed layer would fill it twice
+        inputs = dict(zip(["input_ids"], args, strict=False)) | kwargs
+        inputs = {key: value for key, value in inputs.items() if value is not None}
+        may_pack = target.setup.packed and self.allowed is not Packing.none and not _fills_cache(backbone, kwargs)
+
+        self.layout = layout = None
+        packed = None
+        try:
+            if len(args) > 1:
+                raise NotUnderstood("the backbone is given several positional inputs")
+            if target.setup.packed or target.on_layout or self.watches:
+                self.layout = layout = _layout_of(inputs)
+            if layout and may_pack and (self.allowed is Packing.all or not layout.has_padding):
+                packed = _PackedCall(inputs, layout, target)
+        except NotUnderstood as why:
+            self.refusal = str(why) if may_pack else None
+
+        if target.on_layout and layout and "input_ids" in inputs:
+            ids = inputs["input_ids"].cpu().numpy()
+            target.on_layout(*((packed.row, ids.take(packed.order)) if packed else (layout, ids)))
+        if packed:
+            with target.batch_of(packed.row.size):
+                outputs = tree_map_only(Tensor, packed.padded_again, forward(**packed.inputs))
+            self.packed = True
+            self.removed |= packed.layout.has_padding
+        else:
+            first = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), torch.ones(1))
+            with target.batch_of(max(1, first.shape[:2].numel())):
+                outputs = forward(*args, **kwargs)
+        if self.watches and layout and layout.has_padding:
+            self._watch(outputs, layout)
+        return outputs
+
+    def _watch(self, outputs: Any, layout: Layout) -> None:
+        for output in tree_leaves(outputs):
+            if isinstance(output, Tensor) and output.requires_grad and is_per_token(output, layout):
+                output.register_hook(partial(self._read, layout))
+
+    def _read(self, layout: Layout, gradient: Tensor) -> None:
+        largest = gradient.reshape(layout.size, -1).abs().amax(1)
+        on_padding = largest.index_fill(0, to_device(layout.tokens, gradient.device), 0)
+        # After an overflow in fp16 the padding's gradient is NaN, which is not greater than zero.
+        self._readings.append((on_padding > 0).any())
+
+
+class _PackedCall:
+    """A backbone's inputs as one row without padding, and the way to give its outputs their padding back."""
+
+    def __init__(self, given: dict[str, Any], layout: Layout, target: Any) -> None:
+        if given.get("output_attentions"):
+            raise NotUnderstood("the backbone is asked for more than hidden states of tokens")
+        if not (target.attends_by_bounds or layout.counts_from_zero):
+            raise NotUnderstood("this attention finds the examples by their positions, which do not count from zero")
+        given = {
+            key: value for key, value in given.items() if key not in {"attention_mask", "position_ids", *UNUSED_KEYS}
+        }
+        for key, value in given.items():
+            per_token = isinstance(value, Tensor) and value.shape[:2] == layout.shape
+            if not (per_token or isinstance(value, bool | int | float | str)):
+                raise NotUnderstood(f"the backbone's input `{key}` is not one value per token")
+
+        self.layout = layout
+        self.row, self.order = layout.without_padding()
+        device = given.get("input_ids", given.get("inputs_embeds")).device  # type: ignore[union-attr]
+        self.kept = to_device(self.order, device)
+        embed = target.model.get_input_embeddings()
+        if "input_ids" in given and embed._forward_hooks:  # such as NEFTune's, whose noise depends on the padded shape
+            given["inputs_embeds"] = embed(given.pop("input_ids"))
+        self.inputs = tree_map_only(Tensor, self._in_one_row, given) | layout_inputs(self.row, target, device)
+
+    def padded_again(self, output: Tensor) -> Tensor:
+        """Hidden states come as (1, tokens, ...), and router logits as (tokens, ...). The padding's are zeros."""
+        if not is_per_token(output, self.row):
+            return output
+        batched = output.shape[:2] == self.row.shape
+        rows = output[0] if batched else output
+        padded = rows.new_zeros((self.layout.size, *rows.shape[1:])).index_copy(0, self.kept.to(output.device), rows)
+        return padded.unflatten(0, self.layout.shape) if batched else padded
+
+    def _in_one_row(self, value: Tensor) -> Tensor:
+        return value.flatten(0, 1)[self.kept.to(value.device)][None]
+
+
+def is_per_token(output: Tensor, layout: Layout) -> bool:
+    """Whether a tensor has a row for each position of the batch, under one leading dimension or two."""
+    return output.shape[:2] == layout.shape or output.shape[:1] == (layout.size,)
+
+
+def _layout_of(inputs: dict[str, Any]) -> Layout:
+    main = inputs.get("input_ids", inputs.get("inputs_embeds"))
+    if not isinstance(main, Tensor) or main.ndim < 2:
+        raise NotUnderstood("the backbone is given no tokens")
+    return Layout.read(main, inputs.get("attention_mask"), inputs.get("position_ids"))
+
+
+def _fills_cache(backbone: Any, kwargs: dict[str, Any]) -> bool:
+    if kwargs.get("use_cache") is None:
+        return bool(getattr(backbone.config, "use_cache", False))
+    return bool(kwargs["use_cache"])

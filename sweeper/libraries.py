@@ -1,0 +1,30 @@
+"""Telling the user's own code from that of the libraries, whose behaviour is known."""
+
+from functools import partial
+from types import MethodType
+
+LIBRARIES = {"torch", "transformers", "peft", "trl", "accelerate", "bitsandbytes", "liger_kernel", "triton", "sweeper"}
+
+
+def module_of(code: object) -> str:
+    """The name of the module in which a function, a class or an object's class was written.
+
+    For a function it is read from the globals, since `functools.wraps` copies `__module__` from what it wraps.
+    """
+    if isinstance(code, partial):
+        return module_of(code.func)
+    if isinstance(code, MethodType):
+        return module_of(code.__func__)
+    scope = getattr(code, "__globals__", None)
+    if isinstance(scope, dict):
+        return str(scope.get("__name__") or scope.get("__package__"))
+    kind = code if isinstance(code, type) else type(code)
+    return kind.__module__
+
+
+def package_of(code: object) -> str:
+    return module_of(code).partition(".")[0]
+
+
+def is_users(code: object) -> bool:
+    return package_of(code) not in LIBRARIES

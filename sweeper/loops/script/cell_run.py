@@ -1,0 +1,156 @@
+"""A cell, inside the user's command: the trainer prepares itself as usual, and its first epoch is ours.
+
+From then on the process answers its worker's requests until it is killed, so nothing after `train()` runs.
+"""
+
+import fcntl
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import msgspec
+
+from sweeper.errors import BadInput, Unsupported
+from sweeper.hook import CellRun
+from sweeper.loops.script.real_run import prepare_process
+from sweeper.loops.trainer.refusals import refuse_deepspeed
+from sweeper.records import Folder, Result, Steps
+from sweeper.records.script import NEEDS_ALL_RANKS, Turn
+from sweeper.runtime import process
+from sweeper.runtime.sources import imported_sources
+
+if TYPE_CHECKING:
+    from sweeper.loops.script.started import Started
+
+OWN_LOOP = "it steps an optimizer outside the training loop of a transformers Trainer"
+
+
+class CellTakeover:
+    def __init__(self, order: CellRun) -> None:
+        self.order, self.folder = order, Folder(Path(order.folder))
+        self.job = self.folder.cell(order.cell_id).read_job()
+        self.is_survey = "survey" in self.job.cell.roles
+        self.steps = self.folder.read_steps(self.job.prepared.id) if self.job.prepared.script else None
+        self.columns = self.steps.columns if self.steps else {}
+        self.rank = int(os.environ.get("LOCAL_RANK", 0))
+
+    def after_torch(self) -> None:
+        from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+        # A script with a loop of its own would otherwise train to its end before we knew.
+        self.watching = register_optimizer_step_pre_hook(lambda *_: self._give_up(Result("unsupported", OWN_LOOP)))
+        if not (self.is_survey or (self.job.cell.choice.is_script and self.job.cell.timing)):  # those run as written
+            self._guarded(prepare_process, self.job.cell.choice.setup)
+
+    def before_arguments(self, args: Any) -> None:
+        self._guarded(refuse_deepspeed, args)
+
+    def before_init(self, trainer: Any, args: Any) -> None:
+        from sweeper.loops.script import precomputed, setups, silence
+
+        silence.silence(trainer, args, self.order.scratch)
+        precomputed.share(trainer, self.columns, recording=not self.steps)
+        self._guarded(setups.before_init, trainer, args, self.job)
+
+    def after_init(self, trainer: Any) -> None:
+        from sweeper.loops.script import setups
+
+        self._guarded(setups.after_init, trainer, self.job)
+
+    def train(self, trainer: Any, own_train: Callable[..., Any], /, *_: Any, **keywords: Any) -> NoReturn:
+        """A cell starts where a fresh run would, so it resumes no checkpoint."""
+        from sweeper.loops.script import setups
+        from sweeper.loops.script.loop import Epoch
+        from sweeper.loops.script.started import Started
+        from sweeper.loops.trainer.refusals import refuse_layout
+        from sweeper.loops.trainer.steps import shards
+        from sweeper.loops.trainer.wrapping import wrapped
+
+        ready_s = time.time() - self.order.start_time
+
+        def prepare() -> None:
+            refuse_layout(trainer)
+            census = Path(self.order.census or "")
+            if shards(trainer) and census.is_file() and int(census.read_text()) > self.order.ranks:
+                raise Unsupported(NEEDS_ALL_RANKS)
+            weights = setups.checksum_of(trainer)
+            began = time.time()
+
+            def first_epoch(own_epoch: Callable[..., None], **arguments: Any) -> NoReturn:
+                epoch, waited_s = Epoch(own_epoch, arguments), ready_s + time.time() - began
+                self._serve(Started(self.job, self.folder, trainer, epoch, placement, weights, waited_s))
+
+            with setups.placed(trainer, self.job) as placement, wrapped(trainer, "_run_epoch", first_epoch):
+                own_train(trial=keywords.get("trial"))
+            raise Unsupported("its trainer ran no epoch")
+
+        self._give_up(_attempt(prepare))
+
+    def _serve(self, started: "Started") -> NoReturn:
+        from sweeper.cell.measure import measure as measure_cell
+        from sweeper.cell.timing import RetimedCell
+        from sweeper.loops.script import survey
+
+        def start(_: object) -> tuple[Any, Steps]:
+            steps = started.fetch_steps()
+            return started.cell_loop(steps), steps
+
+        @cache
+        def retimed(offload: bool) -> RetimedCell:
+            steps = started.fetch_steps()
+            return RetimedCell(partial(started.cell_loop, steps), steps.timed, offload)
+
+        self.watching.remove()
+        measure = partial(measure_cell, self.job, self.folder, start)
+        if self.is_survey:
+            measure = partial(survey.repeat, started) if self.steps else partial(survey.survey, started, self.columns)
+        with self.order.requests(self.rank).open("rb") as requests:
+            for line in requests:
+                if turn := msgspec.json.decode(line, type=Turn | None):
+                    steps = range(turn.start, turn.stop)
+                    self._reply(_attempt(lambda: retimed(turn.offload).take_turn(steps)))  # noqa: B023
+                else:
+                    self._reply(_attempt(measure))
+        process.exit_now()  # the worker has died
+
+    def _guarded(self, work: Callable[..., None], *args: Any) -> None:
+        """Run our code in the middle of the script's, which must not get to see an error of ours."""
+        if failure := _attempt(partial(work, *args)):
+            self._give_up(failure)
+
+    def _give_up(self, result: Result) -> NoReturn:
+        self._reply(result)
+        while True:  # exiting would let a shell script go on to its next line
+            signal.pause()
+
+    def _reply(self, result: Result) -> None:
+        if self.rank and result.status == "ok":
+            return
+        result.sources = {} if result.total_s else imported_sources(self.job)  # a turn of re-timing needs none
+        sys.stdout.flush()
+        sys.stderr.flush()
+        with self.order.marker.open() as lock:  # ranks may fail together
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self.order.replies.write_bytes(msgspec.json.encode(result) + b"\n")
+
+
+def _attempt(work: Callable[[], Any]) -> Result:
+    """As in any cell, but here a run's refusals also concern one setup only."""
+
+    def run() -> Result:
+        try:
+            return work()
+        except BadInput as error:
+            raise Unsupported(str(error)) from error
+
+    return process.attempt(run)
+
+
+@cache
+def takeover(order: CellRun) -> CellTakeover:
+    return CellTakeover(order)

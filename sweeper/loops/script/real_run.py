@@ -1,0 +1,71 @@
+"""`sweeper run`, inside the user's command: each trainer trains under the winner."""
+
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from sweeper.errors import BadInput
+from sweeper.hook import RealRun
+from sweeper.loops.trainer.refusals import refuse_deepspeed
+from sweeper.options.setup import Setup
+from sweeper.records import Winner
+from sweeper.records.winners import load_winner
+from sweeper.runtime.process import before_import, share_caches
+
+HAS_MIXIN = "the script applies a winner itself, through sweeper's mixin. Use it or this command, not both"
+
+
+@dataclass
+class RealRunTakeover:
+    winner: Winner
+    strict: bool
+
+    def after_torch(self) -> None:
+        prepare_process(self.winner.setup)
+
+    def before_arguments(self, args: Any) -> None:
+        with _exiting():
+            refuse_deepspeed(args)
+
+    def before_init(self, trainer: Any, args: Any) -> None:
+        from sweeper.loops.trainer.mixin import WinnerMixin
+
+        with _exiting():
+            if isinstance(trainer, WinnerMixin):
+                raise BadInput(f"`sweeper run` cannot go on: {HAS_MIXIN}.")
+
+    def after_init(self, trainer: Any) -> None:
+        """A trainer that never trains, and one before it does, is as the script made it."""
+
+    def train(self, trainer: Any, own_train: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        from sweeper.loops.trainer.run import Run
+
+        if trainer.is_world_process_zero():
+            print(f"sweeper: training with {shlex.join(self.winner.overrides)}", file=sys.stderr)
+        with _exiting(), Run(trainer, self.winner, self.strict).attached():
+            return own_train(*args, **keywords)
+
+
+@contextmanager
+def _exiting() -> Iterator[None]:
+    """End the script as any of our commands ends on bad input. It knows nothing of our errors, and might catch them."""
+    try:
+        yield
+    except BadInput as error:
+        print(f"sweeper: Error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+def prepare_process(setup: Setup) -> None:
+    """What a setup needs before transformers is imported."""
+    share_caches()  # so the real run finds the kernels that the cells compiled
+    before_import(setup)
+
+
+@cache
+def takeover(order: RealRun) -> RealRunTakeover:
+    return RealRunTakeover(load_winner(order.winner), order.strict)

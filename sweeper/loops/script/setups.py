@@ -1,0 +1,202 @@
+"""Putting a cell's setup on the user's trainer.
+
+The baseline gets nothing, and a candidate exactly what `sweeper run` would give it. The other cells are about rounding,
+so the model itself is first cast to their dtype. A twin then gets its setup like a candidate, while the reference and
+the yardstick keep the trainer's own step, without the script's speed-ups.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+from accelerate.utils import convert_to_fp32
+
+from sweeper.cell import memory, oom_fallbacks
+from sweeper.cell.origins import Inventory
+from sweeper.cell.sketch import checksum
+from sweeper.errors import Unsupported
+from sweeper.loops.script.real_run import HAS_MIXIN
+from sweeper.loops.trainer.mixin import WinnerMixin
+from sweeper.loops.trainer.run import Run
+from sweeper.loops.trainer.steps import models_of, shards
+from sweeper.loops.trainer.wrapping import wrapped
+from sweeper.models.structure import checkpoints_itself, drop_hub_kernels, switch_own_checkpointing
+from sweeper.options.precision import Precision
+from sweeper.options.setup import Setup
+from sweeper.records import Job, Winner
+from sweeper.runtime import ranks
+from sweeper.shadow import install
+from sweeper.shadow.copying import uncompiled, without_autocast
+from sweeper.shadow.sharding import is_sharded
+from sweeper.workloads.applied import AppliedSetup
+
+
+@dataclass(init=False)
+class Placement:
+    """A cell's setup on a trainer. It is complete once the trainer has prepared its model."""
+
+    applied: AppliedSetup  # the user's own model, with whatever the cell has done to it
+    run: Run | None = None  # for a candidate or a twin
+    inventory: Inventory | None = None  # of the model before the user's own code in the setup has rearranged it
+
+
+def is_as_written(job: Job) -> bool:
+    """Whether this is a survey or the baseline. Any other cell has a setup to impose."""
+    return "survey" in job.cell.roles or bool(job.cell.choice.is_script and job.cell.timing)
+
+
+def checksum_of(trainer: Any) -> str:
+    """Checksum of rank 0's weights; other ranks may not have loaded yet."""
+    weights = torch.nn.ModuleList(models_of(trainer)).named_parameters()
+    own = checksum({name: weight for name, weight in weights if not weight.is_meta}, trainer.args.device)
+    return ranks.gather(own)[0]
+
+
+def before_init(trainer: Any, args: Any, job: Job) -> None:
+    machine, setup = job.prepared.machine, job.cell.choice.setup
+    if isinstance(trainer, WinnerMixin):
+        raise Unsupported(HAS_MIXIN)
+    if args.device.type != machine.kind:
+        raise Unsupported(
+            f"it trains on the {args.device.type}, and the sweep on {machine.kind}. Set `device` to match"
+        )
+    if machine.capped and machine.memory_gb:
+        memory.cap(machine.memory_gb)
+    if is_as_written(job):
+        return
+    if not job.cell.choice.is_script:
+        setup.require_support(job.prepared.context(setup, in_cell=True, is_twin="twin" in job.cell.roles))
+    if not job.cell.timing:
+        args.use_liger_kernel = False
+
+
+def after_init(trainer: Any, job: Job) -> None:
+    """Switch the script's mixed precision off in an untimed cell of another dtype.
+
+    It is done on the trainer's accelerator, since the script may have fixed accelerate's global state before.
+    """
+    accelerator = trainer.accelerator
+    if job.cell.timing or accelerator.mixed_precision == job.cell.choice.setup.precision.dtype:
+        return
+    accelerator.native_amp = False
+    accelerator.scaler = None
+    if trainer.is_fsdp_enabled:
+        accelerator.state.fsdp_plugin.mixed_precision_policy = None
+
+
+@contextmanager
+def placed(trainer: Any, job: Job) -> Iterator[Placement]:
+    """The block of `Trainer.train`."""
+    placement = Placement()
+    cell = job.cell
+    with ExitStack() as stack:
+        facts = {"timed": bool(cell.timing), "is_twin": "twin" in cell.roles}
+        if not (is_as_written(job) or cell.choice.is_script):
+            placement.run = Run(trainer, _as_winner(job), cell_facts=facts)
+            placement.inventory = Inventory(trainer.model) if cell.choice.setup.user_code else None
+            stack.enter_context(placement.run.attached())
+        stack.enter_context(
+            wrapped(trainer, "_prepare_for_training", partial(_prepare, trainer, job, placement, facts))
+        )
+        yield placement
+
+
+def _prepare(
+    trainer: Any, job: Job, placement: Placement, facts: dict[str, Any], own_prepare: Callable[..., Any], *args: Any
+) -> Any:
+    """By now `model_init` has run, and neither DDP nor FSDP has."""
+    setup = Setup() if is_as_written(job) else install.only(job.cell.choice.setup, ["attention"])
+    everyone = [install.bare(model, setup, keep_trainable=True) for model in models_of(trainer)]
+    placement.applied = everyone[0]
+    if shards(trainer):  # it may be on no device yet
+        for applied in everyone:
+            applied.device = trainer.args.device
+    if job.cell.timing:
+        return own_prepare(*args)
+
+    facts["upcast_frozen"] = upcast = _must_upcast(trainer, job)
+    for model, applied in zip(models_of(trainer), everyone, strict=True):
+        applied.budget = setup.budget_tokens
+        applied.upcast_frozen = upcast
+        _cast(applied, setup.precision, will_be_sharded=shards(trainer))
+        if not trainer.accelerator.native_amp:
+            _replace_autocast(uncompiled(model), applied)
+        if not placement.run:
+            _drop_speed_ups(applied)
+    prepared = own_prepare(*args)
+    if shards(trainer) and not placement.run:
+        for applied in everyone:
+            applied.apply("precision", setup.precision)
+    return prepared
+
+
+def _cast(applied: AppliedSetup, precision: Precision, will_be_sharded: bool) -> None:
+    """FSDP fixes the dtypes of its shards, so there frozen weights that stay in 16 bits are upcast on use."""
+    if not will_be_sharded:
+        applied.apply("precision", precision)
+        return
+    applied.owns_weights = False
+    dtypes = precision.weight_dtypes(applied.model, applied.device, keep_trainable=True)
+    for weight, dtype in dtypes.items():
+        if not is_sharded(applied.model) and (weight.requires_grad or not applied.upcast_frozen):
+            weight.data = weight.data.to(dtype)
+        elif weight.requires_grad and weight.element_size() == 2 and precision.exact:
+            raise Unsupported("the trainable weights were sharded in 16 bits, before the trainer was given them")
+
+
+def _replace_autocast(model: Any, applied: AppliedSetup) -> None:
+    """Run the model under the cell's autocast, or under none, even if the script has prepared it itself."""
+    forward = without_autocast(model.forward)
+
+    def under_autocast(*args: Any, **kwargs: Any) -> Any:
+        with applied.autocast():
+            return convert_to_fp32(forward(*args, **kwargs))
+
+    if not applied.setup.precision.exact:
+        model.forward = update_wrapper(under_autocast, forward, updated=())
+    elif forward != model.forward:
+        model.forward = forward
+
+
+def _drop_speed_ups(applied: AppliedSetup) -> None:
+    """For the reference and the yardstick: no compilation, Hub kernel or flash attention. A GPU checkpoints."""
+    model = applied.model
+    torch.compiler.set_stance("force_eager")
+    drop_hub_kernels(model)
+    if applied.causal_lm and model.config._attn_implementation != "eager":
+        applied.apply("attention", applied.setup.attention)  # without flash, the mask keeps packed examples apart
+    can_checkpoint = getattr(model, "supports_gradient_checkpointing", False)
+    if applied.device.type == "cuda" and can_checkpoint and not checkpoints_itself(model):
+        switch_own_checkpointing(model, on=True)
+
+
+def _must_upcast(trainer: Any, job: Job) -> bool:
+    """Whether this is an untimed fp32 cell whose frozen weights are too large for fp32."""
+    device = trainer.args.device
+    if job.cell.timing or not job.cell.choice.setup.precision.exact or device.type != "cuda":
+        return False
+    models, memory_gb = torch.nn.ModuleList(models_of(trainer)), oom_fallbacks.device_gb(job.prepared.machine)
+    return shards(trainer) or oom_fallbacks.place_frozen(models, device, memory_gb)
+
+
+def _as_winner(job: Job) -> Winner:
+    """The cell's setup in the form that a `Run` takes."""
+    prepared, choice = job.prepared, job.cell.choice
+    return Winner(
+        cell=job.cell.id,
+        overrides=choice.overrides,
+        tokens_per_s=None,
+        speedup=None,
+        peak_memory_gb=None,
+        device=None,
+        device_kind=prepared.machine.kind,
+        lengths=prepared.lengths,
+        setup=choice.setup,
+        workload=prepared.workload,
+        script=prepared.script,
+        check=job.check,
+        left_out={"budget": "it may be, and the cell then measures its memory without it"},
+    )

@@ -1,0 +1,1 @@
+"""A transformers `Trainer` under a setup, in the real run and in a cell alike."""

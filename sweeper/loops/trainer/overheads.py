@@ -1,0 +1,77 @@
+"""Sparing the Trainer's loop the work that would leave a GPU idle between short steps. No result changes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from accelerate.data_loader import DataLoaderShard
+from torch import Tensor
+
+from sweeper.loops.trainer.wrapping import wrapped
+from sweeper.models.traversal import RememberedParameters, quick_parameters
+
+
+@contextmanager
+def quick_loop(trainer: Any) -> Iterator[None]:
+    """Trainer walks the model to count its weights for each batch, and twice a step to list them.
+
+    That is a quarter of a short step. The model has the quick `parameters` only while no code of the user's can see it.
+    """
+    remembered = cache(RememberedParameters)
+    until_step_end = ExitStack()
+
+    @cache
+    def flops_per_token(model: Any) -> int:
+        return 6 * model.num_parameters(exclude_embeddings=True)
+
+    def floating_point_ops(own: Callable[..., int], inputs: Any) -> int:
+        model = trainer.model
+        is_stock = own.__func__.__module__ == "transformers.trainer"  # type: ignore[attr-defined]
+        if not (is_stock and "input_ids" in inputs and getattr(model, "main_input_name", None) == "input_ids"):
+            return own(inputs)
+        return inputs["input_ids"].numel() * flops_per_token(model)
+
+    def with_quick_parameters(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with quick_parameters(trainer.model, remembered(trainer.model)):
+            return own(*args, **kwargs)
+
+    def before_zero_grad(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        control = own(*args, **kwargs)
+        until_step_end.enter_context(quick_parameters(trainer.model, remembered(trainer.model)))
+        return control
+
+    def after_zero_grad(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        until_step_end.close()
+        return own(*args, **kwargs)
+
+    with (
+        wrapped(trainer, "floating_point_ops", floating_point_ops),
+        wrapped(trainer, "_clip_grad_norm", with_quick_parameters),
+        wrapped(trainer, "_get_grad_norm", with_quick_parameters),
+        wrapped(trainer.callback_handler, "on_optimizer_step", before_zero_grad),
+        wrapped(trainer.callback_handler, "on_step_end", after_zero_grad),
+        until_step_end,
+    ):
+        yield
+
+
+@contextmanager
+def batches_on_host(trainer: Any) -> Iterator[None]:
+    """While a rebatched step's batches are fetched. Reading them back from the GPU would wait for it."""
+    resumed = trainer.accelerator.gradient_state.active_dataloader  # another one, in the epoch of a checkpoint
+    with on_host(trainer.callback_handler.train_dataloader), on_host(resumed):
+        yield
+
+
+def on_host(loader: Any) -> AbstractContextManager[Any]:
+    """A block in which a loader of accelerate's leaves its batches on the host. One that broadcasts them cannot."""
+    return patch.object(loader, "device", None) if isinstance(loader, DataLoaderShard) else nullcontext()
+
+
+def as_logged(trainer: Any, loss: Tensor) -> Tensor:
+    """What `logging_nan_inf_filter` makes of a loss, computed without waiting for the GPU."""
+    steps = 1 + trainer.state.global_step - trainer._globalstep_last_logged
+    return torch.where(loss.isfinite(), loss, trainer._tr_loss.to(loss.device) / steps)

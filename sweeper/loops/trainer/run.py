@@ -1,0 +1,198 @@
+"""One `train()` of a trainer under a winner. The setup acts inside `training_step`, and nowhere else."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from accelerate.utils import send_to_device
+from transformers.training_args import OptimizerNames
+
+from sweeper.errors import Unsupported, is_out_of_memory
+from sweeper.loops.applied import Applied
+from sweeper.loops.differences import warn_of_differences
+from sweeper.loops.trainer import overheads
+from sweeper.loops.trainer.refusals import refuse_layout
+from sweeper.loops.trainer.steps import Steps, autocast_of, models_of, shards
+from sweeper.loops.trainer.wrapping import require, wrapped
+from sweeper.options.offload.optimizer import OffloadedOptimizer, offloaded
+from sweeper.options.precision import Dtype
+from sweeper.records import Winner
+from sweeper.shadow import install
+from sweeper.shadow.patching import apply_patch, patch_on
+from sweeper.shadow.shadow import Terms
+from sweeper.shadow.sharding import NEEDS_WHOLE_WEIGHTS
+
+# What the step reads of Trainer, besides the methods that are wrapped.
+PRIVATE_NAMES = ("_loss_shifts_labels", "_get_num_items_in_batch")
+
+
+class Run:
+    def __init__(
+        self, trainer: Any, winner: Winner, strict: bool = False, cell_facts: dict[str, Any] | None = None
+    ) -> None:
+        """`cell_facts` are fields of `Target`. In a cell a failure is a result, and so nothing is run again."""
+        self.trainer = trainer
+        self.winner = winner
+        self.applied = Applied(winner.setup, trainer.args.device, strict)
+        self.steps: Steps | None = None  # made at the first step, when the model is where it will train
+        self._cell_facts = cell_facts
+        self._refused: dict[str, str] = {}  # the groups that failed before the first step, and why
+        self._offloaded: OffloadedOptimizer | None = None
+        self._filters_losses = trainer.args.logging_nan_inf_filter
+        self._fetched: list[Any] = []
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        """The block of `train()`."""
+        trainer = self.trainer
+        refuse_layout(trainer)
+        require(trainer, *PRIVATE_NAMES)
+        trainer.applied = self.applied
+        self._patch(models_of(trainer))
+        wrappers = {
+            "call_model_init": self._call_model_init,
+            "create_optimizer": self._create_optimizer,
+            "get_batch_samples": self._get_batch_samples,
+            "training_step": self._training_step,
+            "evaluation_loop": self._evaluation_loop,
+            "prediction_step": self._prediction_step,
+            "log": self._log,
+        }
+        with ExitStack() as stack:
+            stack.callback(self._finish)
+            for name, wrapper in wrappers.items():
+                stack.enter_context(wrapped(trainer, name, wrapper))
+            stack.enter_context(overheads.quick_loop(trainer))
+            stack.enter_context(self._scaling_losses())
+            stack.enter_context(patch.object(trainer.args, "logging_nan_inf_filter", False))  # see `as_logged`
+            yield
+
+    def start(self) -> Steps:
+        """The steps of the model as the trainer has prepared it."""
+        trainer = self.trainer
+        if self.steps and self.steps.models == models_of(trainer):
+            return self.steps
+        self._finish_steps()
+        terms = Terms(
+            self.winner.setup,
+            self.applied.say,
+            self.winner.check,
+            self.winner.asks_for_precision,
+            autocast_of(trainer),
+            self._cell_facts or {},
+        )
+        self.steps = Steps(trainer, self.winner, terms, self._refused, recovers=self._cell_facts is None)
+        warn_of_differences(self.winner, install.unwrapped(trainer.model))
+        return self.steps
+
+    def report(self) -> None:
+        assert self.steps
+        self.applied.proofs = self.steps.shadow.proofs
+        left_out = self.steps.left_out
+        if self._offloaded and "offload" in left_out:
+            self._offloaded.wanted = False
+        self.applied.report(left_out, expected=self.winner.left_out)
+
+    def _training_step(self, own: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        steps = self.start()
+        fetched, self._fetched = self._fetched, []
+        if fetched:
+            steps.plan(own, fetched, num_items_in_batch)
+        loss = steps.take(own, model, inputs, num_items_in_batch)
+        self.report()
+        return overheads.as_logged(self.trainer, loss) if self._filters_losses else loss
+
+    def _get_batch_samples(self, own: Callable[..., Any], batches: Iterator[Any], count: int, device: Any) -> Any:
+        rebatches = bool(self.steps and self.steps.rebatches)
+        if rebatches and self.trainer.accelerator.num_processes == 1:
+            device = "cpu"  # for the count of labels, which the step reads too
+        with overheads.batches_on_host(self.trainer) if rebatches else nullcontext():
+            self._fetched, labels = own(batches, count, device)
+        return self._fetched, labels
+
+    def _create_optimizer(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        trainer, setup = self.trainer, self.winner.setup
+        fuses = setup.fusion.optimizer and trainer.args.optim == OptimizerNames.ADAMW_TORCH
+        with patch.object(trainer.args, "optim", OptimizerNames.ADAMW_TORCH_FUSED) if fuses else nullcontext():
+            optimizer = own(*args, **kwargs)
+        if setup.offload.of_optimizer and trainer.args.device.type == "cuda" and not shards(trainer):
+            try:  # now, before it loads a checkpoint's state
+                self._offloaded = offloaded(getattr(trainer.optimizer, "optimizer", trainer.optimizer))
+            except Unsupported as error:
+                self._refused["offload"] = str(error)
+        return optimizer
+
+    def _call_model_init(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        model = own(*args, **kwargs)
+        self._patch([model])
+        return model
+
+    def _evaluation_loop(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Evaluation gets the setup's memory back if that would more than double its room."""
+        if self.steps and self.steps.extra_bytes > _free_bytes(self.trainer.args.device):
+            self.steps.release()
+        return own(*args, **kwargs)
+
+    def _prediction_step(self, own: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """It gets that memory too if it runs out without it."""
+        if self.steps and self.steps.extra_bytes and self.trainer.accelerator.num_processes == 1:
+            try:
+                return own(model, send_to_device(inputs, self.trainer.args.device), *args, **kwargs)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            self.steps.release()
+        return own(model, inputs, *args, **kwargs)
+
+    def _log(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        if self.steps and self.steps.metrics and self.trainer.model.training:
+            self.steps.metrics.flush()
+        own(*args, **kwargs)
+
+    def _patch(self, models: list[Any]) -> None:
+        setup = self.winner.setup
+        for model in models if setup.kernels.patch else ():
+            try:
+                if shards(self.trainer) and not patch_on(model).name:
+                    raise Unsupported(NEEDS_WHOLE_WEIGHTS)
+                apply_patch(model, setup, self.winner.check)
+            except Unsupported as error:
+                self._refused["kernels"] = str(error)
+
+    @contextmanager
+    def _scaling_losses(self) -> Iterator[None]:
+        """A winner in fp16 needs a loss scale, which the accelerator has only if the script asks for fp16 itself."""
+        accelerator = self.trainer.accelerator
+        in_fp16 = self.winner.asks_for_precision and self.winner.setup.precision.dtype is Dtype.fp16
+        if accelerator.scaler or not in_fp16:
+            yield
+            return
+        scaler = torch.amp.GradScaler(self.trainer.args.device.type)
+
+        def unscale_gradients(_: Callable[..., None], optimizer: Any = None) -> None:
+            scaler.unscale_(self.trainer.optimizer.optimizer)
+
+        with patch.object(accelerator, "scaler", scaler), wrapped(accelerator, "unscale_gradients", unscale_gradients):
+            yield
+        if getattr(self.trainer.optimizer, "scaler", None) is scaler:
+            self.trainer.optimizer = self.trainer.optimizer.optimizer  # the next `train()` prepares it again
+
+    def _finish_steps(self) -> None:
+        if self.steps:
+            self.steps.release()
+        self.steps = None
+
+    def _finish(self) -> None:
+        self._finish_steps()
+        if self._offloaded:
+            self._offloaded.wanted = False
+
+
+def _free_bytes(device: torch.device) -> float:
+    if device.type != "cuda":
+        return float("inf")
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = torch.cuda.get_per_process_memory_fraction(device) * total
+    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)

@@ -1,0 +1,335 @@
+"""Choosing and taking each optimizer step of a trainer: rebatched by us, or the trainer's own on the shadows."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor
+
+from sweeper.batching.layout import NotUnderstood
+from sweeper.loops.trainer import balancing, rebatched, stock
+from sweeper.loops.trainer.metrics import REBATCHED_METRICS, TokenMetrics, saved_metrics
+from sweeper.models.structure import checkpoints_itself
+from sweeper.models.traversal import modules_of
+from sweeper.options.base import Depth
+from sweeper.options.parallel import Strategy
+from sweeper.options.precision import Dtype
+from sweeper.records import Winner
+from sweeper.runtime import ranks
+from sweeper.shadow.dispatch import READS_PADDING, Dispatcher, Padding
+from sweeper.shadow.install import unwrapped
+from sweeper.shadow.recovery import Backup, recovering
+from sweeper.shadow.shadow import Shadow, Terms
+from sweeper.shadow.sharding import is_sharded
+
+REBATCHED = "a rebatched step"  # the kind of work that the shadow is checked on
+NO_LABELS = "a step has no labelled token"
+HEAD_IS_SHARDED = "FSDP gathers the head only inside the model's forward pass"
+LOSS_PARTS = {"fusion": "the fused loss", "kernels": "Liger's cross entropy"}  # of groups whose other parts still run
+
+TrainerStep = Callable[[Any, Any, Any], Tensor]  # the trainer's own `training_step`
+
+
+def models_of(trainer: Any) -> list[Any]:
+    """The model that is trained, and the frozen one that a preference trainer compares it with."""
+    reference = getattr(trainer, "ref_model", None)
+    return [trainer.model] if reference is None else [trainer.model, reference]
+
+
+def autocast_of(trainer: Any) -> Dtype | None:
+    """The dtype of the autocast that the trainer runs its model under, if any."""
+    mixed = trainer.accelerator.mixed_precision
+    return Dtype(mixed) if trainer.accelerator.native_amp and mixed in (Dtype.bf16, Dtype.fp16) else None
+
+
+def shards(trainer: Any) -> bool:
+    """Whether its model is sharded, or will be as it starts to train."""
+    return bool(trainer.is_fsdp_enabled) or is_sharded(trainer.model)
+
+
+class Steps:
+    def __init__(self, trainer: Any, winner: Winner, terms: Terms, refused: dict[str, str], recovers: bool) -> None:
+        """`refused` are the groups that cannot run in this trainer. With `recovers`, a failed pass is run again."""
+        self.trainer = trainer
+        self.winner = winner
+        self.models = models_of(trainer)
+        self.shadows = [Shadow(model, terms) for model in self.models]
+        self.shadow = self.shadows[0]
+        self.recovers = recovers and not self.shadow.in_place  # ranks would no longer gather the same weights
+        self.dispatchers = [Dispatcher(shadow, self.recovers) for shadow in self.shadows]
+        self.metrics: TokenMetrics | None = None
+        self.rebatches = False  # whether steps are rebatched, but for an odd one
+        self.cause: str | None = None  # why they are not
+        self.refused = refused
+        self._say = terms.say
+        self._batches: list[Any] = []  # of the present optimizer step, if it is rebatched
+        self._examples: rebatched.Step = []
+        self._weights: list[Tensor] = []  # that may get a gradient
+        self._metric_names: set[str] = set()
+        self._loss_settings: list[object] = []  # as they were when the rebatched step was checked
+        self._refusal: tuple[int, str] | None = None  # the shadow's generation in which that check failed, and why
+        self._modules = modules_of(trainer.model)
+        self._train_flags: list[bool] = []  # as `model.train()` last left them
+        self._exclude({})
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        found = self._lost_without_our_loss() | self.failed
+        for shadow in reversed(self.shadows):
+            found |= shadow.left_out
+        return found | self._other_layout()
+
+    @property
+    def failed(self) -> dict[str, str]:
+        """Of the groups that are left out, those that could not run under either kind of step."""
+        found = dict(self.refused)
+        for dispatcher in reversed(self.dispatchers):
+            found |= dispatcher.shadow.failed | dispatcher.left_out
+        return found
+
+    @property
+    def extra_bytes(self) -> int:
+        return sum(shadow.live.extra_bytes for shadow in self.shadows if shadow.live)
+
+    def release(self) -> None:
+        for shadow in self.shadows:
+            shadow.release()
+
+    def plan(self, own: TrainerStep, batches: list[Any], divisor: Any) -> None:
+        """Decide who takes the optimizer step over these batches. All ranks decide alike."""
+        trainer = self.trainer
+        optimized = (weight for group in trainer.optimizer.param_groups for weight in group["params"])
+        self._weights = [weight for weight in optimized if weight.requires_grad]
+        self._batches = []
+        lasting = stock.why_trainer_step(trainer, self.shadow.setup, self._weights, self.shadow.in_place)
+        if not lasting and divisor is None:
+            lasting = "the trainer's loss is no mean over a whole step's tokens"
+        odd = None if lasting else self._read(batches)
+        lasting, odd = (next(filter(None, each), None) for each in zip(*ranks.gather((lasting, odd)), strict=True))
+        if not (lasting or odd):
+            lasting, odd = self._admit(own, batches)
+
+        if not (lasting or odd):
+            self._batches = batches
+            self.rebatches = True
+            self.cause = None
+        elif lasting or not (self.rebatches or odd == NO_LABELS):
+            self.rebatches = False
+            self.cause = lasting or odd
+            self._exclude(self._needing_our_batches(str(self.cause)))
+        elif odd != NO_LABELS:
+            self._say(f"The trainer takes a step itself, without the winner's token budget and fused loss: {odd}.")
+        self._prepare_dispatch()
+
+    def take(self, own: TrainerStep, model: Any, inputs: Any, divisor: Any) -> Tensor:
+        """What the trainer's `training_step` would do for one batch, and return."""
+        if not self._batches:
+            return self._trainer_step(own, model, inputs, divisor)
+        if not self.trainer.accelerator.sync_gradients:  # one rebatched step stands for all batches, at the last
+            return torch.zeros((), device=self.trainer.args.device)
+        batches, self._batches = self._batches, []
+        if self.shadow.in_place:
+            live = self.shadow.live
+            assert live
+            split = live.applied.split(rebatched.labelled(self._examples))
+            return self.run_under_fsdp(own, split, divisor)
+        work = partial(self._rebatched_step, own, model, batches, divisor)
+        if not self.recovers:
+            return work()
+        backup = Backup(self._weights, self.trainer.args.device)
+        return recovering([self.shadow], work, backup.restore, "A step", lambda: backup.is_complete)
+
+    def run_under_fsdp(self, own: TrainerStep, batches: list[Any], divisor: Any) -> Tensor:
+        """These micro-batches of examples, each through the trainer's own step."""
+        packed = self.shadow.setup.packed and "batching" in self.shadow.groups
+        total = torch.zeros((), device=self.trainer.args.device)
+        for batch in rebatched.as_trainers_batches(batches, packed):
+            total += self._trainer_step(own, self.trainer.model_wrapped, batch, divisor)
+        return total
+
+    def _read(self, batches: list[Any]) -> str | None:
+        """Returns why this step's batches cannot be rebatched, if so."""
+        try:
+            self._examples = rebatched.read(batches, self.trainer.model)
+        except NotUnderstood as why:
+            return str(why)
+        return None if rebatched.labelled(self._examples) else NO_LABELS
+
+    def _admit(self, own: TrainerStep, batches: list[Any]) -> tuple[str | None, str | None]:
+        """Check the rebatched step, if need be. Returns why no step can be rebatched, and why this one cannot."""
+        trainer, shadow = self.trainer, self.shadow
+        self._train_mode()
+        with shadow.active():
+            shadow.refresh(together=True)
+            if self._refusal and self._refusal[0] == shadow.generation:
+                return self._refusal[1], None
+            self._exclude(self._needing_a_budget() if balancing.is_on(trainer) else {})
+            settings = stock.loss_settings(trainer)
+            found = shadow.verdict(REBATCHED)
+            if not all(ranks.gather(bool(found))):
+                examples = rebatched.labelled(self._examples)
+                keys = set(batches[0])
+                if shadow.in_place:  # on the same batches, all ranks gather the same weights in the same order
+                    examples, keys = ranks.gather((examples, keys))[0]
+                trial = rebatched.StepTrial(trainer, own, keys, examples, shadow.in_place, self._metric_names)
+                found = shadow.admit(REBATCHED, trial, max(map(len, examples)), rebatches=True, together=True)
+                self._loss_settings = settings
+                if found.failure and not found.inconclusive:
+                    preface = "with a rebatched step in place of the trainer's, " if found.differs else ""
+                    self._refusal = shadow.generation, f"{preface}{found.failure}"
+                    return self._refusal[1], None
+        assert found
+        if found.inconclusive:
+            return None, found.failure
+        changed = "a setting of the loss has changed" if settings != self._loss_settings else None
+        why = ranks.agreed(found.failure or changed)
+        if not why and self._metric_names and not (self.metrics or shadow.in_place or self._has_patched_loss):
+            self.metrics = TokenMetrics(trainer)
+        return why, None
+
+    def _rebatched_step(self, own: TrainerStep, model: Any, batches: list[Any], divisor: Any) -> Tensor:
+        trainer, shadow = self.trainer, self.shadow
+        several = trainer.accelerator.num_processes > 1
+        if not shadow.live:  # it has stepped down after a failure
+            examples = rebatched.labelled(self._examples)
+            trial = rebatched.StepTrial(trainer, own, set(batches[0]), examples, False, self._metric_names)
+            found = shadow.verdict(REBATCHED) or shadow.admit(REBATCHED, trial, max(map(len, examples)), rebatches=True)
+            if found.failure and several:
+                raise RuntimeError(f"This rank cannot take the step that the others take: {found.failure}.")
+            if found.failure:
+                return torch.stack([self._trainer_step(own, model, batch, divisor) for batch in batches]).sum()
+        if callable(getattr(trainer.optimizer, "train", None)):  # a schedule-free one holds other weights otherwise
+            trainer.optimizer.train()
+        metrics = self.metrics and TokenMetrics(trainer)
+        with shadow.active():
+            assert shadow.live
+            shadow.used = True
+            loss = rebatched.run(
+                trainer, shadow.live.applied, self._examples, divisor, trainer.accelerator.backward, metrics
+            )
+        if self.metrics and metrics:
+            self.metrics.add(metrics, batches)
+        if several:
+            rebatched.average_gradients(self._weights)
+        return loss
+
+    def _trainer_step(self, own: TrainerStep, model: Any, inputs: Any, divisor: Any) -> Tensor:
+        trainer = self.trainer
+        device = trainer.args.device
+        calls = self.dispatchers[0].calls
+
+        def attempt() -> Tensor:
+            with ExitStack() as stack:
+                for dispatcher in self.dispatchers:
+                    stack.enter_context(dispatcher.dispatching())
+                return own(model, *send_to_device((inputs, divisor), device))
+
+        backup = None
+        restore_metrics = saved_metrics(trainer)
+        if self._can_run_again:
+            at_stake = self.dispatchers[0].is_watching and not self.dispatchers[0].trusts_loss
+            backup = Backup(self._weights, device, required=at_stake)
+
+        def restore() -> None:
+            assert backup
+            backup.restore()
+            restore_metrics()
+
+        if backup and self.recovers and trainer.accelerator.num_processes == 1:
+            loss = recovering(self.shadows, attempt, restore, "A micro-batch", lambda: backup.is_complete)
+        else:
+            loss = attempt()
+        if self.dispatchers[0].calls == calls:
+            self.dispatchers[0].note_as_written("the step does not call the model's `forward`")
+        if not self.shadow.setup.packed:
+            return loss
+
+        misread = any([dispatcher.lost_padding_was_read() for dispatcher in self.dispatchers])  # noqa: C419
+        if not any(ranks.gather(misread)):
+            return loss
+        for dispatcher in self.dispatchers:
+            dispatcher.padding = Padding.read
+        if not all(ranks.gather(bool(backup and backup.is_complete))):
+            self._say(f"One micro-batch had a wrong loss, and cannot be run again: {READS_PADDING}.")
+            return loss
+        self._say(f"A micro-batch is run again with its padding, which the rest keep too: {READS_PADDING}.")
+        restore()
+        return attempt()
+
+    @property
+    def _can_run_again(self) -> bool:
+        """FSDP holds gradients where no backup reaches them, and a gradient's hook may have updated a weight."""
+        return not (self.shadow.in_place or stock.hooks_gradients(self._weights))
+
+    @property
+    def _has_patched_loss(self) -> bool:
+        return bool(self.shadow.live and self.shadow.live.applied.external_loss)
+
+    def _prepare_dispatch(self) -> None:
+        if self._batches and not self.shadow.in_place:
+            return
+        is_librarys = not any(stock.users_code(self.trainer))
+        for dispatcher in self.dispatchers:
+            dispatcher.trusts_loss = is_librarys
+            dispatcher.can_run_again = self._can_run_again
+
+    def _train_mode(self) -> None:
+        """As the trainer's own step does for each batch. That is slow, and needless if no flag has moved."""
+        if self._train_flags != list(map(attrgetter("training"), self._modules)) or not self.shadow.live:
+            self.trainer.model_wrapped.train()
+            self._modules = modules_of(self.trainer.model)
+            self._train_flags = list(map(attrgetter("training"), self._modules))
+
+    def _exclude(self, groups: dict[str, str]) -> None:
+        for shadow in self.shadows:
+            shadow.exclude(self.refused | groups)
+
+    def _needing_our_batches(self, why: str) -> dict[str, str]:
+        """The groups that the shadows do without under the trainer's step."""
+        groups = self._needing_a_budget(always=True)
+        if not self.shadow.setup.packed:  # a packed setup still removes the padding, inside the backbone
+            groups["batching"] = why
+        return groups
+
+    def _needing_a_budget(self, always: bool = False) -> dict[str, str]:
+        """Where the trainer sizes the micro-batches, its own checkpointing may be what makes them fit."""
+        model, checkpointing = unwrapped(self.trainer.model), self.shadow.setup.checkpointing
+        if self.winner.measured_with_own_step or (checkpointing.depends_on_size and not always):
+            return {}
+        is_on = getattr(model, "supports_gradient_checkpointing", False) and checkpoints_itself(model)
+        if is_on and checkpointing.name != "full":
+            return {"checkpointing": "without the token budget, the trainer's own checkpointing stays on"}
+        return {}
+
+    def _lost_without_our_loss(self) -> dict[str, str]:
+        """The options that need a rebatched step, if there is none; or else the metrics that need the trainer's."""
+        setup = self.shadow.setup
+        groups = [group for group in self.shadow.groups if setup.options[group].depth is Depth.step]
+        if self.cause:
+            why = self.cause
+            live = self.shadow.live
+            if setup.packed:
+                groups = [group for group in groups if group != "batching"]
+            elif live and live.applied.attends_by_bounds:
+                groups.append("attention")
+        elif self.shadow.in_place:
+            why = HEAD_IS_SHARDED
+            groups = [group for group in groups if group in LOSS_PARTS]
+        else:
+            lost = sorted(self._metric_names.difference(REBATCHED_METRICS if self.metrics else ()))
+            return {"metrics": f"a rebatched step does not record {', '.join(lost)}"} if lost and self.rebatches else {}
+        return {group: f"{why} ({LOSS_PARTS[group]} only)" if group in LOSS_PARTS else why for group in groups}
+
+    def _other_layout(self) -> dict[str, str]:
+        """The launcher decides the layout, and the winner's memory may have been measured in another."""
+        swept = self.winner.setup.parallel
+        processes = self.trainer.accelerator.num_processes
+        own = Strategy.fsdp if self.shadow.in_place else Strategy.ddp
+        if swept.processes == 1 or (swept.strategy is own and processes > 1):
+            return {}
+        layout = f"{own} on {processes}" if processes > 1 else "one"
+        return {"parallel": f"the winner has {swept.strategy} on {swept.processes} processes, and this job {layout}"}

@@ -1,0 +1,64 @@
+"""graphs: the backbone's forward and backward pass as CUDA graphs, for steps in which the GPU waits for Python."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import partial
+from typing import Any
+
+from sweeper.errors import Unsupported
+from sweeper.options.attention import PACKAGES, Backend
+from sweeper.options.base import Bound, Change, Context, Option
+
+GraphKind = StrEnum("GraphKind", "none cuda")
+
+
+@dataclass
+class Graphs(Option):
+    relieves = (Bound.launches,)
+
+    kind: GraphKind = GraphKind.none
+
+    @property
+    def active(self) -> bool:
+        return self.kind is not GraphKind.none
+
+    def require_support(self, context: Context) -> None:
+        if not self.active:
+            return
+        context.require_gpu("graphs=cuda")
+        context.require_causal_lm("graphs=cuda")
+        setup, model = context.setup, context.model
+        obstacles = {
+            "needs batching=packed": not setup.packed,
+            "needs flash attention or attention=triton, which read the bounds on the GPU": setup.attention.backend
+            not in (Backend.flash, Backend.triton, *PACKAGES),
+            "cannot capture compiled layers, whose guards run in Python": setup.compiled,
+            "cannot replay a patch's Python": setup.kernels.patch,
+            "cannot replay the reference's routing of experts, which the verdict needs": model.experts,
+            "cannot capture linear attention, which reads the examples' bounds on the host": model.linear_attention,
+            "cannot capture a RoPE that depends on a batch's length": model.rope_switch,
+        }
+        if why := next((why for why, holds in obstacles.items() if holds), None):
+            raise Unsupported(f"graphs=cuda {why}")
+
+    def install(self, target: Any, change: Change) -> None:
+        from sweeper.models.structure import backbone
+        from sweeper.options.graphs.replayer import Replayer
+
+        module = backbone(target.model)
+        module.forward = replayer = Replayer(module, target.budget, target.checks, target.batch_of)
+        target.replays = True
+        change.proofs.append("graphs: the backbone is replayed, once a replay has matched an eager pass")
+        change.pooled_bytes, change.release = replayer.pooled_bytes, replayer.release
+        change.prove_step, change.warnings = partial(_prove, replayer), partial(_eager_passes, replayer)
+        change.on_undo(replayer.release)
+
+
+def _prove(replayer: Any) -> list[str]:
+    if replayer.causes or not replayer.replays:
+        raise Unsupported(f"the checked step was not replayed: {min(replayer.causes, default='it brought no bounds')}")
+    return [f"graphs: the checked step was {replayer.replays} replays of CUDA graphs"]
+
+
+def _eager_passes(replayer: Any) -> list[str]:
+    return [f"Some passes ran without CUDA graphs: {why}." for why in sorted(replayer.causes)]

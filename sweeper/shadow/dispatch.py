@@ -1,0 +1,224 @@
+"""Sending the calls that a training step makes of the user's model to its shadow."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+from functools import partial, update_wrapper
+from operator import getitem
+from typing import Any
+
+import torch
+from accelerate.utils import convert_to_fp32, send_to_device
+from torch import Tensor
+
+from sweeper.batching.examples import has_labels_on_padding
+from sweeper.batching.layout import NotUnderstood
+from sweeper.batching.shortening import short_inputs
+from sweeper.batching.unpadding import Packing
+from sweeper.kernels.generators import Generators
+from sweeper.options.precision import Dtype
+from sweeper.runtime import ranks
+from sweeper.shadow import calls, install
+from sweeper.shadow.check import Findings
+from sweeper.shadow.recovery import recovering
+from sweeper.shadow.shadow import Shadow
+
+LABELS_ON_PADDING = "tokens under a zero in the mask have labels"
+READS_PADDING = "the loss reads the outputs at padded positions, which packing does not compute"
+
+
+class Padding(Enum):
+    """What is known of whether the loss reads the model's outputs at padded positions."""
+
+    unknown = auto()
+    unread = auto()
+    read = auto()
+
+
+class Dispatcher:
+    """Takes the place of the model's `forward`, and only inside `dispatching`."""
+
+    def __init__(self, shadow: Shadow, recovers: bool) -> None:
+        """With `recovers`, a forward pass that fails under the setup is run again under a safer one."""
+        self.shadow = shadow
+        self.recovers = recovers
+        self.padding = Padding.unknown
+        self.trusts_loss = False  # it is a library's, which reads no padding unless that has labels
+        self.can_run_again = False  # the loop can repeat a micro-batch whose loss turns out to have read the padding
+        self.calls = 0
+        self._as_written: str | None = None  # why the latest call did not go to the shadow
+        self._has_run = False
+        self.has_packed = False
+        self._keeps_padding: str | None = None  # why a batch has
+        self._stand_in: _StandIn | None = None
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        """What the calls so far have had to do without, besides the shadow's own list."""
+        if self._as_written and not self._has_run:
+            return dict.fromkeys(self.shadow.groups, self._as_written)
+        if self._packs and self.padding is Padding.read:
+            return {"batching": READS_PADDING}
+        if self._packs and self._keeps_padding and not self.has_packed:
+            return {"batching": self._keeps_padding}
+        return {}
+
+    @property
+    def is_watching(self) -> bool:
+        """Whether the next micro-batch may lose its padding before it is known that its loss does not read it."""
+        if not self._packs or self.padding is Padding.read:
+            return False
+        return self.trusts_loss or (self.padding is Padding.unread and self.can_run_again)
+
+    @contextmanager
+    def dispatching(self) -> Iterator[None]:
+        """The block of one micro-batch of the script's own step."""
+        with self.shadow.active():
+            self._attach()
+            try:
+                yield
+            finally:
+                self._detach()
+
+    def lost_padding_was_read(self) -> bool:
+        """Call after a micro-batch's backward pass. Returns whether its loss has read padding that was not computed."""
+        if not self.shadow.live:
+            return False
+        unpadding = self.shadow.live.unpadding
+        removed = unpadding.removed
+        was_read = unpadding.padding_was_read()
+        if was_read is not None and self.padding is not Padding.read:
+            self.padding = Padding.read if was_read else Padding.unread
+        return bool(was_read) and removed
+
+    def note_as_written(self, why: str) -> None:
+        """Record that some training has not gone through the shadow."""
+        self._as_written = why
+        if self._has_run and not self.shadow.stopped:
+            self.shadow.terms.say(f"Some of the training runs as the script wrote it: {why}.")
+
+    @property
+    def _packs(self) -> bool:
+        return self.shadow.setup.packed and "batching" in self.shadow.groups
+
+    def _attach(self) -> None:
+        model = self.shadow.model
+        self._stand_in = _StandIn(self, model.forward, is_attribute="forward" in vars(model))
+        vars(model)["forward"] = self._stand_in
+
+    def _detach(self) -> None:
+        stand_in, attributes = self._stand_in, vars(self.shadow.model)
+        self._stand_in = None
+        if not stand_in:
+            return
+        stand_in.dispatcher = None  # the script may have wrapped it meanwhile, and then keeps calling it
+        if id(attributes.get("forward")) == id(stand_in):
+            attributes["forward"] = stand_in.forward
+            if not stand_in.is_attribute:
+                del attributes["forward"]
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.calls += 1
+        forward = partial(self._forward, args, kwargs)
+        self._detach()
+        try:
+            if not self.recovers:
+                return forward()
+            generators = Generators(install.device_of(self.shadow.model))
+            return recovering([self.shadow], forward, generators.restore, "A forward pass")
+        finally:
+            self._attach()
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        shadow = self.shadow
+        if kwargs.get("past_key_values") is not None:  # it is generating
+            return shadow.model.forward(*args, **kwargs)
+        shadow.refresh()
+        try:
+            inputs = calls.by_name(shadow.model, args, kwargs)
+        except NotUnderstood as why:
+            return self._run_as_written(Findings(failure=str(why)), args, kwargs)
+        may_pack = self._packs and not has_labels_on_padding(inputs)
+        found = self._verdict(inputs, may_pack)
+        live = shadow.live
+        if found.failure or not live:
+            return self._run_as_written(found, args, kwargs)
+
+        shadow.used = self._has_run = True
+        packing = self._packing(found) if may_pack else Packing.none
+        watches = may_pack and found.shows_padding and self.padding is not Padding.read
+        with live.applied.autocast(), live.unpadding.handling(packing, watches):
+            outputs = live.root.forward(*args, **kwargs)
+        live.mirror.push()
+        live.mirror.pin(tensor for _, tensor in calls.tensors_in(outputs, ""))
+        self._note_packing(live.unpadding.refusal if may_pack else LABELS_ON_PADDING)
+        gives_fp32 = shadow.terms.autocast or live.plan.script_precision.dtype is Dtype.fp32
+        is_narrow = live.applied.setup.precision.dtype is not Dtype.fp32
+        return convert_to_fp32(outputs) if gives_fp32 and is_narrow else outputs
+
+    def _run_as_written(self, found: Findings, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        shadow = self.shadow
+        if shadow.in_place and shadow.live:
+            shadow.release()
+        if found.failure and not found.inconclusive:
+            self.note_as_written(found.failure)
+        return shadow.model.forward(*args, **kwargs)
+
+    def _verdict(self, inputs: dict[str, Any], may_pack: bool) -> Findings:
+        shadow = self.shadow
+        kind = (may_pack, *calls.signature(inputs, may_pack))
+        found = shadow.verdict(kind)
+        if not shadow.in_place:
+            return found or self._admit(kind, inputs, _longest(inputs), may_pack)
+        # Every rank takes part in each gather of a weight, so all check every rank's call, on that rank's inputs.
+        own = None
+        if not found:
+            own = kind, send_to_device(short_inputs(inputs, calls.MOST_TOKENS), "cpu"), _longest(inputs), may_pack
+        for call in filter(None, ranks.gather(own)):
+            checked = shadow.verdict(call[0]) or self._admit(*call)
+            found = checked if call[0] == kind else found
+        assert found
+        failures = ranks.gather(found if found.failure else None)
+        return next(filter(None, failures), found)
+
+    def _admit(self, kind: object, inputs: dict[str, Any], longest: int, may_pack: bool) -> Findings:
+        return self.shadow.admit(kind, calls.CallTrial(inputs, Packing.all if may_pack else Packing.none), longest)
+
+    def _packing(self, found: Findings) -> Packing:
+        if not found.removed_padding:
+            return Packing.unpadded
+        if not found.shows_padding or (self.is_watching and torch.is_grad_enabled()):
+            return Packing.all
+        return Packing.unpadded
+
+    def _note_packing(self, refusal: str | None) -> None:
+        if not (self._packs and self.shadow.live):
+            return
+        self.has_packed |= self.shadow.live.unpadding.packed
+        self._keeps_padding = refusal or self._keeps_padding
+        if refusal and self.has_packed:
+            self.shadow.terms.say(f"A batch keeps its padding: {refusal}.")
+
+
+class _StandIn:
+    """The model's `forward` during a step. A copy or a pickle of the model gets the model's own in its place."""
+
+    def __init__(self, dispatcher: Dispatcher, forward: Any, is_attribute: bool) -> None:
+        self.dispatcher: Dispatcher | None = dispatcher
+        self.forward = forward
+        self.is_attribute = is_attribute  # whether `forward` was set on the instance
+        update_wrapper(self, forward, updated=())
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.dispatcher:
+            return self.forward(*args, **kwargs)
+        return self.dispatcher.call(args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getitem, ((self.forward,), 0)
+
+
+def _longest(inputs: dict[str, Any]) -> int:
+    ids = inputs.get("input_ids")
+    return ids.shape[-1] if isinstance(ids, Tensor) else 1

@@ -1,0 +1,286 @@
+"""A setup on one of the user's models: what has been checked, what is left out, and what runs now."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from sweeper.config import Check
+from sweeper.options.budget import Budget
+from sweeper.options.checkpointing import Checkpointing, CheckpointMode
+from sweeper.options.graphs import Graphs
+from sweeper.options.precision import Dtype, Precision
+from sweeper.options.setup import Setup
+from sweeper.runtime import ranks
+from sweeper.shadow import install, precision, sharding
+from sweeper.shadow.check import OUT_OF_MEMORY, Findings, attempt, check, each_failing, release_memory
+from sweeper.shadow.copying import uncompiled
+from sweeper.shadow.live import Live, Plan
+from sweeper.shadow.observing import Bench, Trial
+from sweeper.shadow.patching import patch_on
+from sweeper.shadow.private import private_leaves
+
+# A new shadow and its check take about as long as a few steps. So many are free, and then one for each so many uses.
+FREE_SHADOWS, USES_PER_SHADOW = 8, 50
+LEAST_BUDGET = 1024  # tokens; smaller micro-batches save next to nothing
+UNCOMPARED = ("compile", "graphs")  # no twin runs them, so they are the first suspects when a real pass fails
+
+
+@dataclass
+class Terms:
+    """What a loop asks of a shadow."""
+
+    setup: Setup
+    say: Callable[[str], None]  # is told of each surprise
+    limits: Check = field(default_factory=Check)
+    asks_for_precision: bool = True  # otherwise the script's own is kept
+    autocast: Dtype | None = None  # that the script runs its model under
+    facts: dict[str, Any] = field(default_factory=dict)  # fields of `Target`, which a cell sets
+
+
+class Shadow:
+    """Nothing runs under it until `admit` has checked that kind of work on the model as it is now."""
+
+    def __init__(self, model: nn.Module, terms: Terms) -> None:
+        self.model = uncompiled(model)
+        self.terms = terms
+        self.setup = terms.setup
+        self.live: Live | None = None
+        self.in_place = sharding.is_sharded(model)
+        self.generation = 0  # counts the changes to the model that needed a new shadow
+        self.stopped: str | None = None  # why the rest of the run is as written
+        self.used = False  # whether it has computed anything since a loop last cleared this
+        self.check_s = 0.0
+        self.proofs: list[str] = []
+        self._excluded: dict[str, str] = {}  # the groups that the loop has no use for, and why
+        self._failed: dict[str, str] = {}  # the groups that did not pass a check, and why
+        self._dropped: dict[str, str] = {}  # the groups that were given up after a failure in training, and why
+        self._verdicts: dict[object, Findings] = {}  # by kind of work
+        self._last_change = ""  # to the model
+        self._uses = 0
+        self._depth = 0
+        self._writes_state = False
+        self._with_head = False
+        self._longest = 1
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        if self.stopped:
+            return dict.fromkeys(install.groups_of(self.setup), self.stopped)
+        return self._dropped | self._failed | self._excluded
+
+    @property
+    def failed(self) -> dict[str, str]:
+        """Of the groups that are left out, those that could not run in any loop."""
+        return self._dropped | self._failed
+
+    @property
+    def groups(self) -> list[str]:
+        """The groups that are in use, in the order of application."""
+        return [group for group in install.groups_of(self.setup) if group not in self.left_out]
+
+    @property
+    def script_precision(self) -> Precision:
+        return replace(precision.as_written(self.model, self.terms.autocast), copies=self.setup.precision.copies)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """The block of a training step, outside of which no option has any effect."""
+        self._depth += 1
+        try:
+            if self.live:
+                self.live.switch_on()
+            yield
+        finally:
+            self._depth -= 1
+            if self.live and self._depth:
+                self.live.mirror.end_micro_batch()
+            elif self.live:
+                self.live.switch_off()
+
+    def refresh(self, together: bool = False) -> None:
+        """Follow the model, or forget all checks if it has changed too much. With `together`, all ranks do alike."""
+        self._uses += 1
+        stale = None
+        if self.live:
+            self.live.update()
+            stale = self.live.mirror.stale
+        else:
+            self.in_place = sharding.is_sharded(self.model)
+        if together or self.in_place:
+            stale = ranks.agreed(stale)
+        if stale:
+            self.generation += 1
+            self._last_change = stale
+            self.in_place = sharding.is_sharded(self.model)
+            self._failed = {}
+            self.release()
+
+    def exclude(self, groups: dict[str, str]) -> None:
+        """Leave these groups out for the loop's own reasons, in place of those that it named before."""
+        if groups.keys() != self._excluded.keys():
+            self.release()
+        self._excluded = groups
+
+    def verdict(self, kind: object) -> Findings | None:
+        """What is known of a kind of work, if it needs no check now."""
+        if self.stopped:
+            return Findings(failure=self.stopped)
+        if kind not in self._verdicts and self.generation > FREE_SHADOWS + self._uses // USES_PER_SHADOW:
+            return Findings(failure=f"the model changes too often to be checked each time ({self._last_change})")
+        return self._verdicts.get(kind)
+
+    def admit(
+        self, kind: object, trial: Trial, longest: int, rebatches: bool = False, together: bool = False
+    ) -> Findings:
+        """Check a kind of work, leave out what would change it, and build the live shadow.
+
+        With `rebatches`, the loop forms the batches and the loss itself. With `together`, all ranks make this call.
+        """
+        began = time.monotonic()
+        before = self.groups
+        if self.live and self.in_place:
+            self.live.switch_off()  # the check copies the model as the user has it
+        self._failed |= self._unsupported()
+        patched = patch_on(self.model)
+        bench = Bench(self.model, {}, patched.hooks, patched.has_loss)
+        found = Findings()
+
+        def compare() -> None:
+            nonlocal found
+            bench.leaves = private_leaves(self.model)
+            found = check(bench, trial, self._setup_of(self.groups), self.groups, self.terms.limits, rebatches)
+
+        why = attempt(compare)
+        bench.leaves = {}
+        found = _agreed(Findings(failure=why) if why else found, together or self.in_place)
+        if not found.failure:
+            self._failed |= found.left_out
+            self._writes_state |= found.writes_state
+            self._longest = max(self._longest, longest)
+            is_outdated = self.groups != before or (rebatches and not (self._with_head or self.in_place))
+            self._with_head |= rebatches and not self.in_place
+            if is_outdated or not self.live:
+                found.failure = self._build_what_works(together)
+        if self.live and self._depth:
+            self.live.switch_on()
+        if not found.inconclusive:
+            self._verdicts[kind] = found
+        self.check_s += time.monotonic() - began
+        return found
+
+    def preview(self) -> list[str]:
+        """Apply all options to a throwaway copy, and return their proofs. Raises `Unsupported` if one cannot act."""
+        if self.in_place:
+            return []
+        setup = self._setup_of(self.groups)
+        install.require_support(self.model, setup, self.groups, is_twin=False)
+        patched = patch_on(self.model)
+        bench = Bench(self.model, private_leaves(self.model), patched.hooks, patched.has_loss)
+        return [*patched.proofs, *bench.proofs(setup, self.groups)]
+
+    def step_down(self, cause: str, out_of_memory: bool) -> bool:
+        """After a real pass has failed, take a safer or leaner setup. Returns whether there was any to take."""
+        leanest = _leanest(self.setup)
+        suspects = [group for group in self.groups if group in UNCOMPARED]
+        if self.stopped:
+            return False
+        if out_of_memory and leanest != self.setup:
+            self.setup = leanest
+            self.generation = 0
+        elif not self.used:
+            return False
+        elif suspects:
+            self._dropped |= dict.fromkeys(suspects, f"a step failed with {cause}")
+        else:
+            self.stopped = f"a step under the winner failed with {cause}"
+        self.release()
+        return True
+
+    def release(self) -> None:
+        """Give all memory back. With nothing left to follow the model, the next use is checked again."""
+        self._drop_live()
+        self._verdicts = {}
+        self._writes_state = self._with_head = False
+
+    def _build_what_works(self, together: bool) -> str | None:
+        """Build the live shadow with as many groups as work. Returns why none can be built, if so."""
+
+        def problem(groups: list[str]) -> str | None:
+            self._drop_live()
+            why = attempt(partial(self._build, groups))
+            return ranks.agreed(why) if together or self.in_place else why
+
+        why = problem(self.groups)
+        if why == OUT_OF_MEMORY and self.setup.precision.copies:
+            self.setup = replace(self.setup, precision=replace(self.setup.precision, copies=False))
+            self.terms.say("There is no room for 16-bit copies of the frozen weights, so they are cast on each use.")
+            why = problem(self.groups)
+        if why:
+            self._failed |= each_failing(self.groups, problem)
+            why = problem(self.groups)
+        if why:
+            self.release()
+        return why
+
+    def _drop_live(self) -> None:
+        if self.live:
+            self.live.close()
+            self.live = None
+            release_memory()
+
+    def _build(self, groups: list[str]) -> None:
+        setup = self._setup_of(groups)
+        install.require_support(self.model, setup, groups, self.terms.facts.get("is_twin", False))
+        facts = self.terms.facts | {"probes_precision": not self._writes_state}
+        plan = Plan(setup, groups, self.script_precision, self._with_head, self._longest, facts)
+        self.live = Live(self.model, plan, self.terms.limits)
+        self.proofs = [*patch_on(self.model).proofs, *self.live.applied.proofs]
+        if self._depth:
+            self.live.switch_on()
+
+    def _setup_of(self, groups: list[str]) -> Setup:
+        asked = self.terms.asks_for_precision and "precision" in groups
+        chosen = precision.fitted(self.setup.precision, self.model) if asked else self.script_precision
+        return replace(install.only(self.setup, groups), precision=chosen)
+
+    def _unsupported(self) -> dict[str, str]:
+        """The groups that cannot run on this model and device, whatever a comparison would show."""
+        found: dict[str, str] = {}
+        if self.in_place:
+            found = sharding.obstacles(self.setup, install.LoadedModel().layers(install.unwrapped(self.model)))
+        if self.terms.asks_for_precision:
+            why = precision.obstacle(self.setup.precision, self.model)
+            if self.in_place and self.terms.autocast not in (None, self.setup.precision.dtype):
+                why = f"FSDP gathers the weights in the script's {self.terms.autocast}"
+            found |= {"precision": why} if why else {}
+        is_twin = self.terms.facts.get("is_twin", False)
+
+        def problem(groups: list[str]) -> str | None:
+            return attempt(lambda: install.require_support(self.model, self._setup_of(groups), groups, is_twin))
+
+        groups = [group for group in self.groups if group not in found]
+        return found | (each_failing(groups, problem) if problem(groups) else {})
+
+
+def _agreed(found: Findings, together: bool) -> Findings:
+    """The findings of all ranks. Ranks that took different steps would wait for each other for ever."""
+    if not together:
+        return found
+    everyone = ranks.gather(found)
+    left_out = {group: why for each in everyone for group, why in each.left_out.items()}
+    return replace(next((each for each in everyone if each.failure), found), left_out=left_out)
+
+
+def _leanest(setup: Setup) -> Setup:
+    """The setup without all that trades memory for speed."""
+    lean = replace(setup, precision=replace(setup.precision, copies=False), graphs=Graphs())
+    if setup.checkpointing.mode is not CheckpointMode.full:
+        return replace(lean, checkpointing=Checkpointing(CheckpointMode.full))
+    if lean == setup and setup.budget_tokens > LEAST_BUDGET:
+        return replace(lean, budget=Budget(max(LEAST_BUDGET, setup.budget_tokens // 4)))
+    return lean

@@ -1,0 +1,91 @@
+"""Finding what has changed in some modules and configs, quickly enough to ask at every call of a model."""
+
+from collections.abc import Iterable, Iterator
+from enum import Enum
+from itertools import chain
+from typing import Any
+
+from torch import nn
+
+from sweeper.models import edits
+from sweeper.models.edits import Edit, Place
+from sweeper.shadow.copying import HOOK_TABLES, is_mirrored_container, same_objects
+
+CONTAINERS = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict)  # which are never called
+MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
+Whole = Enum("Whole", "contents")  # ends the place of an edit to a list or a set, which has no key
+
+
+class Watch:
+    """Compares attributes, children, weights and hooks by identity. It does not read the values of tensors."""
+
+    def __init__(self, owners: Iterable[Any]) -> None:
+        self._records = [_Record(owner) for owner in owners]
+        self._gather()
+
+    def changes(self) -> list[Edit]:
+        """What has changed since the last call."""
+        if same_objects(list(chain.from_iterable(self._views)), self._seen):
+            return []
+        found: list[Edit] = []
+        for index, record in enumerate(self._records):
+            if not same_objects(list(chain.from_iterable(record.views)), record.seen):
+                found += record.edits()
+                self._records[index] = _Record(record.owner)
+        self._gather()
+        return found
+
+    def _gather(self) -> None:
+        self._views = [view for record in self._records for view in record.views]
+        self._seen = list(chain.from_iterable(record.seen for record in self._records))
+
+
+class _Record:
+    """One owner's tables, and what they held."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+        self.tables = _tables(owner)
+        self.copies = {place: table.copy() for place, table in self.tables.items()}
+        self.views = [table.values() if isinstance(table, dict) else table for table in self.tables.values()]
+        self.seen = list(chain.from_iterable(self.views))
+
+    def edits(self) -> Iterator[Edit]:
+        for place, table in self.tables.items():
+            before = self.copies[place]
+            if isinstance(table, dict):
+                for key, was, now in edits.differences(before, table):
+                    yield Edit(self.owner, (*place, key), was, now)
+            elif not same_objects(list(before), list(table)):
+                yield Edit(self.owner, (*place, Whole.contents), before, table.copy())
+
+
+def read(owner: Any, place: Place) -> Any:
+    """The value at a place that `Watch` reports."""
+    if len(place) == 1:
+        return vars(owner).get(place[0], edits.Missing.value)
+    table = vars(owner)[place[0]]
+    return table.copy() if place[1] is Whole.contents else dict.get(table, place[1], edits.Missing.value)
+
+
+def write(owner: Any, place: Place, value: Any) -> None:
+    if place[-1] is not Whole.contents:
+        edits.put(owner, place, value)
+        return
+    container = vars(owner)[place[0]]
+    container.clear()
+    if isinstance(container, set):
+        container.update(value)
+    else:
+        container.extend(value)
+
+
+def _tables(owner: Any) -> dict[Place, Any]:
+    attributes = vars(owner)
+    if type(owner) in CONTAINERS:
+        return {(name,): attributes[name] for name in ("_modules", "_parameters")}
+    tables: dict[Place, Any] = {(): attributes}
+    for name, value in attributes.items():
+        if name in MEMBER_TABLES or name in HOOK_TABLES or is_mirrored_container(owner, value):
+            tables[name,] = value
+    return tables
