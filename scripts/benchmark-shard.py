@@ -46,7 +46,7 @@ print(
 
 dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=cell.processes)
 began = time.monotonic()
-training, _ = build(Job(cell, prepared, ".", study.cells[0].id))
+training = build(Job(cell, prepared, ".", study.cells[0].id))
 print(*(proof for proof in training.applied.proofs if proof.startswith("parallel")), sep="\n")
 
 

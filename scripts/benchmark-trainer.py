@@ -88,7 +88,7 @@ def new_model():
 
 def as_a_cell():
     job = folder.cell(winner.cell).read_job()
-    return Stopwatch(build(job)[0]).measure(steps, job.cell.timing, announce=len).tokens_per_s
+    return Stopwatch(build(job)).measure(steps, job.cell.timing, announce=len).tokens_per_s
 
 
 def last_epoch(kind, model, data, size, epochs=1, **arguments):

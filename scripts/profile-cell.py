@@ -30,9 +30,9 @@ with quick_imports():
     from sweeper.cell.timing import Stopwatch
     from sweeper.loops.task.build import build
 
-stopwatch, steps = Stopwatch(build(job)[0]), folder.read_steps(job.prepared.id).timed[:1]
+stopwatch, steps = Stopwatch(build(job)), folder.read_steps(job.prepared.id).timed[:1]
 _, plain_s = stopwatch.time(steps * 2)
-on_gpu = stopwatch.training.applied.device.type == "cuda"
+on_gpu = stopwatch.loop.applied.device.type == "cuda"
 with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
     stopwatch.time(steps)
 

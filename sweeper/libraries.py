@@ -4,6 +4,7 @@ from functools import partial
 from types import MethodType
 
 LIBRARIES = {"torch", "transformers", "peft", "trl", "accelerate", "bitsandbytes", "liger_kernel", "triton", "sweeper"}
+HUB_KERNELS = ("kernels._internals.", "kernels.layer.")  # of Hugging Face's package; a user may have a kernels.py too
 
 
 def module_of(code: object) -> str:
@@ -27,4 +28,8 @@ def package_of(code: object) -> str:
 
 
 def is_users(code: object) -> bool:
-    return package_of(code) not in LIBRARIES
+    """Whether it is not a library's, or is a library's decorator around code that is not."""
+    if package_of(code) not in LIBRARIES and not module_of(code).startswith(HUB_KERNELS):
+        return True
+    decorated = getattr(code, "__dict__", {}).get("__wrapped__")
+    return decorated is not None and is_users(decorated)

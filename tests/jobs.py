@@ -25,6 +25,9 @@ import sweeper
 from sweeper.kernels.shards import Shard
 from sweeper.models.byte_tokenizer import byte_tokenizer
 from sweeper.models.quantized import is_packed
+from sweeper.shadow.live import Live
+from sweeper.workloads.applied import AppliedSetup
+from sweeper.workloads.causal_lm import CausalLM
 
 atexit.register(gc.unfreeze)  # or Triton reports what `Job.build` froze as leaked
 
@@ -43,6 +46,25 @@ def winner(**groups):
         setup = setup.with_option(group, msgspec.convert(vars(old := setup.options[group]) | fields, type(old)))
     swept = {"model": replace(workload.model, shape=SHAPE), "adapter": replace(workload.adapter, rank=4)}
     return replace(RELEASED, setup=setup, workload=replace(workload, **swept))
+
+
+def installed(model, winner):
+    """The winner's options on the model itself, as a cell has them."""
+    setup, inner = winner.setup, model.get_base_model()
+    return AppliedSetup(CausalLM(), inner, setup, inner.device, setup.options)
+
+
+@contextmanager
+def live_shadows():
+    """Yields the list of the shadows that are built in this block."""
+    built, own_init = [], Live.__init__
+
+    def init(live, *args):
+        own_init(live, *args)
+        built.append(live)
+
+    with patch.object(Live, "__init__", init):
+        yield built
 
 
 @cache
@@ -159,14 +181,14 @@ def logged(trainer, key):
     return [entry[key] for entry in trainer.state.log_history if key in entry]
 
 
-def batch_shapes(model):
-    """The shapes that reach the first layer's input norm from now on, without a hook, which the mixin would see."""
-    norm, shapes = next(m for name, m in model.named_modules() if name.endswith("0.input_layernorm")), []
+@contextmanager
+def batch_shapes():
+    """Yields the shapes of the ids that any model embeds in this block. A hook would be seen, and change what runs."""
+    shapes, own_forward = [], torch.nn.functional.embedding
 
-    class Recording(type(norm)):
-        def forward(self, hidden):
-            shapes.append(tuple(hidden.shape[:2]))
-            return super().forward(hidden)
+    def embedding(ids, *args, **kwargs):
+        shapes.append(tuple(ids.shape))
+        return own_forward(ids, *args, **kwargs)
 
-    norm.__class__ = Recording
-    return shapes
+    with patch("torch.nn.functional.embedding", embedding):
+        yield shapes

@@ -138,7 +138,7 @@ class Lab:
     def build(self, *overrides, role="candidate"):
         """One cell's training, and its workload's steps."""
         study = self.plan(*overrides)
-        training, _ = build(Job(study.find(role), study.prepared, str(self.path), study.cells[0].id))
+        training = build(Job(study.find(role), study.prepared, str(self.path), study.cells[0].id))
         return training, self.folder.read_steps(study.prepared.id)
 
     def sweep(self, *overrides):

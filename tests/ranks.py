@@ -15,6 +15,7 @@ from lab import InProcess
 from sweeper.cell.measure import measure
 from sweeper.launch.driver import drive
 from sweeper.launch.supervisor import finish
+from sweeper.loops.task.build import build
 from sweeper.runtime import process
 
 PRELOADED = [
@@ -82,6 +83,6 @@ class _OnRanks(InProcess):
 
 
 def _measure(job, folder):
-    setup = job.cell.choice.setup
+    setup, steps = job.cell.choice.setup, folder.read_steps(job.prepared.id)
     setup.require_support(job.prepared.context(setup, in_cell=True, is_twin="twin" in job.cell.roles))
-    return measure(job, folder)
+    return measure(job, folder, lambda cleanup: (build(job, cleanup), steps))

@@ -22,7 +22,7 @@ from sweeper.cell.timing import RetimedCell
 from sweeper.config import Workload
 from sweeper.kernels.shards import Shard, local
 from sweeper.loops.task.build import build
-from sweeper.loops.task.distributed import ShardedTraining
+from sweeper.loops.task.distributed import ShardedLoop
 from sweeper.models.edits import Edits, own_objects
 from sweeper.options.parallel.fsdp import ShardedModel
 from sweeper.options.parallel.split_weights import Splitting
@@ -32,7 +32,7 @@ CPU = torch.device("cpu")
 
 
 def micro_batches_and_labels(job, step):
-    batches = build(job)[0].split(step)
+    batches = build(job).split(step)
     return len(batches), sum(map(terms_of, batches))
 
 
@@ -40,7 +40,7 @@ def _without_reduction(self, output_tensor, input_tensor, group, **_):
     output_tensor.copy_(input_tensor.chunk(group.size())[group.rank()])
 
 
-def _mean_of_means(self, batches, terms, *args, each_backward=ShardedTraining.each_backward):
+def _mean_of_means(self, batches, terms, *args, each_backward=ShardedLoop.each_backward):
     return each_backward(self, batches, sum(map(terms_of, batches)) * dist.get_world_size(), *args)
 
 
@@ -57,8 +57,8 @@ def _never_freed(self):
 FAULTS = {
     "matrices are not reduced": (DefaultReduceScatter, "__call__", _without_reduction),
     "vectors are not reduced": (ShardedModel, "finish_gradients", lambda self: None),
-    "a mean of the ranks' means": (ShardedTraining, "each_backward", _mean_of_means),
-    "a shard that the optimizer misses": (ShardedTraining, "optimized_weights", _last_rank_updates_copies),
+    "a mean of the ranks' means": (ShardedLoop, "each_backward", _mean_of_means),
+    "a shard that the optimizer misses": (ShardedLoop, "optimized_weights", _last_rank_updates_copies),
     "weights that are gathered only once": (ShardedModel, "reshard", _never_freed),
 }
 
@@ -105,11 +105,11 @@ def undo(path):
 
 
 def trained_then_undone(job, step):
-    training, first = build(job)
+    training = build(job)
     training.step(step)
     trained = checksum(training.applied.fsdp.weights, CPU)
     training.applied.apply("parallel", None)
-    return first, trained, checksum(dict(training.applied.model.named_parameters()), CPU)
+    return training.initial_weights, trained, checksum(dict(training.applied.model.named_parameters()), CPU)
 
 
 class Branches(Regression):
@@ -147,15 +147,15 @@ class ReadsALayersWeight(OneByOne):
 
 def gradients_in(job, step, room_gb):
     """The fallbacks that are taken for this much room, and the step's sketches after them."""
-    training, _ = build(job)
+    training = build(job)
     fallbacks = OomFallbacks(training, 400)
     fallbacks.anticipate(job.prepared.model, room_gb)
     return fallbacks.taken, checked_step(training, step).gradients
 
 
 def losses_over_turns(job, steps, park):
-    cell = RetimedCell(lambda: build(job)[0], steps, park)
+    cell = RetimedCell(lambda: build(job), steps, park)
     for _ in range(2):
         cell.take_turn(range(1))
-    held = sum(local(each).untyped_storage().nbytes() for each in cell.stopwatch.training.all_weights())
+    held = sum(local(each).untyped_storage().nbytes() for each in cell.stopwatch.loop.all_weights())
     return [each.loss.item() for each in cell.stopwatch.metrics], held

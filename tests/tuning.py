@@ -1,6 +1,6 @@
 """Tuning a script in a second per start: its processes are forked from a server that has done the imports.
 
-The hook, the takeover, the plan and the judge are the real ones. tests/takeover/test_command_line.py starts real ones.
+The hook, the takeover, the plan and the judge are the real ones. loops/script/test_command_line.py starts real ones.
 """
 
 import gc
@@ -27,7 +27,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 QUICK = ["timing.seconds=0", "timing.steps=1", "timing.rematch_seconds=0"]
 TRAIN = Path(__file__).with_name("train.py")
 TUNED = ["batching=packed", "fusion=all", "checkpointing=partial", "budget=100"]
-PRELOADED = ["sweeper.loops.script.survey", "sweeper.loops.script.cell_run", "train", "tuning"]
+PRELOADED = ["sweeper.loops.script.survey", "sweeper.cell.measure", "sweeper.loops.script.cell_run", "train", "tuning"]
 PRELOADED += ["transformers.models.llama.modeling_llama", "transformers.models.auto.processing_auto"]
 PRELOADED += ["peft.tuners.lora.bnb"]  # and with it bitsandbytes, which PEFT imports as it adapts a model
 SERVER = forkserver.ForkServer()  # of its own, since other tests start the usual one with other imports

@@ -5,7 +5,7 @@ from copy import deepcopy
 import torch
 from transformers import AttentionInterface
 
-from sweeper.loops.task.build import seed_trainable
+from sweeper.cell.seeding import seed_trainable
 from sweeper.models.edits import Edits, own_objects, shared_objects
 from sweeper.workloads.applied import AppliedSetup
 from sweeper.workloads.causal_lm import CausalLM
@@ -82,12 +82,3 @@ def assert_changes_only_its_model(subject):
     subject.under_setup(subject.model)
     assert process_state() == process
     assert_same(subject.plain(other), before)
-
-
-def assert_copies_are_independent(subject, **tolerances):
-    """A copy computes as the original did, even after the original's weights are destroyed."""
-    subject.apply()
-    expected, copy = subject.under_setup(subject.model), deepcopy(subject.model)
-    for weight in subject.model.parameters():
-        weight.data.fill_(torch.nan)
-    torch.testing.assert_close(subject.under_setup(copy), expected, **tolerances or {"rtol": 0, "atol": 0})

@@ -80,11 +80,12 @@ class _Comparison:
 
         found.left_out = self._ruled_out(groups)
         candidates = [group for group in groups if group not in found.left_out]
-        if self._problem(candidates):
-            found.failure = self._problem([])
-            found.differs = bool(found.failure)
-            if not found.failure:
-                found.left_out |= each_failing(candidates, self._problem)
+        why = self._problem(candidates)
+        if why and self._problem([]):
+            found.failure = why
+            found.differs = True
+        elif why:
+            found.left_out |= each_failing(candidates, self._problem)
         return found
 
     def _observe_script(self) -> None:

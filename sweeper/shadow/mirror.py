@@ -54,7 +54,10 @@ class Mirror:
             return
         self.push()
         if self._read_outline() != self._outline:
-            self.stale = self.stale or "a weight has been unfrozen, moved or cast, or a class has changed"
+            self.stale = self.stale or "a weight has been moved or cast, or a class has changed"
+        # PEFT unfreezes whichever adapter is active, even for a reference pass without gradients.
+        if torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), self._frozen)):
+            self.stale = self.stale or "a weight has been unfrozen"
         mirrored = []
         for edit in self._on_model.changes():
             if edit.owner is self.model and edit.place[0] in HOOK_TABLES:  # those run before a call gets to us
@@ -80,6 +83,7 @@ class Mirror:
         self.pull()
         self.stale = None
         self._outline = self._read_outline()
+        self._frozen = [weight for weight in self._frozen if not weight.requires_grad]
 
     def pin(self, outputs: Iterable[Tensor]) -> None:
         """Make the backward pass of the latest call run in its state, since a layer may be recomputed."""
@@ -89,9 +93,11 @@ class Mirror:
                 output.grad_fn.register_prehook(lambda _: self._rewind(position))
 
     def end_micro_batch(self) -> None:
+        """A stale shadow keeps its history: it is dropped at once, perhaps before the backward pass of its calls."""
         self._fast_forward()
         self.push()
-        self._history.clear()
+        if not self.stale:
+            self._history.clear()
 
     def _rewind(self, position: int) -> None:
         if self._rewound_to is None:
@@ -144,7 +150,6 @@ class Mirror:
             list(map(type, self._modules)),
             [kind.forward for kind in self._classes],
             list(map(attrgetter("dtype", "device"), self._weights)),
-            list(map(attrgetter("requires_grad"), self._frozen)),
         ]
         if self.copy:
             outline.append(list(map(torch.Tensor.data_ptr, self._frozen)))

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Mapping
 from copy import copy
 from functools import partial
-from types import CellType, FunctionType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from sweeper.models.rebinding import cell_contents
 from sweeper.models.trace import Trace
 from sweeper.shadow.copying import (
     COLLECTIONS,
+    HOOK_TABLES,
     MAPPINGS,
     Hook,
     ModelCopy,
@@ -73,6 +74,8 @@ class PrivateCopy(ModelCopy):
 
         def written() -> str | None:
             for edit in attributes.changes():
+                if edit.place[0] in HOOK_TABLES and not is_users(edit.after):  # transformers collects outputs so
+                    continue
                 by_user = is_users(edit.owner) or is_users(edit.owner.forward)
                 if by_user or (isinstance(edit.after, Tensor) and edit.after.requires_grad):
                     return f"{self._copied_names[edit.owner]}.{edit.place[-1]}"
@@ -170,7 +173,8 @@ class _Guard(Trace):
 
 def _is_users_object(value: object) -> bool:
     """Whether this is an instance of one of the user's own classes, whose attributes are its state."""
-    if isinstance(value, nn.Module | type | ModuleType | FunctionType) or not hasattr(value, "__dict__"):
+    is_code = isinstance(value, nn.Module | type | ModuleType | FunctionType | MethodType | partial)
+    if is_code or not hasattr(value, "__dict__"):
         return False
     return is_users(value) and package_of(value) not in sys.stdlib_module_names and not hasattr(value, "__del__")
 

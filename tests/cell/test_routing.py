@@ -5,7 +5,9 @@ import pytest
 import torch
 from lab import row
 
+from sweeper.batching.layout import Layout
 from sweeper.cell.routing import Routing
+from sweeper.models.structure import expert_blocks
 from sweeper.records import files
 from sweeper.records.results import Result
 
@@ -22,9 +24,16 @@ def test_cells_that_await_the_routing_of_a_failed_reference_say_so(lab, referenc
 
 def test_a_tied_choice_of_experts_is_replayed_and_a_clear_one_is_not(lab):
     training, _ = lab.build("model=moe")
-    routing = Routing(
-        training.applied.model, training.applied.setup.precision.exact, {"s/block/1": np.array([[1], [1]])}
-    )
-    routing.expect("s", 2, np.arange(2), np.arange(2))
-    scores = torch.tensor([[0.4, 0.39999, 0.2], [0.4, 0.39, 0.2]])
-    assert routing._choose("block", 1, scores, scores.topk(1).indices).tolist() == [[1], [0]]
+    applied = training.applied
+    (block, *_), ids = expert_blocks(applied.model).values(), np.array([[5, 6]])
+    block.forward = lambda scores: scores.topk(1).indices
+
+    def choose(routing, scores):
+        with routing.during("step"):
+            applied.on_layout(Layout.padded([2]), ids)
+            return block(torch.tensor(scores)).tolist()
+
+    reference = Routing(applied, exact=True, recorded=None)
+    assert choose(reference, [[0.1, 0.4, 0.2]] * 2) == [[1], [1]]
+    replaying = Routing(applied, exact=True, recorded=reference.choices)
+    assert choose(replaying, [[0.4, 0.39999, 0.2], [0.4, 0.39, 0.2]]) == [[1], [0]]

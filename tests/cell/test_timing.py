@@ -7,10 +7,10 @@ import time
 import pytest
 from probes import example
 
-from sweeper.cell.timing import CpuContention, RetimedCell, Stopwatch, build_rank
+from sweeper.cell.timing import CpuContention, RetimedCell, Stopwatch
 from sweeper.config import Timing
+from sweeper.loops.task.build import build
 from sweeper.records.manifest import Job
-from sweeper.runtime.process import Rank
 
 
 def test_waiting_for_a_core_counts_as_cpu_contention_and_sleeping_does_not():
@@ -34,15 +34,13 @@ def test_waiting_for_a_core_counts_as_cpu_contention_and_sleeping_does_not():
 def test_an_offloaded_cell_holds_no_weights_and_trains_as_if_it_had_stayed(lab):
     study = lab.plan("model=qwen3", "adapter=full", "optimizer.lr=0.01")  # with tied weights
     job, steps = Job(study.find("baseline"), study.prepared, "", ""), lab.folder.read_steps(study.prepared.id).timed
-    stays, offloaded = (
-        RetimedCell(lambda: build_rank(job, Rank(0, 1, "")), steps, offload) for offload in (False, True)
-    )
+    stays, offloaded = (RetimedCell(lambda: build(job), steps, offload) for offload in (False, True))
     for cell in (stays, offloaded) * 3:
         cell.take_turn(range(1))
     losses = [[metrics.loss.item() for metrics in cell.stopwatch.metrics] for cell in (stays, offloaded)]
     assert losses[0] == losses[1]
     assert len(set(losses[0])) == 4
-    assert not any(weight.untyped_storage().nbytes() for weight in offloaded.stopwatch.training.weights.values())
+    assert not any(weight.untyped_storage().nbytes() for weight in offloaded.stopwatch.loop.weights.values())
 
 
 def test_tokens_per_second_agree_with_a_stopwatch(lab):

@@ -1,6 +1,5 @@
 """`graphs=cuda` against the same setup without graphs, in all the ways in which trainers call a model."""
 
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
@@ -8,14 +7,13 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import Job, adapted, bare, token_rows, tokenizer, winner
+from jobs import Job, adapted, bare, installed, live_shadows, token_rows, tokenizer, winner
 from torch import nn
 
-import sweeper
+from sweeper.batching.inputs import collate
 from sweeper.errors import Unsupported
 from sweeper.options.graphs import replayer as graphs
 from sweeper.records import Example
-from sweeper.workloads.causal_lm import collate
 
 pytestmark = pytest.mark.filterwarnings("ignore:The winner was found for another job")
 SHAPE = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 256, "initializer_range": 0.02}
@@ -33,7 +31,7 @@ class Subject:
     def __init__(self, groups=GRAPHED, dropout=0.0, **more):
         torch.manual_seed(0)
         self.model = adapted(bare("qwen3", **SHAPE), r=16, lora_dropout=dropout).cuda().train()
-        self.applied = sweeper.apply(self.model, winner(**groups | more))._live
+        self.applied = installed(self.model, winner(**groups | more))
         self.replayer, self.layer = self.model.get_decoder().forward, self.model.get_decoder().layers[0]
 
     def loss(self, *lengths):
@@ -183,14 +181,6 @@ def test_a_second_backward_pass_is_refused():
         hidden.sum().backward()
 
 
-def test_a_deep_copy_replays_with_its_own_weights():
-    subject = Subject()
-    expected, copy = subject.gradient((200,)), deepcopy(subject)
-    for weight in subject.model.parameters():
-        weight.data.fill_(torch.nan)
-    assert error(copy.gradient((200,)), expected) < BF16
-
-
 def test_ddp_reduces_replayed_gradients(tmp_path):
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
@@ -216,9 +206,14 @@ def test_ddp_reduces_replayed_gradients(tmp_path):
 JOB = Job(lambda: adapted(bare("qwen3", **SHAPE)), rows=partial(token_rows, 18, 300), arguments={"use_cpu": False})
 
 
+def replayer_of(live):
+    return live.applied.model.get_decoder().forward.__wrapped__
+
+
 def test_in_a_trainer(tmp_path):
-    ours, _ = JOB.compare(tmp_path, winner(**GRAPHED), 0.05, strict=True)
-    assert ours.model.get_decoder().forward.__wrapped__.replays == 1 + 3  # the first is the start-up check's
+    with live_shadows() as built:
+        JOB.compare(tmp_path, winner(**GRAPHED), 0.05, strict=True)
+    assert [replayer_of(live).replays for live in built] == [1 + 3]  # the first is the start-up check's
 
 
 def test_in_dpo(tmp_path):
@@ -226,7 +221,8 @@ def test_in_dpo(tmp_path):
     rows = [{"prompt": "why " * n, "chosen": "so " * (30 - n), "rejected": "no" * 3 * n} for n in range(1, 19)]
     job = replace(JOB, trainer=trl.DPOTrainer, config=trl.DPOConfig, collator=None)
     job.rows, job.keywords = lambda: datasets.Dataset.from_list(rows), lambda _: {"processing_class": tokenizer()}
-    ours, _ = job.compare(tmp_path, winner(**GRAPHED), 0.08)
-    replayer = ours.model.get_decoder().forward.__wrapped__
+    with live_shadows() as built:
+        ours, _ = job.compare(tmp_path, winner(**GRAPHED), 0.08)
+    (replayer,) = map(replayer_of, built)
     assert (replayer.replays, replayer.causes) == (1 + 2 * 6, set())
     assert not {"graphs", "batching"} & ours.applied.left_out.keys()

@@ -4,7 +4,7 @@ from copy import deepcopy
 
 import pytest
 import torch
-from undoing import Subject, assert_copies_are_independent, assert_same, process_state
+from undoing import Subject, assert_same, process_state
 
 from sweeper.config import Check
 from sweeper.models.edits import Edits, shared_objects
@@ -72,8 +72,3 @@ def test_an_option_acts_matches_the_plain_model_and_is_undone(lab, name, monkeyp
     vars(model).pop("applied").undo()
     assert_same(case.plain(model), before)
     assert process_state() == process
-
-
-def test_a_deep_copy_of_the_tuned_setup_computes_with_its_own_weights(lab):
-    pytest.importorskip("liger_kernel")
-    assert_copies_are_independent(subject(lab, *CASES["liger"][0]), rtol=0.05, atol=0.05)

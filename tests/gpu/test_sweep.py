@@ -46,7 +46,7 @@ def test_a_searched_cell_with_graphs_is_equivalent_and_has_a_profile(lab, monkey
 
 def test_the_pool_of_graphs_counts_in_the_peak(lab):
     training, steps = lab.build(*SHORT, *GRAPHED)
-    run_worst = partial(memory.run_worst_batches, training, steps.lengths, 2000)
+    run_worst = partial(training.run_worst_batches, steps)
     run_worst()
     memory.reset_peak(training.applied.device)
     run_worst()

@@ -31,19 +31,23 @@ def test_a_model_whose_own_loss_is_another_is_refused_on_the_first_batch():
     plain = model.loss_function
     model.loss_function = lambda logits, **more: plain(logits, **more) + 0.01 * logits.logsumexp(-1).square().mean()
     applied = sweeper.apply(adapted(model), winner())
-    with pytest.raises(BadInput, match=r"not that of this model's forward\(labels=...\): the loss would be"):
+    with pytest.raises(BadInput, match=r"not that of this model's forward\(labels=...\): the loss is off by"):
         applied.loss(applied.split(token_rows(4))[0])
     assert all(weight.grad is None for weight in model.parameters())
 
 
-def test_a_second_winner_needs_the_first_undone():
-    applied, other = sweeper.apply(model := adapted(), winner()), winner(budget={"tokens": 64})
+def test_two_winners_can_take_turns_on_one_model():
+    applied = sweeper.apply(model := adapted(), winner())
     assert sweeper.apply(model, winner()) is applied
-    with pytest.raises(BadInput, match="Another winner"):
-        sweeper.apply(model, other)
-    batches = applied.split(token_rows())
-    applied.undo()
-    assert len(sweeper.apply(model, other).split(token_rows())) > len(batches)
+    other = sweeper.apply(model, winner(budget={"tokens": 64}))
+    assert len(other.split(token_rows())) > len(applied.split(token_rows()))
+    gradients = []
+    for each in (applied, other, applied):
+        model.zero_grad()
+        for batch in each.split(token_rows()):
+            each.loss(batch).backward()
+        gradients.append(gradient(model))
+    torch.testing.assert_close(gradients[1:], [gradients[0]] * 2)
 
 
 @pytest.mark.parametrize("slope", [1.0, 1.1])
@@ -60,6 +64,6 @@ def test_a_patch_whose_source_has_changed_is_checked_again(slope, tmp_path, monk
         with pytest.warns(UserWarning, match="edited.py has changed since the sweep"):
             sweeper.apply(bare(), swept, add_adapter=adapted)
     else:
-        with pytest.raises(Unsupported, match=r"with edited\.patch, the (loss|gradient) would be"):
+        with pytest.raises(Unsupported, match=r"with edited\.patch, the (loss|gradient).* is off by"):
             sweeper.apply(bare(), swept, add_adapter=adapted)
         assert "edited.patch" in Job(bare).compare(tmp_path, swept)[0].applied.left_out["kernels"]

@@ -1,7 +1,7 @@
 """The winner in the user's own Trainer: each first gradient must match a plain loop's."""
 
 import pytest
-import torch
+from jobs import Job, padded, winner
 from trainers import CLASSES, assert_is_the_reference, first_gradient, make
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
@@ -50,12 +50,14 @@ def test_a_step_that_was_stopped_halfway_leaves_nothing_for_the_next(tuned, tmp_
     assert_is_the_reference(first_gradient(trainer), tuned[1])
 
 
-def test_the_mixin_keeps_batches_on_the_host(tuned, tmp_path, monkeypatch):
-    def place(kind):
-        trainer = make(kind, TrainingArguments, tuned[1], tmp_path)
-        with monkeypatch.context() as patch:
-            patch.setattr(type(trainer.accelerator), "device", torch.device("meta"))  # stands for a GPU
-            (batch,), _ = trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 1, "meta")
-        return batch["input_ids"].device.type
+def test_the_batches_of_a_rebatched_step_stay_on_the_host(tmp_path):
+    devices = []
 
-    assert (place(Trainer), place(sweeper.with_winner(Trainer, tuned[0]))) == ("meta", "cpu")
+    def record_device(rows):
+        devices.append(trainer.callback_handler.train_dataloader.device)  # to which the loader sends the batch
+        return padded(rows)
+
+    trainer = Job(collator=record_device).build(tmp_path, winner())
+    trainer.train()
+    assert devices[0] is not None
+    assert devices[-1] is None

@@ -175,15 +175,15 @@ CASES = {
     "a trained head": (Job(model=lambda: adapted(modules_to_save=["lm_head"])), set()),
     "experts": (Job(model=lambda: adapted(bare("qwen3_moe", **EXPERTS), target_modules=["q_proj"])), set()),
     "a later unfreezing": (Job(**later(unfreeze)), set()),
-    "a later hook on the head": (Job(**later(hook_the_head)), set()),
-    "a later hook on a projection": (Job(**later(hook_a_projection)), set()),
+    "a later hook on the head": (Job(**later(hook_the_head)), STEP),
+    "a later hook on a projection": (Job(**later(hook_a_projection)), {*STEP, "batching", "checkpointing"}),
     "later label smoothing": (
         Job(**later_in_the_trainer(lambda t: setattr(t, "label_smoother", LabelSmoother()))),
-        set(),
+        STEP,
     ),
-    "later NEFTune": (Job(**later(lambda model, _: activate_neftune(model, 10))), set()),
-    "a later loss_type": (Job(**later(lambda m, _: setattr(m.get_base_model(), "loss_type", "ForMaskedLM"))), set()),
-    "a later hook on gradients": (Job(**later_in_the_trainer(clamp_gradients)), set()),
+    "later NEFTune": (Job(**later(lambda model, _: activate_neftune(model, 10))), STEP),
+    "a later loss_type": (Job(**later(lambda m, _: setattr(m.get_base_model(), "loss_type", "ForMaskedLM"))), STEP),
+    "a later hook on gradients": (Job(**later_in_the_trainer(clamp_gradients)), STEP),
     "a hook on gradients": (Job(then=clamp_gradients), STEP),
     "a hook that changes the loss later": (Job(then=double_the_loss_later), STEP),
     "on_substep_end": (Job(keywords=lambda _: {"callbacks": [ClippingEachMicroBatch()]}), STEP),
@@ -241,8 +241,8 @@ def test_the_update_is_the_same_and_what_is_left_out_is_named_once(name, tmp_pat
 def test_no_padding_reaches_the_layers_whoever_takes_the_step(trainer, tmp_path):
     trainer = Job(trainer=trainer).build(tmp_path, winner(checkpointing={"mode": "none"}), max_steps=4)
     trainer.add_callback(AfterFirstStep(lambda *_: shapes.clear()))
-    shapes = batch_shapes(trainer.model)
-    trainer.train()
+    with batch_shapes() as shapes:
+        trainer.train()
     lengths = sorted(len(row["labels"]) for row in token_rows())
     assert {rows for rows, _ in shapes} == {1}
     assert sum(lengths[:18]) <= sum(tokens for _, tokens in shapes) <= sum(lengths[6:])  # three steps of six

@@ -14,7 +14,7 @@ from trl_jobs import sft
 from tuning import python
 
 from sweeper.kernels.lora import Fused
-from sweeper.shadow.sharding import OWN_LOSS
+from sweeper.loops.trainer.steps import HEAD_IS_SHARDED
 
 FSDP = {"fsdp": True, "max_steps": 2}
 
@@ -38,7 +38,7 @@ def trains_the_same_with_all_model_options():
     ):
         ours, _ = job.compare("out", winner(checkpointing={"mode": "full"}))
         assert all(isinstance(weight, DTensor) for weight in ours.model.parameters())
-        assert ours.applied.left_out == {"fusion": f"{OWN_LOSS} (the fused loss only)"}
+        assert ours.applied.left_out == {"fusion": f"{HEAD_IS_SHARDED} (the fused loss only)"}
 
 
 def ranks_with_unequal_numbers_of_micro_batches_keep_the_mean():
@@ -46,11 +46,10 @@ def ranks_with_unequal_numbers_of_micro_batches_keep_the_mean():
         times = 1 + 2 * torch.distributed.get_rank()
         return padded([{key: values * times for key, values in row.items()} for row in rows])
 
-    job, shapes = sharded(Job(collator=longer_on_one_rank)), []
-    job.then = lambda trainer: shapes.append(batch_shapes(trainer.model))
-    job.compare("out", winner(budget={"tokens": 250}))
-    assert {rows for rows, _ in shapes[1][-3:]} == {1}  # packed
-    assert ((1, 2) in shapes[1]) == (torch.distributed.get_rank() == 0)  # fillers
+    with batch_shapes() as shapes:
+        sharded(Job(collator=longer_on_one_rank)).compare("out", winner(budget={"tokens": 250}))
+    assert {rows for rows, _ in shapes[-3:]} == {1}  # packed
+    assert ((1, 2) in shapes) == (torch.distributed.get_rank() == 0)  # fillers
 
 
 def the_check_finds_what_would_differ():
@@ -59,7 +58,7 @@ def the_check_finds_what_would_differ():
 
     with patch.object(Fused, "backward", backward):
         ours, _ = sharded().compare("out")
-    assert "the gradient would be off" in ours.applied.left_out["fusion"]
+    assert "is off by" in ours.applied.left_out["fusion"]
 
 
 def the_check_leaves_no_trace():
@@ -78,12 +77,9 @@ def what_fsdp_rules_out_is_named():
     assert "whole and in place" in ours.applied.left_out["graphs"]
 
 
-def a_16_bit_winner_casts_before_sharding():
+def a_16_bit_winner_leaves_the_shards_as_they_are():
     ours, _ = sharded().compare("out", winner(precision={"dtype": "bf16"}), tolerance=0.1)
-    assert {(w.requires_grad, w.dtype) for w in ours.model.parameters()} == {
-        (True, torch.float32),
-        (False, torch.bfloat16),
-    }
+    assert {weight.dtype for weight in ours.model.parameters()} == {torch.float32}
     assert ours.applied.left_out.keys() == {"fusion"}, ours.applied.left_out
 
 
@@ -102,7 +98,7 @@ CASES = [
     the_check_finds_what_would_differ,
     the_check_leaves_no_trace,
     what_fsdp_rules_out_is_named,
-    a_16_bit_winner_casts_before_sharding,
+    a_16_bit_winner_leaves_the_shards_as_they_are,
     ranks_whose_batches_differ_in_kind_do_not_hang,
 ]
 

@@ -49,12 +49,10 @@ def test_our_step_takes_the_balancing_loss_of_each_of_the_trainers_batches(budge
 def test_another_balancing_loss_is_noticed_however_small_its_coefficient(tmp_path, monkeypatch):
     monkeypatch.setattr("sweeper.loops.trainer.balancing.Balancing.share", lambda self, row: 0)
     ours, _ = sft(model=experts, arguments={"router_aux_loss_coef": 1e-6}).compare(tmp_path)
-    assert "the loss would be" in ours.applied.left_out["budget"]
+    assert "the loss is off by" in ours.applied.left_out["budget"]
 
 
 def test_the_reference_model_gets_no_padding_either(tmp_path):
-    trainer = OWN_STEPS["DPO with a reference model"].build(tmp_path, winner())
-    trainer.train()
-    shapes = batch_shapes(trainer.ref_model)
-    trainer.train()
-    assert shapes[-1][0] == 1
+    with batch_shapes() as shapes:
+        OWN_STEPS["DPO with a reference model"].run(tmp_path, winner())
+    assert {rows for rows, _ in shapes[-4:]} == {1}  # the last step's passes of both models

@@ -11,7 +11,6 @@ from torch.nn.functional import cross_entropy
 from trl_jobs import sft
 
 from sweeper.models.precise_head import precise_head
-from sweeper.shadow.observing import in_fp32
 
 
 def trained_like():
@@ -31,11 +30,10 @@ def gradients(head, hidden):
 
 
 @pytest.mark.parametrize("shape", [(1, 16), (1, 2, 16), (3, 5, 16)], ids=str)
-@pytest.mark.parametrize("block", [precise_head, lambda model: in_fp32([model])], ids=["alone", "start-up check"])
-def test_the_gradients_are_those_of_fp64_for_any_number_of_rows(block, shape):
+def test_the_gradients_are_those_of_fp64_for_any_number_of_rows(shape):
     model, hidden = trained_like(), torch.randn(shape)
     true = gradients(deepcopy(model.lm_head).double(), hidden)
-    with block(model):
+    with precise_head(model):
         found = gradients(model.lm_head, hidden)
     for own, expected in zip(found, true, strict=True):
         assert (own - expected).norm() < 5e-5 * expected.norm()

@@ -1,11 +1,9 @@
-from copy import deepcopy
-
 import pytest
 import torch
 from jobs import adapted, bare
 from torch import nn
 
-from sweeper.models.traversal import modules_of, quick_parameters
+from sweeper.models.traversal import RememberedParameters, modules_of, quick_parameters
 
 
 def test_the_quick_walks_equal_torchs_with_tied_weights_and_a_cycle():
@@ -13,7 +11,7 @@ def test_the_quick_walks_equal_torchs_with_tied_weights_and_a_cycle():
     model.get_decoder().owner, model.get_decoder().norm = nn.ModuleList([model]), None
     expected = list(map(id, model.parameters()))
     assert modules_of(model) == list(model.modules())
-    with quick_parameters(model):
+    with quick_parameters(model, RememberedParameters(model)):
         assert "parameters" in vars(model)
         assert list(map(id, model.parameters())) == expected
     assert "parameters" not in vars(model)
@@ -32,16 +30,8 @@ def test_the_quick_walks_equal_torchs_with_tied_weights_and_a_cycle():
 )
 def test_the_quick_parameters_follow_a_change_of_the_model(change):
     model = adapted(bare())
-    with quick_parameters(model):
+    with quick_parameters(model, RememberedParameters(model)):
         before = list(model.parameters())
         change(model)
         assert list(map(id, model.parameters())) == list(map(id, nn.Module.parameters(model))) != list(map(id, before))
         assert not list(model.parameters(recurse=False))
-
-
-def test_a_copy_made_in_training_lists_its_own_parameters():
-    with quick_parameters(model := adapted(bare())):
-        copy = deepcopy(model)
-    for _ in range(2):
-        assert list(map(id, copy.parameters())) == list(map(id, nn.Module.parameters(copy)))
-        copy.get_decoder().layers.pop(0)

@@ -1,17 +1,15 @@
 from dataclasses import replace
 
 import numpy as np
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from jobs import adapted, bare, winner
+from jobs import adapted, bare, installed, winner
 
-import sweeper
+from sweeper.batching.inputs import collate
 from sweeper.kernels import varlen
 from sweeper.options.graphs.buckets import SMALLEST_BUCKET, Pass, Row, bucket, fillers, power_of_two
 from sweeper.records import Example
-from sweeper.workloads.causal_lm import collate
 
 
 def tightest_pass(row, forward=None):
@@ -37,10 +35,9 @@ def test_a_row_is_filled_to_its_end_with_sequences_that_the_pass_takes(lengths, 
     assert 0 <= offsets.diff().min() <= offsets.diff().max() <= function.longest
 
 
-@pytest.mark.filterwarnings("ignore:The winner was found for another job")
 def test_fillers_leave_the_rows_outputs_as_they_are(monkeypatch):
     monkeypatch.setattr("sweeper.kernels.varlen.efficient", on_the_host)
-    applied = sweeper.apply(model := adapted(bare()), winner())._live
+    applied = installed(model := adapted(bare()), winner())
     examples = [Example.all_labelled(np.arange(start, start + 103)) for start in range(20)]
     inputs = collate(examples, applied).inputs | {"use_cache": False}
     function = tightest_pass(row := Row.of(inputs), model.get_decoder())

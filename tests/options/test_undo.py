@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from undoing import Subject, assert_changes_only_its_model, assert_copies_are_independent, assert_same, assert_undone
+from undoing import Subject, assert_changes_only_its_model, assert_same, assert_undone
 
 from sweeper.errors import Unsupported
 from sweeper.options.setup import ORDER, SETUP_GROUPS, Setup
@@ -50,11 +50,6 @@ def test_ddp_is_undone_too(subject, strategy, tmp_path):
 @pytest.mark.parametrize("overrides", [EVERYTHING, "compile=layers batching=packed"])
 def test_other_models_and_the_process_stay_as_they_were(subject, overrides):
     assert_changes_only_its_model(subject(overrides))
-
-
-@pytest.mark.parametrize("overrides", [EVERYTHING, "compile=layers fusion=all", "kernels.patch=patches.honest_norm"])
-def test_a_deep_copy_computes_with_its_own_weights(subject, overrides):
-    assert_copies_are_independent(subject(overrides))
 
 
 def test_a_setup_that_fails_halfway_leaves_the_model_as_it_was(subject):
