@@ -40,8 +40,8 @@ def _without_reduction(self, output_tensor, input_tensor, group, **_):
     output_tensor.copy_(input_tensor.chunk(group.size())[group.rank()])
 
 
-def _mean_of_means(self, batches, terms, *args, each_backward=ShardedLoop.each_backward):
-    return each_backward(self, batches, sum(map(terms_of, batches)) * dist.get_world_size(), *args)
+def _mean_of_means(self, batches, terms, detailed=False, each_backward=ShardedLoop.each_backward):
+    return each_backward(self, batches, sum(map(terms_of, batches)) * dist.get_world_size(), detailed)
 
 
 def _last_rank_updates_copies(self):

@@ -27,6 +27,7 @@ search:
     - [memory]
   # While a setup is over the memory limit, the move `memory` adds these up. Those that cost least speed come first.
   savers:
+    - [precision.copies=false]  # only for a script with frozen fp32 weights
     - [offload=activations]
     - [tiling=mlp]
     - [kernels=liger-all, kernels=liger]

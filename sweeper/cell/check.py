@@ -21,6 +21,7 @@ from sweeper.records import BUCKETS, Example, Sketches, Vector
 SMALLEST_LOSS_SCALE = 1.0
 # Of the examples in the leak test: long enough for every kernel to take part, and no multiple of any tile size.
 LEAK_LENGTHS = (CUDNN_SHORTEST + 53, 149, 67)
+LEAST_NEIGHBOUR = 13  # tokens, where the token budget leaves no room for those lengths
 # Without a leak, a neighbour is computed from the same numbers in the same order. But an expert's batch changes with
 # the other examples' routing, and with it the rounding: so many epsilons are allowed there.
 LEAK_TOLERANCE, EXPERTS_EPSILONS = 1e-7, 4
@@ -79,8 +80,10 @@ def packing_leak(loop: Loop, examples: list[Example], has_experts: bool) -> str 
             terms = loop.model_loss(row).terms
         return () if terms is None else terms.split([example.labels for example in row])
 
-    longest_first = sorted(examples, key=len, reverse=True)
-    row = [Example.all_labelled(each.ids[:length]) for each, length in zip(longest_first, LEAK_LENGTHS, strict=False)]
+    row: list[Example] = []
+    for example, length in zip(sorted(examples, key=len, reverse=True), LEAK_LENGTHS, strict=False):
+        room = max(LEAST_NEIGHBOUR, (loop.applied.budget - sum(map(len, row))) // 2) if row else length
+        row.append(Example.all_labelled(example.ids[: min(length, room)]))
     rounding = EXPERTS_EPSILONS * torch.finfo(loop.applied.setup.precision.torch_dtype).eps
     before = losses(row)
     for changed, example in enumerate(row):

@@ -17,7 +17,7 @@ class StudyResults:
         self._by_setup: dict[str, list[Cell]] = {}
         for cell in self.study.cells:
             if cell.is_judged:
-                self._by_setup.setdefault(files.digest(cell.choice.setup), []).append(cell)
+                self._by_setup.setdefault(files.value_digest(cell.choice.setup), []).append(cell)
 
     def result(self, cell: Cell) -> Result:
         return self.by_cell.get(cell.id, PENDING)
@@ -39,7 +39,7 @@ class StudyResults:
 
     def twins(self, cell: Cell) -> list[Cell]:
         """The cells that can serve as this one's fp32 twin, those already measured first."""
-        found = self._by_setup.get(files.digest(cell.choice.setup.twin()), [])
+        found = self._by_setup.get(files.value_digest(cell.choice.setup.twin()), [])
         return sorted(found, key=lambda twin: twin.id not in self.distances)
 
     def retimings(self, cell_ids: list[str]) -> list[Result]:

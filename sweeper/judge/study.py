@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from sweeper.config import Settings
-from sweeper.judge import findings, scaling, selection, too_large
+from sweeper.judge import findings, precisions, scaling, selection, too_large
 from sweeper.judge.estimate import estimate
 from sweeper.judge.results import PENDING, StudyResults
 from sweeper.judge.selection import SpeedComparison
@@ -11,7 +11,8 @@ from sweeper.judge.verdicts import assess, labels, left_out_of_twin
 from sweeper.records import UNFINISHED, CellReport, Condition, WorkloadReport
 
 DEFAULT_MEMORY_SHARE = 0.9
-HELPERS, UNLISTED = ("rematch", "repeat", "sizing"), ("ok", "unsupported", "skipped")  # with these statuses, unlisted
+HELPERS = ("rematch", "repeat", "sizing", "preview")
+UNLISTED = ("ok", "unsupported", "skipped")  # the statuses with which a helper is left out of the report
 
 
 def judge(results: StudyResults, settings: Settings, controls: Sequence[StudyResults] = ()) -> WorkloadReport:
@@ -61,6 +62,8 @@ def judge(results: StudyResults, settings: Settings, controls: Sequence[StudyRes
         estimate=estimate(results, baseline, winner, settings.price_per_gpu_hour),
         command=study.prepared.workload.command,
     )
+    report.lower_precisions = precisions.gains(results, report)
+    report.notes = [*report.notes, *precisions.advice_on_copies(results, report)]
     report.longest_that_fits = too_large.longest_that_fits(results, report)
     report.warnings = list(too_large.advice(results, report))
     report.warnings += findings.warnings(results, report, settings, any(row is baseline for row in eligible))

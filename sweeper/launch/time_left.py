@@ -38,7 +38,7 @@ def _seconds_taken(folder: Folder, study: Study) -> list[tuple[float, bool]]:
 
 def _searching(study: Study, waiting: Collection[str]) -> bool:
     """Whether it has yet to reach its last checks. An earlier sweep in the folder may have left such a cell last."""
-    ends_in_check = not {"twin", "rematch", "sizing"}.isdisjoint(study.cells[-1].roles)
+    ends_in_check = not {"twin", "rematch", "sizing", "preview"}.isdisjoint(study.cells[-1].roles)
     return not ends_in_check or any(cell.competes and cell.id in waiting for cell in study.cells)
 
 

@@ -4,15 +4,13 @@ from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
 from enum import StrEnum
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from sweeper.config import DeviceKind, Lengths, Machine, ModelFacts, Workload
 from sweeper.errors import Unsupported
 from sweeper.options.target import Change as Change
 from sweeper.options.target import Target as Target
-
-if TYPE_CHECKING:
-    from sweeper.options.setup import Setup
+from sweeper.options.view import SetupView
 
 TRAINERS = ("trainer", "trl", "axolotl", "llamafactory")  # that a winner can be exported to
 
@@ -37,7 +35,7 @@ class Depth(StrEnum):
 class Context:
     """What is known about a cell before torch is imported."""
 
-    setup: "Setup"
+    setup: SetupView
     workload: Workload
     model: ModelFacts
     machine: Machine
@@ -75,7 +73,7 @@ class Destination:
     """The trainer that a setup is exported to, and the job that it will run."""
 
     trainer: str  # one of TRAINERS
-    setup: "Setup"
+    setup: SetupView
     workload: Workload
     lengths: Lengths
 
@@ -108,7 +106,8 @@ class Option:
 
     @property
     def config(self) -> dict[str, Any]:
-        return vars(self)
+        own: Any = self
+        return {each.name: getattr(self, each.name) for each in fields(own)}
 
     @property
     def changed(self) -> dict[str, Any]:
@@ -144,7 +143,7 @@ class Option:
         """This option as a move of the search, which may keep a part of the option that it replaces."""
         return self
 
-    def as_run(self, setup: "Setup", step_tokens: int, longest: int) -> Self:
+    def as_run(self, setup: SetupView, step_tokens: int, longest: int) -> Self:
         """One option for all those that execute alike on steps and examples of at most these sizes."""
         return self
 

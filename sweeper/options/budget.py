@@ -4,10 +4,11 @@ import math
 import os
 from collections.abc import Callable, Sized
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from sweeper.config import Count
 from sweeper.options.base import Change, Context, Depth, Destination, Export, Option, Target
+from sweeper.options.view import SetupView
 
 CPU_BUDGET = 512
 GPU_BUDGETS = (16_384, 8_192, 4_096, 2_048)
@@ -35,7 +36,7 @@ class Budget(Option):
     def shrunk(self, factor: int) -> Self:
         return replace(self, tokens=self.tokens and max(1, self.tokens // factor))
 
-    def as_run(self, setup: Any, step_tokens: int, longest: int) -> Self:
+    def as_run(self, setup: SetupView, step_tokens: int, longest: int) -> Self:
         return replace(self, tokens=min(setup.budget_tokens, step_tokens)) if setup.packed else self
 
     def export(self, to: Destination) -> Export:

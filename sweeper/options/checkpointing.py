@@ -11,6 +11,7 @@ from typing import Any, Self
 from sweeper.config import Count
 from sweeper.errors import Unsupported
 from sweeper.options.base import Change, Context, Destination, Export, Option, Target
+from sweeper.options.view import SetupView
 
 # The operators whose results selective checkpointing keeps.
 MATMULS = {"aten.mm.default", "aten.addmm.default"}
@@ -43,7 +44,7 @@ class Checkpointing(Option):
     def shrunk(self, factor: int) -> Self:
         return replace(self, threshold=self.threshold and max(1, self.threshold // factor))
 
-    def as_run(self, setup: Any, step_tokens: int, longest: int) -> Self:
+    def as_run(self, setup: SetupView, step_tokens: int, longest: int) -> Self:
         if not self.depends_on_size:
             return self
         largest_batch = max(longest, setup.budget.as_run(setup, step_tokens, longest).tokens)

@@ -11,6 +11,7 @@ from typing import Any, Self
 from sweeper.config import AdapterKind
 from sweeper.errors import Unsupported
 from sweeper.options.base import Change, Context, Destination, Export, Option, Target, sentences
+from sweeper.options.view import SetupView
 
 FP8_ALIGNMENT = 16  # of both dimensions of a weight
 Dtype = StrEnum("Dtype", "fp32 bf16 fp16")
@@ -50,7 +51,7 @@ class Precision(Option):
         """A move that names no dtype only drops the copies."""
         return self if self.dtype else replace(previous, copies=self.copies)
 
-    def as_run(self, setup: Any, step_tokens: int, longest: int) -> Self:
+    def as_run(self, setup: SetupView, step_tokens: int, longest: int) -> Self:
         return replace(self, copies=True)  # sweeper's own loop casts its weights, and so has nothing to copy
 
     def require_support(self, context: Context) -> None:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from sweeper.errors import Unsupported
 from sweeper.models.edits import Edits, own_objects
+from sweeper.options.view import SetupView
 
 if TYPE_CHECKING:
     import torch
 
     from sweeper.models.head import Head
-    from sweeper.options.setup import Setup
 
 
 @dataclass(eq=False)
@@ -21,7 +21,7 @@ class Target:
     """A model, and the parts of its training step that options can set. Undoing an option restores those too."""
 
     model: Any
-    setup: "Setup"
+    setup: SetupView
     device: "torch.device"
     causal_lm: bool = True  # options may treat the model as a transformers causal LM
     has_autograd: bool = True

@@ -9,6 +9,7 @@ from sweeper.config import Count
 from sweeper.errors import Unsupported
 from sweeper.options.base import Change, Context, Option
 from sweeper.options.checkpointing import CheckpointMode
+from sweeper.options.view import SetupView
 
 SHORT_TILE = 48  # tokens, which even the start-up check's batches exceed
 LOSS_SHARE = 4  # a chunk of logits has at most this many times fewer tokens than a tile, since it is far wider
@@ -26,7 +27,7 @@ class Tiling(Option):
     def shrunk(self, factor: int) -> Self:
         return replace(self, tokens=self.tokens and max(1, self.tokens // factor))
 
-    def as_run(self, setup: Any, step_tokens: int, longest: int) -> Self:
+    def as_run(self, setup: SetupView, step_tokens: int, longest: int) -> Self:
         largest_batch = max(longest, setup.budget.as_run(setup, step_tokens, longest).tokens)
         return self if (self.tokens or 0) < largest_batch else type(self)()
 

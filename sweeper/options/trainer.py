@@ -5,18 +5,17 @@ The examples, the clipping and the optimizer stay ours, so that a stock trainer'
 
 import tempfile
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sweeper.config import Lengths, Workload
 from sweeper.errors import Unsupported, install_advice
 from sweeper.options.base import Change, Context, Depth, Destination, Export, Option, Target
-
-if TYPE_CHECKING:
-    from sweeper.options.setup import Setup
+from sweeper.options.view import SetupView
 
 DUMMY_DATA = [{"input_ids": [0, 1], "labels": [0, 1]}]
 TrainerKind = StrEnum("TrainerKind", "loop stock sft script")  # the last is a tuned command, as it is written
@@ -47,11 +46,11 @@ class Trainer(Option):
             gap=None if measured_in == to.trainer else f"It was measured in another trainer: --to {measured_in}."
         )
 
-    def options_left(self, setup: "Setup") -> dict[str, Option]:
+    def options_left(self, setup: SetupView) -> dict[str, Option]:
         """The options that a cell applies itself. A stock trainer applies Liger and checkpointing."""
         if not self.active:
-            return setup.options
-        options = setup.options | {"kernels": replace(setup.kernels, liger=[])}
+            return dict(setup.options)
+        options = {**setup.options, "kernels": replace(setup.kernels, liger=[])}
         return {group: option for group, option in options.items() if group != "checkpointing"}
 
     def install(self, target: Target, change: Change) -> None:
@@ -59,7 +58,8 @@ class Trainer(Option):
         from sweeper.models.edits import Edits, shared_objects
         from sweeper.models.structure import checkpoints_itself
 
-        setup = replace(target.setup, plugins={})
+        setup = copy(target.setup)
+        setup.plugins = {}
         to = Destination("trl" if self.kind is TrainerKind.sft else "trainer", setup, Workload(), Lengths(2, 2))
         arguments = dict(item for option in setup.options.values() for item in option.export(to).settings.items())
         arguments |= {"use_cpu": target.device.type == "cpu", "report_to": "none", "disable_tqdm": True}

@@ -55,7 +55,8 @@ def carry_over(cells: list[Cell], study: Study) -> None:
 
 
 def _add_yardstick(study: Study, to_come: Sequence[Choice] = ()) -> None:
-    choices = [*(cell.choice for cell in study.cells), *(choice.resolved(study.prepared) for choice in to_come)]
+    choices = [cell.choice for cell in study.cells if cell.is_judged]
+    choices += [choice.resolved(study.prepared) for choice in to_come]
     rounded = any(choice.setup != choice.setup.twin() for choice in choices)
     if rounded and not study.find("yardstick"):
         layout = study.cells[0].choice.setup.parallel  # the reference's

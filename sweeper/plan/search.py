@@ -12,6 +12,7 @@ from sweeper.errors import Unsupported
 from sweeper.judge.results import StudyResults
 from sweeper.options.base import Bound
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
+from sweeper.options.precision import Dtype
 from sweeper.options.setup import Setup
 from sweeper.plan import bounds, fitting, layouts
 from sweeper.plan.cells import make_cell
@@ -246,10 +247,14 @@ class _Search:
 
     def _execution(self, setup: Setup) -> str:
         """The same for setups that would run this workload's steps alike, which are therefore one cell."""
-        if self.prepared.script:  # its steps are counted in examples, so their tokens have no such limit
-            return files.digest(setup)
+        script = self.prepared.script
+        if script:  # its steps are counted in examples, so their tokens have no such limit
+            if not script.frozen_fp32_gb or setup.precision.dtype is Dtype.fp32:  # there is nothing to copy
+                setup = replace(setup, precision=replace(setup.precision, copies=True))
+            return files.value_digest(setup)
         sizes = fitting.largest_step(self.prepared), self.prepared.lengths.longest
-        return files.digest({group: option.as_run(setup, *sizes) for group, option in setup.options.items()})
+        as_run = {group: option.as_run(setup, *sizes) for group, option in sorted(setup.options.items())}
+        return files.digest(list(as_run), files.value_digest(*as_run.values()))
 
     def _can_run(self, cell: Cell) -> bool:
         try:

@@ -1,7 +1,9 @@
 """What to run next, given the results so far."""
 
+from dataclasses import replace
+
 from sweeper.config import LogicScope, Settings
-from sweeper.judge import too_large
+from sweeper.judge import precisions, too_large
 from sweeper.judge.results import StudyResults
 from sweeper.judge.study import assess_all, judge
 from sweeper.plan import search
@@ -33,7 +35,19 @@ def next_stage(results: StudyResults, settings: Settings) -> list[Cell]:
         leaders = {cell.parent for cell in moves} or [row.id for row in report.cells if row.provisional][:1]
         if first := _twins([cell for cell in study.cells if cell.id in leaders], rows, results):
             return first
-    return moves or _last_checks(results, report, settings, twins) or _sizing(results, report)
+    cells = moves or _last_checks(results, report, settings, twins)
+    return cells or _sizing(results, report) or _previews(results, report, settings)
+
+
+def _previews(results: StudyResults, report: WorkloadReport, settings: Settings) -> list[Cell]:
+    found = precisions.to_preview(results, report)
+    if not found or results.out_of_time():
+        return []
+    fastest, lower = found
+    choices = (replace(fastest.choice, name=None, when=None).with_option("precision", each) for each in lower)
+    cells = (make_cell("preview", choice, results.study.prepared, settings.timing) for choice in choices)
+    previews = [replace(cell, id=f"preview-{cell.id}") for cell in cells]  # a later sweep may want it as a candidate
+    return [cell for cell in previews if cell.id not in results.by_cell]
 
 
 def _sizing(results: StudyResults, report: WorkloadReport) -> list[Cell]:

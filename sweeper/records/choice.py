@@ -111,8 +111,8 @@ class Choice:
     def resolved(self, prepared: Prepared) -> Self:
         """With all that it leaves to the model and the device filled in. The overrides give token counts unshrunk."""
         choice = self
-        if prepared.script and (fixed := prepared.script.fixed_precision) and not self.setup.precision.dtype:
-            choice = choice.with_option("precision", fixed)
+        if prepared.script and not self.setup.precision.dtype:  # a script's precision is lowered only when asked
+            choice = choice.with_option("precision", replace(prepared.script.precision, **self.setup.precision.changed))
         for group, option in choice.setup.options.items():
             choice = choice.with_option(group, option.resolve(prepared.context(choice.setup)))
         setup = choice.setup

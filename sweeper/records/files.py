@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -68,6 +69,11 @@ def read_if_intact(path: Path, kind: type[T]) -> T | None:
 
 def digest(*records: object) -> str:
     return hashlib.sha256(msgspec.json.encode(records, order="deterministic")).hexdigest()[:16]
+
+
+def value_digest(*records: Any) -> str:
+    """The same for equal dataclasses. `digest` omits the fields that an older release's file did not have."""
+    return digest(*map(asdict, records))
 
 
 def file_digest(path: Path) -> str | None:

@@ -12,7 +12,17 @@ FOLDER_FORMAT = 2  # of sweep.json and the cells' configs; `migrate` reads forma
 REPEAT = "-again"  # ends the id of a deterministic cell's second run
 
 Role = Literal[
-    "reference", "yardstick", "baseline", "candidate", "twin", "control", "rematch", "repeat", "survey", "sizing"
+    "reference",
+    "yardstick",
+    "baseline",
+    "candidate",
+    "twin",
+    "control",
+    "rematch",
+    "repeat",
+    "survey",
+    "sizing",
+    "preview",
 ]
 
 
@@ -66,7 +76,7 @@ class Cell:
     @property
     def is_judged(self) -> bool:
         """Whether it is compared with the reference."""
-        return not {"reference", "rematch", "repeat", "sizing"} & set(self.roles)
+        return not {"reference", "rematch", "repeat", "sizing", "preview"} & set(self.roles)
 
     @property
     def processes(self) -> int:

@@ -154,6 +154,7 @@ class WorkloadReport:
     estimate: Estimate = field(default_factory=Estimate)
     command: list[str] = field(default_factory=list)  # the user's own, if that was tuned
     longest_that_fits: int | None = None  # if no setup fits: the tokens of an example with which the leanest would
+    lower_precisions: dict[str, float] = field(default_factory=dict)  # for an fp32 script: their speed, to the winner's
 
     def cell(self, cell_id: str) -> CellReport:
         return next(cell for cell in self.cells if cell.id == cell_id)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from sweeper.config import Adapter, Lengths, ModelFacts
-from sweeper.options.precision import Dtype, Precision
+from sweeper.options.precision import Precision
 
 CENSUS = "ranks.txt"  # in a survey's folder: how many ranks the command's launcher starts on a node, if it has one
 NEEDS_ALL_RANKS = "it shards its model, so a cell needs a GPU for each of its processes"
@@ -33,14 +33,7 @@ class Script:
     warnings: list[str] = field(default_factory=list)
     survey_s: float = 0  # that it took to find all this
     ranks: int = 1  # of its processes, those that run in a cell: one is enough for DDP, but not for FSDP
-
-    @property
-    def fixed_precision(self) -> Precision | None:
-        """The precision that `auto` means, if the script decides that.
-
-        Trainable weights must keep their dtype, and a script that asks for fp16 is written for a GPU without bf16.
-        """
-        return self.precision if self.trains_in_16_bits or self.precision.dtype is Dtype.fp16 else None
+    frozen_fp32_gb: float = 0  # of its frozen weights, those of which a 16-bit setup makes copies
 
 
 @dataclass

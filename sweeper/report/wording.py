@@ -64,6 +64,15 @@ def whole_run(workload: WorkloadReport) -> Iterator[str]:
     if (steps := found.pays_back_after_steps) and found.tuning_hours and found.baseline_step_s:
         length = f"{steps:,} steps ({duration(steps * found.baseline_step_s / 3600)} as written)"
         yield f"Tuning took {duration(found.tuning_hours)}, and pays back in a run of {length}."
+    if workload.lower_precisions:
+        yield _lower_precisions(workload.lower_precisions)
+
+
+def _lower_precisions(gains: dict[str, float]) -> str:
+    speeds = " and ".join(f"{name} runs at {gain:.2f}x" for name, gain in gains.items())
+    best = max(gains, key=gains.__getitem__)
+    advice = f" To check and use it, tune with: +experiment=auto precision={best}" if gains[best] > 1 else ""
+    return f"The script trains in fp32, and the winner keeps that. Against it, {speeds}.{advice}"
 
 
 def duration(hours: float) -> str:

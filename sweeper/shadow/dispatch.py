@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
-from functools import partial, update_wrapper
-from operator import getitem
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from sweeper.shadow import calls, install
 from sweeper.shadow.check import Findings
 from sweeper.shadow.recovery import recovering
 from sweeper.shadow.shadow import Shadow
+from sweeper.shadow.stand_in import StandIn
 
 LABELS_ON_PADDING = "tokens under a zero in the mask have labels"
 READS_PADDING = "the loss reads the outputs at padded positions, which packing does not compute"
@@ -38,6 +38,8 @@ class Padding(Enum):
 class Dispatcher:
     """Takes the place of the model's `forward`, and only inside `dispatching`."""
 
+    _stand_in: StandIn
+
     def __init__(self, shadow: Shadow, recovers: bool) -> None:
         """With `recovers`, a forward pass that fails under the setup is run again under a safer one."""
         self.shadow = shadow
@@ -50,7 +52,6 @@ class Dispatcher:
         self._has_run = False
         self.has_packed = False
         self._keeps_padding: str | None = None  # why a batch has
-        self._stand_in: _StandIn | None = None
 
     @property
     def left_out(self) -> dict[str, str]:
@@ -74,11 +75,11 @@ class Dispatcher:
     def dispatching(self) -> Iterator[None]:
         """The block of one micro-batch of the script's own step."""
         with self.shadow.active():
-            self._attach()
+            self._stand_in = StandIn(self.shadow.model, self._call)
             try:
                 yield
             finally:
-                self._detach()
+                self._stand_in.remove()
 
     def lost_padding_was_read(self) -> bool:
         """Call after a micro-batch's backward pass. Returns whether its loss has read padding that was not computed."""
@@ -101,33 +102,17 @@ class Dispatcher:
     def _packs(self) -> bool:
         return self.shadow.setup.packed and "batching" in self.shadow.groups
 
-    def _attach(self) -> None:
-        model = self.shadow.model
-        self._stand_in = _StandIn(self, model.forward, is_attribute="forward" in vars(model))
-        vars(model)["forward"] = self._stand_in
-
-    def _detach(self) -> None:
-        stand_in, attributes = self._stand_in, vars(self.shadow.model)
-        self._stand_in = None
-        if not stand_in:
-            return
-        stand_in.dispatcher = None  # the script may have wrapped it meanwhile, and then keeps calling it
-        if id(attributes.get("forward")) == id(stand_in):
-            attributes["forward"] = stand_in.forward
-            if not stand_in.is_attribute:
-                del attributes["forward"]
-
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
         forward = partial(self._forward, args, kwargs)
-        self._detach()
+        self._stand_in.remove()
         try:
             if not self.recovers:
                 return forward()
             generators = Generators(install.device_of(self.shadow.model))
             return recovering([self.shadow], forward, generators.restore, "A forward pass")
         finally:
-            self._attach()
+            self._stand_in = StandIn(self.shadow.model, self._call)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         shadow = self.shadow
@@ -198,25 +183,6 @@ class Dispatcher:
         self._keeps_padding = refusal or self._keeps_padding
         if refusal and self.has_packed:
             self.shadow.terms.say(f"A batch keeps its padding: {refusal}.")
-
-
-class _StandIn:
-    """The model's `forward` during a step. A copy or a pickle of the model gets the model's own in its place."""
-
-    def __init__(self, dispatcher: Dispatcher, forward: Any, is_attribute: bool) -> None:
-        self.dispatcher: Dispatcher | None = dispatcher
-        self.forward = forward
-        self.is_attribute = is_attribute  # whether `forward` was set on the instance
-        update_wrapper(self, forward, updated=())
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not self.dispatcher:
-            return self.forward(*args, **kwargs)
-        return self.dispatcher.call(args, kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getitem, ((self.forward,), 0)
 
 
 def _longest(inputs: dict[str, Any]) -> int:

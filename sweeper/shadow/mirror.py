@@ -15,7 +15,7 @@ from sweeper.libraries import is_users, package_of
 from sweeper.models.dropout import is_rate
 from sweeper.models.edits import Edit, Missing, own_objects
 from sweeper.models.traversal import hook_tables, modules_of, parameters_of
-from sweeper.shadow import watching
+from sweeper.shadow import stand_in, watching
 from sweeper.shadow.copying import HOOK_TABLES, ModelCopy, Rebinder, is_mirrored_container
 from sweeper.shadow.watching import Watch
 
@@ -60,7 +60,7 @@ class Mirror:
             self.stale = self.stale or "a weight has been unfrozen"
         mirrored = []
         for edit in self._on_model.changes():
-            if edit.owner is self.model and edit.place[0] in HOOK_TABLES:  # those run before a call gets to us
+            if self._is_immaterial(edit):
                 continue
             if self._needs_new_shadow(edit):
                 self.stale = self.stale or f"`{_name_of(edit)}` has changed"
@@ -135,13 +135,20 @@ class Mirror:
             vars(other)[name].update(vars(edit.owner)[name])
         return [Edit(other, edit.place, before, value)]
 
+    def _is_immaterial(self, edit: Edit) -> bool:
+        if edit.place[0] == "_parameters":
+            return not self.copy  # FSDP exchanges weights for their gathered forms
+        if edit.place[0] in HOOK_TABLES:
+            return edit.owner is self.model  # those have run by the time that a call gets to us
+        return stand_in.behind(edit.before) is stand_in.behind(edit.after)
+
     def _needs_new_shadow(self, edit: Edit) -> bool:
         if isinstance(edit.after, MethodType | str | int | float | list) and _equal(edit.before, edit.after):
             return False
         if isinstance(edit.owner, PretrainedConfig):
             return edit.place[0] not in UNREAD_CONFIG_KEYS and not is_rate(edit.owner, edit.place[0])
-        if not self.copy:  # FSDP exchanges a module's weights for their gathered forms
-            return edit.place[0] != "_parameters" and _is_structure(edit)
+        if not self.copy:
+            return _is_structure(edit)
         return _is_structure(edit) or Rebinder(self.copy.counterparts)(edit.after) is not edit.after
 
     def _read_outline(self) -> list[list[Any]]:

@@ -23,6 +23,8 @@ BUSY_WORK = 5.6e11
 
 
 class AppliedSetup(Target):
+    setup: Setup
+
     def __init__(
         self, task: Task, model: Any, setup: Setup, device: torch.device, options: Mapping[str, Option], **facts: Any
     ) -> None:

@@ -36,6 +36,11 @@ def subject(lab, *overrides):
     return Subject(lab, "device=cuda", "adapter.rank=16", "data.max_length=2100", *model, *overrides)
 
 
+def size(config):
+    """Of a Triton kernel's configuration. The larger ones may not fit in shared memory."""
+    return config.num_stages, sum(config.kwargs.values()), -config.num_warps
+
+
 def plain_gradient(model, examples):
     for example in examples:
         ids, labelled = (torch.tensor(array[None], device="cuda") for array in (example.ids, example.labelled))
@@ -50,7 +55,7 @@ def test_an_option_acts_matches_the_plain_model_and_is_undone(lab, name, monkeyp
     overrides, package, proof, tolerance = CASES[name]
     pytest.importorskip(package)
     if name == "fla":  # compiling all configurations of its kernels takes minutes
-        monkeypatch.setattr("triton.runtime.Autotuner.prune_configs", lambda tuner, _: tuner.configs[-1:])
+        monkeypatch.setattr("triton.runtime.Autotuner.prune_configs", lambda tuner, _: [min(tuner.configs, key=size)])
     case = subject(lab, *overrides)
     model, other, process = case.model, deepcopy(case.model), process_state()
     before, expected = case.plain(model), plain_gradient(model, case.examples)

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from jobs import Job, adapted, bare, batch_shapes, fsdp_on_cpu, padded, token_rows, winner
+from jobs import Job, adapted, bare, batch_shapes, fsdp_on_cpu, live_shadows, padded, token_rows, winner
 from torch.distributed.tensor import DTensor
 from transformers import Trainer
 from trl_jobs import sft
@@ -36,7 +36,9 @@ def trains_the_same_with_all_model_options():
         sharded(evaluating, tied, reshard_after_forward=False),
         sharded(sft(arguments={"gradient_checkpointing": True})),
     ):
-        ours, _ = job.compare("out", winner(checkpointing={"mode": "full"}))
+        with live_shadows() as built:
+            ours, _ = job.compare("out", winner(checkpointing={"mode": "full"}))
+        assert len(built) == 1
         assert all(isinstance(weight, DTensor) for weight in ours.model.parameters())
         assert ours.applied.left_out == {"fusion": f"{HEAD_IS_SHARDED} (the fused loss only)"}
 
@@ -49,7 +51,7 @@ def ranks_with_unequal_numbers_of_micro_batches_keep_the_mean():
     with batch_shapes() as shapes:
         sharded(Job(collator=longer_on_one_rank)).compare("out", winner(budget={"tokens": 250}))
     assert {rows for rows, _ in shapes[-3:]} == {1}  # packed
-    assert ((1, 2) in shapes) == (torch.distributed.get_rank() == 0)  # fillers
+    assert ((1, 2) in shapes[-6:]) == (torch.distributed.get_rank() == 0)  # fillers
 
 
 def the_check_finds_what_would_differ():

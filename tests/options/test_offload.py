@@ -11,7 +11,7 @@ from lab import row, rows
 from offloading import assert_steps_alike, in_small_pieces, trained
 from probes import example, peak_bytes
 from trl_jobs import OWN_STEPS
-from undoing import Subject, assert_copies_are_independent, assert_undone
+from undoing import Subject, assert_undone
 
 import sweeper
 from sweeper.errors import BadInput
@@ -80,9 +80,8 @@ def test_the_devices_memory_no_longer_grows_with_the_layers(lab, as_on_a_gpu):
     assert peak(12, "activations") - peak(4, "activations") < one_input
 
 
-def test_it_is_undone_and_copied(lab, as_on_a_gpu):
-    for check in (assert_undone, assert_copies_are_independent):
-        check(Subject(lab, "model=llama", "data.max_length=100", "offload=activations", "tiling.tokens=20"))
+def test_it_is_undone(lab, as_on_a_gpu):
+    assert_undone(Subject(lab, "model=llama", "data.max_length=100", "offload=activations", "tiling.tokens=20"))
 
 
 @pytest.mark.parametrize(

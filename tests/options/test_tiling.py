@@ -71,7 +71,7 @@ def test_a_trainer_trains_the_same(tmp_path):
     [
         (lambda x: x + x.roll(1, 1), "no dense MLP"),
         (lambda x: x * torch.linspace(0.5, 1.5, x.shape[1])[:, None], "no dense MLP"),
-        (lambda x: x + x.mean(1, keepdim=True) * (x.shape[1] > 48), "would be"),  # too long for the probe
+        (lambda x: x + x.mean(1, keepdim=True) * (x.shape[1] > 48), "is off by"),  # too long for the probe
     ],
 )
 def test_an_mlp_that_mixes_tokens_is_left_whole(tmp_path, mix, cause):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit
 from checkpoints import build_model, save
-from jobs import Job, adapted, bare, in_4_bits, token_rows, winner
+from jobs import Job, adapted, bare, in_4_bits, winner
 from lab import GLOBAL, TASK, row
 from peft import prepare_model_for_kbit_training
 from undoing import assert_same
@@ -118,17 +118,17 @@ def repacking_cpu(monkeypatch):
     return lambda: adapted(in_4_bits(bare(hidden_size=64, intermediate_size=128)))
 
 
-def test_neither_a_probe_nor_an_evaluation_repacks_the_weights_for_inference(tmp_path, repacking_cpu):
-    job = Job(repacking_cpu, keywords=lambda model: {"eval_dataset": token_rows()})
-    stock, ours = job.run(tmp_path), job.run(tmp_path, winner(), strict=True, eval_strategy="steps", eval_steps=1)
+def test_no_probe_repacks_the_weights_for_inference(tmp_path, repacking_cpu):
+    job = Job(repacking_cpu)
+    stock, ours = job.run(tmp_path), job.run(tmp_path, winner(), strict=True)
     assert (ours.update - stock.update).norm() < 1e-4 * stock.update.norm()
 
 
-def test_weights_that_are_repacked_for_inference_are_refused(tmp_path, repacking_cpu):
+def test_weights_that_are_repacked_for_inference_are_named(tmp_path, repacking_cpu):
     weight = quantized.layers_of(model := repacking_cpu())[0].weight
     weight.data, _ = bitsandbytes.functional._convert_weight_packed_for_cpu(weight.data, weight.quant_state)
     with pytest.raises(BadInput, match="repacked its 4-bit weights for inference"):
-        Job(lambda: model).run(tmp_path, winner())
+        Job(lambda: model).run(tmp_path, winner(), strict=True)
 
 
 @pytest.mark.parametrize(

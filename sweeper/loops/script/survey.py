@@ -76,6 +76,7 @@ def survey(started: Started, columns: dict[str, Any]) -> Result:
         replays=bool(own_step and has_log_probs),
         warnings=warnings,
         ranks=ranks.count(),
+        frozen_fp32_gb=0 if shards(trainer) else _frozen_fp32_gb(models_of(trainer)),
     )
     seen = [length for batch in scan.batches for length in batch.lengths]
     lengths = Lengths(fmean(seen), max(seen + (longest.lengths if longest else [])))
@@ -147,6 +148,11 @@ def _lost_updates(loop: ScriptLoop) -> Iterator[str]:
             f"The script trains weights in 16 bits, where an update of {rate:g} is rounded away for {share:.0%} of "
             "them. Every setup keeps that. To train them all, load the trainable weights in fp32."
         )
+
+
+def _frozen_fp32_gb(models: list[Any]) -> float:
+    weights = (weight for model in models for weight in model.parameters())
+    return sum(each.nbytes for each in weights if each.dtype is torch.float32 and not each.requires_grad) / 1e9
 
 
 def _facts(model: Any) -> ModelFacts:

@@ -117,8 +117,9 @@ class Run:
         fuses = setup.fusion.optimizer and trainer.args.optim == OptimizerNames.ADAMW_TORCH
         with patch.object(trainer.args, "optim", OptimizerNames.ADAMW_TORCH_FUSED) if fuses else nullcontext():
             optimizer = own(*args, **kwargs)
-        if setup.offload.of_optimizer and trainer.args.device.type == "cuda" and not shards(trainer):
+        if setup.offload.of_optimizer and not shards(trainer):
             try:  # now, before it loads a checkpoint's state
+                install.require_support(trainer.model, setup, ["offload"], is_twin=False)
                 self._offloaded = offloaded(getattr(trainer.optimizer, "optimizer", trainer.optimizer))
             except Unsupported as error:
                 self._refused["offload"] = str(error)

@@ -14,7 +14,7 @@ from tuning import EXAMPLES, forking, python
 
 from sweeper.cli import main
 
-WINNER = Path(__file__).parents[1] / "released/folder"
+WINNER = Path(__file__).parents[2] / "released/folder"
 BIN = Path(sys.executable).parent
 
 

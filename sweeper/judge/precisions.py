@@ -1,0 +1,50 @@
+"""What a lower precision would gain a script that trains in fp32. It is measured, and never chosen unasked."""
+
+from collections.abc import Iterator
+
+from sweeper.config import DeviceKind
+from sweeper.judge.results import StudyResults
+from sweeper.options.precision import Dtype, Precision
+from sweeper.records import Cell, WorkloadReport
+
+LOWER = {"bf16": Precision(Dtype.bf16), "tf32": Precision(Dtype.fp32, tf32=True)}
+
+
+def to_preview(results: StudyResults, report: WorkloadReport) -> tuple[Cell, list[Precision]] | None:
+    """The fastest equivalent setup, and the precisions to time it in. None if any precision has been asked for."""
+    study = results.study
+    script = study.prepared.script
+    if not (script and script.precision.dtype is Dtype.fp32 and report.winner):
+        return None
+    candidates = {cell.id: cell for cell in study.cells if cell.competes and not cell.choice.is_script}
+    if any(cell.choice.setup.precision != script.precision for cell in candidates.values()):
+        return None
+    equivalent = (row.id for row in report.cells if row.verdict == "equivalent")
+    fastest = next((candidates[each] for each in (report.winner, *equivalent) if each in candidates), None)
+    has_tf32 = study.prepared.machine.kind is DeviceKind.cuda and not script.precision.tf32
+    return (fastest, [each for each in LOWER.values() if has_tf32 or not each.tf32]) if fastest else None
+
+
+def gains(results: StudyResults, report: WorkloadReport) -> dict[str, float]:
+    """By the option's name: the speed of its latest preview, as a multiple of the winner's."""
+    winner = report.winner and results.by_cell[report.winner].speed
+    found = {}
+    for cell in results.study.cells if winner else ():
+        if "preview" in cell.roles and results.result(cell).speed:
+            name = next(name for name, each in LOWER.items() if each == cell.choice.setup.precision)
+            found[name] = results.tokens_per_s(cell.id) / results.tokens_per_s(str(report.winner))
+    return found
+
+
+def advice_on_copies(results: StudyResults, report: WorkloadReport) -> Iterator[str]:
+    script = results.study.prepared.script
+    winner = next((cell.choice for cell in results.study.cells if cell.id == report.winner), None)
+    if not (script and winner and script.frozen_fp32_gb) or winner.is_script:
+        return
+    precision = winner.setup.precision
+    if precision.dtype is not Dtype.fp32 and not precision.pure:
+        saved_gb = script.frozen_fp32_gb * (1 if precision.copies else 0.5)
+        yield (
+            f"The script keeps its frozen weights in fp32, and they stay so. Loading the model in {precision.dtype} "
+            f"would save {saved_gb:.2g} GB, and the time of casting them in each step."
+        )
