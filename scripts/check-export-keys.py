@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from export_cases import as_on_a_gpu, exported_settings
 
 REQUIREMENTS = ["axolotl==0.21.0", "llamafactory==0.9.5"]

@@ -15,7 +15,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 os.environ["TRITON_INTERPRET"] = "1"  # read as kernels are defined
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 import numpy as np
 import torch
 from triton.runtime.autotuner import Autotuner

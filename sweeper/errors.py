@@ -1,6 +1,7 @@
 """Exception types, and helpers that classify other libraries' errors."""
 
 import errno
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -19,6 +20,11 @@ class SchedulerError(BadInput):
 
 class Unsupported(Exception):
     """An option cannot be applied to this model or device. Only its own cell is affected."""
+
+
+def warn(message: str) -> None:
+    """Warn from inside the user's training, without quoting a line of ours that would tell them nothing."""
+    warnings.warn_explicit(message, UserWarning, "sweeper", 0)
 
 
 def unknown(what: str, name: str, valid: Iterable[str]) -> BadInput:

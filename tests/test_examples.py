@@ -9,11 +9,12 @@ from sweeper.report import outputs, wording
 
 @pytest.fixture
 def example(lab, monkeypatch):
-    """Without compilation, which is slow and has its own tests."""
+    """Layers are traced, but no code is generated for them, which is slow and has its own tests."""
     monkeypatch.setattr("lab.QUICK", [word for word in QUICK if not word.startswith("step_tokens")])
 
     def sweep(name, *overrides):
-        with torch.compiler.set_stance("force_eager"):
+        torch.compiler.reset()
+        with torch.compiler.set_stance(force_backend="aot_eager"):
             lab.sweep(f"+experiment={name}", *overrides)
         return outputs.build(lab.folder, lab.manifest).workloads
 
@@ -27,9 +28,10 @@ def verdicts(workload):
 def test_compile_check(example, lab):
     short, long = example("compile_check", "task.width=32", "task.depth=1", "shrink=256")
     assert (verdicts(short), verdicts(long)) == (
-        {"eager": "equivalent"},
+        {"eager": "equivalent", "compiled": "equivalent"},
         {"at_32k": "equivalent", "at_48k": "equivalent"},
     )
+    assert any(proof.startswith("compile:") for proof in row(short, "compile=layers").proofs)
     distances = (lab.folder.cell(short.baseline).distances).read_text()
     assert "feedback.weight" in distances
     assert "embed_tokens" not in short.cell(short.baseline).errors.worst_tensor
@@ -37,12 +39,13 @@ def test_compile_check(example, lab):
 
 def test_fixed_point(example):
     (workload,) = example("fixed_point", "step_tokens=4800")
-    assert verdicts(workload) == {"eager": "equivalent", "bf16": "equivalent", "drowned": "different"}
+    assert verdicts(workload) == dict.fromkeys(["eager", "compiled", "bf16"], "equivalent") | {"drowned": "different"}
     assert "the cosine with fp32 is" in row(workload, role="control").reason
     assert "iterations/s" in wording.conclusion(workload)
 
 
+@pytest.mark.slow
 def test_gpt2_exact(example):
     (workload,) = example("gpt2_exact", "model.shape.hidden_size=8")
     exact = {cell.name: cell.bit_exact for cell in rows(workload, "deterministic=true") if cell.status == "ok"}
-    assert exact == {"fp32": True, "fp16": True, "bf16": True}
+    assert exact == {"fp32": True, "fp16": True, "bf16": True, "compiled": True}

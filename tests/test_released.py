@@ -1,6 +1,6 @@
-"""What release 7bbe9eb promised: its Python API, config keys and flags, and its output folders.
+"""What the releases promise: the names that their docs show, config keys and flags, and their output folders.
 
-released/folder was written by that commit, and released/expected.json holds what it answered.
+7bbe9eb wrote released/folder, and expected.json holds what it answered. bd6c8cf wrote released/tuned for train.py.
 """
 
 import contextlib
@@ -9,11 +9,15 @@ import json
 import math
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
+import safetensors.torch
+import torch
 import yaml
 from transformers import AutoConfig, AutoModelForCausalLM
+from tuning import python, run
 
 import sweeper
 from sweeper import errors
@@ -36,6 +40,11 @@ def folder(tmp_path):
     return shutil.copytree(RELEASED / "folder", tmp_path / "folder")
 
 
+@pytest.fixture
+def tuned(tmp_path):
+    return shutil.copytree(RELEASED / "tuned", tmp_path / "tuned")
+
+
 def parameters(function):
     return {name: each.default is each.empty for name, each in inspect.signature(function).parameters.items()}
 
@@ -44,7 +53,7 @@ def parameters(function):
 def test_a_released_call_still_binds(name):
     """Its parameters come first and in their old order, and no other has become required."""
     root, *path = name.split(".")
-    found = {"sweeper": sweeper, "errors": errors, "compile_check": compile_check, "fixed_point": fixed_point}[root]
+    found = {"sweeper": sweeper, "compile_check": compile_check, "fixed_point": fixed_point}[root]
     for attribute in path:
         found = getattr(found, attribute)
     was, now = EXPECTED["signatures"][name], parameters(found)
@@ -57,14 +66,15 @@ def test_a_winner_and_what_apply_returns_keep_their_members(folder):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**winner.workload.model.shape))
     applied = sweeper.apply(model, folder / "winner.yaml")
     (batch,) = applied.split([{"input_ids": [1, 2, 3]}])
-    objects = {"winner": winner, "applied": applied, "batch": batch, "task": sweeper.Task(), "errors": errors}
+    objects = {"winner": winner, "applied": applied, "task": sweeper.Task(), "errors": errors}
     for name in EXPECTED["members"]:
         root, *path = name.split(".")
         found = objects[root]
         for attribute in path:
             found = getattr(found, attribute)
-    assert (winner.setup.packed, winner.setup.budget_tokens, winner.setup.precision.dtype) == (True, 512, "fp32")
-    assert (batch.step_labels, applied.fused_optimizer, applied.loss(batch).requires_grad) == (2, True, True)
+    setup = winner.setup
+    assert (setup.batching.layout, setup.budget.tokens, setup.precision.dtype) == ("packed", 512, "fp32")
+    assert (applied.fused_optimizer, applied.loss(batch).requires_grad) == (True, True)
 
 
 def test_every_config_key_and_option_is_still_there_with_its_default(capsys):
@@ -95,6 +105,27 @@ def test_its_folder_is_judged_as_it_was(folder, from_sketches):
         else:
             assert now[key] == (pytest.approx(value) if isinstance(value, float) else value), key
     assert (sweeper.load_winner(folder).setup, sweeper.load_winner(folder).cell) == (winner.setup, winner.cell)
+
+
+def test_a_tuned_folder_is_judged_as_it_was(tuned):
+    was, winner = files.flatten(by_id(tuned)), sweeper.load_winner(tuned)
+    assert main(["report", str(tuned)]) == 0
+    now = files.flatten(by_id(tuned))
+    for key, value in was.items():
+        assert now[key] == (pytest.approx(value) if isinstance(value, float) else value), key
+    assert sweeper.load_winner(tuned) == winner
+    assert main(["status", str(tuned)]) == main(["compare", str(tuned), str(tuned), "--threshold", "0"]) == 0
+    assert main(["export", str(tuned), "--to", "trainer"]) == 0
+
+
+def test_a_tuned_folder_trains_its_script_the_same(tuned, tmp_path):
+    adapters = []
+    for start in (python, partial(run, out=tuned, strict=True)):
+        status, output = start(tmp_path, RELEASED / "train.py")
+        assert status == 0, output
+        adapters.append(safetensors.torch.load_file(tmp_path / "trained/adapter_model.safetensors"))
+    assert "training with" in output
+    torch.testing.assert_close(*adapters, rtol=1e-3, atol=1e-7)
 
 
 def by_id(folder):

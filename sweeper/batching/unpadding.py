@@ -140,12 +140,16 @@ class _PackedCall:
         self.inputs = tree_map_only(Tensor, self._in_one_row, given) | layout_inputs(self.row, target, device)
 
     def padded_again(self, output: Tensor) -> Tensor:
-        """Hidden states come as (1, tokens, ...), and router logits as (tokens, ...). The padding's are zeros."""
+        """Hidden states come as (1, tokens, ...), and router logits as (tokens, ...).
+
+        The padding gets a real token's values. At zero, a loss that squares them would have no gradient to show for it.
+        """
         if not is_per_token(output, self.row):
             return output
         batched = output.shape[:2] == self.row.shape
         rows = output[0] if batched else output
-        padded = rows.new_zeros((self.layout.size, *rows.shape[1:])).index_copy(0, self.kept.to(output.device), rows)
+        filler = rows.detach()[-1].expand(self.layout.size, *rows.shape[1:])
+        padded = filler.contiguous().index_copy(0, self.kept.to(output.device), rows)
         return padded.unflatten(0, self.layout.shape) if batched else padded
 
     def _in_one_row(self, value: Tensor) -> Tensor:

@@ -1,12 +1,11 @@
 """What the user is shown of a winner in their own training, whichever loop that has."""
 
-import warnings
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from sweeper.errors import BadInput
+from sweeper.errors import BadInput, warn
 from sweeper.options.precision import Dtype
 from sweeper.options.setup import Setup
 from sweeper.runtime import ranks
@@ -37,7 +36,7 @@ class Applied:
         if self._strict:
             raise BadInput(message)
         if message not in self._said and not ranks.own():
-            warnings.warn(message, stacklevel=2)
+            warn(message)
         self._said.add(message)
 
     def report(self, left_out: dict[str, str], expected: dict[str, str]) -> None:

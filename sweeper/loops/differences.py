@@ -1,12 +1,12 @@
 """Telling where the user's job is not the one that a winner was found for."""
 
 import inspect
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from sweeper.config import AdapterKind
+from sweeper.errors import warn
 from sweeper.models import quantized
 from sweeper.records import Winner, files
 from sweeper.user_code import resolve
@@ -17,10 +17,10 @@ def warn_of_differences(winner: Winner, model: Any) -> None:
     others = _size_differences if winner.script else _adapter_differences
     if found := [*_model_differences(winner, model), *others(winner, model)]:
         advice = "Its speed and memory may not hold here; sweep this job to be sure."
-        warnings.warn(f"The winner was found for another job: {'; '.join(found)}. {advice}", stacklevel=4)
+        warn(f"The winner was found for another job: {'; '.join(found)}. {advice}")
     if winner.sources and (changed := _changed_source(winner)):
         advice = "It is checked again here, but only briefly; sweep again for the full check."
-        warnings.warn(f"{changed} has changed since the sweep. {advice}", stacklevel=4)
+        warn(f"{changed} has changed since the sweep. {advice}")
 
 
 def _model_differences(winner: Winner, model: Any) -> Iterator[str]:

@@ -37,13 +37,13 @@ class LoadedModel(CausalLM):
             return structure.decoder_layers(model)
         return Task.layers(self, model)
 
-    def apply(self, recipe: Target) -> None:
-        self.target = recipe
+    def apply(self, target: Target) -> None:
+        self.target = target
 
-    def probe(self, recipe: Target) -> None:
-        if not reads_tokens(recipe.model):
+    def probe(self, target: Target) -> None:
+        if not reads_tokens(target.model):
             raise Unsupported("the model does not read token ids, so no forward pass can show that it acts")
-        forward_examples(recipe, [PROBE_TOKENS])
+        forward_examples(target, [PROBE_TOKENS])
 
 
 def reads_tokens(model: nn.Module) -> bool:

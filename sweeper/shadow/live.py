@@ -178,7 +178,7 @@ def _frozen_copies(model: nn.Module, precision: Precision) -> dict[Tensor, Tenso
     return {
         weight: nn.Parameter(weight.detach().to(dtype), requires_grad=False)
         for weight, dtype in dtypes.items()
-        if not weight.requires_grad and weight.dtype is not dtype
+        if not weight.requires_grad and weight.dtype not in (dtype, precision.torch_dtype)
     }
 
 

@@ -38,15 +38,15 @@ class CausalLM(Task):
     def layers(self, model: Any) -> list[torch.nn.Module]:
         return decoder_layers(model)
 
-    def apply(self, recipe: Target) -> None:
-        self.target = recipe
-        recipe.head  # noqa: B018 - it is calibrated now, so that a model whose loss cannot be chunked is refused
+    def apply(self, target: Target) -> None:
+        self.target = target
+        target.head  # noqa: B018 - it is calibrated now, so that a model whose loss cannot be chunked is refused
         if self.adapter:
-            add_lora(recipe.model, self.adapter)
+            add_lora(target.model, self.adapter)
             self.adapter = None
 
-    def probe(self, recipe: Target) -> None:
-        recipe.model(**collate([Example.all_labelled(np.arange(PROBE_TOKENS))], recipe).inputs, use_cache=False)
+    def probe(self, target: Target) -> None:
+        target.model(**collate([Example.all_labelled(np.arange(PROBE_TOKENS))], target).inputs, use_cache=False)
 
     def share(self, model: Any, batch: list[Example], step_terms: int, detailed: bool) -> Loss:
         target = self.target

@@ -58,17 +58,17 @@ class Task:
 
     # The rest is how sweeper drives a task. The built-in language model overrides it; a user's task need not.
 
-    def apply(self, recipe: Target) -> None:
+    def apply(self, target: Target) -> None:
         """Finish the model, for example with adapters. Called once its kernels are in place."""
-        for module in recipe.model.modules() if self.has_autograd else ():
+        for module in target.model.modules() if self.has_autograd else ():
             # A transformers decoder fills a KV cache by default, and a recomputed layer would append to it again.
             if getattr(getattr(module, "config", None), "use_cache", False):
                 module.config.use_cache = False
 
-    def probe(self, recipe: Target) -> None:
+    def probe(self, target: Target) -> None:
         """Run one short forward pass, so that options can be seen to act."""
         with torch.set_grad_enabled(self.has_autograd):
-            (self.loss if self.has_autograd else self.step)(recipe.model, [self.examples_at[0]])
+            (self.loss if self.has_autograd else self.step)(target.model, [self.examples_at[0]])
 
     def share(self, model: Any, batch: list[Any], step_terms: int, detailed: bool) -> Loss:
         """A micro-batch's part of the step's mean loss. With `detailed`, its terms are wanted too."""

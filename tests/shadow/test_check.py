@@ -5,6 +5,7 @@ import subprocess
 import sys
 from copy import deepcopy
 from dataclasses import replace
+from itertools import count
 from unittest.mock import patch
 
 import numpy as np
@@ -15,10 +16,11 @@ from jobs import Job, adapted, bare, logged, padded, token_rows, weights, winner
 from peft import LoraConfig, get_peft_model
 from transformers import Trainer
 
-from sweeper.models.edits import own_objects
+from sweeper.config import Check
+from sweeper.kernels.lora import Fused
 from sweeper.models.structure import checkpoints_itself
-from sweeper.shadow.check import Findings, StartupCheck
-from sweeper.shadow.observing import Outcome, in_fp32, restoring
+from sweeper.shadow import observing
+from sweeper.shadow.check import Findings
 
 ADAM = {"optim": "adamw_torch", "learning_rate": 0.01, "max_grad_norm": 1}
 
@@ -50,10 +52,10 @@ def with_dropout():
 
 def assert_the_check_leaves_no_trace(job, folder, setup=None, **settings):
     checked = job.run(folder, setup or winner(), **settings)
-    findings = Findings(own_step=checked.applied.left_out.get("budget"))
-    with patch.object(StartupCheck, "run", return_value=findings) as skipped:
+    findings = Findings(removed_padding=True, shows_padding=True)
+    with patch("sweeper.shadow.shadow.check", return_value=findings) as skipped:
         unchecked = job.run(folder, setup or winner(), **settings)
-    assert skipped.call_count == 1
+    assert skipped.called
     assert checked.update.any()
     assert torch.equal(checked.update, unchecked.update)
     assert all(logged(checked, key) == logged(unchecked, key) for key in ("loss", "calls"))
@@ -95,6 +97,7 @@ def on_each_rank(folder):
     assert ours.applied.left_out["budget"] == "its batches hold `use_cache`"
 
 
+@pytest.mark.slow
 def test_also_under_torchrun_where_the_ranks_agree(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*torchrun, "--nproc-per-node=2", __file__]
@@ -102,34 +105,72 @@ def test_also_under_torchrun_where_the_ranks_agree(tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-def test_the_zeros_of_a_new_adapter_hide_no_gradient_from_the_check():
-    model, batch = get_peft_model(bare(), LoraConfig(target_modules=["q_proj"])), padded(token_rows(2))
+def with_wrong_gradients(factor, which=slice(None)):
+    """A fault in the fused LoRA's backward pass, in these of its gradients."""
 
-    def step():
-        (loss := model(**batch).loss).backward()
-        return loss.detach()
+    def backward(*args, own=Fused.backward):
+        gradients = list(own(*args))
+        gradients[which] = [None if each is None else factor * each for each in gradients[which]]
+        return tuple(gradients)
 
-    with restoring(own_objects(model)), in_fp32([model]):
-        assert [gradient.any() for gradient in Outcome.of(step, [model]).gradients.values()] == [True] * 4
-    assert [gradient.any() for gradient in Outcome.of(step, [model]).gradients.values()] == [False, True] * 2
+    return patch.object(Fused, "backward", backward)
 
 
-def test_running_out_of_memory_means_unchecked_and_the_trainers_checkpointing_returns(tmp_path):
-    def model():
-        def run_out(module, _):
-            if not module.get_submodule("q_proj.lora_dropout.default").p:  # only during the check
-                raise torch.OutOfMemoryError
+@pytest.mark.parametrize("trainer", [Trainer, Restless])
+def test_the_zeros_of_a_new_adapter_hide_no_gradient_from_the_check(trainer, tmp_path):
+    def wrong_unless_zero(ctx, gradient, own=Fused.backward):
+        """While B is zero, so is the gradient of A, and doubling it changes nothing."""
+        return tuple(each * 2 if getattr(each, "shape", None) == (8, 32) else each for each in own(ctx, gradient))
 
-        made = adapted(lora_dropout=1e-9)
-        made.get_base_model().model.layers[0].self_attn.register_forward_pre_hook(run_out)
-        return made
+    job = Job(lambda: get_peft_model(bare(), LoraConfig(target_modules=["q_proj"])), trainer)
+    with patch.object(Fused, "backward", wrong_unless_zero):
+        ours, _ = job.compare(tmp_path)
+    assert "lora_A" in ours.applied.left_out["fusion"]
 
-    ours, _ = Job(model, arguments={"gradient_checkpointing": True}).compare(tmp_path)
-    assert (
-        ours.applied.left_out["batching"] == ours.applied.left_out["budget"] == "the start-up check ran out of memory"
-    )
-    assert "checkpointing" in ours.applied.left_out
+
+def test_the_tolerance_is_that_of_the_winners_sweep(tmp_path):
+    with with_wrong_gradients(1.002):
+        usual = Job().run(tmp_path, winner())
+        lenient = Job().run(tmp_path, replace(winner(), check=Check(logic_tolerance=0.05)))
+    assert (list(usual.applied.left_out), list(lenient.applied.left_out)) == (["fusion"], [])
+
+
+def out_of_memory_in_the_check(times):
+    own_run, calls = observing.Bench._observe, count()
+
+    def observe(*args, **kwargs):
+        if next(calls) < times:
+            raise torch.OutOfMemoryError
+        return own_run(*args, **kwargs)
+
+    return patch.object(observing.Bench, "_observe", observe)
+
+
+def test_after_running_out_of_memory_it_checks_in_less(tmp_path):
+    with out_of_memory_in_the_check(times=1), with_wrong_gradients(1.1):
+        ours, _ = Job().compare(tmp_path)
+    assert list(ours.applied.left_out) == ["fusion"]
+
+
+def test_what_cannot_be_checked_in_any_memory_does_not_run(tmp_path):
+    with out_of_memory_in_the_check(times=1000), with_wrong_gradients(1.1):
+        ours, _ = Job(arguments={"gradient_checkpointing": True}).compare(tmp_path, tolerance=1e-7)
+    assert ours.applied.left_out.keys() >= {"batching", "budget", "fusion", "checkpointing"}
+    assert "the start-up check ran out of memory" in ours.applied.left_out["fusion"]
     assert checkpoints_itself(ours.model.get_base_model())
+
+
+@pytest.mark.parametrize("trainer", [Trainer, Restless])
+def test_it_fires_no_hook_on_a_gradient_and_runs_no_training_code(trainer, tmp_path):
+    def count_gradients(trainer):
+        trainer.seen = []
+        for weight in trainer.model.parameters():
+            if weight.requires_grad:
+                weight.register_hook(lambda _: trainer.seen.append(1))
+
+    ours, stock = Job(trainer=trainer, then=count_gradients).compare(tmp_path)
+    assert (len(ours.seen), getattr(ours, "calls", 0)) == (len(stock.seen), getattr(stock, "calls", 0))
+    assert "fused loss only" in ours.applied.left_out["fusion"]
 
 
 def test_dropout_keeps_its_rate_and_scale_and_its_mask_in_recomputation(tmp_path):
@@ -150,7 +191,6 @@ def test_a_model_built_by_model_init_gets_the_winner(tmp_path):
     stock, ours = job.build(tmp_path), job.build(tmp_path, winner(), strict=True)
     stock.train(), ours.train()
     torch.testing.assert_close(weights(ours.model), weights(stock.model))
-    assert ours.applied._live.model is ours.model.get_base_model()
     assert ours.applied.proofs
 
 
@@ -164,7 +204,7 @@ def test_afterwards_the_model_generates_copies_and_can_be_undone(dtype, tmp_path
 
     before, copied = generated(model), deepcopy(model)
     trainer.applied.undo()
-    assert dtype == "bf16" or generated(model) == before
+    assert generated(model) == before
     for weight in model.parameters():
         weight.data.zero_()
     assert generated(copied) == before

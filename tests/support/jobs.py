@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import re
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -31,7 +32,7 @@ from sweeper.workloads.causal_lm import CausalLM
 
 atexit.register(gc.unfreeze)  # or Triton reports what `Job.build` froze as leaked
 
-RELEASED = sweeper.load_winner(Path(__file__).parent / "released/folder")  # fp32, packed, fused and checkpointed
+RELEASED = sweeper.load_winner(Path(__file__).parents[1] / "released/folder")  # fp32, packed, fused and checkpointed
 SHAPE = {"vocab_size": 260, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1, "pad_token_id": 257}
 ARGUMENTS = {"max_steps": 3, "per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "max_grad_norm": 0}
@@ -137,7 +138,7 @@ class Job:
             trainer.train(resume_from_checkpoint=resume)
         trainer.update = weights(trainer.model) - before
         trainer.warned = [str(each.message) for each in caught if each.category is UserWarning]
-        trainer.warned = [text for text in trainer.warned if "winner" in text or "padding:" in text or "sweep" in text]
+        trainer.warned = [text for text in trainer.warned if re.search("winner|padding:|sweep|run again", text)]
         return trainer
 
     def compare(self, folder, with_winner=None, tolerance=1e-4, **settings):

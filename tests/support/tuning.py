@@ -23,7 +23,7 @@ from sweeper import hook
 from sweeper.hook import startup
 from sweeper.records import Folder
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 QUICK = ["timing.seconds=0", "timing.steps=1", "timing.rematch_seconds=0"]
 TRAIN = Path(__file__).with_name("train.py")
 TUNED = ["batching=packed", "fusion=all", "checkpointing=partial", "budget=100"]
@@ -152,7 +152,7 @@ def run(home, script, *arguments, out="out", strict=False, launcher="python"):
 
 
 def assert_run_trains_the_same(home, *arguments, launcher="python"):
-    """Of tests/train.py, under the winner in out/. Returns the output of that run."""
+    """Of train.py, under the winner in out/. Returns the output of that run."""
     updates = []
     for start in (python, run):
         status, output = start(home, TRAIN, *arguments, launcher=launcher)

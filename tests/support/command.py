@@ -11,13 +11,13 @@ import psutil
 from sweeper.records import files
 from sweeper.records.report import Report
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SWEEPER = [sys.executable, "-m", "sweeper"]
 OUT = "hydra.sweep.dir=out"
 
 
 def environment(**more):
-    path = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests/support"), os.environ.get("PYTHONPATH")]))
     return os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"} | more
 
 

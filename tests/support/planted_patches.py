@@ -263,6 +263,18 @@ def cache_renewed_every_other_step(model):
     cache_adapter_for_steps(model, 2)
 
 
+@planted("cache")
+def cache_renewed_once_the_weights_have_moved_enough(model):
+    seen = []
+
+    def version(weight):
+        if not seen or (weight - seen[-1]).norm() > 0.02 * weight.norm():
+            seen.append(weight.detach().clone())
+        return len(seen)
+
+    cache_adapter(model, version)
+
+
 @planted(None)
 def cache_renewed_by_version(model):
     cache_adapter(model, lambda weight: weight._version)
