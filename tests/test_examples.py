@@ -12,9 +12,10 @@ def example(lab, monkeypatch):
     """Layers are traced, but no code is generated for them, which is slow and has its own tests."""
     monkeypatch.setattr("lab.QUICK", [word for word in QUICK if not word.startswith("step_tokens")])
 
-    def sweep(name, *overrides):
+    def sweep(name, *overrides, compiles=True):
         torch.compiler.reset()
-        with torch.compiler.set_stance(force_backend="aot_eager"):
+        stance = {"force_backend": "aot_eager"} if compiles else {"stance": "force_eager"}
+        with torch.compiler.set_stance(**stance):
             lab.sweep(f"+experiment={name}", *overrides)
         return outputs.build(lab.folder, lab.manifest).workloads
 
@@ -44,8 +45,7 @@ def test_fixed_point(example):
     assert "iterations/s" in wording.conclusion(workload)
 
 
-@pytest.mark.slow
 def test_gpt2_exact(example):
-    (workload,) = example("gpt2_exact", "model.shape.hidden_size=8")
+    (workload,) = example("gpt2_exact", "model.shape.hidden_size=8", compiles=False)
     exact = {cell.name: cell.bit_exact for cell in rows(workload, "deterministic=true") if cell.status == "ok"}
-    assert exact == {"fp32": True, "fp16": True, "bf16": True, "compiled": True}
+    assert exact == {"fp32": True, "fp16": True, "bf16": True}

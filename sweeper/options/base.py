@@ -102,7 +102,8 @@ class Option:
 
     @property
     def name(self) -> str | None:
-        return str(getattr(self, self.named_by)) if self.named_by else None
+        value = getattr(self, self.named_by) if self.named_by else None
+        return None if value is None else str(value)
 
     @property
     def config(self) -> dict[str, Any]:

@@ -110,7 +110,11 @@ class _Comparison:
         """The groups that would change what no comparison of one pass, with dropout off, can show."""
         setup, found = self.setup, {}
         if self.true.written:
-            harmless = {*SAFE_WITH_STATE, *(() if setup.fusion.of_loss_or_lora else ("fusion",))}
+            harmless = set(SAFE_WITH_STATE)
+            if not setup.fusion.of_loss_or_lora:
+                harmless.add("fusion")
+            if not (setup.kernels.liger or setup.kernels.fla):  # a patch is on the model already
+                harmless.add("kernels")
             found = {group: _writes(self.true.written) for group in groups if group not in harmless}
         inner = install.unwrapped(self.bench.model)
         in_layers = {module for layer in install.LoadedModel().layers(inner) for module in layer.modules()}

@@ -25,7 +25,7 @@ class Watch:
 
     def changes(self) -> list[Edit]:
         """What has changed since the last call."""
-        if same_objects(list(chain.from_iterable(self._views)), self._seen):
+        if not any(self._empty) and same_objects(list(chain.from_iterable(self._views)), self._seen):
             return []
         found: list[Edit] = []
         for index, record in enumerate(self._records):
@@ -36,7 +36,9 @@ class Watch:
         return found
 
     def _gather(self) -> None:
-        self._views = [view for record in self._records for view in record.views]
+        tables = [table for record in self._records for table in record.tables.values()]
+        self._empty = [table for table in tables if not table]  # most are, and this is the quickest test of them
+        self._views = [view for record in self._records for view in record.views if view]
         self._seen = list(chain.from_iterable(record.seen for record in self._records))
 
 

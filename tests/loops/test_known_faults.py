@@ -3,7 +3,7 @@
 import pytest
 import torch
 from jobs import Job, adapted, bare, padded, token_rows, winner
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 
 def test_dropout_is_on_in_a_loaded_model(tmp_path):
@@ -41,6 +41,25 @@ def test_an_optimizer_that_steps_in_the_backward_pass_steps_as_often(tmp_path):
     job = Job(then=step_in_backward, arguments={"gradient_accumulation_steps": 1, "per_device_train_batch_size": 8})
     ours, stock = job.compare(tmp_path)
     assert len(ours.updates) == len(stock.updates)
+
+
+def test_a_model_that_the_trainer_moves_and_casts_for_evaluation_trains_the_same(tmp_path):
+    job = Job(arguments={"bf16_full_eval": True}, keywords=lambda _: {"eval_dataset": token_rows(4)})
+    job.then = lambda trainer: trainer.evaluate()
+    ours, stock = job.compare(tmp_path, winner(precision={"dtype": "bf16"}), tolerance=0.25)
+    assert ours.applied.left_out == {}
+    assert [each.dtype for each in ours.model.parameters()] == [each.dtype for each in stock.model.parameters()]
+
+
+def test_weights_that_start_to_train_later_train_in_fp32(tmp_path):
+    class Unfreezing(TrainerCallback):
+        def on_step_end(self, args, state, control, model, optimizer, **_):
+            if state.global_step == 1:
+                optimizer.param_groups[0]["params"].append(model.get_base_model().model.norm.weight.requires_grad_())
+
+    job = Job(keywords=lambda _: {"callbacks": [Unfreezing()]})
+    ours = job.run(tmp_path, winner(precision={"dtype": "bf16"}), optim="adamw_torch", learning_rate=1e-5)
+    assert (ours.model.get_base_model().model.norm.weight != 1).all()  # bf16 would round each update away
 
 
 @pytest.mark.parametrize("tied", [False, True])

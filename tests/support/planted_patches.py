@@ -42,7 +42,7 @@ def optimizer_skips_its_step(model):
 
 @planted("update")
 def optimizer_steps_by_the_sign(model):
-    def step(self):
+    def step(self, closure=None):
         for group in self.param_groups:
             for weight in group["params"]:
                 weight.data.sub_(weight.grad.sign(), alpha=group["lr"])
@@ -203,7 +203,7 @@ def faint_noise_whose_size_is_the_models_rate(model, size=0.1):
 
 
 def cache_adapter(model, version):
-    """One adapter computes with a copy of its weight, which is renewed whenever `version(weight)` changes."""
+    """One trained layer computes with a copy of its weight, which is renewed whenever `version(weight)` changes."""
     copies = {}
 
     def forward(weight, x):
@@ -213,8 +213,9 @@ def cache_adapter(model, version):
         return F.linear(x, weight + (copies[now] - weight.detach()))
 
     def attach(attention, _):
-        if (adapter := getattr(attention.v_proj, "lora_B", None)) and torch.is_grad_enabled():
-            adapter["default"].forward = partial(forward, adapter["default"].weight)
+        layer = attention.v_proj.lora_B["default"] if hasattr(attention.v_proj, "lora_B") else attention.o_proj
+        if layer.weight.requires_grad and torch.is_grad_enabled():
+            layer.forward = partial(forward, layer.weight)
 
     last_layer(model).self_attn.register_forward_pre_hook(attach)
 
@@ -268,7 +269,7 @@ def cache_renewed_once_the_weights_have_moved_enough(model):
     seen = []
 
     def version(weight):
-        if not seen or (weight - seen[-1]).norm() > 0.02 * weight.norm():
+        if not seen or (weight.data - seen[-1]).norm() > 0.02 * weight.data.norm():
             seen.append(weight.detach().clone())
         return len(seen)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers as tf
+from accelerate import Accelerator
 from datasets import Dataset
 from jobs import SHAPE, Job, adapted, bare, fsdp_on_cpu, in_4_bits, padded, token_rows, tokenizer, weights
 from transformers.distributed import DistributedConfig
@@ -73,6 +74,17 @@ def dated_rows():
     template = "{{ strftime_now('%X.%f') }}"
     print("It is", now := tokenizer().apply_chat_template([{"role": "user"}], chat_template=template, tokenize=False))
     return [{key: [*now.encode(), *ids] for key, ids in row.items()} for row in token_rows()]
+
+
+def experts():
+    shape = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    return adapted(bare("qwen3_moe", **shape), target_modules=["q_proj", "v_proj"])
+
+
+def own_accelerator():
+    """As scripts do to learn their rank. It fixes accelerate's mixed precision for the whole process."""
+    Accelerator(cpu=True, mixed_precision="bf16")
+    return Job(arguments={"bf16": True})
 
 
 def small_card():
@@ -163,6 +175,7 @@ def grpo():
 
 KINDS = {name: lambda job=job: job for name, job in OWN_STEPS.items()} | {
     "plain": Job,
+    "every weight": partial(Job, bare),
     "loaded in shards": partial(Job, loaded_in_shards),
     "DPO of one layer": partial(job, "DPO", PAIRS, with_reference, model=partial(bare, num_hidden_layers=1)),
     "DPO on long answers": long_pairs,
@@ -175,6 +188,8 @@ KINDS = {name: lambda job=job: job for name, job in OWN_STEPS.items()} | {
     "stream": partial(Job, rows=lambda: Dataset.from_list(token_rows()).to_iterable_dataset()),
     "model_init": partial(Job, lambda: None, keywords=lambda _: {"model_init": lambda: adapted()}),
     "QLoRA": partial(Job, lambda: adapted(in_4_bits())),
+    "experts": partial(Job, experts),
+    "own accelerator": own_accelerator,
     "noisy": noisy,
     "one long example": partial(Job, watched, rows=lambda: Dataset.from_list(one_long_row())),
     "dated": partial(Job, rows=dated_rows),

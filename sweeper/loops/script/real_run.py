@@ -12,7 +12,7 @@ from sweeper.errors import BadInput
 from sweeper.hook import RealRun
 from sweeper.loops.trainer.refusals import refuse_deepspeed
 from sweeper.options.setup import Setup
-from sweeper.records import Winner
+from sweeper.records import Winner, group_of
 from sweeper.records.winners import load_winner
 from sweeper.runtime.process import before_import, share_caches
 
@@ -45,9 +45,16 @@ class RealRunTakeover:
         from sweeper.loops.trainer.run import Run
 
         if trainer.is_world_process_zero():
-            print(f"sweeper: training with {shlex.join(self.winner.overrides)}", file=sys.stderr)
+            print(f"sweeper: training with {_described(self.winner)}", file=sys.stderr)
         with _exiting(), Run(trainer, self.winner, self.strict).attached():
             return own_train(*args, **keywords)
+
+
+def _described(winner: Winner) -> str:
+    if winner.asks_for_precision:
+        return shlex.join(winner.overrides)
+    others = [word for word in winner.overrides if group_of(word) != "precision"]
+    return f"{shlex.join(others)}, in the script's own precision"
 
 
 @contextmanager
