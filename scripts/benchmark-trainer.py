@@ -17,11 +17,12 @@ import torch
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback, TrainingArguments
 
 import sweeper
+from sweeper.cell.seeding import seed_trainable
 from sweeper.cell.timing import Stopwatch
-from sweeper.loops.task.build import build, seed_trainable
-from sweeper.loops.trainer.run import Run
+from sweeper.loops.task.build import build
 from sweeper.models.byte_tokenizer import byte_tokenizer
 from sweeper.records.folder import Folder
+from sweeper.shadow.shadow import Shadow
 from sweeper.workloads.model import add_lora, load_model
 
 # Examples per batch; whether layers are checkpointed; whether the batches are evened.
@@ -63,13 +64,14 @@ def peak_gb():
     return peak / 1e9
 
 
-def timed_start(run, batches, start=Run.start):
+def timed_check(*args, admit=Shadow.admit, **kwargs):
     """All that the mixin does before its first step: the start-up check, and installing what passed it."""
     peak_gb()
     began = time.perf_counter()
-    start(run, batches)
+    findings = admit(*args, **kwargs)
     torch.get_device_module(device).synchronize()
     print(f"the start-up check: {time.perf_counter() - began:.1f} s and {peak_gb():.1f} GB")
+    return findings
 
 
 def new_model():
@@ -135,7 +137,7 @@ def stock(model, size, checkpointing, even):
 here = as_a_cell()
 print(f"the winner: {winner.tokens_per_s:,.0f} tokens/s as reported, and {here:,.0f} here")
 epoch = rows * max(1, EPOCH_STEPS // len(steps))
-with patch.object(Run, "start", timed_start):
+with patch.object(Shadow, "admit", timed_check):
     mixed = last_epoch(sweeper.with_winner(Trainer, winner, strict=True), new_model(), epoch, size=3, epochs=2)
 print(f"training: {peak_gb():.1f} GB")
 print(f"with the mixin: {mixed:,.0f} tokens/s, or {mixed / winner.tokens_per_s:.1%} and {mixed / here:.1%} of those")

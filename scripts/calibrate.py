@@ -25,6 +25,7 @@ from lab import SHAPES, Lab
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("models", nargs="+")
 parser.add_argument("--seeds", type=int, default=1)
+parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
 parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="NAME")
 options = parser.parse_args()
 warnings.simplefilter("ignore")
@@ -61,11 +62,13 @@ def print_table(by_case):
 by_case = defaultdict(list)
 for seed in range(options.seeds):
     for model in options.models:
-        with tempfile.TemporaryDirectory() as home, nullcontext() if model in SHAPES else QuickBf16():
+        emulates = model not in SHAPES and options.device == "cpu"
+        with tempfile.TemporaryDirectory() as home, QuickBf16() if emulates else nullcontext():
             model_type = SHAPES[model]["model_type"] if model in SHAPES else "llama"
             # Full fine-tuning of a pretrained model is too slow for a CPU.
             names = [name for name in options.cases if model in SHAPES or "adapter=full" not in CASES[name].overrides]
-            for outcome in run_cases(Lab(Path(home)), model_type, f"model={model}", f"seed={seed}", names=names):
+            overrides = f"model={model}", f"seed={seed}", f"device={options.device}"
+            for outcome in run_cases(Lab(Path(home)), model_type, *overrides, names=names):
                 by_case[outcome.faulty, outcome.name].append(outcome)
                 if outcome.faulty != bool(outcome.ours):
                     print(f"{model}, seed {seed}: {outcome}", file=sys.stderr)

@@ -29,7 +29,18 @@ Start = Callable[[ExitStack], tuple[Loop, Steps]]
 def measure(job: Job, folder: Folder, start: Start) -> Result:
     with ExitStack() as cleanup:
         folder.cell(job.cell.id).phase.write_text("loading")
-        return _Cell(job, folder, *start(cleanup)).measure()
+        loop, steps = start(cleanup)
+        if "preview" in job.cell.roles:
+            return _speed_alone(job, folder, loop, steps)
+        return _Cell(job, folder, loop, steps).measure()
+
+
+def _speed_alone(job: Job, folder: Folder, loop: Loop, steps: Steps) -> Result:
+    """A preview cannot win, so it is neither checked nor probed for its memory."""
+    assert job.cell.timing
+    announce = folder.cell(job.cell.id).phase.write_text
+    speed = Stopwatch(loop).measure(steps.timed, job.cell.timing, announce, job.cell.give_up_s)
+    return Result("ok", speed=speed, machine=machine.of_job(job))
 
 
 class _Cell:

@@ -16,7 +16,7 @@ from sweeper.options.precision import Dtype
 from sweeper.options.setup import Setup
 from sweeper.plan import bounds, fitting, layouts
 from sweeper.plan.cells import make_cell
-from sweeper.records import Cell, Choice, Move, SearchSpace, WorkloadReport, files
+from sweeper.records import Cell, Choice, Move, SearchSpace, Speed, WorkloadReport, files
 
 CLOSE = 1.08  # in speed or in memory, a smaller factor than this is no clear difference
 CLEAR_LOSS = 1.25  # times the leader's time for the first step
@@ -38,6 +38,11 @@ def next_cells(results: StudyResults, report: WorkloadReport, settings: Settings
     except _NotRun as wanted:
         return wanted.cells
     return []
+
+
+def give_up_s(leader: Speed) -> float:
+    """The time for the first step beyond which a cell has clearly lost to this one, and times no other step."""
+    return CLEAR_LOSS * leader.passes_s[0][0]
 
 
 def _partly_checkpointed(choice: Choice, tokens: int | None = None) -> Choice:
@@ -223,9 +228,9 @@ class _Search:
     def _try(self, choices: list[Choice], even_if_slower: bool = False) -> list[tuple[Choice, Cell]]:
         cells = [(choice, cell) for choice in choices if self._can_run(cell := self._cell(choice))]
         speed = self.results.result(self.leader).speed
-        give_up_s = CLEAR_LOSS * speed.passes_s[0][0] if speed and self._speed(self.leader) else None
+        limit_s = give_up_s(speed) if speed and self._speed(self.leader) else None
         if missing := [cell for _, cell in cells if cell.id not in self.rows]:
-            raise _NotRun([replace(cell, parent=self.leader.id, give_up_s=give_up_s) for cell in missing])
+            raise _NotRun([replace(cell, parent=self.leader.id, give_up_s=limit_s) for cell in missing])
         self.seen += [cell for _, cell in cells]
         to_beat = self._speed(self.leader)
         for choice, cell in sorted(cells, key=lambda pair: self._speed(pair[1])):

@@ -46,7 +46,10 @@ def _previews(results: StudyResults, report: WorkloadReport, settings: Settings)
     fastest, lower = found
     choices = (replace(fastest.choice, name=None, when=None).with_option("precision", each) for each in lower)
     cells = (make_cell("preview", choice, results.study.prepared, settings.timing) for choice in choices)
-    previews = [replace(cell, id=f"preview-{cell.id}") for cell in cells]  # a later sweep may want it as a candidate
+    speed = results.result(fastest).speed
+    assert speed
+    # With an id of its own, since a later sweep may want the same setup as a candidate.
+    previews = [replace(cell, id=f"preview-{cell.id}", give_up_s=search.give_up_s(speed)) for cell in cells]
     return [cell for cell in previews if cell.id not in results.by_cell]
 
 

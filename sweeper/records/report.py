@@ -32,7 +32,7 @@ class Errors:
 class Diagnosis:
     """Where a cell with the verdict `different` goes wrong."""
 
-    check: str  # logic, rounding, update, randomness, kernel, packing or training
+    check: str  # logic, rounding, update, randomness, kernel, packing, cache or training
     tensors: list[str] = field(default_factory=list)  # the worst first
     direction: Literal["forward", "backward"] | None = None
     layer: int | None = None  # the first layer that differs, in that direction

@@ -1,12 +1,16 @@
 """The tuned setup in a user's trainer, against the same trainer in fp32 without it."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 from jobs import Job, adapted, bare, token_rows, tokenizer, winner
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
+
+from sweeper.cell import memory
+from sweeper.options.patch import process_restored
 
 pytest.importorskip("liger_kernel")
 
@@ -34,6 +38,64 @@ def test_a_loss_of_the_users_keeps_the_model_options(tmp_path):
     ours, _ = replace(JOB, trainer=Halving).compare(tmp_path, winner(**TUNED), BF16)
     assert ours.applied.left_out.keys() == {"budget", "fusion", "kernels"}, ours.applied.left_out
     assert "Liger's cross entropy only" in ours.applied.left_out["kernels"]
+
+
+@pytest.mark.parametrize("trainer", [Trainer, Halving])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"bf16": True, "use_liger_kernel": True},
+        {"bf16_full_eval": True},
+        {"bf16": True, "gradient_checkpointing": True},
+    ],
+    ids=str,
+)
+def test_the_scripts_own_speed_ups_stay_and_the_winner_runs_on_top(trainer, arguments, tmp_path):
+    job = replace(JOB, trainer=trainer, arguments=JOB.arguments | arguments)
+    setup = winner(**TUNED | {"kernels": {"liger": []}, "fusion": {"triton": True}})
+    with process_restored(JOB.model()):  # the trainer's Liger patches the model's classes
+        ours, _ = job.compare(tmp_path, setup, BF16)
+    assert ours.applied.left_out.keys() <= ({"budget", "fusion"} if trainer is Halving else set()), (
+        ours.applied.left_out
+    )
+    assert any("LoRA layers" in proof for proof in ours.applied.proofs)
+    assert any("matmuls ran in bf16" in proof for proof in ours.applied.proofs)
+    assert {weight.dtype for weight in ours.model.parameters()} == {torch.float32}
+
+
+@pytest.mark.parametrize("in_script", [False, True])
+def test_fp16(in_script, tmp_path):
+    setup = winner(precision={"dtype": "fp16"}, attention={"backend": "flash"}, fusion={"loss": False})
+    ours, _ = replace(JOB, arguments=JOB.arguments | {"fp16": in_script}).compare(tmp_path, setup, BF16)
+    assert ours.applied.left_out == {}
+
+
+def test_tf32_acts_only_inside_a_step(tmp_path):
+    class Watching(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            seen.append(torch.backends.cuda.matmul.fp32_precision)
+
+    seen = []
+    job = replace(JOB, keywords=lambda _: {"callbacks": [Watching()]})
+    ours, stock = job.compare(tmp_path, winner(precision={"tf32": True}, budget={"tokens": 4096}), 0.01, strict=True)
+    assert "tf32" not in seen
+    assert (ours.update - stock.update).norm() > 1e-4 * stock.update.norm()
+
+
+def test_a_step_that_really_runs_out_of_memory_is_run_again(tmp_path):
+    deep = replace(
+        JOB, model=lambda: adapted(bare("qwen3", **SHAPE | {"num_hidden_layers": 16, "intermediate_size": 2048}))
+    )
+    setup = winner(**TUNED | {"checkpointing": {"mode": "none"}, "budget": {"tokens": 16384}})
+    expected = deep.run(tmp_path, setup).update
+    torch.cuda.empty_cache()
+    memory.cap(torch.cuda.memory_reserved() / 1e9 + 1.2)
+    try:
+        ours = deep.run(tmp_path, setup)
+    finally:
+        memory.cap(math.inf)
+    assert any("run again, under a leaner setup" in text for text in ours.warned), ours.warned
+    assert (ours.update - expected).norm() < BF16 * expected.norm()
 
 
 def test_lora_on_experts_trains_under_liger(tmp_path):

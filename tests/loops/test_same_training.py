@@ -169,6 +169,11 @@ CASES = {
     "a mean per rank": (Job(arguments={"average_tokens_across_devices": False}), set()),
     "left padding": (Job(collator=left_padded), set()),
     "a schedule-free optimizer": (Job(keywords=lambda m: {"optimizers": (TwoPoint(m.parameters(), 0.1), None)}), set()),
+    "its own compilation": (Job(arguments={"torch_compile": True, "torch_compile_backend": "eager"}), set()),
+    "a compiled layer": (
+        Job(then=lambda trainer: trainer.model.get_decoder().layers[0].compile(backend="eager")),
+        set(),
+    ),
     "device_map": (Job(model=dispatched), set()),
     "DoRA": (Job(model=lambda: adapted(use_dora=True)), set()),
     "LoRA with a bias": (Job(model=lambda: adapted(lora_bias=True, lora_alpha=16)), set()),
@@ -246,6 +251,17 @@ def test_no_padding_reaches_the_layers_whoever_takes_the_step(trainer, tmp_path)
     lengths = sorted(len(row["labels"]) for row in token_rows())
     assert {rows for rows, _ in shapes} == {1}
     assert sum(lengths[:18]) <= sum(tokens for _, tokens in shapes) <= sum(lengths[6:])  # three steps of six
+
+
+@pytest.mark.parametrize("trainer", [Trainer, Halving])
+def test_an_fp16_winner_scales_its_loss(trainer, tmp_path):
+    def tiny_gradients():
+        return adapted(lora_alpha=1e-3)  # unscaled, fp16 would round them to zero
+
+    job = Job(tiny_gradients, trainer, arguments={"learning_rate": 1e3, "max_grad_norm": 1})
+    ours, _ = job.compare(tmp_path, winner(precision={"dtype": "fp16"}, fusion={"loss": False}), tolerance=0.05)
+    assert "precision" not in ours.applied.left_out
+    assert ours.accelerator.scaler is None
 
 
 def test_strict_raises_before_any_weight_changes(tmp_path):

@@ -176,7 +176,8 @@ def retime(folder, cell_id, seconds, **changes):
     result = place.read_result()
     steady = Speed([1000], [seconds], [[seconds * 0.999], [seconds], [seconds * 1.001]], 0)
     result.speed = replace(steady, **changes)
-    result.memory.allocated_gb = 1
+    if result.memory:  # a preview has none
+        result.memory.allocated_gb = 1
     files.write(place.result, result)
 
 
