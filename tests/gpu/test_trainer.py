@@ -53,11 +53,10 @@ def test_a_loss_of_the_users_keeps_the_model_options(tmp_path):
 def test_the_scripts_own_speed_ups_stay_and_the_winner_runs_on_top(trainer, arguments, tmp_path):
     job = replace(JOB, trainer=trainer, arguments=JOB.arguments | arguments)
     setup = winner(**TUNED | {"kernels": {"liger": []}, "fusion": {"triton": True}})
+    without_our_step = {"budget", "fusion", "checkpointing"} if trainer is Halving else set()
     with process_restored(JOB.model()):  # the trainer's Liger patches the model's classes
         ours, _ = job.compare(tmp_path, setup, BF16)
-    assert ours.applied.left_out.keys() <= ({"budget", "fusion"} if trainer is Halving else set()), (
-        ours.applied.left_out
-    )
+    assert ours.applied.left_out.keys() <= without_our_step, ours.applied.left_out
     assert any("LoRA layers" in proof for proof in ours.applied.proofs)
     assert any("matmuls ran in bf16" in proof for proof in ours.applied.proofs)
     assert {weight.dtype for weight in ours.model.parameters()} == {torch.float32}

@@ -146,7 +146,7 @@ def recomputation_draws_other_masks(model):
 @planted("randomness", DROPOUT, "checkpointing=none", models=WITH_MLP)
 def recomputation_starts_from_the_wrong_random_state(model):
     def contexts():
-        return torch.enable_grad(), torch.random.fork_rng([])
+        return torch.enable_grad(), torch.random.fork_rng(range(torch.cuda.device_count()))
 
     recompute_attention(model, partial(checkpoint, use_reentrant=False, preserve_rng_state=False, context_fn=contexts))
 
@@ -159,7 +159,7 @@ def dropout_without_its_rescaling(model):
 @planted("randomness", DROPOUT, models=WITH_MLP)
 def dropout_with_one_mask_for_ever(model):
     def forward(self, x):
-        kept = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)) >= self.p
+        kept = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).to(x.device) >= self.p
         return x * kept / (1 - self.p) + 0 * F.dropout(x, self.p)
 
     nn.Dropout.forward = forward
@@ -177,7 +177,9 @@ def recomputation_keeps_its_masks(model):
 
 @planted(None, DROPOUT, models=WITH_MLP)
 def dropout_with_masks_of_its_own(model):
-    nn.Dropout.forward = lambda self, x: x * (torch.rand(x.shape) >= self.p) / (1 - self.p) if self.p else x
+    nn.Dropout.forward = lambda self, x: (
+        x * (torch.rand(x.shape, device=x.device) >= self.p) / (1 - self.p) if self.p else x
+    )
 
 
 def drop_at(rate):
@@ -317,7 +319,10 @@ def third_micro_batch_lost(model):
 
 @planted("logic", PACKED)
 def end_of_a_full_row_lost(model):
-    on_backward(model.model.norm, lambda gradient: gradient * (torch.arange(gradient.shape[1]) < BUDGET - 2)[:, None])
+    def cut(gradient):
+        return gradient * (torch.arange(gradient.shape[1], device=gradient.device) < BUDGET - 2)[:, None]
+
+    on_backward(model.model.norm, cut)
 
 
 @planted("logic", PACKED)
