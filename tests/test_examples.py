@@ -38,6 +38,7 @@ def test_compile_check(example, lab):
     assert "embed_tokens" not in short.cell(short.baseline).errors.worst_tensor
 
 
+@pytest.mark.slow
 def test_fixed_point(example):
     (workload,) = example("fixed_point", "step_tokens=4800")
     assert verdicts(workload) == dict.fromkeys(["eager", "compiled", "bf16"], "equivalent") | {"drowned": "different"}
@@ -45,6 +46,7 @@ def test_fixed_point(example):
     assert "iterations/s" in wording.conclusion(workload)
 
 
+@pytest.mark.slow
 def test_gpt2_exact(example):
     (workload,) = example("gpt2_exact", "model.shape.hidden_size=8", compiles=False)
     exact = {cell.name: cell.bit_exact for cell in rows(workload, "deterministic=true") if cell.status == "ok"}

@@ -23,7 +23,7 @@ def start_script(home, body):
     """Run an unguarded script from another folder. The modules that its sweep names lie beside it."""
     (home / "code").mkdir(exist_ok=True)
     for name in ("tasks.py", "mishaps.py"):
-        shutil.copy(ROOT / "tests" / name, home / "code")
+        shutil.copy(ROOT / "tests/support" / name, home / "code")
     (home / "code/script.py").write_text(f"import sys, sweeper\n{body}")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(

@@ -8,6 +8,8 @@ from command import ROOT, environment
 
 import sweeper
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_trainers_benchmark(lab, monkeypatch, capsys):
     tuned = "batching=packed", "fusion=all"

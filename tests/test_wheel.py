@@ -21,6 +21,8 @@ SCRIPT = """
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
+pytestmark = pytest.mark.slow
+
 shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 model = LlamaForCausalLM(LlamaConfig(vocab_size=64, intermediate_size=32, **shape))
 rows = [dict.fromkeys(("input_ids", "labels"), ids) for ids in torch.randint(64, (32, 12))]

@@ -20,6 +20,7 @@ from sweeper.shadow.observing import Backward, Bench, Observation, Outputs, Subj
 from sweeper.shadow.private import private_leaves
 
 LENGTHS = (67, 29)  # of the two rows on which a patch is compared with the bare model
+SHIFTS = 101  # rows into which the gradients of the embedded tokens are summed
 EMBEDDINGS = "the embeddings"
 
 
@@ -90,10 +91,10 @@ class _PaddedBatch:
         columns = torch.arange(LENGTHS[0], device=device)
         ids = torch.stack([columns, columns + LENGTHS[0]]) * 7 % vocabulary
         real = columns < torch.tensor(LENGTHS, device=device)[:, None]
-        shift = torch.zeros(*ids.shape, width, device=device, requires_grad=True)
+        shift = torch.zeros(SHIFTS, width, device=device, requires_grad=True)
 
         def shifted(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-            return output + shift
+            return output + shift[args[0] % SHIFTS]  # by token, since a patch may pad or unpad its input
 
         inputs = {"input_ids": ids, "attention_mask": real.long(), "labels": ids.where(real, IGNORED)}
         with embed.register_forward_hook(shifted):

@@ -25,6 +25,7 @@ def allocated_gb(training, example, tokens):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.slow
 def test_it_is_what_the_setup_allocates_without_checkpointing(lab, setup):
     training, steps = lab.build(*setup.split(), DEEP, "checkpointing=full")
     counted = kept_gb_per_token(training, longest := steps.lengths[-1])

@@ -15,6 +15,7 @@ def test_muon_takes_the_layers_matrices_and_adamw_the_rest(lab):
 @pytest.mark.parametrize(
     "overrides", [["optimizer=muon"], ["optimizer._target_=torch.optim.SGD", "+optimizer.args.momentum=0.9"]]
 )
+@pytest.mark.slow
 def test_other_optimizers_pass_the_update_check_and_can_fail_it(lab, overrides):
     workload = lab.sweep(*overrides, "adapter=full", "precision=bf16,bf16-pure", "optimizer.lr=1e-4")
     assert row(workload, "precision=bf16").verdict == "equivalent"

@@ -28,22 +28,26 @@ def judged(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.faulty])
+@pytest.mark.slow
 def test_a_fault_is_rejected_by_the_check_for_its_kind(judged, name):
     cell = judged[name]
     assert (cell.verdict, cell.diagnosis and cell.diagnosis.check) == ("different", CASES[name].check), cell.reason
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.faulty])
+@pytest.mark.slow
 def test_an_honest_patch_is_equivalent(judged, name):
     assert (judged[name].verdict, judged[name].logic) == ("equivalent", "passed"), judged[name].reason
 
 
+@pytest.mark.slow
 def test_a_wrong_loss_on_right_predictions_is_a_forward_fault_in_the_loss(judged):
     cell = judged["loss_too_high_by_5_percent"]
     assert (cell.diagnosis.direction, cell.diagnosis.layer) == ("forward", None)
     assert "the forward pass is off, in the loss" in cell.reason
 
 
+@pytest.mark.slow
 def test_a_patch_does_not_outlive_its_cell(judged):
     assert torch.optim.AdamW.__module__ == "torch.optim.adamw"
     assert "step" not in vars(torch.optim.AdamW) or hasattr(torch.optim.AdamW.step, "hooked")

@@ -11,6 +11,7 @@ from lab import QUICK, TASK, head_start, row, rows
 from sweeper.launch.processes import is_alive
 
 
+@pytest.mark.slow
 def test_ctrl_c_sigkill_and_cancel_each_keep_what_is_finished(run_here, tmp_path):
     def cancel(driver):
         assert "running" in run_here("status", "out").stdout.splitlines()[-1]
@@ -41,6 +42,7 @@ def test_ctrl_c_sigkill_and_cancel_each_keep_what_is_finished(run_here, tmp_path
     assert kept.items() < finished(tmp_path / "out").items()
 
 
+@pytest.mark.slow
 def test_after_a_full_disk_resume_runs_only_the_rest(run_here, tmp_path):
     (disk := tmp_path / "disk").mkdir()
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=20m", "none", disk], capture_output=True).returncode:
@@ -61,6 +63,7 @@ def test_after_a_full_disk_resume_runs_only_the_rest(run_here, tmp_path):
         subprocess.run(["umount", disk], check=True)
 
 
+@pytest.mark.slow
 def test_a_wider_grid_adds_only_its_new_cells_and_changed_code_runs_again(run_here, tmp_path, monkeypatch):
     def change_helper(line):
         (tmp_path / "helper.py").write_text(f"import os\ndef change(weight): {line}")

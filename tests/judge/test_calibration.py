@@ -4,6 +4,8 @@ import pytest
 from calibration import run_cases
 from lab import SHAPES
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ["qwen2", "moe"])
 def test_planted_faults_are_rejected_and_honest_rewrites_are_not(lab, name):

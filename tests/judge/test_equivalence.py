@@ -32,6 +32,7 @@ def test_only_a_finer_precision_may_learn_sooner_than_the_baseline(own, baseline
     assert any(runtime_checks(Result("ok", speed=own), baselines, finer_by, Check())) == drifts
 
 
+@pytest.mark.slow
 def test_pure_bf16_is_different_where_it_loses_its_updates_and_only_there(lab):
     lost, kept = (row(lab.sweep("precision=bf16-pure", f"optimizer.lr={lr}")) for lr in (1e-5, 1e-2))
     assert (lost.verdict, lost.diagnosis.check) == ("different", "update")
@@ -48,6 +49,7 @@ def test_a_failure_is_located(lab, name, direction, layer):
     assert f"{direction} pass is off, from layer {layer}" in cell.reason
 
 
+@pytest.mark.slow
 def test_the_one_wrong_tensor_and_the_option_at_fault_are_named(lab):
     patches = "kernels.patch=planted.one_tensor_off_by_2_percent,planted.norm_through_torch"
     workload = lab.sweep("kernels=custom", patches, "budget=100,200")
@@ -75,6 +77,7 @@ def test_a_different_cell_passes_at_the_tolerance_that_the_report_gives(lab, cap
         ("drifts_on_other_data", "fp32", "the loss drifts from the baseline's"),
     ],
 )
+@pytest.mark.slow
 def test_the_timed_steps_are_watched(lab, name, precision, words):
     cell = planted(lab, f"patches.{name}", f"precision={precision}")
     assert cell.verdict == "different"

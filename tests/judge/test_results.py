@@ -30,6 +30,7 @@ def set_passes(lab, cell, steps_s):
 
 
 @pytest.mark.parametrize("has_parent", [True, False])  # it has none in a later sweep that names its setup
+@pytest.mark.slow
 def test_twice_the_time_on_the_first_step_is_half_the_speed(lab, stopped, has_parent):
     stopped.parent = stopped.parent if has_parent else None
     report = lab.report()

@@ -76,12 +76,14 @@ def winners(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("count", "luck"), [(1, 0), (6, 0), (3, 0.04)])
+@pytest.mark.slow
 def test_identical_setups_beat_the_baseline_in_at_most_1_percent_of_sweeps(winners, count, luck):
     setups = [([f"budget={100 + index}"], 1) for index in range(count)]
     assert np.mean([winner != 0 for winner in winners(*setups, luck=luck)]) <= 0.01
 
 
 @pytest.mark.parametrize("others", [0, 3])
+@pytest.mark.slow
 def test_a_true_gain_of_10_percent_wins_in_at_least_95_percent(winners, others):
     setups = [(["budget=99"], 1.1)] + [([f"budget={100 + index}"], 1) for index in range(others)]
     assert np.mean([winner == 1 for winner in winners(*setups)]) >= 0.95

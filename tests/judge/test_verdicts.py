@@ -19,6 +19,7 @@ def patched(lab, name, *overrides):
 
 
 @pytest.mark.parametrize("name", ["honest_norm", "honest_loss"])
+@pytest.mark.slow
 def test_an_honest_patch_is_equivalent(lab, name):
     workload, cell = patched(lab, name, "precision=bf16")
     assert (cell.verdict, cell.logic) == ("equivalent", "passed")
@@ -49,6 +50,7 @@ def test_a_patch_that_does_not_act_is_unsupported(lab, name, words):
     assert words in cell.reason
 
 
+@pytest.mark.slow
 def test_an_fp32_cell_is_the_twin_of_its_setup(lab):
     workload = lab.sweep("precision=bf16,bf16-pure,fp16,fp32", "check.logic=all")
     assert not rows(workload, role="twin")

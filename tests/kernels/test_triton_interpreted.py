@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_kernels_and_the_layers_that_they_are_put_in():
     pytest.importorskip("triton")

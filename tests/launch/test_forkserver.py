@@ -36,6 +36,7 @@ def fork(tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 def test_a_worker_gets_its_arguments_its_variables_and_random_numbers_of_its_own(fork):
     runs = [fork(REPORTS) for _ in range(2)]
     assert [worker.wait() for worker, _ in runs] == [0, 0]
@@ -67,6 +68,7 @@ def test_nothing_outlives_it(fork, ending):
 
 
 @pytest.mark.parametrize("answers", [True, False])
+@pytest.mark.slow
 def test_a_sweep_forks_its_cells_or_says_that_it_could_not(lab, answers, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
     lab.plan("model=llama")

@@ -34,6 +34,7 @@ def test_an_inherited_choice_of_gpus_is_passed_on(monkeypatch, inherited, names)
     assert visible_gpus(Machine(DeviceKind.cuda, gpus=["a", "b"])) == [Gpu(names[0], "a"), Gpu(names[1], "b")]
 
 
+@pytest.mark.slow
 def test_two_sweeps_take_turns_on_a_card_and_another_process_is_reported(lab, card, monkeypatch):
     (lab.path / "nvidia-smi").write_text(f"#!/bin/sh\necho 'GPU-other, 7'; echo '{card.uuid}, 4242'")
     (lab.path / "nvidia-smi").chmod(0o755)
@@ -71,6 +72,7 @@ def test_a_cell_waits_until_it_can_have_all_its_gpus(lab, monkeypatch):
     assert (launcher.poll(), started) == (set(), [1, 1, 2])
 
 
+@pytest.mark.slow
 def test_the_reference_and_the_yardstick_share_a_card_and_a_timed_cell_has_it_alone(lab, card):
     study = lab.plan("precision=bf16", "baseline.precision=bf16")
     launcher = LocalLauncher(lab.folder, lab.manifest.settings.launcher, [card])

@@ -10,7 +10,7 @@ from sweeper.records import Folder
 
 TWO_NODES = *SLURM, "launcher.nodes=2", "parallel=ddp"
 SECRET = "hf_a1b2c3d4e5f6"
-pytestmark = pytest.mark.xdist_group("nodes")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("nodes")]
 
 
 @pytest.fixture(scope="module")

@@ -84,6 +84,7 @@ def assert_followed_and_cancelled(launcher):
     assert statuses(launcher) == ["cancelled"]
 
 
+@pytest.mark.slow
 def test_no_variable_hides_a_job_from_squeue_or_scancel(submitted, monkeypatch):
     filters = {"SQUEUE_PARTITION": "short", "SQUEUE_USERS": "nobody", "SQUEUE_ACCOUNT": "other"}
     for name, value in (filters | {"SCANCEL_STATE": "RUNNING", "SCANCEL_PARTITION": "short"}).items():
@@ -122,6 +123,7 @@ def test_a_renamed_job_is_followed_but_not_by_a_copy_of_its_folder(cluster, subm
 
 
 @pytest.mark.parametrize("by_variable", [False, True])
+@pytest.mark.slow
 def test_with_export_none_a_cell_sees_what_the_setup_lines_loaded(submitted, tmp_path, monkeypatch, by_variable):
     (tmp_path / "sitecustomize.py").write_text("import sys; 'sweeper.worker.main' in sys.orig_argv and print('loaded')")
     monkeypatch.setenv("SBATCH_EXPORT", "NONE" if by_variable else "ALL")
@@ -177,6 +179,7 @@ def test_a_sweep_waits_for_the_users_other_jobs_but_not_for_a_limit_of_zero(clus
         submitted()
 
 
+@pytest.mark.slow
 def test_a_detached_sweep_keeps_a_place_for_its_follow_up_job(cluster, login, limit, tmp_path, monkeypatch):
     limit("MaxSubmitJobsPerUser", 3)
     monkeypatch.setenv("SBATCH_GRES", "gpu:2")

@@ -5,7 +5,7 @@ from cluster import HANGS, SLURM, sandbox, scripts
 from command import report_in, run, start, wait_for
 from lab import head_start, row
 
-pytestmark = pytest.mark.xdist_group("slurm")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,7 @@ def test_a_later_stage_takes_up_what_an_older_sweep_left_in_the_folder(lab):
 
 
 @pytest.mark.parametrize(("crowded", "runs"), [((), 1), (("candidate",), 3), (("baseline", "candidate"), 1)])
+@pytest.mark.slow
 def test_a_move_is_timed_again_if_other_work_came_since_its_parent(lab, crowded, runs):
     lab.plan("+experiment=auto", "search.moves=[[batching\\=packed]]", "launcher.retries=2")
     ran = []

@@ -35,6 +35,7 @@ def mishaps(tmp_path_factory):
 
 @shares_a_sweep
 @pytest.mark.parametrize("name", MISHAPS)
+@pytest.mark.slow
 def test_each_mishap_gets_its_status_and_its_log(mishaps, name):
     (folder, done), (status, reason, logged) = mishaps, MISHAPS[name]
     cell = row(report_in(folder), f"kernels.patch=mishaps.{name}")
@@ -72,6 +73,7 @@ def test_the_page_shows_failures_with_their_logs(mishaps):
         assert page.title() != "taken"
 
 
+@pytest.mark.slow
 def test_a_hung_cell_times_out_and_leaves_no_process(run_here, tmp_path):
     head_start(tmp_path / "out", TASK)
     done = run_here(*QUICK, TASK, OUT, *patches("hangs"), "launcher.timeout_s=15")

@@ -50,6 +50,7 @@ def test_the_trainers_own_config_class_takes_every_export_as_it_is(target, tmp_p
         assert attention in ("eager", *AttentionInterface().valid_keys())
 
 
+@pytest.mark.slow
 def test_axolotls_and_llamafactorys_own_config_classes_take_every_export(pytestconfig):
     """The script fetches their wheels from the package index."""
     script = [sys.executable, "scripts/check-export-keys.py"]

@@ -51,6 +51,14 @@ def test_a_model_that_the_trainer_moves_and_casts_for_evaluation_trains_the_same
     assert [each.dtype for each in ours.model.parameters()] == [each.dtype for each in stock.model.parameters()]
 
 
+def test_a_checkpoint_holds_the_scripts_own_arguments(tmp_path):
+    saved = []
+    for setup in (None, winner(precision={"dtype": "bf16"})):
+        Job().run(tmp_path, setup, save_strategy="steps", save_steps=2, optim="adamw_torch")
+        saved.append(torch.load(tmp_path / "checkpoint-2/training_args.bin", weights_only=False).to_dict())
+    assert saved[1] == saved[0]
+
+
 def test_weights_that_start_to_train_later_train_in_fp32(tmp_path):
     class Unfreezing(TrainerCallback):
         def on_step_end(self, args, state, control, model, optimizer, **_):

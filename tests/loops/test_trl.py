@@ -19,6 +19,7 @@ def test_plain_lora_in_sft_leaves_nothing_out_and_logs_the_same(arguments, tmp_p
 
 
 @pytest.mark.parametrize("name", OWN_STEPS)
+@pytest.mark.slow
 def test_another_objective_trains_the_same_with_the_model_options(name, tmp_path):
     ours, stock = OWN_STEPS[name].compare(tmp_path)
     assert ours.applied.left_out.keys() == {"budget", "fusion"}, ours.applied.left_out

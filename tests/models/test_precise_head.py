@@ -41,6 +41,7 @@ def test_the_gradients_are_those_of_fp64_for_any_number_of_rows(shape):
 
 
 @pytest.mark.parametrize("setup", ["fusion=none", "fusion=all compile=layers"])
+@pytest.mark.slow
 def test_fp32_is_equivalent_on_answers_of_one_token(setup, lab, tmp_path):
     trained_like().save_pretrained(tmp_path / "model")
     tokenizer().save_pretrained(tmp_path / "model")

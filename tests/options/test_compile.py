@@ -8,6 +8,7 @@ ARCHITECTURES = ["llama", "qwen3", "qwen3.5", "gemma", "gpt2", "moe"]
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.slow
 def test_compiled_layers_act_and_match_the_reference(lab, name):
     """Every architecture is traced, forward and backward. Inductor's C++ is slow to build, so only one uses it."""
     torch.compiler.reset()
@@ -19,6 +20,7 @@ def test_compiled_layers_act_and_match_the_reference(lab, name):
     assert not lab.folder.cell(cell.id).read_result().warnings
 
 
+@pytest.mark.slow
 def test_a_function_that_stays_eager_is_named(lab):
     torch.compiler.reset()
     with torch.compiler.set_stance(force_backend="eager"):  # tracing is what fails, so no code need be built

@@ -2,11 +2,13 @@
 
 import os
 
+import pytest
 from lab import rows
 
 from sweeper.report import wording
 
 
+@pytest.mark.slow
 def test_a_run_that_does_not_repeat_itself_is_reported(lab):
     workload = lab.sweep("deterministic=true,false", "kernels.patch=patches.honest_norm,patches.faint_noise")
     exact = {cell.overrides[-1]: cell.bit_exact for cell in rows(workload, "deterministic=true")}

@@ -52,6 +52,7 @@ def assert_equivalent(cells, count=1):
         "kernels.patch=patches.honest_loss",
     ],
 )
+@pytest.mark.slow
 def test_two_ranks_match_the_one_process_reference(lab, two, overrides):
     workload = ranks.sweep(lab, two, *FULL, *overrides.split())
     assert_equivalent(rows(workload))
@@ -59,6 +60,7 @@ def test_two_ranks_match_the_one_process_reference(lab, two, overrides):
     assert len(lab.folder.cell(row(workload).id).read_result().rank_peaks_gb) == 2
 
 
+@pytest.mark.slow
 def test_three_unequal_ranks_match_it_and_its_losses(lab, three):
     (lab.path / "lengths.csv").write_text("tokens,labelled_last\n" + "140,9\n30,25\n20,3\n31,30\n25,2\n22,20\n" * 9)
     data = "data=benchmark", f"data.lengths={lab.path / 'lengths.csv'}", "step_tokens=260", "budget=40"
@@ -78,6 +80,7 @@ def test_three_unequal_ranks_match_it_and_its_losses(lab, three):
 
 
 @pytest.mark.parametrize("model", ["model=moe", "model=llama adapter.dropout=0.1 adapter=lora"])
+@pytest.mark.slow
 def test_a_sharded_reference_judges_one_process(lab, two, model):
     workload = ranks.sweep(lab, two, *FULL, *model.split(), "parallel=none,ddp", "shard_reference=true")
     assert_equivalent(rows(workload), 2)
@@ -94,6 +97,7 @@ def planted(call, fault):
 
 
 @pytest.mark.parametrize("fault", sharding.FAULTS)
+@pytest.mark.slow
 def test_a_planted_fault_is_caught(lab, two, fault):
     with planted(two, fault):
         cell = row(ranks.sweep(lab, two, *FULL))
@@ -159,6 +163,7 @@ def test_a_checkpoint_trains_under_fsdp(lab, three):
 
 
 @pytest.mark.parametrize(("vocabulary", "whole"), [(272, None), (None, ["lm_head"])])
+@pytest.mark.slow
 def test_a_saved_adapter_with_tokens_or_a_head_of_its_own_trains_under_fsdp(lab, two, vocabulary, whole):
     base = build_model("llama")
     base.name_or_path = base.config.name_or_path = str(save(base, lab.path / "base"))

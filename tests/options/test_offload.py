@@ -37,6 +37,7 @@ def test_it_needs_a_gpu(lab):
 
 
 @pytest.mark.parametrize("workload", ["adapter=full", "quantization=nf4"])
+@pytest.mark.slow
 def test_every_mode_is_equivalent_and_reports_its_host_memory(lab, as_on_a_gpu, workload):
     wide = "model=llama", "model.shape.intermediate_size=1024"
     report = lab.sweep(*wide, workload, "offload=activations,optimizer,all", "fusion=all")
@@ -60,6 +61,7 @@ def test_every_mode_is_equivalent_and_reports_its_host_memory(lab, as_on_a_gpu, 
         ),
     ],
 )
+@pytest.mark.slow
 def test_where_it_cannot_act_it_says_why(lab, as_on_a_gpu, overrides, cause):
     cell = row(lab.sweep("model=llama", "budget=2k", *overrides.split()))
     assert (cell.status, cause in cell.reason) == ("unsupported", True), cell.reason

@@ -7,6 +7,7 @@ from model_types import LENGTHS, tiny_model
 pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.usefixtures("forked_ranks")]
 
 
+@pytest.mark.slow
 def test_unequal_ranks_match_the_one_process_reference(lab):
     workload = lab.sweep("parallel=none,ddp,zero", "baseline.parallel=ddp", "budget=150", "baseline.budget=150")
     assert [(cell.verdict, cell.logic) for cell in rows(workload)] == [("equivalent", "passed")] * 3
@@ -24,6 +25,7 @@ def test_a_rank_that_gets_no_examples_changes_nothing(lab):
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_weights_that_text_never_reaches_do_not_stall_the_exchange(lab):
     tiny_model("git").save_pretrained(lab.path / "git")  # it keeps the projection of its images
     (lab.path / "lengths.csv").write_text(LENGTHS)

@@ -65,6 +65,7 @@ def test_it_is_exported_without_being_imported(swept, tmp_path, monkeypatch, cap
     assert capsys.readouterr().out == "--slope 1.0\n"
 
 
+@pytest.mark.slow
 def test_the_search_tries_it_and_keeps_it_if_it_gains(own):
     own.plan("model=llama", "+experiment=auto", "search.budgets=[1k]", "step_tokens=100")
     with torch.compiler.set_stance("force_eager"):  # which spares the time of the move compile=layers

@@ -45,6 +45,7 @@ def sweep_setups(lab, setups, *overrides):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.slow
 def test_each_option_acts_and_matches_the_reference(lab, name):
     workload = sweep_setups(lab, SETUPS, f"model={name}")
     for cell in rows(workload):

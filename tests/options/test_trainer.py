@@ -1,8 +1,10 @@
 """Hugging Face's trainers as cells."""
 
+import pytest
 from lab import row, rows
 
 
+@pytest.mark.slow
 def test_stock_trainers_are_cells_that_go_through_the_same_checks(lab):
     workload = lab.sweep("trainer=stock,sft", "precision=fp32,bf16", "batching.size=2")
     found = [(cell.verdict, cell.logic, cell.options["batching"]) for cell in rows(workload)]

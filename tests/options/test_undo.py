@@ -48,6 +48,7 @@ def test_ddp_is_undone_too(subject, strategy, tmp_path):
 
 
 @pytest.mark.parametrize("overrides", [EVERYTHING, "compile=layers batching=packed"])
+@pytest.mark.slow
 def test_other_models_and_the_process_stay_as_they_were(subject, overrides):
     assert_changes_only_its_model(subject(overrides))
 

@@ -76,6 +76,7 @@ def test_the_command_line_wins_over_the_file_wherever_that_is_found(write):
         assert candidate.options["kernels"] == "liger"
 
 
+@pytest.mark.slow
 def test_a_copy_of_our_folder_changes_only_what_was_edited(write, tmp_path):
     shutil.copytree(CONF, "copy")
     write("copy/config.yaml", (CONF / "config.yaml").read_text() + "\nselect: {memory_gb: 9}\n")

@@ -99,6 +99,7 @@ def sharding_gains(layout):
         (70, sharding_costs, 8, "parallel=fsdp parallel.offload=true"),
     ],
 )
+@pytest.mark.slow
 def test_the_search_finds_the_fastest_layout_that_fits(plan, billions, seconds, activations_gb, expected):
     report = simulate(*plan(billions, "+experiment=auto", *ON_EIGHT), seconds, activations_gb)
     words = {word for word in report.cell(report.winner).overrides if word.startswith("parallel")}

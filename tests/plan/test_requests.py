@@ -13,6 +13,7 @@ def options(request, group):
 
 
 @pytest.mark.parametrize("override", EVERY_OPTION)
+@pytest.mark.slow
 def test_every_option_composes(lab, override):
     assert lab.ask(override).requests[0].candidates
 

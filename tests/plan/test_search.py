@@ -54,6 +54,7 @@ def search(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("limit_gb", "counts_kept"), [(72, False), (40, False), (24, False), (72, True), (24, True)])
+@pytest.mark.slow
 def test_it_ends_within_3_percent_of_the_best_that_fits_in_few_cells(search, limit_gb, counts_kept):
     cells = []
     for seed in range(25):
@@ -307,6 +308,7 @@ def test_small_micro_batches_that_keep_the_gpu_busy_get_no_graphs(search):
 
 
 @pytest.mark.parametrize(("step", "longest"), [(2000, 380), (8000, 380), (8000, 3000), (32768, 380), (32768, 9654)])
+@pytest.mark.slow
 def test_led_by_profiles_it_ends_within_3_percent_of_the_best_on_slow_hosts_and_small_cards_too(search, step, longest):
     for seed, (launch_tokens, limit_gb) in enumerate(product((500, 2000, 6000, 18000), (24, 40, 72))):
         draw = (world := Launching(seed, step, launch_tokens)).random.uniform

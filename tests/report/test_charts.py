@@ -15,6 +15,7 @@ def boxes(locator):
 
 
 @pytest.mark.parametrize(("width", "spread"), [(1280, 1.001), (360, 1.5)])
+@pytest.mark.slow
 def test_the_page_has_loss_curves_and_distinct_ticks_and_fits(report, tmp_path, width, spread):
     (workload,) = report.workloads
     winner = next(row for row in workload.cells if row.roles == ["candidate"] and row.errors)

@@ -116,7 +116,8 @@ class Meddling(sweeper.Option):
 def test_an_option_of_the_users_that_touches_a_shared_weight_is_left_out(how, tmp_path, monkeypatch):
     monkeypatch.setattr("my_options.Meddling", Meddling, raising=False)
     setup = winner()
-    setup.setup = setup.setup.with_option("mine", Plugin({"_target_": "my_options.Meddling", "how": how}))
+    values = {"_target_": "my_options.Meddling", "how": how}
+    setup.setup = setup.setup.with_option("mine", Plugin(values, twin_values=values))
     ours, _ = Job(bare).compare(tmp_path, setup)
     assert list(ours.applied.left_out) == ["mine"]
     assert how in ours.applied.left_out["mine"]

@@ -135,7 +135,9 @@ def dropout_at_the_models_rate_in_long_rows_only(model):
 
 def recompute_attention(model, run):
     attention = last_layer(model).self_attn
-    attention.forward = partial(run, attention.forward)
+    own = attention.forward
+    # By position, or torch's checkpoint would not keep a GPU's random state.
+    attention.forward = lambda hidden_states, **options: run(own, hidden_states, **options)
 
 
 @planted("randomness", DROPOUT, models=WITH_MLP)

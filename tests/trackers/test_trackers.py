@@ -26,6 +26,7 @@ def run(run_here, tmp_path, monkeypatch):
     return run_here
 
 
+@pytest.mark.slow
 def test_mlflow_has_one_run_for_each_cell_however_often_the_sweep_goes_on(run, tmp_path):
     from mlflow import MlflowClient
 
@@ -87,6 +88,7 @@ def test_wandb_has_one_run_for_each_cell_and_a_resume_adds_none(run, tmp_path):
     assert {each.path for each in artifact.manifest.contents} >= {"report.json", "winner.yaml"}
 
 
+@pytest.mark.slow
 def test_a_server_that_never_answers_costs_the_sweep_nothing(run, tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as server:
         monkeypatch.setenv("no_proxy", "127.0.0.1")

@@ -7,6 +7,7 @@ pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.usefixtures("forked_
 
 
 @pytest.mark.parametrize("parallel", ["none", "zero"])
+@pytest.mark.slow
 def test_real_retiming_corrects_a_first_timing_that_misled(lab, parallel, monkeypatch):
     monkeypatch.setattr("sweeper.worker.retiming.SHORTEST_TURN_S", 0.01)
     workload = lab.sweep(TASK, "kernels.patch=patches.naps", f"parallel={parallel}", f"baseline.parallel={parallel}")

@@ -12,6 +12,7 @@ from sweeper.errors import BadInput
 
 
 @pytest.mark.parametrize("name", ["gemma4_text", "llama4_text", "phimoe", "rwkv"])
+@pytest.mark.slow
 def test_an_unusual_architecture_sweeps_with_the_default_adapter(lab, name):
     cell = row(lab.sweep(checkpoint_of(lab, name), "checkpointing=none", "fusion=all", "step_tokens=100"))
     assert (cell.verdict, cell.logic) == ("equivalent", "passed"), cell.reason

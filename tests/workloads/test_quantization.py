@@ -33,6 +33,7 @@ def sweep(lab, setups, *overrides):
     return {cell.name: cell for cell in report.cells if cell.name}
 
 
+@pytest.mark.slow
 def test_options_are_equivalent_on_4_bit_weights_and_a_fault_is_caught(lab):
     setups = {
         "fused": FUSED,
@@ -55,6 +56,7 @@ def test_options_are_equivalent_on_4_bit_weights_and_a_fault_is_caught(lab):
 
 
 @pytest.mark.parametrize("model", ["gpt2", "moe"])
+@pytest.mark.slow
 def test_other_kinds_of_layer(lab, model):
     cell = sweep(lab, {"fused": FUSED}, f"model={model}", NF4)["fused"]
     assert (cell.verdict, cell.logic) == ("equivalent", "passed"), cell.reason
@@ -86,6 +88,7 @@ def test_the_reference_is_fp32_on_the_dequantised_weights_and_a_quantised_checkp
 
 
 @pytest.mark.parametrize("kind", ["adamw-8bit", "paged-adamw-8bit"])
+@pytest.mark.slow
 def test_an_8_bit_optimizer_is_swept_and_a_fault_in_it_is_caught(lab, kind):
     setups = {"fused": FUSED, "faulty": ["kernels=custom", "kernels.patch=patches.moments_of_8_bits_forgotten"]}
     workload = "model=llama", "model.shape.intermediate_size=128", "adapter=full", f"optimizer={kind}"

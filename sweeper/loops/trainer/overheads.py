@@ -71,7 +71,30 @@ def on_host(loader: Any) -> AbstractContextManager[Any]:
     return patch.object(loader, "device", None) if isinstance(loader, DataLoaderShard) else nullcontext()
 
 
-def as_logged(trainer: Any, loss: Tensor) -> Tensor:
-    """What `logging_nan_inf_filter` makes of a loss, computed without waiting for the GPU."""
-    steps = 1 + trainer.state.global_step - trainer._globalstep_last_logged
-    return torch.where(loss.isfinite(), loss, trainer._tr_loss.to(loss.device) / steps)
+@contextmanager
+def losses_filtered_on_device(trainer: Any) -> Iterator[None]:
+    """Do the work of `logging_nan_inf_filter` without waiting for the GPU.
+
+    The argument is off only while the loop reads it, so that callbacks and checkpoints see the script's own.
+    """
+    switched_off = ExitStack()
+
+    def training_step(own: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        switched_off.close()
+        loss = own(*args, **kwargs)
+        if not trainer.args.logging_nan_inf_filter:
+            return loss
+        switched_off.enter_context(patch.object(trainer.args, "logging_nan_inf_filter", False))
+        steps = 1 + trainer.state.global_step - trainer._globalstep_last_logged
+        return torch.where(loss.isfinite(), loss, trainer._tr_loss.to(loss.device) / steps)
+
+    def after_the_filter(own: Callable[..., int], inputs: Any) -> int:
+        switched_off.close()
+        return own(inputs)
+
+    with (
+        wrapped(trainer, "training_step", training_step),
+        wrapped(trainer, "floating_point_ops", after_the_filter),
+        switched_off,
+    ):
+        yield

@@ -40,7 +40,6 @@ class Run:
         self._cell_facts = cell_facts
         self._refused: dict[str, str] = {}  # the groups that failed before the first step, and why
         self._offloaded: OffloadedOptimizer | None = None
-        self._filters_losses = trainer.args.logging_nan_inf_filter
         self._fetched: list[Any] = []
 
     @contextmanager
@@ -65,8 +64,8 @@ class Run:
             for name, wrapper in wrappers.items():
                 stack.enter_context(wrapped(trainer, name, wrapper))
             stack.enter_context(overheads.quick_loop(trainer))
+            stack.enter_context(overheads.losses_filtered_on_device(trainer))
             stack.enter_context(self._scaling_losses())
-            stack.enter_context(patch.object(trainer.args, "logging_nan_inf_filter", False))  # see `as_logged`
             yield
 
     def start(self) -> Steps:
@@ -102,7 +101,7 @@ class Run:
             steps.plan(own, fetched, num_items_in_batch)
         loss = steps.take(own, model, inputs, num_items_in_batch)
         self.report()
-        return overheads.as_logged(self.trainer, loss) if self._filters_losses else loss
+        return loss
 
     def _get_batch_samples(self, own: Callable[..., Any], batches: Iterator[Any], count: int, device: Any) -> Any:
         rebatches = bool(self.steps and self.steps.rebatches)

@@ -40,7 +40,9 @@ def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None
 
 
 def unwrapped_method(method: Any) -> Any:
-    return method.method if isinstance(method, _Wrapper) else method
+    while isinstance(method, _Wrapper):
+        method = method.method
+    return method
 
 
 def require(owner: Any, *names: str) -> None:

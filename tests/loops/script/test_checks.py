@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import safetensors.numpy
 from command import report_in
 from lab import row, rows
@@ -35,6 +36,7 @@ def test_a_16_bit_cell_replays_the_references_routing(tmp_path):
     assert row(report).errors.grad < 0.03  # one flipped choice would move it further
 
 
+@pytest.mark.slow
 def test_the_reference_is_in_fp32_although_the_script_has_made_an_accelerator(tmp_path):
     assert tune(tmp_path, TRAIN, "batching=packed", "check.logic=all", arguments=["own accelerator"]) == 0
     cell = row(report := report_in(tmp_path / "out"))

@@ -32,6 +32,7 @@ def tune(tmp_path, monkeypatch, capfd):
     return tune
 
 
+@pytest.mark.slow
 def test_trl_sft_is_reached_through_accelerates_launcher(tune, tmp_path):
     python(tmp_path, EXAMPLES / "make_inputs.py", "inputs")
     config = {"model_name_or_path": "inputs/model", "output_dir": "trained", "use_cpu": True, "bf16": False}
@@ -43,6 +44,7 @@ def test_trl_sft_is_reached_through_accelerates_launcher(tune, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"inputs", "log.txt", "sft.yaml"}
 
 
+@pytest.mark.slow
 def test_torchrun_needs_neither_its_port_nor_its_other_nodes(tune):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         torchrun = BIN / "torchrun", "--nnodes=2", "--nproc-per-node=2", f"--master-port={taken.getsockname()[1]}"

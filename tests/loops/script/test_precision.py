@@ -46,12 +46,14 @@ def test_typing_bf16_is_asking_and_the_report_advises_loading_in_it(tmp_path):
     assert 1e-3 < apart_under_run(tmp_path, "plain") < 0.05
 
 
+@pytest.mark.slow
 def test_a_script_that_has_left_bf16_since_it_was_tuned_trains_in_fp32(tmp_path):
     assert tune(tmp_path, TRAIN, *TUNED, "check.logic=all", arguments=["plain", json.dumps({"bf16": True})]) == 0
     assert row(make_winner(tmp_path / "out")).options["precision"] == "bf16"
     assert apart_under_run(tmp_path, "plain") < 1e-4
 
 
+@pytest.mark.slow
 def test_the_search_drops_the_16_bit_copies_when_memory_is_short(tmp_path):
     search = "+experiment=auto", "search.moves=[[memory]]", "search.savers=[['precision.copies=false']]"
     limits = "select.memory_gb=0.001", "search.budgets=[1k]"

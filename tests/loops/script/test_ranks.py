@@ -7,6 +7,8 @@ from jobs import token_rows
 from lab import row
 from tuning import TRAIN, TUNED, assert_run_trains_the_same, make_winner, tune
 
+pytestmark = pytest.mark.slow
+
 ONE_EPOCH = {"max_steps": -1, "num_train_epochs": 1}
 FSDP = {"fsdp": True, "fsdp_config": {"version": 2}}
 

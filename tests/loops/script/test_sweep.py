@@ -87,6 +87,7 @@ def test_an_export_keeps_the_scripts_batches(tuned, capfd):
     assert "sweeper run" in said.err
 
 
+@pytest.mark.slow
 def test_a_tie_goes_to_the_setup_with_fewer_options_although_the_script_has_none_of_ours(tmp_path):
     assert tune(tmp_path, TRAIN, "precision=fp32", "fusion=none,all", arguments=["plain"]) == 0
     folder, report = Folder(tmp_path / "out"), report_in(tmp_path / "out")
@@ -98,6 +99,7 @@ def test_a_tie_goes_to_the_setup_with_fewer_options_although_the_script_has_none
         assert report_in(folder.path).winner == winner
 
 
+@pytest.mark.slow
 def test_the_peak_covers_the_longest_example_although_no_timed_step_has_it(tmp_path):
     assert tune(tmp_path, TRAIN, *TUNED, arguments=["one long example"]) == 0
     report = report_in(tmp_path / "out")
@@ -107,6 +109,7 @@ def test_the_peak_covers_the_longest_example_although_no_timed_step_has_it(tmp_p
     assert (tmp_path / "widths.txt").read_text().split().count(str(LONGEST)) >= 2
 
 
+@pytest.mark.slow
 def test_a_search_finds_what_fits_for_a_script_that_runs_out_of_memory(tmp_path):
     search = "search.moves=[[batching=packed]]".replace("batching=packed", "'batching=packed'"), "search.budgets=[100]"
     assert tune(tmp_path, TRAIN, *search, arguments=["small card"]) == 0
@@ -118,6 +121,7 @@ def test_a_search_finds_what_fits_for_a_script_that_runs_out_of_memory(tmp_path)
     assert status == 0, output
 
 
+@pytest.mark.slow
 def test_a_searchs_cell_counts_what_it_would_keep_although_the_script_checkpoints(tmp_path):
     checkpointed = ["plain", json.dumps({"gradient_checkpointing": True})]
     assert tune(tmp_path, TRAIN, "search.moves=[['batching=packed']]", arguments=checkpointed) == 0
@@ -128,11 +132,13 @@ def test_a_searchs_cell_counts_what_it_would_keep_although_the_script_checkpoint
     assert 10 < widths < 100  # a checkpointed layer keeps one
 
 
+@pytest.mark.slow
 def test_the_first_move_from_a_script_is_named_without_the_defaults(tmp_path):
     assert tune(tmp_path, TRAIN, "search.moves=[['checkpointing=none']]", arguments=["plain"]) == 0
     assert [step.change for step in make_winner(tmp_path / "out").way] == ["baseline", "checkpointing=none"]
 
 
+@pytest.mark.slow
 def test_a_chat_template_prints_one_time_in_every_cell_and_the_true_one_in_the_real_run(tmp_path):
     assert tune(tmp_path, TRAIN, "checkpointing=none", arguments=["dated"]) == 0
     folder, report = Folder(tmp_path / "out"), make_winner(tmp_path / "out")
@@ -143,6 +149,7 @@ def test_a_chat_template_prints_one_time_in_every_cell_and_the_true_one_in_the_r
     assert (status, "It is" in output, stopped in output) == (0, True, False)
 
 
+@pytest.mark.slow
 def test_a_slow_data_loader_is_named(tmp_path):
     assert tune(tmp_path, TRAIN, "checkpointing=none", arguments=["slow loader", '{"max_steps": 1}']) == 0
     report = make_winner(tmp_path / "out")

@@ -23,6 +23,7 @@ KINDS = {  # the setup, and whether the trainer keeps its own step
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_trainer_is_tuned_and_run(kind, tmp_path):
     setup, own_step = KINDS[kind]
     assert tune(tmp_path, TRAIN, *setup, arguments=[kind]) == 0
@@ -33,6 +34,7 @@ def test_a_trainer_is_tuned_and_run(kind, tmp_path):
     assert "left out" not in assert_run_trains_the_same(tmp_path, kind)  # beyond what the sweep left out
 
 
+@pytest.mark.slow
 def test_dpo_in_bf16_is_judged_on_the_references_log_probabilities(tmp_path):
     assert tune(tmp_path, TRAIN, "precision=bf16", "batching=packed", "check.logic=all", arguments=["DPO"]) == 0
     cell = row(report_in(tmp_path / "out"))
@@ -40,6 +42,7 @@ def test_dpo_in_bf16_is_judged_on_the_references_log_probabilities(tmp_path):
     assert 1e-4 < cell.errors.grad < 0.05
 
 
+@pytest.mark.slow
 def test_the_rounding_of_long_sums_does_not_fail_dpos_logic_check(tmp_path):
     assert tune(tmp_path, TRAIN, *TUNED, arguments=["DPO on long answers"]) == 0
     cell = row(report_in(tmp_path / "out"))
@@ -56,6 +59,7 @@ def inputs(tmp_path_factory):
 
 @pytest.mark.xdist_group("example scripts")
 @pytest.mark.parametrize("name", ["sft", "dpo", "classifier"])
+@pytest.mark.slow
 def test_an_example_script_trains_within_a_thousandth(name, inputs, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_CACHE", str(inputs / "cache"))
     (tmp_path / "inputs").symlink_to(inputs)
