@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from importlib import import_module
+from io import TextIOWrapper
 from itertools import zip_longest
 
 from sweeper import __version__
@@ -46,6 +47,8 @@ exit status: 0 a winner was chosen, 1 no cell qualifies, 2 bad input"""
 
 
 def main(argv: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, for a terminal that is ASCII
     try:
         outcome = execute(sys.argv[1:] if argv is None else argv)
         return outcome if isinstance(outcome, int) else outcome.status
@@ -72,6 +75,8 @@ def execute(arguments: list[str]) -> Outcome | int:
         own, command = own[:cut], own[cut + 1 :]
         if not (command or {"-h", "--help"} & set(own)):
             raise BadInput(f"Give your training command after --.\nUsage: {parser_of(name).usage}")
+    if name == "tune" and {"-r", "--run"} & set(own):
+        raise BadInput("`tune` trains nothing. Leave out --run, and afterwards: sweeper run outputs/LATEST -- COMMAND")
     # argparse would take the override in `--info KEY=VALUE` for a topic.
     own = [
         f"{word}=all" if word in ("-i", "--info") and "=" in (after or "") else word

@@ -16,7 +16,7 @@ MIXIN = "To apply the whole winner in Trainer or SFTTrainer, use the mixin: swee
 
 def export(path: str, target: str, workload_id: str | None, flags_file: str | None) -> int:
     """Export the winner of the folder's last report, so any limits given to `sweeper report` apply."""
-    folder, err = Folder(Path(path)), console(stderr=True)
+    folder, err = Folder.named(path), console(stderr=True)
     settings = folder.read_manifest().settings
     workload, winner_folder = _chosen(folder, workload_id)
     if not (winner := files.read_if_intact(winner_folder / "winner.yaml", Winner)):

@@ -4,7 +4,6 @@ import shlex
 import time
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 
 from sweeper.commands import Outcome
 from sweeper.config import Tracker, TrackerKind
@@ -25,7 +24,7 @@ RULE_KEYS = ("select", "check", "price_per_gpu_hour")
 
 
 def report(path: str, overrides: list[str], verbose: bool = False) -> Outcome:
-    folder = Folder(Path(path))
+    folder = Folder.named(path)
     manifest = folder.read_manifest()
     if overrides:
         from sweeper.plan.composer import override  # OmegaConf is slow to import
@@ -60,7 +59,7 @@ def conclude(folder: Folder, manifest: Manifest, verbose: bool = False, new_rule
 
 def status(path: str) -> int:
     """Print each cell's state. Writes nothing to the folder except cached distances."""
-    folder, out = Folder(Path(path)), console()
+    folder, out = Folder.named(path), console()
     manifest = folder.read_manifest()
     slurm = SlurmLauncher(folder, manifest.settings)
     jobs = slurm.live_jobs() if slurm.may_have_jobs else {}
@@ -105,7 +104,7 @@ def status(path: str) -> int:
 
 
 def cancel(path: str) -> int:
-    folder = Folder(Path(path))
+    folder = Folder.named(path)
     folder.read_manifest()
     folder.require_writable()
     running = locks.has_driver(folder)

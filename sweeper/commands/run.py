@@ -9,17 +9,17 @@ from typing import NoReturn
 
 from sweeper import hook
 from sweeper.errors import BadInput
-from sweeper.records import Folder
-from sweeper.records.winners import load_winner, winner_file
+from sweeper.records import Folder, files
+from sweeper.records.winners import load_winner
 from sweeper.report.terminal import console, say
 
 
 def run(path: str, command: list[str], strict: bool) -> NoReturn:
     """Replace this process with the command, so that its signals, its streams and its exit status are its own."""
-    folder, err = Folder(Path(path)), console(stderr=True)
+    folder, err = Folder.named(path), console(stderr=True)
     if folder.manifest.is_file() and not folder.winners():
         raise BadInput(f"{path} has no winner. To see why: {shlex.join(['sweeper', 'report', path])}")
-    winner, env = load_winner(path), dict(os.environ)
+    winner, env = load_winner(folder.path), dict(os.environ)
     if winner.workload.own_task:
         raise BadInput(f"This winner trains {winner.workload.own_task}, which no Trainer can take.")
     if winner.workload.command not in ([], command):
@@ -28,7 +28,7 @@ def run(path: str, command: list[str], strict: bool) -> NoReturn:
         say(err, "No setup beat the command as written, so it runs unchanged.")
     else:
         _require_hookable(command)
-        env = hook.environment(hook.RealRun(str(winner_file(path).resolve()), strict))
+        env = hook.environment(hook.RealRun(files.to_json(winner), strict))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)
     sys.stderr.flush()

@@ -50,6 +50,8 @@ def sweep(
         Folder(asked.folder).require_no_foreign_files()
         Folder(asked.folder).require_writable()
     typed = ["tune", *line.given, "--", *command] if command else line.given
+    if command and not dry_run:
+        _unlink_latest(asked.folder)  # if the command is refused, the link must not name another script's winner
     server = early_fork_server(order)
     manifest, steps = _plan(order, typed, asked.folder, composer.variables_read)
     if dry_run:
@@ -64,7 +66,7 @@ def sweep(
 
 def resume(path: str, overrides: list[str], retry_failed: bool, verbose: bool = False) -> Outcome:
     """Plan again from the original request, so that a result is reused only if its inputs are unchanged."""
-    folder = Folder(Path(path))
+    folder = Folder.named(path)
     earlier = folder.read_manifest()
     settings = override(earlier.settings, overrides, RESUME_KEYS)
     folder.require_writable()
@@ -174,12 +176,19 @@ def _launcher(folder: Folder, manifest: Manifest, server: ForkServer | None) -> 
     return slurm
 
 
+def _unlink_latest(folder: Path) -> None:
+    """Remove the link, if this folder will take its place. Anything else of that name is the user's, and stays."""
+    is_another = folder.absolute() != LATEST.absolute()
+    if is_another and LATEST.parent.resolve() in folder.resolve().parents and LATEST.is_symlink():
+        LATEST.unlink(missing_ok=True)
+
+
 def _link_latest(folder: Folder) -> None:
-    """Point the link at this folder, if it is under outputs/. Anything else of that name is the user's, and stays."""
+    """Point the link at this folder, if it is under outputs/."""
     path, outputs = folder.path.resolve(), LATEST.parent.resolve()
-    if outputs in path.parents and (LATEST.is_symlink() or not LATEST.exists()):
-        with suppress(OSError):  # some file systems have no links
-            LATEST.unlink(missing_ok=True)
+    _unlink_latest(folder.path)
+    if outputs in path.parents:
+        with suppress(OSError):  # the name is taken, or the file system has no links
             LATEST.symlink_to(path.relative_to(outputs))
 
 

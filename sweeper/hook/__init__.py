@@ -15,9 +15,9 @@ WORLD_SIZE = "SWEEPER_WORLD_SIZE"  # the ranks that the command asks for, on all
 
 @dataclass(frozen=True)
 class RealRun:
-    """Train under this winner.yaml."""
+    """Train under this winner."""
 
-    winner: str
+    winner: str  # as JSON, since its folder may be judged again while the command runs
     strict: bool
 
 

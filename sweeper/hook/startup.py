@@ -7,9 +7,9 @@ import sys
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
@@ -102,11 +102,35 @@ def _on_launcher(module: Any) -> None:
     module.launch_agent = launch_agent
 
 
+@cache
 def _takeover(order: RealRun | CellRun) -> Any:
     """The object that carries out the order. Its module is imported late, since it needs our dependencies."""
-    return import_module(f"sweeper.loops.script.{'real_run' if isinstance(order, RealRun) else 'cell_run'}").takeover(
-        order
-    )
+    if isinstance(order, CellRun):
+        return import_module("sweeper.loops.script.cell_run").takeover(order)
+    try:
+        return import_module("sweeper.loops.script.real_run").takeover(order)
+    except ModuleNotFoundError as error:
+        return _WithoutDependencies(str(error.name), order.strict)
+
+
+@dataclass
+class _WithoutDependencies:
+    """A real run's stage in a Python that lacks one of our dependencies. Only if it trains is that worth a word."""
+
+    missing: str
+    strict: bool
+
+    def _nothing(self, *_: Any) -> None:
+        pass
+
+    after_torch = before_arguments = before_init = after_init = _nothing
+
+    def train(self, trainer: Any, own_train: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        cause = f"{sys.executable} lacks the package {self.missing}, so the winner cannot be applied"
+        print(f"sweeper: {cause}. Install sweeper there.", file=sys.stderr)
+        if self.strict:
+            raise SystemExit(2)
+        return own_train(*args, **keywords)
 
 
 def _on_torch(order: RealRun | CellRun, torch: Any) -> None:

@@ -91,6 +91,12 @@ class Folder:
     submissions = _Entry("slurm.json")
     jobs = _Entry("jobs")  # submitit's own files; no command reads a pickle back from here
 
+    @classmethod
+    def named(cls, path: str) -> "Folder":
+        """The folder that a path names now. A link, such as outputs/LATEST, may be moved while a command works."""
+        given = Path(path)
+        return cls(given.resolve() if given.is_symlink() else given)
+
     def cell(self, cell_id: str) -> CellFolder:
         return CellFolder(self._child("cells", cell_id))
 

@@ -15,13 +15,10 @@ def load_winner(path: WinnerOrPath) -> Winner:
     """Read a winner.yaml, given its path or the folder that holds it."""
     if isinstance(path, Winner):
         return path
-    if not (file := winner_file(path)).is_file():
+    file = Path(path, "winner.yaml") if Path(path).is_dir() else Path(path)
+    if not file.is_file():
         raise BadInput(f"There is no {file}. A sweep of several workloads keeps each winner in workloads/<id>/.")
     winner = files.read(file, Winner)
     if winner.format > FORMAT:
         raise BadInput(f"{file} has format {winner.format}; this release reads {FORMAT}. Upgrade sweeper.")
     return winner
-
-
-def winner_file(path: str | PathLike[str]) -> Path:
-    return Path(path, "winner.yaml") if Path(path).is_dir() else Path(path)

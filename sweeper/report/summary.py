@@ -122,7 +122,7 @@ def _show_cells(out: Console, workload: WorkloadReport, check: Check, verbose: b
         heading, titles = "setup, against the baseline", [_difference(row, workload) for row in rows]
     width = min(room, max(len(plain(each)) for each in (heading, *titles)))
     say(out, f"{heading:{width}}{names}verdict", "bold")
-    say(out, "─" * (width + rest))
+    say(out, ("-" if out.options.ascii_only else "─") * (width + rest))
     for row, title, numbers, verdict in zip(rows, titles, figures, verdicts, strict=True):
         style = "bold" if row.id == workload.winner else None if row.competes else "dim"
         first, *more = textwrap.wrap(plain(title), width, subsequent_indent="  ", break_on_hyphens=False)

@@ -132,7 +132,7 @@ def test_a_patch_that_rearranges_the_model_stays_on_it_and_is_shadowed(name, tmp
         sweeper.apply(model := bare(), setup).undo()
         return model
 
-    ours, _ = Job(patched).compare(tmp_path, setup)
+    ours, _ = Job(patched, arguments={"remove_unused_columns": False}).compare(tmp_path, setup)
     assert "kernels" not in ours.applied.left_out
     assert any(patch in proof for proof in ours.applied.proofs)
 

@@ -21,7 +21,8 @@ from command import environment, report_in
 
 from sweeper import hook
 from sweeper.hook import startup
-from sweeper.records import Folder
+from sweeper.records import Folder, files
+from sweeper.records.winners import load_winner
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 QUICK = ["timing.seconds=0", "timing.steps=1", "timing.rematch_seconds=0"]
@@ -147,7 +148,7 @@ def python(home, script, *arguments, env=os.environ, launcher="python"):
 
 def run(home, script, *arguments, out="out", strict=False, launcher="python"):
     """The same, under `sweeper run`."""
-    env = hook.environment(hook.RealRun(str(home / out), strict))
+    env = hook.environment(hook.RealRun(files.to_json(load_winner(home / out)), strict))
     return python(home, script, *arguments, env=env, launcher=launcher)
 
 

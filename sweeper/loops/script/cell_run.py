@@ -151,6 +151,5 @@ def _attempt(work: Callable[[], Any]) -> Result:
     return process.attempt(run)
 
 
-@cache
 def takeover(order: CellRun) -> CellTakeover:
     return CellTakeover(order)

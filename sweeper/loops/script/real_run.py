@@ -5,15 +5,15 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
+
+import msgspec
 
 from sweeper.errors import BadInput
 from sweeper.hook import RealRun
 from sweeper.loops.trainer.refusals import refuse_deepspeed
 from sweeper.options.setup import Setup
 from sweeper.records import Winner, group_of
-from sweeper.records.winners import load_winner
 from sweeper.runtime.process import before_import, share_caches
 
 HAS_MIXIN = "the script applies a winner itself, through sweeper's mixin. Use it or this command, not both"
@@ -73,6 +73,5 @@ def prepare_process(setup: Setup) -> None:
     before_import(setup)
 
 
-@cache
 def takeover(order: RealRun) -> RealRunTakeover:
-    return RealRunTakeover(load_winner(order.winner), order.strict)
+    return RealRunTakeover(msgspec.json.decode(order.winner, type=Winner), order.strict)

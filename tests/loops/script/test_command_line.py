@@ -1,5 +1,6 @@
 """The hook in real processes: behind launchers, and under `sweeper run`."""
 
+import shutil
 import signal
 import socket
 import subprocess
@@ -79,3 +80,30 @@ def test_run_passes_signals_through():
 def test_run_refuses_a_python_that_would_ignore_the_hook():
     done = run("run", WINNER, "--", sys.executable, "-I", "train.py")
     assert (done.returncode, "With -I" in done.stderr) == (2, True)
+
+
+def test_run_goes_on_although_its_winner_is_deleted_meanwhile(tmp_path):
+    folder = shutil.copytree(WINNER, tmp_path / "folder")
+    code = f"import os; os.remove({str(folder / 'winner.yaml')!r}); import torch; print('imported')"
+    done = run("run", folder, "--", sys.executable, "-c", code)
+    assert (done.returncode, done.stdout) == (0, "imported\n"), done.stderr
+
+
+@pytest.mark.parametrize(("flags", "status"), [((), 0), (("--strict",), 2)])
+def test_a_python_without_our_dependencies_trains_as_written_and_says_so(flags, status, tmp_path):
+    (tmp_path / "transformers").mkdir()
+    (tmp_path / "transformers/trainer.py").write_text("class Trainer:\n    def train(self):\n        print('trained')")
+    code = "import sys; sys.modules['msgspec'] = None; from transformers.trainer import Trainer; Trainer.train(None)"
+    (tmp_path / "transformers/__init__.py").touch()
+    done = run("run", *flags, WINNER, "--", sys.executable, "-c", code, cwd=tmp_path)
+    assert (done.returncode, "trained" in done.stdout) == (status, not flags), done.stderr
+    assert "lacks the package msgspec" in done.stderr
+
+
+def test_a_refused_tune_leaves_no_link_to_an_older_winner(tmp_path):
+    shutil.copytree(WINNER, tmp_path / "outputs/older")
+    (tmp_path / "outputs/LATEST").symlink_to("older")
+    assert run("tune", "--run", "--", "false", cwd=tmp_path).stderr.startswith("Error: `tune` trains nothing")
+    with forking(tmp_path, psutil.Popen):
+        assert main(["tune", "batching=packed", "--", "false"]) == 2
+    assert [path.name for path in (tmp_path / "outputs").iterdir()] == ["older"]
