@@ -19,12 +19,13 @@ from sweeper.options.precision import Dtype
 from sweeper.runtime import ranks
 from sweeper.shadow import calls, install
 from sweeper.shadow.check import Findings
+from sweeper.shadow.detaching import DetachWatch
 from sweeper.shadow.recovery import recovering
 from sweeper.shadow.shadow import Shadow
 from sweeper.shadow.stand_in import StandIn
 
 LABELS_ON_PADDING = "tokens under a zero in the mask have labels"
-READS_PADDING = "the loss reads the outputs at padded positions, which packing does not compute"
+READS_PADDING = "the loss may read the outputs at padded positions, which packing does not compute"
 
 
 class Padding(Enum):
@@ -48,6 +49,7 @@ class Dispatcher:
         self.trusts_loss = False  # it is a library's, which reads no padding unless that has labels
         self.can_run_again = False  # the loop can repeat a micro-batch whose loss turns out to have read the padding
         self.calls = 0
+        self._detaching = DetachWatch()
         self._as_written: str | None = None  # why the latest call did not go to the shadow
         self._has_run = False
         self.has_packed = False
@@ -74,7 +76,8 @@ class Dispatcher:
     @contextmanager
     def dispatching(self) -> Iterator[None]:
         """The block of one micro-batch of the script's own step."""
-        with self.shadow.active():
+        may_misread = self._packs and not self.trusts_loss and self.padding is not Padding.read
+        with self.shadow.active(), self._detaching.watching(may_misread):
             self._stand_in = StandIn(self.shadow.model, self._call)
             try:
                 yield
@@ -83,11 +86,15 @@ class Dispatcher:
 
     def lost_padding_was_read(self) -> bool:
         """Call after a micro-batch's backward pass. Returns whether its loss has read padding that was not computed."""
+        detached = self._detaching.seen
+        self._detaching.seen = False
         if not self.shadow.live:
             return False
         unpadding = self.shadow.live.unpadding
         removed = unpadding.removed
         was_read = unpadding.padding_was_read()
+        if was_read is not None:  # the batch had padding that shows in the outputs
+            was_read |= detached
         if was_read is not None and self.padding is not Padding.read:
             self.padding = Padding.read if was_read else Padding.unread
         return bool(was_read) and removed
@@ -107,10 +114,11 @@ class Dispatcher:
         forward = partial(self._forward, args, kwargs)
         self._stand_in.remove()
         try:
-            if not self.recovers:
-                return forward()
-            generators = Generators(install.device_of(self.shadow.model))
-            return recovering([self.shadow], forward, generators.restore, "A forward pass")
+            with self._detaching.watching(False):
+                if not self.recovers:
+                    return forward()
+                generators = Generators(install.device_of(self.shadow.model))
+                return recovering([self.shadow], forward, generators.restore, "A forward pass")
         finally:
             self._stand_in = StandIn(self.shadow.model, self._call)
 

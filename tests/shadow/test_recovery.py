@@ -86,6 +86,20 @@ def test_a_loss_that_first_reads_padding_late_gets_it(tmp_path):
         Job(trainer=ReadsPaddingLater).run(tmp_path, KEPT, strict=True)
 
 
+@pytest.mark.parametrize("first_step", [0, 2])
+@pytest.mark.parametrize("read", [torch.Tensor.detach, lambda logits: logits.data, torch.no_grad()(torch.abs)])
+def test_a_loss_that_reads_padding_outside_the_graph_gets_it(read, first_step, tmp_path):
+    class Normalising(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            outputs = model(**inputs)
+            if self.state.global_step < first_step:
+                return outputs.loss
+            return outputs.loss / read(outputs.logits).abs().mean()
+
+    ours, _ = Job(trainer=Normalising).compare(tmp_path, KEPT)
+    assert "padded positions" in ours.applied.left_out["batching"]
+
+
 def test_a_first_step_without_labels_costs_nothing_and_is_logged_as_by_the_trainer(tmp_path):
     def rows():
         return [row | {"labels": [-100] * len(row["labels"])} for row in token_rows(6)] + token_rows(12)
