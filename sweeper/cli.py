@@ -6,10 +6,12 @@ import sys
 from importlib import import_module
 from io import TextIOWrapper
 from itertools import zip_longest
+from typing import NoReturn
 
 from sweeper import __version__
 from sweeper.commands import Outcome
 from sweeper.errors import BadInput, is_access_denied, is_disk_full
+from sweeper.redaction import Vault, redact
 
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
@@ -49,8 +51,10 @@ exit status: 0 a winner was chosen, 1 no cell qualifies, 2 bad input"""
 def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, for a terminal that is ASCII
+    arguments = sys.argv[1:] if argv is None else argv
+    Vault().hide(arguments)  # so that an error can quote them
     try:
-        outcome = execute(sys.argv[1:] if argv is None else argv)
+        outcome = execute(arguments)
         return outcome if isinstance(outcome, int) else outcome.status
     except BadInput as error:
         return _fail(str(error), EXIT_BAD_INPUT)
@@ -115,6 +119,11 @@ def _sweep(options: argparse.Namespace, command: list[str], name: str | None) ->
     return sweep(options.overrides, flags, options.dry_run, options.verbose, command)
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(redact(message))
+
+
 def parser_of(name: str | None) -> argparse.ArgumentParser:
     """A command's parser. Its arguments go by keyword to the function of the same name in the command's module."""
     if name is None:
@@ -122,12 +131,13 @@ def parser_of(name: str | None) -> argparse.ArgumentParser:
         return _sweep_parser("sweeper", usage, DESCRIPTION)
     if name == "tune":
         return _sweep_parser("sweeper tune", f"sweeper tune [options] {OVERRIDES} -- COMMAND...", TUNE_DESCRIPTION)
-    parser = argparse.ArgumentParser(f"sweeper {name}", description=COMMANDS[name][1])
+    parser = _Parser(f"sweeper {name}", description=COMMANDS[name][1])
     add = parser.add_argument
     if name == "run":
-        parser.usage = "sweeper run [options] DIR -- COMMAND..."
+        parser.usage = "sweeper run [options] DIR [KEY=VALUE ...] -- COMMAND..."
         add("path", metavar="DIR", help="an output folder, or a winner.yaml")
-        add("--strict", action="store_true", help="fail, and do not warn, if a part of the winner has to be left out")
+        add("overrides", nargs="*", default=[], help="options that replace the winner's, select.memory_gb and check.*")
+        add("--strict", action="store_true", help="exit with status 2 if the winner, or a part of it, is not applied")
         return parser
     add("path", metavar="DIR" if name == "compare" else "dir")
     if name in ("report", "resume"):
@@ -135,7 +145,7 @@ def parser_of(name: str | None) -> argparse.ArgumentParser:
     if name == "report":
         add("overrides", nargs="*", default=[], help="select.*, check.*, price_per_gpu_hour (all kept), and tracker")
     elif name == "resume":
-        add("overrides", nargs="*", default=[], help="select.*, check.*, timing.*, launcher.* and tracker.* keys")
+        add("overrides", nargs="*", default=[], help="select.*, check.*, timing.*, launcher.*, files.* and tracker.*")
         failed = "also rerun cells that crashed, timed out or ran out of memory"
         add("--failed", dest="retry_failed", action="store_true", help=failed)
     elif name == "compare":
@@ -154,7 +164,7 @@ def parser_of(name: str | None) -> argparse.ArgumentParser:
 
 def _sweep_parser(program: str, usage: str, description: str) -> argparse.ArgumentParser:
     formatter = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(program, usage, description, formatter_class=formatter, add_help=False)
+    parser = _Parser(program, usage, description, formatter_class=formatter, add_help=False)
     add = parser.add_argument
     add("overrides", nargs="*", help=argparse.SUPPRESS)
     add("-h", "--help", "--hydra-help", action="store_true", help="show this message")
@@ -177,5 +187,5 @@ def _sweep_parser(program: str, usage: str, description: str) -> argparse.Argume
 def _fail(message: str, status: int) -> int:
     from sweeper.report.terminal import console, say
 
-    say(console(stderr=True), f"Error: {message}")
+    say(console(stderr=True), f"Error: {redact(message)}")
     return status

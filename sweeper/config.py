@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from sweeper.guard import GuardKind
+
 # Numbers whose range is validated when a config is read.
 Count = Annotated[int, Meta(gt=0)]
 Whole = Annotated[int, Meta(ge=0)]
@@ -189,6 +191,14 @@ class Tracker:
 
 
 @dataclass
+class Files:
+    """What a tuned command may do to the user's files."""
+
+    guard: GuardKind = GuardKind.overlay  # the strongest to try
+    writable: list[str] = field(default_factory=list)  # paths that cells really change, besides the usual caches
+
+
+@dataclass
 class Flag:
     """One flag of a user's own training script."""
 
@@ -207,6 +217,7 @@ class Settings:
     timing: Timing = field(default_factory=Timing)
     launcher: Launcher = field(default_factory=Launcher)
     tracker: Tracker = field(default_factory=Tracker)
+    files: Files = field(default_factory=Files)
     memory_cap_gb: Positive | None = None  # makes a GPU act as a smaller one
     flags: dict[str, Flag] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)  # variables for the jobs, as from hydra.job.env_set

@@ -4,7 +4,8 @@ import pytest
 import torch
 from lab import QUICK, row, rows
 
-from sweeper.report import outputs, wording
+from sweeper.launch import stages
+from sweeper.report import wording
 
 
 @pytest.fixture
@@ -17,7 +18,7 @@ def example(lab, monkeypatch):
         stance = {"force_backend": "aot_eager"} if compiles else {"stance": "force_eager"}
         with torch.compiler.set_stance(**stance):
             lab.sweep(f"+experiment={name}", *overrides)
-        return outputs.build(lab.folder, lab.manifest).workloads
+        return stages.judged(lab.folder, lab.manifest).workloads
 
     return sweep
 

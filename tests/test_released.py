@@ -9,6 +9,7 @@ import json
 import math
 import re
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -113,7 +114,7 @@ def test_a_tuned_folder_is_judged_as_it_was(tuned):
     now = files.flatten(by_id(tuned))
     for key, value in was.items():
         assert now[key] == (pytest.approx(value) if isinstance(value, float) else value), key
-    assert sweeper.load_winner(tuned) == winner
+    assert replace(sweeper.load_winner(tuned), sources={}, versions={}) == winner
     assert main(["status", str(tuned)]) == main(["compare", str(tuned), str(tuned), "--threshold", "0"]) == 0
     assert main(["export", str(tuned), "--to", "trainer"]) == 0
 

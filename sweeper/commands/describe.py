@@ -4,6 +4,7 @@ from sweeper.config import WORKLOAD_KEYS
 from sweeper.errors import BadInput
 from sweeper.options.setup import SETUP_GROUPS
 from sweeper.plan.presets import ConfigFlags, Presets
+from sweeper.redaction import Vault
 
 
 def describe_groups(flags: ConfigFlags) -> str:
@@ -37,10 +38,11 @@ def show_config(overrides: list[str], flags: ConfigFlags, part: str, package: st
             if (shown := OmegaConf.select(shown, package, default=absent)) is absent:
                 raise BadInput(f"--cfg {part} has no package '{package}'.")
             if not OmegaConf.is_config(shown):
-                print(shown)
+                print(Vault().hide({package: shown})[package])
                 return 0
             print(f"# @package {package}")
-        print(OmegaConf.to_yaml(shown, resolve=resolve), end="")
+        hidden = Vault().hide(OmegaConf.to_container(shown, resolve=resolve, enum_to_str=True))
+        print(OmegaConf.to_yaml(hidden), end="")
     return 0
 
 
@@ -48,6 +50,6 @@ def show_info(overrides: list[str], flags: ConfigFlags, topic: str) -> int:
     """Print Hydra's own account of the composition; for a grid, of its first point."""
     from sweeper.plan.command_line import reading
 
-    with reading(overrides, flags) as line:
+    with reading(Vault().hide(overrides), flags) as line:
         line.composer.show_info(topic, line.first_point)
     return 0

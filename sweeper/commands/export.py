@@ -9,6 +9,9 @@ from sweeper import exports
 from sweeper.config import Flag
 from sweeper.errors import BadInput, unknown
 from sweeper.records import CellReport, Folder, Report, Winner, WorkloadReport, files, group_of
+from sweeper.records.winners import load_winner
+from sweeper.redaction import Vault
+from sweeper.report import wording
 from sweeper.report.terminal import console, say
 
 MIXIN = "To apply the whole winner in Trainer or SFTTrainer, use the mixin: sweeper.with_winner(Trainer, {path!r})"
@@ -19,14 +22,17 @@ def export(path: str, target: str, workload_id: str | None, flags_file: str | No
     folder, err = Folder.named(path), console(stderr=True)
     settings = folder.read_manifest().settings
     workload, winner_folder = _chosen(folder, workload_id)
-    if not (winner := files.read_if_intact(winner_folder / "winner.yaml", Winner)):
+    if not files.read_if_intact(winner_folder / "winner.yaml", Winner):
         say(err, f"{workload.name} has no winner to export. To see why: sweeper report {folder.path}", "red")
         return 1
+    winner = load_winner(winner_folder)
+    if workload.unfinished:
+        say(err, f"Warning: {wording.conclusion(workload)}", "yellow")
     for warning in workload.warnings:
         say(err, f"Warning: {warning}", "yellow")
     row = workload.cell(winner.cell)
     if winner.as_written:
-        say(err, "No setup beat the command as written, so there is no setting to change.")
+        say(err, f"{wording.none_faster(winner)}, so there is no setting to change.")
         print("" if target == "flags" else "{}")
         return 0
     if target == "flags":
@@ -60,6 +66,7 @@ def export(path: str, target: str, workload_id: str | None, flags_file: str | No
 def _chosen(folder: Folder, workload_id: str | None) -> tuple[WorkloadReport, Path]:
     if not (report := files.read_if_intact(folder.report_json, Report)):
         raise BadInput(f"{folder.path} has no report yet, or a damaged one. Run: sweeper report {folder.path}")
+    report = files.mapped(report, Vault().hide)  # an older one holds its command as it was typed
     by_id = {workload.id: workload for workload in report.workloads}
     if workload_id and workload_id not in by_id:
         raise unknown("workload", workload_id, by_id)

@@ -9,7 +9,7 @@ from sweeper.commands import Outcome
 from sweeper.config import Tracker, TrackerKind
 from sweeper.errors import BadInput, is_disk_full
 from sweeper.judge.study import assess_all
-from sweeper.launch import locks, tracking
+from sweeper.launch import locks, stages, tracking
 from sweeper.launch.progress import outcome, phase
 from sweeper.launch.slurm import SlurmLauncher
 from sweeper.launch.time_left import time_left
@@ -45,7 +45,7 @@ def conclude(folder: Folder, manifest: Manifest, verbose: bool = False, new_rule
     """Judge the folder, and write and print its report."""
     if not new_rule:  # one may have been given while the sweep ran
         manifest.settings = folder.with_last_rule(manifest.settings)
-    judged = outputs.build(folder, manifest)
+    judged = stages.judged(folder, manifest)
     succeeded = all(workload.winner and not workload.blind for workload in judged.workloads)
     try:
         outputs.write(folder, manifest, judged, new_rule)

@@ -3,7 +3,7 @@
 import os
 import shlex
 import signal
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -12,15 +12,15 @@ from pathlib import Path
 from sweeper import exports
 from sweeper.commands import Outcome
 from sweeper.commands.folder import conclude
-from sweeper.config import LauncherKind
+from sweeper.config import LauncherKind, Settings
 from sweeper.errors import BadInput, Damaged
-from sweeper.launch import locks, logs, sbatch, stages, tracking
+from sweeper.launch import locks, sbatch, stages, tracking
 from sweeper.launch.driver import Launcher, advance_detached, drive, prepare
 from sweeper.launch.forkserver import ForkServer
 from sweeper.launch.local import LocalLauncher, early_fork_server, visible_gpus
 from sweeper.launch.slurm import SlurmLauncher
 from sweeper.launch.survey import prepare_commands
-from sweeper.plan import requests
+from sweeper.plan import requests, secrets
 from sweeper.plan.cells import carry_over, plan_study
 from sweeper.plan.command_line import reading
 from sweeper.plan.composer import override
@@ -28,16 +28,19 @@ from sweeper.plan.presets import ConfigFlags
 from sweeper.plan.tuning import read_tuning
 from sweeper.records import FAILED, UNFINISHED, Folder, Manifest, PrepareRequest, Steps, Study, files
 from sweeper.records.manifest import Rule
+from sweeper.redaction import Vault
 from sweeper.report import outputs, summary
 from sweeper.report.terminal import console, say
 
-RESUME_KEYS = ("select", "check", "timing", "launcher", "tracker", "price_per_gpu_hour")
+RESUME_KEYS = ("select", "check", "timing", "launcher", "tracker", "files", "price_per_gpu_hour")
 LATEST = Path("outputs", "LATEST")  # a link to the folder of the last `tune`
 
 
 def sweep(
     overrides: list[str], flags: ConfigFlags, dry_run: bool, verbose: bool, command: Sequence[str] = ()
 ) -> Outcome:
+    vault = Vault()
+    command = vault.hide(list(command))
     with reading(overrides, flags) as line:
         composer, multirun = line.composer, line.multirun()
         asked = read_tuning(line.overrides, command, composer) if command else requests.read(line.overrides, composer)
@@ -45,15 +48,18 @@ def sweep(
         order = PrepareRequest(asked.requests, asked.settings, str(Path.cwd()), models, dry_run)
         if ignored := line.ignored:
             say(console(stderr=True), f"Warning: a sweep has no use for {', '.join(ignored)}.", "yellow")
-    logs.refuse_secrets(files.to_json(multirun), ())
+    secrets.refuse_those_of_environment(files.to_json(multirun), ())
+    secrets.refuse_those_of_environment(files.to_json([order, line.given]), composer.variables_read)
     if not (dry_run or asked.dated):
         Folder(asked.folder).require_no_foreign_files()
         Folder(asked.folder).require_writable()
-    typed = ["tune", *line.given, "--", *command] if command else line.given
     if command and not dry_run:
         _unlink_latest(asked.folder)  # if the command is refused, the link must not name another script's winner
     server = early_fork_server(order)
-    manifest, steps = _plan(order, typed, asked.folder, composer.variables_read)
+    secrets.hide(order, vault)
+    typed = vault.hide(["tune", *line.given, "--", *command] if command else line.given)
+    multirun = vault.hide(multirun)
+    manifest, steps = _plan(order, typed, asked.folder, vault)
     if dry_run:
         summary.show_plan(manifest.studies, verbose)
         return Outcome(0, outputs.planned(manifest), None)
@@ -61,51 +67,57 @@ def sweep(
     if command:
         _link_latest(folder)
     with locks.driving(folder):
-        return _run(folder, manifest, steps, retry_failed=False, verbose=verbose, multirun=multirun, server=server)
+        return _run(folder, manifest, vault, steps, verbose, multirun=multirun, server=server)
 
 
 def resume(path: str, overrides: list[str], retry_failed: bool, verbose: bool = False) -> Outcome:
     """Plan again from the original request, so that a result is reused only if its inputs are unchanged."""
     folder = Folder.named(path)
-    earlier = folder.read_manifest()
-    settings = override(earlier.settings, overrides, RESUME_KEYS)
+    vault = folder.read_vault()
+    earlier = folder.read_manifest(vault)
+
+    def overridden(settings: Settings) -> Settings:
+        return files.mapped(override(settings, overrides, RESUME_KEYS), vault.hide)
+
+    secrets.refuse_those_of_environment(files.to_json(overrides), ())
+    settings = overridden(earlier.settings)
     folder.require_writable()
     with locks.driving(folder):
         order = PrepareRequest([study.request for study in earlier.studies], settings, earlier.cwd, [], dry_run=False)
-        manifest, steps = _plan(order, earlier.command, folder.path)
+        manifest, steps = _plan(order, earlier.command, folder.path, vault)
         # Preparing can take minutes, in which `report` may have set another rule.
-        manifest.settings = override(folder.with_last_rule(settings), overrides, RESUME_KEYS)
-        return _run(folder, manifest, steps, retry_failed, verbose)
+        manifest.settings = overridden(folder.with_last_rule(settings))
+        return _run(folder, manifest, vault, steps, verbose, retry_failed)
 
 
-def _plan(
-    order: PrepareRequest, command: list[str], output: Path, variables_read: Collection[str] = ()
-) -> tuple[Manifest, dict[str, Steps]]:
-    os.environ.update(order.settings.env)
+def _plan(order: PrepareRequest, command: list[str], output: Path, vault: Vault) -> tuple[Manifest, dict[str, Steps]]:
+    for number in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs with SIGINT ignored
+        signal.signal(number, signal.default_int_handler)
+    os.environ.update(files.mapped(order, vault.reveal).settings.env)
     sbatch.validate(order.settings)
     sbatch.validate_nodes(order.requests, order.settings.launcher)
     tracking.require_installed(order.settings.tracker)
     exports.validate_flags(order.settings.flags, order.requests[0].baseline.options)
-    logs.refuse_secrets(files.to_json([order, command]), variables_read)
     order = replace(order, cluster=sbatch.cluster(order.settings))
     with suppress(BadInput):  # the folder has no earlier sweep whose cells could be reused
         order.began = Folder(output).read_manifest().began or order.began
-    prepared = prepare_commands(order, output) if order.requests[0].workload.command else prepare(order)
+    prepared = prepare_commands(order, output, vault) if order.requests[0].workload.command else prepare(order, vault)
     studies: dict[str, Study] = {}
     for request, (facts, _) in zip(order.requests, prepared, strict=True):
         study = plan_study(request, facts, order.settings)
         # Two spellings can turn out to be one workload, such as a default and its value.
         carry_over(study.cells, studies.setdefault(facts.id + (request.control_of or ""), study))
-    manifest = Manifest(command, order.cwd, order.settings, list(studies.values()))
+    manifest = Manifest(command, order.cwd, order.settings, list(studies.values()), hides_secrets=True)
     return manifest, {facts.id: steps for facts, steps in prepared}
 
 
 def _run(
     folder: Folder,
     manifest: Manifest,
+    vault: Vault,
     steps: dict[str, Steps],
-    retry_failed: bool,
     verbose: bool,
+    retry_failed: bool = False,
     multirun: object = None,
     server: ForkServer | None = None,
 ) -> Outcome:
@@ -114,6 +126,7 @@ def _run(
         _take_over(folder, manifest)
     folder.withdraw_reports()
     files.write(folder.manifest, manifest)
+    folder.write_vault(vault)
     if multirun:
         files.write(folder.multirun, multirun)
     folder.rule.unlink(missing_ok=True)  # the manifest now holds the last rule
@@ -128,9 +141,7 @@ def _run(
             return _finish(folder, manifest, verbose)
         say(console(), f"Submitted {submitted} cells as {launcher.name}. Later stages and the report follow.")
         say(console(), f"To see how far it is: {shlex.join(['sweeper', 'status', str(folder.path)])}")
-        return Outcome(0, outputs.build(folder, manifest), folder.path)
-    for number in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs with SIGINT ignored
-        signal.signal(number, signal.default_int_handler)
+        return Outcome(0, stages.judged(folder, manifest), folder.path)
     try:
         drive(folder, manifest, launcher)
     except KeyboardInterrupt:

@@ -22,8 +22,8 @@ DECODER = json.JSONDecoder()
 PUNCTUATION = {("start", "["): "item", ("item", "]"): "end", ("comma", ","): "item", ("comma", "]"): "end"}
 
 
-def read_json(path: Path) -> Iterator[tuple[Location, Any]]:
-    text, at, line, state = "", 0, 1, "start"
+def read_json(path: Path, rows_are_arrays: bool = False) -> Iterator[tuple[Location, Any]]:
+    text, at, line, state = "", 0, 1, "sequence" if rows_are_arrays else "start"
     with files.open_text(path) as file:
         while True:
             start = found.start() if (found := NOT_SPACE.search(text, at)) else len(text)

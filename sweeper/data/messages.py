@@ -18,6 +18,7 @@ ROLES |= {"human": "user"} | dict.fromkeys(("function", "observation", "ipython"
 ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant")
 CONTENT, CALLS = ("content", "value", "parts"), ("tool_calls", "function_call")
 REASONING = ("reasoning_content", "thinking", "reasoning")
+LOSS_SWITCHES = ("weight", "loss", "loss_scale", "train", "training")  # of OpenAI, ms-swift and axolotl
 PARTS = "content_parts"  # in a message whose content was a list of text parts: that list
 MEDIA_WORDS = ("image", "video", "audio", "inlinedata", "filedata")
 
@@ -32,6 +33,11 @@ class Blocks:
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
+
+
+def is_turn(value: Any) -> bool:
+    keys = set(map(normalise, value)) if isinstance(value, dict) else set()
+    return bool(keys & {"role", "from"} and keys & {*CONTENT, *CALLS})
 
 
 def is_answer(message: Message) -> bool:
@@ -142,7 +148,11 @@ def _read_turn(where: Location, turn: dict[str, Any], open_calls: int) -> Blocks
     calls = as_list(where, "tool_calls", turn.get("tool_calls"))
     calls += as_list(where, "function_call", [turn["function_call"]] if "function_call" in turn else None)
     blocks.calls += [_call(where, call) for call in calls]
-    if content is None and not calls and turn.keys() - {"role", "from", "name", "weight", "tool_call_id", *REASONING}:
+    if (
+        content is None
+        and not calls
+        and turn.keys() - {"role", "from", "name", "tool_call_id", *LOSS_SWITCHES, *REASONING}
+    ):
         raise where.error(f"a message needs `content` or `value`, but has {_keys(turn)}.")
     return blocks
 
@@ -150,7 +160,8 @@ def _read_turn(where: Location, turn: dict[str, Any], open_calls: int) -> Blocks
 def _message(where: Location, turn: dict[str, Any], role: str, blocks: Blocks) -> Message:
     only_calls = blocks.calls and not turn.keys() & set(CONTENT)
     message: Message = {"role": role, "content": None if only_calls else blocks.text}
-    others = (key for key in turn if key not in ("role", "from", "weight", PARTS, *CONTENT, *CALLS))
+    switched_off = [key for key in LOSS_SWITCHES if turn.get(key) in (0, "0", "false", "False")]
+    others = (key for key in turn if key not in ("role", "from", "weight", PARTS, *switched_off, *CONTENT, *CALLS))
     message |= {key: as_json(where, key, turn[key]) for key in others if not is_blank(turn[key])}
     message |= {key: as_text(where, key, turn[key]) for key in ("name", "tool_call_id", *REASONING) if key in message}
     parts = turn["content"] if isinstance(turn.get("content"), list) else []
@@ -160,7 +171,7 @@ def _message(where: Location, turn: dict[str, Any], role: str, blocks: Blocks) -
         message |= {"reasoning_content": blocks.reasoning, "thinking": blocks.reasoning}
     if blocks.calls:
         message["tool_calls"] = blocks.calls
-    if turn.get("weight") in (0, "0"):
+    if switched_off:
         message["weight"] = 0
     return message
 

@@ -13,6 +13,7 @@ from sweeper.data import files
 from sweeper.data.files import Location
 from sweeper.data.forms import Forms, describe_type, is_blank
 from sweeper.data.json_rows import read_json
+from sweeper.data.messages import is_turn
 from sweeper.data.rows import Chat, Completion, Instruction, Row, has_answer, parse_record
 from sweeper.data.sampling import Sample, sample
 from sweeper.data.streams import Passage, open_shard, read_passages
@@ -141,7 +142,14 @@ def _read_records(path: Path, container: str, forms: Forms) -> Iterator[tuple[Lo
         from sweeper.data.arrow import read_table  # pyarrow is slow to import
 
         return read_table(path, container, forms)
-    return read_csv(path, forms) if container in ("CSV", "TSV") else read_json(path)
+    return read_csv(path, forms) if container in ("CSV", "TSV") else _read_json(path, forms)
+
+
+def _read_json(path: Path, forms: Forms) -> Iterator[tuple[Location, Any]]:
+    """A row may be a bare list of turns. If the file starts with one, that is no array of all rows."""
+    first: Any = next((row for _, row in read_json(path)), None)
+    for where, row in read_json(path, rows_are_arrays=is_turn(first) and not forms.matching(first)):
+        yield where, {"messages": row} if isinstance(row, list) and any(map(is_turn, row)) else row
 
 
 def _identify(path: Path, forms: Forms) -> str:

@@ -5,12 +5,16 @@ This package imports only the standard library, since launchers and helper proce
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 SITE = Path(__file__).with_name("site")
 VARIABLE = "SWEEPER_HOOK"
 WORLD_SIZE = "SWEEPER_WORLD_SIZE"  # the ranks that the command asks for, on all nodes; a cell may run fewer
+
+# The notes of a real run. sitecustomize writes the first, since that Python cannot import this package.
+OLD_PYTHON, TORCH, OBSTACLE, TRAINING = "old-python", "torch", "obstacle", "training-"
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,14 @@ class RealRun:
 
     winner: str  # as JSON, since its folder may be judged again while the command runs
     strict: bool
+    notes: str  # a folder in which the command's processes say what they have done
+
+    def note(self, name: str, text: str = "") -> None:
+        """Replace a note. It is lost on a node that does not share the folder, or if the disk is full."""
+        draft = Path(self.notes, f".{os.urandom(8).hex()}")
+        with suppress(OSError):
+            draft.write_text(text)
+            draft.replace(draft.with_name(name))
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,12 @@ class CellRun:
     ranks: int  # that run: one, or all that the launcher starts on a node
     census: str | None  # a file in which to write how many it starts there
     devices: str | None  # the cell's CUDA_VISIBLE_DEVICES
+    redirection: str  # the paths of `Guard.redirection`, joined as in PATH
+
+    @property
+    def error(self) -> Path:
+        """The file in which the first process that fails names its exception."""
+        return Path(self.scratch, "error")
 
     def requests(self, rank: int) -> Path:
         """The named pipe from the cell's worker."""

@@ -17,7 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from sweeper import clock
-from sweeper.hook import WORLD_SIZE, CellRun, RealRun, current_order
+from sweeper.errors import summary
+from sweeper.guard import redirect
+from sweeper.hook import OBSTACLE, TORCH, WORLD_SIZE, CellRun, RealRun, current_order
+from sweeper.redaction import redact
 
 
 def install() -> None:
@@ -29,6 +32,11 @@ def install() -> None:
         "transformers.trainer": partial(_on_trainer, order),
     }
     if isinstance(order, CellRun):
+        if order.redirection:
+            callbacks |= redirect.install(*order.redirection.split(os.pathsep))
+        else:
+            redirect.copy_where_rename_fails()
+        sys.excepthook = partial(_on_exception, order, sys.excepthook)
         if "LOCAL_RANK" in os.environ:
             _choose_ranks(order)
         if order.devices is not None:
@@ -65,6 +73,13 @@ class _AfterImport:
         execute(module)
         if callback := self.callbacks.pop(module.__name__, None):
             callback(module)
+
+
+def _on_exception(order: CellRun, own: Callable[..., Any], kind: Any, error: BaseException, trace: Any) -> None:
+    """Only this process knows the secrets that the script has loaded, as from a .env file."""
+    with suppress(FileExistsError), order.error.open("x") as file:  # a launcher's own error comes after its rank's
+        file.write(redact(summary(error)))
+    own(kind, error, trace)
 
 
 def _choose_ranks(order: CellRun) -> None:
@@ -110,7 +125,7 @@ def _takeover(order: RealRun | CellRun) -> Any:
     try:
         return import_module("sweeper.loops.script.real_run").takeover(order)
     except ModuleNotFoundError as error:
-        return _WithoutDependencies(str(error.name), order.strict)
+        return _WithoutDependencies(str(error.name), order)
 
 
 @dataclass
@@ -118,7 +133,7 @@ class _WithoutDependencies:
     """A real run's stage in a Python that lacks one of our dependencies. Only if it trains is that worth a word."""
 
     missing: str
-    strict: bool
+    order: RealRun
 
     def _nothing(self, *_: Any) -> None:
         pass
@@ -126,9 +141,10 @@ class _WithoutDependencies:
     after_torch = before_arguments = before_init = after_init = _nothing
 
     def train(self, trainer: Any, own_train: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
-        cause = f"{sys.executable} lacks the package {self.missing}, so the winner cannot be applied"
-        print(f"sweeper: {cause}. Install sweeper there.", file=sys.stderr)
-        if self.strict:
+        cause = f"{sys.executable} lacks the package {self.missing}. Install sweeper there"
+        print(f"sweeper: the winner cannot be applied: {cause}.", file=sys.stderr)
+        self.order.note(OBSTACLE, cause)
+        if self.order.strict:
             raise SystemExit(2)
         return own_train(*args, **keywords)
 
@@ -136,6 +152,8 @@ class _WithoutDependencies:
 def _on_torch(order: RealRun | CellRun, torch: Any) -> None:
     if isinstance(order, CellRun):
         torch.manual_seed(order.seed)
+    else:
+        order.note(TORCH)
     _takeover(order).after_torch()
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from sweeper.config import DeviceKind
+from sweeper.config import DeviceKind, Machine
 from sweeper.judge.results import StudyResults
 from sweeper.options.precision import Dtype, Precision
 from sweeper.records import Cell, WorkloadReport
 
-LOWER = {"bf16": Precision(Dtype.bf16), "tf32": Precision(Dtype.fp32, tf32=True)}
+LOWER = {"bf16": Precision(Dtype.bf16), "fp16": Precision(Dtype.fp16), "tf32": Precision(Dtype.fp32, tf32=True)}
 
 
 def to_preview(results: StudyResults, report: WorkloadReport) -> tuple[Cell, list[Precision]] | None:
@@ -21,8 +21,15 @@ def to_preview(results: StudyResults, report: WorkloadReport) -> tuple[Cell, lis
         return None
     equivalent = (row.id for row in report.cells if row.verdict == "equivalent")
     fastest = next((candidates[each] for each in (report.winner, *equivalent) if each in candidates), None)
-    has_tf32 = study.prepared.machine.kind is DeviceKind.cuda and not script.precision.tf32
-    return (fastest, [each for each in LOWER.values() if has_tf32 or not each.tf32]) if fastest else None
+    return (fastest, lower_than(script.precision, study.prepared.machine)) if fastest else None
+
+
+def lower_than(precision: Precision, machine: Machine) -> list[Precision]:
+    """Those that this machine has, below a script's fp32."""
+    if machine.before_ampere:
+        return [LOWER["fp16"]]
+    has_tf32 = machine.kind is DeviceKind.cuda and not precision.tf32
+    return [LOWER["bf16"], LOWER["tf32"]] if has_tf32 else [LOWER["bf16"]]
 
 
 def gains(results: StudyResults, report: WorkloadReport) -> dict[str, float]:

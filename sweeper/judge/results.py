@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from sweeper.config import Timing
 from sweeper.records import Cell, Distances, Result, Study, files
 
 PENDING = Result("pending")
+AT_STAKE = 0.1  # of a script's run: the most that choosing the wrong one of two close leaders is taken to cost
 
 
 @dataclass
@@ -45,6 +47,19 @@ class StudyResults:
     def retimings(self, cell_ids: list[str]) -> list[Result]:
         """The results of the finished re-timing jobs that included all of these cells."""
         return [job for job in map(self.result, self.study.cells) if cell_ids and job.rounds.keys() >= set(cell_ids)]
+
+    def retiming_left_s(self, timing: Timing) -> float:
+        """Re-timing may take as long as the other cells did, and for a script, no longer than is at stake."""
+        spent = {True: 0.0, False: 0.0}
+        for cell in self.study.cells:
+            spent[bool(cell.contenders)] += self.result(cell).total_s or 0
+        allowance_s = spent[False]
+        script = self.study.prepared.script
+        speeds = [result.speed.tokens_per_s for result in self.by_cell.values() if result.speed]
+        if script and speeds:
+            run_s = script.steps * script.step_tokens * script.ranks / max(speeds)
+            allowance_s = min(allowance_s, AT_STAKE * run_s)
+        return max(0, allowance_s - spent[True]) if timing.rematch_seconds else 0
 
     def out_of_time(self) -> bool:
         """Whether a search has used up `search.minutes`."""

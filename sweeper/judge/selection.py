@@ -72,7 +72,9 @@ class SpeedComparison:
             return []
         ahead = [row for row in close if _rate(row) > (1 + settings.select.min_gain) * _rate(winner)]
         ahead = [row for row in ahead if self._may_yet_win(row, winner, settings)]
-        return [*ahead, winner] if ahead and self._retiming_count(winner) < settings.timing.heats else []
+        jobs = self.results.retimings([winner.id])
+        has_time = (jobs[-1].total_s or 0) <= self.results.retiming_left_s(settings.timing)
+        return [*ahead, winner] if ahead and len(jobs) < settings.timing.heats and has_time else []
 
     def _may_yet_win(self, row: CellReport, winner: CellReport, settings: Settings) -> bool:
         """Whether its lead would be confirmed if all the jobs that are allowed went like those so far."""

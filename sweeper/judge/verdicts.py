@@ -18,7 +18,10 @@ PRECEDENCE = {"randomness": 0, "logic": 1, "update": 1}  # a cause before its ef
 def assess(cell: Cell, label: str, results: StudyResults, check: Check) -> CellReport:
     result, choice = results.result(cell), cell.choice
     row = CellReport(cell.id, label, choice.name, cell.roles, choice.options, choice.overrides, result.status)
-    row.reason, row.log_tail, row.proofs = result.reason, result.log_tail, result.proofs
+    row.reason = result.reason
+    row.proofs = result.proofs
+    if result.status not in ("ok", "unsupported"):
+        row.log_tail = result.reason
     row.fingerprints, row.processes, row.left_out = result.fingerprints, cell.processes, result.left_out
     row.seconds = Seconds(result.total_s, result.startup_s)
     row.device = result.machine.device if result.machine else None

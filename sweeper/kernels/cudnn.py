@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sweeper.kernels import card
 from sweeper.kernels.varlen import Bounds, Call, aten, extent, flash, heads_first, require, tokens_first, triton_takes
 
 STEP = 256  # lengths are rounded up to this, since cuDNN spends 60 ms planning each new one
@@ -88,7 +89,7 @@ class _ShortByFlash:
 @cache
 def _kernel_for_short(device: torch.device, head_size: int) -> Any:
     """Ours where it has been measured to beat flash: no cell times the two against each other."""
-    is_hopper = torch.version.cuda and torch.cuda.get_device_capability(device) == (9, 0)
+    is_hopper = torch.version.cuda and card.of(device).capability == (9, 0)
     is_made_for_it = is_hopper and triton_takes(head_size, head_size) and find_spec("triton")
     return import_module("sweeper.kernels.triton.attention") if is_made_for_it else _ShortByFlash
 

@@ -166,7 +166,7 @@ def triton_takes(key_size: int, value_size: int) -> bool:
 def require(kernel: str, call: Call, *qkv: Tensor) -> None:
     """Refuse what torch's sdpa would not give this kernel. The private operators skip those checks."""
     if call.cap:
-        raise Unsupported(f"{kernel} attention has no soft cap on its scores; try attention=eager")
+        raise Unsupported(f"{kernel} attention has no soft cap on its scores; try batching=padded attention=eager")
     device, dtype, shapes = qkv[0].device, qkv[0].dtype, tuple(tensor.shape[1:] for tensor in qkv)
     deterministic = torch.are_deterministic_algorithms_enabled()
     if not _can_use(kernel, device, dtype, shapes, call.dropout, deterministic):

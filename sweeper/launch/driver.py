@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Protocol
 
 from sweeper.errors import BadInput, SchedulerError
-from sweeper.launch import locks, logs, processes, sbatch, tracking
+from sweeper.launch import locks, processes, sbatch, tracking
 from sweeper.launch.progress import Progress
 from sweeper.launch.slurm import SlurmLauncher
-from sweeper.launch.stages import stage
+from sweeper.launch.stages import judged, stage
 from sweeper.records import Folder, Manifest, Prepared, PrepareRequest, Steps, files
 from sweeper.records.nodes import refresh
+from sweeper.redaction import Vault, redact
 from sweeper.report import outputs
 
 
@@ -29,11 +30,14 @@ class Launcher(Protocol):
     def cancel(self) -> None: ...
 
 
-def prepare(order: PrepareRequest) -> list[tuple[Prepared, Steps]]:
+def prepare(order: PrepareRequest, vault: Vault) -> list[tuple[Prepared, Steps]]:
     """Prepare the workloads, and read their steps. Bad input leaves no files behind."""
     with tempfile.TemporaryDirectory(prefix="sweeper-") as name:
         scratch = Folder(Path(name))
-        return [(prepared, scratch.read_steps(prepared.id)) for prepared in prepare_in(scratch, order)]
+        workloads = prepare_in(scratch, files.mapped(order, vault.reveal))
+        for prepared in workloads:
+            prepared.workload = files.mapped(prepared.workload, vault.hide)
+        return [(prepared, scratch.read_steps(prepared.id)) for prepared in workloads]
 
 
 def prepare_in(scratch: Folder, order: PrepareRequest) -> list[Prepared]:
@@ -53,7 +57,7 @@ def prepare_in(scratch: Folder, order: PrepareRequest) -> list[Prepared]:
         raise BadInput(f"Preparing the model and the data failed with status {code}.")
     reply: list[Prepared] | str = files.read(reply_path, list[Prepared] | str)  # type: ignore[arg-type]
     if isinstance(reply, str):
-        raise BadInput(logs.redact(reply))
+        raise BadInput(redact(reply))
     return reply
 
 
@@ -104,7 +108,9 @@ def follow_up(folder: Folder, variables: dict[str, str]) -> None:
     os.environ.update(variables)
     refresh(folder.path)
     with locks.driving(folder, wait=True):
-        manifest = folder.read_manifest()
+        vault = folder.read_vault()
+        manifest = folder.read_manifest(vault)
+        folder.write_vault(vault)
         launcher = SlurmLauncher(folder, manifest.settings)
         launcher.record.follow_up = None
         try:
@@ -112,6 +118,6 @@ def follow_up(folder: Folder, variables: dict[str, str]) -> None:
         except SchedulerError as error:  # some clusters let no compute node submit
             launcher.record.refusal = str(error)
         launcher.save()
-        outputs.write(folder, manifest, outputs.build(folder, manifest))
+        outputs.write(folder, manifest, judged(folder, manifest))
         if not (launcher.record.follow_up or launcher.record.refusal):  # the sweep has ended
             tracking.track(folder, manifest.settings.tracker)

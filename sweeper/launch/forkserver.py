@@ -15,6 +15,7 @@ import socket
 import struct
 import subprocess
 import sys
+import tempfile
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -130,6 +131,7 @@ def main(descriptor: str) -> None:
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(log.fileno(), stream.fileno())
         os.environ.update(env)
+        tempfile.tempdir = None  # the server has looked it up already
         supervisor.sendall(b"%d\n" % os.getpid())
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
 

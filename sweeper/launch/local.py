@@ -14,7 +14,7 @@ import submitit
 from sweeper.config import Launcher, LauncherKind, Machine, Workload
 from sweeper.launch import logs, processes
 from sweeper.launch.forkserver import ForkServer
-from sweeper.launch.supervisor import CANCELLED, STOP_SIGNALS, Gpu, Supervisor, finish
+from sweeper.launch.supervisor import CANCELLED, STOP_SIGNALS, Gpu, Supervisor, finish, remove_tree, temporary_folder
 from sweeper.records import Folder, Job, PrepareRequest, Result
 
 NO_TIMEOUT_MIN = 10**7  # the supervisor enforces the timeout, counting from when the GPU is free
@@ -68,7 +68,7 @@ class LocalLauncher:
             self.fork_server = self.fork_server or ForkServer()
             server = self.fork_server.address
         # submitit names its files by pid, and pids are reused.
-        executor = submitit.LocalExecutor(self.folder.jobs / cell_id / os.urandom(4).hex(), max_num_timeout=0)
+        executor = submitit.LocalExecutor(self.folder.private_jobs() / cell_id / os.urandom(4).hex(), max_num_timeout=0)
         executor.update_parameters(timeout_min=NO_TIMEOUT_MIN, stderr_to_stdout=True)
         # submitit's controller inherits the mask, and so does not answer Ctrl-C with a traceback of its own.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -84,8 +84,9 @@ class LocalLauncher:
             with suppress(FileNotFoundError, ValueError):
                 processes.kill_group(int(cell_folder.pid.read_text()))
                 cell_folder.pid.unlink()
-            lost = Result("lost", "its job ended without a result", logs.tail(job.paths.stdout))
-            finish(cell_folder, CANCELLED if self.cancelled else lost)
+            remove_tree(temporary_folder(cell_folder))
+            lost = Result("lost", "its job ended without a result")
+            finish(cell_folder, CANCELLED if self.cancelled else lost, logs.tail(job.paths.stdout))
 
 
 def visible_gpus(machine: Machine) -> list[Gpu]:

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from submitit.core.utils import JobPaths
 
@@ -66,6 +66,7 @@ class SlurmLauncher:
         return jobs
 
     def submit(self, cell_ids: list[str]) -> None:
+        self.folder.private_jobs()
         self._choose_cluster()
         self._require_nodes()
         for cell_id in cell_ids:
@@ -98,7 +99,9 @@ class SlurmLauncher:
             raise SchedulerError("Your other jobs fill SLURM's queue. Wait for room with launcher.detach=false.")
         while True:
             arrays = sorted({job_id.partition("_")[0] for job_id in self.record.cells.values()})
-            options = sbatch.for_follow_up(self.settings.launcher) | {"dependency": ":".join(["afterany", *arrays])}
+            options = sbatch.for_follow_up(self.folder.revealed(self.settings.launcher)) | {
+                "dependency": ":".join(["afterany", *arrays])
+            }
             try:
                 (self.record.follow_up,) = self.scheduler.submit([task], options)
                 self.save()
@@ -157,7 +160,7 @@ class SlurmLauncher:
             chunk = [cell_id for cell_id in waiting if waiting[cell_id] == needs][: min(room, largest)]
             tasks = [Supervisor(self.folder, cell_id, launcher.timeout_s) for cell_id in chunk]
             try:
-                job_ids = self.scheduler.submit(tasks, sbatch.for_cells(self.settings, *needs))
+                job_ids = self.scheduler.submit(tasks, sbatch.for_cells(self.folder.revealed(self.settings), *needs))
             except Refused as error:
                 if len(chunk) == 1 and self._will_have_room(error, needs):
                     self._wait_for_room()
@@ -213,14 +216,14 @@ class SlurmLauncher:
         refresh(place.path, self.folder.jobs)
         own, job_log = place.read_result(), self._job_log(job_id)
         # A supervisor sees only a signal. Whether that was a time limit or scancel, SLURM knows.
-        ending = result_of_ending(state, job_log or "")
+        ending = result_of_ending(state, job_log)
         may_have_written = state == "COMPLETED" or not (state or ending or self.cancelled)
         is_due = time.monotonic() < self.late.setdefault(cell_id, time.monotonic()) + LATE_FILES_S
         if may_have_written and is_due and not (own and place.is_intact(own)):
             return
         if not own or own.status in INTERRUPTED:
             lost = Result("lost", f"its SLURM job {job_id} ended without a result")
-            finish(place, replace(CANCELLED if self.cancelled else ending or own or lost, log_tail=job_log))
+            finish(place, CANCELLED if self.cancelled else ending or own or lost, job_log)
         self._forget(cell_id)
 
     def _withdraw_hopeless(self, jobs: dict[str, JobState]) -> None:
@@ -262,8 +265,8 @@ class SlurmLauncher:
         del self.record.cells[cell_id]
         self.late.pop(cell_id, None)
 
-    def _job_log(self, job_id: str) -> str | None:
+    def _job_log(self, job_id: str) -> str:
         """The end of what SLURM and submitit wrote on each of the job's nodes."""
         tasks = reversed(range(self.settings.launcher.nodes))  # the script's own words are in that of task 0
         tails = (logs.tail(JobPaths(self.folder.jobs, job_id, task_id=task).stdout) for task in tasks)
-        return "\n".join(filter(None, tails)) or None
+        return "\n".join(filter(None, tails))

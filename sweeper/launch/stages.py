@@ -6,9 +6,9 @@ from pathlib import Path
 
 from sweeper.config import Settings
 from sweeper.plan.cells import carry_over
-from sweeper.plan.stages import next_stage
-from sweeper.records import INTERRUPTED, UNFINISHED, Cell, Folder, Job, Manifest, Result, Status, Study, files
-from sweeper.report.outputs import gather
+from sweeper.plan.stages import next_stage, why_unfinished
+from sweeper.records import INTERRUPTED, UNFINISHED, Cell, Folder, Job, Manifest, Report, Result, Status, Study, files
+from sweeper.report.outputs import gather, judge_all
 
 
 def keep_earlier_cells(folder: Folder, earlier: Manifest, manifest: Manifest) -> None:
@@ -43,19 +43,32 @@ def is_stale(result: Result) -> bool:
 
 def stage(folder: Folder, manifest: Manifest) -> list[str]:
     """Write the configs of the cells to run next, and return their ids. An empty list means the sweep is done."""
-    manifest.settings = folder.with_last_rule(manifest.settings)
+    manifest.settings = settings = folder.with_last_rule(manifest.settings)
     jobs = _retries(folder, manifest)
     if not jobs:
         for study in manifest.studies:
-            cells = _next_to_run(folder, study, manifest.settings)
-            reference, check = study.cells[0].id, manifest.settings.check
-            jobs += [Job(cell, study.prepared, manifest.cwd, reference, check=check) for cell in cells]
+            cells = _next_to_run(folder, study, settings)
+            reference = study.cells[0].id
+            jobs += [
+                Job(cell, study.prepared, manifest.cwd, reference, check=settings.check, files=settings.files)
+                for cell in cells
+            ]
         files.write(folder.manifest, manifest)
     for job in jobs:
         if folder.cell(job.cell.id).path.exists():
             folder.set_aside(job.cell.id)
         files.write(folder.cell(job.cell.id).config, job)
     return [job.cell.id for job in jobs]
+
+
+def judged(folder: Folder, manifest: Manifest) -> Report:
+    """The folder's report, which says of each workload whether anything is left to run."""
+    gathered = [gather(folder, study) for study in manifest.studies]
+    report = judge_all(manifest, gathered)
+    mains = (results for results in gathered if not results.study.request.control_of)
+    for workload, results in zip(report.workloads, mains, strict=True):
+        workload.unfinished = why_unfinished(results, workload, manifest.settings)
+    return report
 
 
 def _next_to_run(folder: Folder, study: Study, settings: Settings) -> list[Cell]:

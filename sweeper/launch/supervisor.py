@@ -5,12 +5,17 @@ nodes has a supervisor and a worker on each.
 """
 
 import math
+import os
+import re
+import shutil
 import signal
+import socket
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
@@ -27,6 +32,7 @@ POLL_S = 0.25
 WORKER = "sweeper.worker.main"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGTERM)
 VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")  # on ROCm, the second overrides the first
+UNEXPLAINED = re.compile(r"(status \d+|(without|had) a result)$")  # a reason that says only that a process has ended
 CANCELLED = Result("cancelled", "the sweep was stopped")
 
 
@@ -56,6 +62,7 @@ class Supervisor:
         signal.signal(signal.SIGUSR2, lambda *_: None)  # submitit would requeue the job
         processes.adopt_orphans()
         self._await_config()
+        self.folder.read_vault()  # so that its secrets are blanked in the log
         if (node := Node.here()) and not node.is_head:
             self._assist(node.log(self.cell_folder))
             return
@@ -121,15 +128,19 @@ class Supervisor:
     def _worker(self, log_path: Path, deadline: float = math.inf) -> Iterator[subprocess.Popen[bytes] | Forked]:
         """Start the worker. Neither it nor any of its descendants outlives the block."""
         env = dict.fromkeys(VISIBLE_DEVICES, ",".join(gpu.visible_as for gpu in self.gpus)) if self.gpus else {}
+        env["TMPDIR"] = str(temporary_folder(self.cell_folder))
         command = WORKER, self.folder.path, self.cell_id
 
         def give_up() -> bool:
             return bool(self._stopped()) or time.monotonic() > deadline
 
-        with log_path.open("ab", buffering=0) as log:
+        remove_tree(Path(env["TMPDIR"]))  # of an attempt that was killed together with its driver
+        Path(env["TMPDIR"]).mkdir(mode=0o700)
+        with files.open_private(log_path, "ab") as log:
             forked = forkserver.fork(self.fork_server, command, env, log_path, give_up) if self.fork_server else None
             if self.fork_server and not forked:
                 log.write(b"The fork server did not answer, so this worker does its own imports.\n")
+                log.flush()
             worker = forked or processes.start(*command, env=env, stdout=log, stderr=log)
         try:
             yield worker
@@ -137,6 +148,7 @@ class Supervisor:
             processes.kill_group(worker.pid)
             worker.wait()
             processes.kill_descendants()
+            remove_tree(Path(env["TMPDIR"]))
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         self.stop = self.stop or (PREEMPTED if number == signal.SIGTERM else CANCELLED)
@@ -156,21 +168,33 @@ def processes_on(gpu: Gpu) -> list[str]:
     return [pid for uuid, _, pid in rows if uuid == gpu.uuid]
 
 
-def finish(cell_folder: CellFolder, result: Result) -> None:
-    """Write the cell's result, which marks it as done."""
+def temporary_folder(cell_folder: CellFolder) -> Path:
+    """The cell's TMPDIR on this node. Its name is fixed, so that another process can remove it after a kill."""
+    name = files.digest(str(cell_folder.path.resolve()), socket.gethostname(), os.getuid())[:10]
+    return Path(tempfile.gettempdir(), f"sweeper-{name}")
+
+
+def remove_tree(folder: Path) -> None:
+    """Also of folders that nobody may read or write, as an overlay and some caches leave them."""
+    for parent, children, _ in os.walk(folder):
+        for child in (Path(parent, name) for name in children):
+            with suppress(OSError):
+                if not child.is_symlink():
+                    child.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def finish(cell_folder: CellFolder, result: Result, job_output: str = "") -> None:
+    """Write the cell's result, which marks it as done. `job_output` is what its job has printed outside the worker."""
+    if job_output:
+        with files.open_private(cell_folder.log, "ab") as file:
+            file.write(job_output.encode())
     for log in (cell_folder.log, *other_logs(cell_folder)):
         logs.redact_in_place(log)
-    result = replace(result, reason=result.reason and logs.redact(result.reason))
+    result = result.redacted()
     result.sources = result.sources or files.read_if_there(cell_folder.sources, dict[str, str]) or {}
-    if result.status not in ("ok", "unsupported"):
-        result.log_tail = _log_tail(cell_folder) or result.log_tail
+    if UNEXPLAINED.search(result.reason or "") and (error := logs.last_error(cell_folder.log)):
+        result.reason = f"{result.reason} ({error})"
     files.write(cell_folder.result, result)
     for path in (cell_folder.outcome, cell_folder.phase, cell_folder.pid, cell_folder.sources, invitation(cell_folder)):
         path.unlink(missing_ok=True)
-
-
-def _log_tail(cell_folder: CellFolder) -> str:
-    """The end of the head's log, and of the first other node's that shows a traceback."""
-    others = (f"--- {log.name} ---\n{logs.tail(log)}" for log in other_logs(cell_folder))
-    failed = next((tail for tail in others if "most recent call" in tail), None)
-    return "\n".join(filter(None, [logs.tail(cell_folder.log), failed]))

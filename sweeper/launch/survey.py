@@ -3,6 +3,7 @@
 These are jobs like any cell's, since on a cluster only a compute node can run the command.
 """
 
+import re
 import shlex
 import tempfile
 import time
@@ -11,6 +12,8 @@ from pathlib import Path
 
 from sweeper.config import DeviceKind, LauncherKind, Model, Settings
 from sweeper.errors import BadInput
+from sweeper.guard import GuardKind
+from sweeper.guard.caches import cache_folder
 from sweeper.launch import logs
 from sweeper.launch.driver import Launcher, prepare_in
 from sweeper.launch.local import LocalLauncher, visible_gpus
@@ -30,15 +33,43 @@ from sweeper.records import (
     fingerprint,
 )
 from sweeper.records.script import CENSUS, NEEDS_ALL_RANKS
+from sweeper.redaction import Vault
 from sweeper.report.terminal import console, say
 
+NOTICES = {
+    GuardKind.landlock: (
+        "Note: cells get no overlay here. What Python writes stays private to each cell, and Landlock denies "
+        "the writes of native libraries and shell commands."
+    ),
+    GuardKind.python: (
+        "Warning: cells get neither an overlay nor Landlock here. What Python writes stays private to each cell, but "
+        "the writes of native libraries and shell commands are unguarded: they will reach your files in every cell."
+    ),
+}
+DENIED = re.compile(
+    r"Permission denied|Read-only file system|Device or resource busy|Value too large for defined|readonly database"
+    r"|unable to open database|cannot be opened|Too many levels of symbolic links|cross-device link"
+)
+WRITABLE = "files.writable=[PATH] lets cells really write there"
+AFTER_DENIAL = {
+    GuardKind.overlay: f"A write may have failed in the cell's overlay. Add files.guard=landlock; or {WRITABLE}.",
+    GuardKind.landlock: (
+        f"A native library or a shell command may have been denied a write. Write under $TMPDIR instead; or {WRITABLE}."
+    ),
+}
+NEXT_STEPS = {
+    "crashed": "Run the command without sweeper to see the whole error, mend it, and tune again.",
+    "oom": "Load the model so that it fits, as in bf16 or in 4 bits, and tune again.",
+}
 
-def prepare_commands(order: PrepareRequest, output: Path) -> list[tuple[Prepared, Steps]]:
+
+def prepare_commands(order: PrepareRequest, output: Path, vault: Vault) -> list[tuple[Prepared, Steps]]:
     """What `prepare` is to other workloads. Bad input leaves no files behind."""
     # Compute nodes share the file system of the output folder, but not /tmp.
     shared = next(path for path in (output.resolve(), *output.resolve().parents) if path.is_dir())
     with tempfile.TemporaryDirectory(prefix=".sweeper-", dir=shared if order.cluster else None) as name:
         scratch = Folder(Path(name))
+        scratch.write_vault(vault)
         surveyed = [_survey(scratch, draft, order.settings, order.cwd) for draft in prepare_in(scratch, order)]
         if any(choice.setup.plugins for request in order.requests for choice in request.choices):
             surveyed = prepare_in(scratch, replace(order, surveyed=surveyed))
@@ -49,6 +80,10 @@ def _survey(scratch: Folder, draft: Prepared, settings: Settings, cwd: str) -> P
     """Complete a workload of which only the command and the machine are known."""
     say(console(stderr=True), "Starting the command, to look at its trainer and its data")
     first, ranks = _run(scratch, draft, settings, cwd, ranks=1), 1
+    while first.guard:
+        say(console(stderr=True), NOTICES[first.guard], "yellow")
+        draft.guard = first.guard
+        first = _run(scratch, draft, settings, cwd, ranks)
     if first.reason == NEEDS_ALL_RANKS or first.status in ("crashed", "oom"):
         census = scratch.cell(_cell_id(draft)).path / CENSUS
         launched = int(census.read_text()) if census.exists() else 1
@@ -93,7 +128,7 @@ def _run(scratch: Folder, prepared: Prepared, settings: Settings, cwd: str, rank
     cell = Cell(_cell_id(prepared), ["survey"], Choice(Setup(), []), settings.timing, ranks=ranks)
     place = scratch.cell(cell.id)
     place.log.unlink(missing_ok=True)
-    files.write(place.config, Job(cell, prepared, cwd, reference=cell.id))
+    files.write(place.config, Job(cell, prepared, cwd, reference=cell.id, files=settings.files))
     launcher: Launcher = SlurmLauncher(scratch, settings)
     if settings.launcher.kind is LauncherKind.local:
         launcher = LocalLauncher(scratch, settings.launcher, visible_gpus(prepared.machine))
@@ -113,11 +148,25 @@ def _run(scratch: Folder, prepared: Prepared, settings: Settings, cwd: str, rank
 
 
 def _require_ok(scratch: Folder, prepared: Prepared, result: Result) -> None:
-    if result.status != "ok":
-        tail = logs.tail(scratch.cell(_cell_id(prepared)).log) or result.log_tail
-        log = f"The end of its log:\n{tail}" if tail else "Its log is empty."
-        command = logs.redact(shlex.join(prepared.workload.command))
-        raise BadInput(f"`{command}` cannot be tuned: {(result.reason or result.status).rstrip('.')}.\n{log}")
+    """Refuse the command with the cause, the next step and the log. Most causes name their next step themselves."""
+    if result.status == "ok":
+        return
+    log = scratch.cell(_cell_id(prepared)).log
+    was_denied = result.status == "crashed" and DENIED.search(f"{result.reason} {logs.tail(log)}")
+    next_step = AFTER_DENIAL.get(prepared.guard) if was_denied else None
+    lines = [
+        f"`{shlex.join(prepared.workload.command)}` cannot be tuned: {(result.reason or result.status).rstrip('.')}.",
+        next_step or NEXT_STEPS.get(result.status),
+        f"Its log is {_kept(log, prepared.workload.command)}",
+    ]
+    raise BadInput("\n".join(filter(None, lines)))
+
+
+def _kept(log: Path, command: list[str]) -> Path:
+    """A refusal leaves no output folder, so its log goes to the cache, in place of this command's last one."""
+    path = cache_folder() / "refused" / f"{files.digest(command, str(Path.cwd()))}.log"
+    files.write_bytes(path, log.read_bytes() if log.exists() else b"", private=True)
+    return path
 
 
 def _wait(launcher: Launcher) -> None:

@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from statistics import fmean
 
-from sweeper.records import Folder, Manifest, Study
+from sweeper.judge.results import StudyResults
+from sweeper.records import Folder, Manifest, Result, Study
 from sweeper.report.wording import duration
 
 WORTH_SAYING_S = 60
@@ -26,7 +27,9 @@ def time_left(folder: Folder, manifest: Manifest, waiting: Collection[str], at_o
     at_once = max(at_once, 1)
     # A search runs one cell at a time, but several workloads' searches run side by side.
     left_s = cell_s * -(-len(waiting) // at_once) + max(*searching_s, sum(searching_s) / at_once)
-    how = "up to" if any(searching_s) else "about"  # a search skips the moves that have nothing to gain
+    retiming_s = sum(_retiming_seconds(folder, study, manifest, cell_s, waiting) for study in manifest.studies)
+    left_s += retiming_s
+    how = "up to" if any(searching_s) or retiming_s else "about"  # neither may be needed in full
     return f"{how} {duration(left_s / 3600)} left" if left_s >= WORTH_SAYING_S else None
 
 
@@ -34,6 +37,20 @@ def _seconds_taken(folder: Folder, study: Study) -> list[tuple[float, bool]]:
     """For each finished cell, its time and whether it was measured to the end."""
     results = (folder.cell(cell.id).read_result() for cell in study.cells)
     return [(result.total_s, result.status == "ok") for result in results if result and result.total_s]
+
+
+def _retiming_seconds(
+    folder: Folder, study: Study, manifest: Manifest, cell_s: float, waiting: Collection[str]
+) -> float:
+    """The most that re-timing may yet take. Its first job runs whatever the allowance, and then the winner's twin."""
+    timing = manifest.settings.timing
+    if not timing.rematch_seconds or (sum(cell.competes for cell in study.cells) < 2 and not study.request.search):
+        return 0
+    known = {cell.id: folder.cell(cell.id).read_result() for cell in study.cells}
+    expected = {cell_id: Result("ok", total_s=cell_s) for cell_id in known if cell_id in waiting}
+    results = StudyResults(study, expected | {key: each for key, each in known.items() if each}, {})
+    first_s = 0 if study.find("rematch") else timing.rematch_seconds + 2 * cell_s
+    return max(first_s, results.retiming_left_s(timing)) + cell_s
 
 
 def _searching(study: Study, waiting: Collection[str]) -> bool:

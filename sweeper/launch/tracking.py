@@ -52,7 +52,7 @@ def _attempt(folder: Folder, tracker: Tracker) -> Tracked:
     path = filter(None, [os.environ.get("PYTHONPATH"), str(PACKAGE.parent)])
     env = {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(path)}
     folder.tracker_log.unlink(missing_ok=True)
-    with folder.tracker_log.open("xb") as log:
+    with files.open_private(folder.tracker_log, "xb") as log:
         child = processes.start("sweeper.trackers.main", folder.path, env=env, stdout=log, stderr=log)
     try:
         code = child.wait()

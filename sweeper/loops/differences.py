@@ -7,17 +7,24 @@ from typing import Any
 
 from sweeper.config import AdapterKind
 from sweeper.errors import warn
+from sweeper.kernels import card
 from sweeper.models import quantized
 from sweeper.records import Winner, files
+from sweeper.runtime import machine
+from sweeper.shadow import install
 from sweeper.user_code import resolve
 
+SHAPING_LIBRARIES = ("torch", "transformers", "peft")
 
-def warn_of_differences(winner: Winner, model: Any) -> None:
-    """`model` is the transformers model itself, with its adapters."""
+
+def warn_of_differences(winner: Winner, model: Any, args: Any = None) -> None:
+    """`model` is the transformers model itself, with its adapters. `args` are its trainer's, if it has one."""
     others = _size_differences if winner.script else _adapter_differences
-    if found := [*_model_differences(winner, model), *others(winner, model)]:
+    if found := [*_model_differences(winner, model), *others(winner, model), *_batch_differences(winner, args)]:
         advice = "Its speed and memory may not hold here; sweep this job to be sure."
         warn(f"The winner was found for another job: {'; '.join(found)}. {advice}")
+    if found := list(_machine_differences(winner, model)):
+        warn(f"The winner was found on another machine: {'; '.join(found)}. Another setup may be faster here.")
     if winner.sources and (changed := _changed_source(winner)):
         advice = "It is checked again here, but only briefly; sweep again for the full check."
         warn(f"{changed} has changed since the sweep. {advice}")
@@ -35,6 +42,28 @@ def _model_differences(winner: Winner, model: Any) -> Iterator[str]:
         if not isinstance(value, dict) and (own := getattr(config, key, None)) != value:
             yield f"a model with {key}={value}, not {own}"
             return
+
+
+def _batch_differences(winner: Winner, args: Any) -> Iterator[str]:
+    script = winner.script
+    if not (script and args):
+        return
+    if script.batch_size != args.per_device_train_batch_size:
+        yield f"batches of {script.batch_size} examples, not {args.per_device_train_batch_size}"
+    if script.accumulation != args.gradient_accumulation_steps:
+        yield f"{script.accumulation} batches in a step, not {args.gradient_accumulation_steps}"
+
+
+def _machine_differences(winner: Winner, model: Any) -> Iterator[str]:
+    """One processor is taken to be as good as another."""
+    device = install.device_of(model)
+    name = card.of(device).name if device.type == "cuda" else "a CPU"
+    if winner.device and (winner.device_kind != device.type or (device.type == "cuda" and winner.device != name)):
+        yield f"{winner.device}, not {name}"
+    here = machine.versions() if winner.versions else {}
+    for library in SHAPING_LIBRARIES:
+        if library in winner.versions and here.get(library) != winner.versions[library]:
+            yield f"{library} {winner.versions[library]}, not {here.get(library)}"
 
 
 def _size_differences(winner: Winner, model: Any) -> Iterator[str]:

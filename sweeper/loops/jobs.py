@@ -20,7 +20,7 @@ def measure(job: Job, folder: Folder, rank: Rank | None = None) -> Result:
     """The result of the job's cell, whatever goes wrong in it."""
     result = process.attempt(partial(_in_command if job.prepared.workload.command else _here, job, folder, rank))
     result.sources |= imported_sources(job)
-    return result
+    return result.redacted()
 
 
 def contender(job: Job, folder: Folder, cell_id: str, stack: ExitStack) -> Handler:
@@ -44,6 +44,7 @@ def _in_command(job: Job, folder: Folder, rank: Rank | None) -> Result:
 
 
 def _here(job: Job, folder: Folder, rank: Rank | None) -> Result:
+    job = folder.revealed(job)
     setup = job.cell.choice.setup
     process.before_import(setup)
     setup.require_support(job.prepared.context(setup, in_cell=True, is_twin="twin" in job.cell.roles))
@@ -72,7 +73,7 @@ def _as_rank(job: Job, folder: Folder, rank: Rank) -> Handler:
 
 
 def _retimed(folder: Folder, cell_id: str, offload: bool, rank: Rank) -> Handler:
-    job = folder.cell(cell_id).read_job()
+    job = folder.revealed(folder.cell(cell_id).read_job())
     process.before_import(job.cell.choice.setup)
     if not named_code(job):
         preload.import_common()  # here all cells import at once; their first turns come one by one

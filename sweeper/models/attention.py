@@ -12,7 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from sweeper.errors import Unsupported
-from sweeper.kernels import cudnn, short_attention, varlen
+from sweeper.kernels import card, cudnn, short_attention, varlen
 from sweeper.kernels.checks import Kernel, KernelChecks
 from sweeper.kernels.varlen import BOUNDS, Bounds, DeviceBounds
 from sweeper.models.masks import Windows
@@ -45,7 +45,9 @@ class Varlen:
         window, cap = self.windows.get(module, options.get("sliding_window")), options.get("softcap")
         call = varlen.Call(bounds, options.get("scaling") or size**-0.5, window, cap, options.get("dropout") or 0.0)
         if options.get("s_aux") is not None or options.get("position_bias") is not None:
-            raise Unsupported(f"{self.backend} takes no attention sinks or biases here; try attention=eager")
+            raise Unsupported(
+                f"{self.backend} takes no attention sinks or biases here; try batching=padded attention=eager"
+            )
         flat = [part.to(self.dtype) for part in heads]
         if self.dtype is torch.float32 and isinstance(bounds, DeviceBounds):
             return varlen.efficient(call, *flat)
@@ -81,7 +83,7 @@ def _ungrouped(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: An
 
 def lacks_flash(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether this is a GPU on which flash cannot run. For heads that it does not take, transformers repeats."""
-    return device.type == "cuda" and (dtype is torch.float32 or torch.cuda.get_device_capability(device) < (8, 0))
+    return device.type == "cuda" and (dtype is torch.float32 or card.is_before_ampere(device))
 
 
 for name, function in ((IMPLEMENTATION, _forward), (UNGROUPED, _ungrouped)):

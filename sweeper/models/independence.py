@@ -58,9 +58,11 @@ def require_packable(model: Any, device: torch.device, keywords: dict[str, Any])
         alone = run_backbone(model, second, **keywords, **{BOUNDS: Bounds([len(second)], device)})
     if not torch.equal(one[FIRST:], other[FIRST:]):
         cause = "a convolution, a recurrence or an attention mask of this model reaches across their bounds"
-        raise Unsupported(f"packed examples leak: {cause}; try batching=padded")
+        raise Unsupported(f"packed examples leak: {cause}; try batching=padded attention=auto")
     if _differ(one[FIRST:], alone, _rounding(model, device)):
-        raise Unsupported("this model gives a packed example other positions than it has alone; try batching=padded")
+        raise Unsupported(
+            "this model gives a packed example other positions than it has alone; try batching=padded attention=auto"
+        )
 
 
 def is_token_wise(module: Any, forward: Callable[[Tensor], Any], x: Tensor) -> bool:

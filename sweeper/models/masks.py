@@ -58,7 +58,9 @@ def _record(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: 
         hasattr(mask, WINDOW) and kwargs[WINDOW](module, getattr(mask, WINDOW)) == getattr(mask, WINDOW)
     ):
         problem = f"the mask of {type(module).__name__} is neither causal nor a sliding window"
-        raise Unsupported(f"{problem}, which is all that variable-length attention takes; try attention=eager")
+        raise Unsupported(
+            f"{problem}, which is all that variable-length attention takes; try batching=padded attention=eager"
+        )
     return value.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3]), None
 
 

@@ -79,6 +79,9 @@ class Attention(Option):
         if backend in VARLEN_KERNELS and context.setup.precision.dtype is Dtype.fp32 and not context.is_twin:
             raise Unsupported(f"{backend} attention has no fp32 form")
 
+    def lesser_forms(self) -> list[Self]:
+        return [replace(self, backend=backend) for backend in (Backend.flash, Backend.sdpa, Backend.eager)]
+
     def export(self, to: Destination) -> Export:
         names = IN_LLAMAFACTORY if to.trainer == "llamafactory" else IN_TRANSFORMERS
         # axolotl packs only with a flash-attn package. It refuses torch's own flash attention, which it has a name for.
@@ -150,7 +153,7 @@ def _read_windows(target: Target) -> Any:
     with target.autocast():
         windows = read_windows(target.model, target.device) if target.model._can_set_attn_implementation() else {}
     if not (windows or target.setup.kernels.patch):  # a patch may bring attention of its own
-        raise Unsupported("the model does not pass keywords down to its attention; try attention=eager")
+        raise Unsupported("the model does not pass keywords down to its attention; try batching=padded attention=eager")
     return windows
 
 

@@ -145,11 +145,15 @@ class Option:
         return self
 
     def as_run(self, setup: SetupView, step_tokens: int, longest: int) -> Self:
-        """One option for all those that execute alike on steps and examples of at most these sizes."""
+        """One option for all those that execute alike on steps (with padding) and examples up to these sizes."""
         return self
 
     def require_support(self, context: Context) -> None:
         """Raise `Unsupported`, with the reason, if it cannot run there. This saves the cell's whole start-up."""
+
+    def lesser_forms(self) -> list[Self]:
+        """What a winner can take in its place on a device that does not support it, the nearest first."""
+        return []
 
     def twin(self) -> Self:
         """Its form in an fp32 twin."""

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Sized
 from dataclasses import dataclass, replace
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from sweeper.config import Count
 from sweeper.options.base import Change, Context, Depth, Destination, Export, Option, Target
@@ -14,6 +14,7 @@ CPU_BUDGET = 512
 GPU_BUDGETS = (16_384, 8_192, 4_096, 2_048)
 LOSS_GB = 5  # a chunk of logits and their gradient, at the largest vocabularies
 T = TypeVar("T", bound=Sized)
+ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # in torch's order
 
 MAX_OVERHEAD = 512  # the assumed cost of one more micro-batch, in tokens
 
@@ -37,7 +38,8 @@ class Budget(Option):
         return replace(self, tokens=self.tokens and max(1, self.tokens // factor))
 
     def as_run(self, setup: SetupView, step_tokens: int, longest: int) -> Self:
-        return replace(self, tokens=min(setup.budget_tokens, step_tokens)) if setup.packed else self
+        enough = step_tokens if setup.packed else max(step_tokens, 8 * MAX_OVERHEAD)  # see `split_padded`
+        return replace(self, tokens=min(setup.budget_tokens, enough))
 
     def export(self, to: Destination) -> Export:
         gap = "It has no token budget, so a batch size is written at which the longest example keeps to it."
@@ -47,18 +49,20 @@ class Budget(Option):
         assert self.tokens, "planning fills in the budget"
         target.budget = self.tokens
         if target.device.type == "cuda":
-            _expand_segments(change)
+            _expand_segments(change, target.device)
 
 
-def _expand_segments(change: Change) -> None:
+def _expand_segments(change: Change, device: Any) -> None:
     """Let CUDA's allocator grow its segments, unless the user has chosen otherwise.
 
     Micro-batches differ in size, and in fixed segments that strands a quarter of the memory within a few steps.
     """
     import torch
 
-    settings = os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or ""
-    if "expandable_segments" not in settings and "backend" not in settings:
+    from sweeper.kernels import card
+
+    settings = next((os.environ[name] for name in ALLOCATOR_VARIABLES if name in os.environ), "")
+    if "expandable_segments" not in settings and "backend" not in settings and card.has_virtual_memory(device):
         others = f"{settings}," if settings else ""
         torch._C._accelerator_setAllocatorSettings(f"{others}expandable_segments:True")
         change.on_undo(torch._C._accelerator_setAllocatorSettings, f"{others}expandable_segments:False")

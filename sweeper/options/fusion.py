@@ -1,15 +1,16 @@
 """fusion: the loss, the LoRA layers, the optimizer step and the layers' parts, in fewer passes over memory."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from sweeper.config import AdapterKind, Check
 from sweeper.errors import Unsupported
 from sweeper.options.base import Change, Context, Depth, Destination, Export, Option, Target, sentences
 from sweeper.options.compile import Compiled
+from sweeper.options.precision import UNSCALED, Dtype
 
 
 class LoraPath(StrEnum):
@@ -44,6 +45,8 @@ class Fusion(Option):
         if self.of_loss_or_lora:
             context.require_causal_lm("fusing the loss or LoRA")
             context.require_own_loop("fused loss or LoRA")
+        if self.loss and context.setup.precision.dtype is Dtype.fp16:
+            raise Unsupported(f"{UNSCALED}; try fusion.loss=false")
         if self.casts:
             context.require_own_loop("fused casts")
         if self.optimizer:
@@ -52,6 +55,9 @@ class Fusion(Option):
             context.require_gpu("fusion=triton", "triton")
             if context.setup.compiled or context.setup.checkpointing.name == "selective":
                 raise Unsupported("neither compile nor selective checkpointing can see into our Triton kernels")
+
+    def lesser_forms(self) -> list[Self]:
+        return [replace(self, loss=False), replace(self, triton=False), replace(self, triton=False, loss=False)]
 
     def export(self, to: Destination) -> Export:
         # axolotl turns its own LoRA kernels on unless told not to, and no cell has checked those.

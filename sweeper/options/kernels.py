@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from sweeper.errors import Unsupported
 from sweeper.options.base import Bound, Change, Context, Depth, Destination, Export, Option, Target, sentences
+from sweeper.options.precision import UNSCALED, Dtype
 
 
 class LigerKernel(StrEnum):
@@ -55,10 +56,17 @@ class Kernels(Option):
         if self.liger:
             context.require_causal_lm("Liger")
             context.require_gpu("Liger", "liger_kernel")
+        if LigerKernel.cross_entropy in self.liger and context.setup.precision.dtype is Dtype.fp16:
+            raise Unsupported(f"{UNSCALED}; try kernels=liger")
         if self.fla:
             if not context.model.linear_attention:
                 raise Unsupported("fla has nothing to act on: the model has no gated delta network")
             context.require_gpu("fla", "fla")
+
+    def lesser_forms(self) -> list[Self]:
+        of_layers: list[LigerKernel] = [kernel for kernel in self.liger if kernel is not LigerKernel.cross_entropy]
+        forms = replace(self, liger=of_layers), replace(self, liger=[], fla=False)
+        return [form for form in forms if form.active]
 
     def twin(self) -> Self:
         return replace(self, fla=False)  # its kernels have no exact fp32 form

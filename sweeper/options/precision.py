@@ -14,6 +14,7 @@ from sweeper.options.base import Change, Context, Destination, Export, Option, T
 from sweeper.options.view import SetupView
 
 FP8_ALIGNMENT = 16  # of both dimensions of a weight
+UNSCALED = "the fused loss takes its gradient before fp16's loss scale is applied"
 Dtype = StrEnum("Dtype", "fp32 bf16 fp16")
 TORCH_NAMES: dict[Dtype | None, str] = {Dtype.fp32: "float32", Dtype.bf16: "bfloat16", Dtype.fp16: "float16"}
 
@@ -45,7 +46,8 @@ class Precision(Option):
         return {name: self.dtype == name and not self.pure for name in ("bf16", "fp16")} | {"tf32": self.tf32}
 
     def resolve(self, context: Context) -> Self:
-        return replace(self, dtype=self.dtype or (Dtype.bf16 if context.on_gpu else Dtype.fp32))
+        narrow = Dtype.fp16 if context.machine.before_ampere else Dtype.bf16
+        return replace(self, dtype=self.dtype or (narrow if context.on_gpu else Dtype.fp32))
 
     def replacing(self, previous: Self) -> Self:
         """A move that names no dtype only drops the copies."""
@@ -65,8 +67,6 @@ class Precision(Option):
                 raise Unsupported("torchao's fp8 layers cannot read 4-bit weights")
         if self.dtype is Dtype.fp16 and self.pure:
             raise Unsupported("pure fp16 has no fp32 gradients for loss scaling to work on")
-        if self.dtype is Dtype.fp16 and context.setup.fuses_loss:
-            raise Unsupported("the fused loss takes its gradient before fp16's loss scale is applied")
 
     def twin(self) -> Self:
         return type(self)(Dtype.fp32)
@@ -95,6 +95,7 @@ class Precision(Option):
     def install(self, target: Target, change: Change) -> None:
         import torch
 
+        from sweeper.kernels import card
         from sweeper.models import quantized
         from sweeper.models.upcasting import upcast_narrow_weights
 
@@ -105,9 +106,10 @@ class Precision(Option):
             for owner, was in ((matmul, matmul.fp32_precision), (cudnn, cudnn.conv.fp32_precision)):  # type: ignore[attr-defined]
                 change.on_undo(setattr, owner, "allow_tf32", was == "tf32")
                 owner.allow_tf32 = self.tf32  # type: ignore[union-attr]
-        needs_bf16 = device == "cuda" and self.dtype is Dtype.bf16 and target.timed
-        if needs_bf16 and not torch.cuda.is_bf16_supported(including_emulation=False):
-            raise Unsupported("this GPU has no bf16 arithmetic; try baseline.precision=fp16")
+        # A script that asks for bf16 gets it emulated, with a setup as without one.
+        needs_bf16 = device == "cuda" and self.dtype is Dtype.bf16 and target.timed and target.owns_weights
+        if needs_bf16 and card.of(target.device).before_ampere:
+            raise Unsupported("this GPU has no bf16 arithmetic; try precision=fp16 baseline.precision=fp16")
 
         if target.owns_weights:
             change.on_undo(_restore_dtypes, {weight: weight.dtype for weight in target.model.parameters()})
@@ -205,9 +207,10 @@ def _convert_to_fp8(layers: list[Any]) -> int:
     from torchao.float8 import Float8LinearConfig
     from torchao.float8.float8_linear import Float8Linear
 
+    from sweeper.kernels import card
     from sweeper.models.structure import is_router
 
-    if torch.cuda.get_device_capability() < (8, 9):
+    if not card.of().has_fp8:
         raise Unsupported("this GPU has no fp8 arithmetic")
     modules = [module for layer in layers for name, module in layer.named_modules() if "lora_" not in name]
     linear = [module for module in modules if isinstance(module, torch.nn.Linear) and not is_router(module)]

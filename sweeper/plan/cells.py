@@ -13,7 +13,7 @@ from sweeper.options.kernels import Kernels
 from sweeper.options.parallel import Parallel
 from sweeper.options.precision import Dtype, Precision
 from sweeper.options.setup import SETUP_GROUPS, Setup
-from sweeper.plan import layouts, script
+from sweeper.plan import fitting, layouts, script
 from sweeper.records import REPEAT, Cell, Choice, Prepared, Request, Role, Study, files
 
 WEIGHTS_SHARE = 0.3  # of a GPU's memory; a reference whose weights take more checkpoints every example
@@ -30,7 +30,12 @@ def plan_study(request: Request, prepared: Prepared, settings: Settings) -> Stud
     for role, choice in [] if request.control_of else [("baseline", baseline), *wanted]:
         new = make_cell(role, choice if choice.is_script else choice.resolved(prepared), prepared, settings.timing)
         new.after = named[choice.point, choice.when.equivalent] if choice.when else None
-        cell = timed.setdefault(new.id, new)
+        alike = next((cell for cell in timed.values() if _differs_only_in_idle_budget(new, cell, prepared)), None)
+        if alike:
+            budgets = (each.choice.options["budget"] for each in (new, alike))
+            note = "budget={} splits every step as budget={} does, so they are one cell.".format(*budgets)
+            prepared.notes = list(dict.fromkeys([*prepared.notes, note]))
+        cell = alike or timed.setdefault(new.id, new)
         cell.roles = list(dict.fromkeys(cell.roles + new.roles))
         cell.choice.name = cell.choice.name or choice.name
         named[choice.point, choice.name] = cell.id
@@ -44,6 +49,14 @@ def plan_study(request: Request, prepared: Prepared, settings: Settings) -> Stud
         study.cells += [control] if all(cell.id != control.id for cell in study.cells) else []
     _add_yardstick(study, request.candidates if prepared.script and not wanted else ())
     return study
+
+
+def _differs_only_in_idle_budget(new: Cell, cell: Cell, prepared: Prepared) -> bool:
+    """Whether the two would run alike, since both budgets hold any step. A named setup keeps its own row."""
+    own, other = new.choice.setup, cell.choice.setup
+    if new.choice.name or cell.after or own.budget == other.budget or replace(own, budget=other.budget) != other:
+        return False
+    return fitting.execution(own, prepared) == fitting.execution(other, prepared)
 
 
 def carry_over(cells: list[Cell], study: Study) -> None:

@@ -10,7 +10,7 @@ from sweeper.options.budget import Budget
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.options.precision import Dtype
 from sweeper.options.setup import Setup
-from sweeper.records import Cell, CellReport, Prepared
+from sweeper.records import Cell, CellReport, Prepared, files
 
 BUSY_TOKENS = 8192  # a micro-batch of this size keeps any GPU busy
 
@@ -19,6 +19,22 @@ def largest_step(prepared: Prepared) -> int:
     """The most tokens that a timed step can have, since it ends at the nearest boundary between examples."""
     longest = prepared.lengths.longest
     return max(longest, (prepared.workload.step_tokens or 0) + longest // 2)
+
+
+def execution(setup: Setup, prepared: Prepared) -> str:
+    """The same for setups that would run this workload's steps alike, which are therefore one cell."""
+    script, longest = prepared.script, prepared.lengths.longest
+    if script:
+        longest = script.largest_batch_tokens if script.own_step else longest
+        step_tokens = longest if script.own_step else script.accumulation * script.largest_batch_tokens
+    elif setup.packed:
+        step_tokens = largest_step(prepared)
+    else:
+        step_tokens = max(prepared.padded_step or setup.budget_tokens, largest_step(prepared))
+    as_run = {group: option.as_run(setup, step_tokens, longest) for group, option in sorted(setup.options.items())}
+    if script and script.frozen_fp32_gb and setup.precision.dtype is not Dtype.fp32:  # so there are weights to copy
+        as_run["precision"] = setup.precision
+    return files.digest(list(as_run), files.value_digest(*as_run.values()))
 
 
 def whole_step_tokens(sizes: list[int], cell: Cell, results: StudyResults, limit_gb: float | None) -> int | None:

@@ -12,11 +12,9 @@ from sweeper.errors import Unsupported
 from sweeper.judge.results import StudyResults
 from sweeper.options.base import Bound
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
-from sweeper.options.precision import Dtype
-from sweeper.options.setup import Setup
 from sweeper.plan import bounds, fitting, layouts
 from sweeper.plan.cells import make_cell
-from sweeper.records import Cell, Choice, Move, SearchSpace, Speed, WorkloadReport, files
+from sweeper.records import Cell, Choice, Move, SearchSpace, Speed, WorkloadReport
 
 CLOSE = 1.08  # in speed or in memory, a smaller factor than this is no clear difference
 CLEAR_LOSS = 1.25  # times the leader's time for the first step
@@ -31,7 +29,7 @@ class _NotRun(Exception):
 
 
 def next_cells(results: StudyResults, report: WorkloadReport, settings: Settings) -> list[Cell]:
-    if not (space := results.study.request.search) or results.out_of_time():
+    if not (space := results.study.request.search):
         return []
     try:
         _Search(results, report, settings, space).run()
@@ -57,7 +55,7 @@ class _Search:
         self.rows = {row.id: row for row in report.cells}
         self.budgets = {self._tokens(budget): budget for budget in space.budgets}
         competing = [cell for cell in results.study.cells if cell.competes]
-        self.known = {self._execution(cell.choice.setup): cell for cell in reversed(competing)}
+        self.known = {fitting.execution(cell.choice.setup, self.prepared): cell for cell in reversed(competing)}
         self.seen: list[Cell] = []
         # Options given on the command line are where the search starts. Choices are kept as they were composed,
         # since what a setup leaves open, such as its attention, can change with a move.
@@ -247,19 +245,8 @@ class _Search:
 
     def _cell(self, choice: Choice) -> Cell:
         choice = replace(choice, name=None, when=None).resolved(self.prepared)
-        known = self.known.get(self._execution(choice.setup))
+        known = self.known.get(fitting.execution(choice.setup, self.prepared))
         return known or make_cell("candidate", choice, self.prepared, self.timing)
-
-    def _execution(self, setup: Setup) -> str:
-        """The same for setups that would run this workload's steps alike, which are therefore one cell."""
-        script = self.prepared.script
-        if script:  # its steps are counted in examples, so their tokens have no such limit
-            if not script.frozen_fp32_gb or setup.precision.dtype is Dtype.fp32:  # there is nothing to copy
-                setup = replace(setup, precision=replace(setup.precision, copies=True))
-            return files.value_digest(setup)
-        sizes = fitting.largest_step(self.prepared), self.prepared.lengths.longest
-        as_run = {group: option.as_run(setup, *sizes) for group, option in sorted(setup.options.items())}
-        return files.digest(list(as_run), files.value_digest(*as_run.values()))
 
     def _can_run(self, cell: Cell) -> bool:
         try:

@@ -9,6 +9,7 @@ from sweeper.judge.study import assess_all, judge
 from sweeper.plan import search
 from sweeper.plan.cells import make_cell, make_retiming, make_sizing
 from sweeper.records import Cell, CellReport, WorkloadReport
+from sweeper.records.report import Unfinished
 
 
 def next_stage(results: StudyResults, settings: Settings) -> list[Cell]:
@@ -28,7 +29,7 @@ def next_stage(results: StudyResults, settings: Settings) -> list[Cell]:
     if study.request.control_of:
         return twins
     report = judge(results, settings)
-    moves = search.next_cells(results, report, settings)
+    moves = [] if results.out_of_time() else search.next_cells(results, report, settings)
     # A searched cell that failed its twin may have the fault from any move before it. From then on the search neither
     # builds on a cell nor re-times it until its own twin has run.
     if any(cell.parent and rows[cell.id].logic == "failed" for cell in study.cells):
@@ -37,6 +38,14 @@ def next_stage(results: StudyResults, settings: Settings) -> list[Cell]:
             return first
     cells = moves or _last_checks(results, report, settings, twins)
     return cells or _sizing(results, report) or _previews(results, report, settings)
+
+
+def why_unfinished(results: StudyResults, report: WorkloadReport, settings: Settings) -> Unfinished | None:
+    """Why cells that could change the winner have not run, if there are any."""
+    was_stopped = any(row.status in ("pending", "cancelled", "preempted") for row in report.cells)
+    if was_stopped or any("preview" not in cell.roles for cell in next_stage(results, settings)):
+        return "stopped"
+    return "out_of_time" if results.out_of_time() and search.next_cells(results, report, settings) else None
 
 
 def _previews(results: StudyResults, report: WorkloadReport, settings: Settings) -> list[Cell]:

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, Self
 
 from sweeper.config import Lengths, Machine, ModelFacts, Positive, Workload
+from sweeper.guard import GuardKind
 from sweeper.options.base import Context, Option
 from sweeper.options.plugin import Plugin
 from sweeper.options.setup import SETUP_GROUPS, SETUP_KEYS, Setup
@@ -36,6 +37,8 @@ class Prepared:
     plugins: dict[str, Plugin] = field(default_factory=dict)  # the user's options with their answers, by `key`
     script: Script | None = None  # if the workload is a user's command
     began: datetime | None = None  # the time that its chat templates print; older folders lack it
+    guard: GuardKind = GuardKind.overlay  # the weakest that the user has been told of
+    padded_step: int | None = None  # the most tokens that a step has as one padded batch
 
     @property
     def replayed(self) -> str | None:
@@ -81,13 +84,21 @@ class Choice:
         old, names = self.setup.options[group].config, self.options
         keys = {key: value for key, value in new.config.items() if value != old.get(key, value)}
         dropped = tuple(f"{group}.{key}=" for key in keys)
-        if new.name and (names[group] == "auto" or any(old[key] is not None for key in keys)):
+        if new.name and (names.get(group, "auto") == "auto" or any(old[key] is not None for key in keys)):
             names[group], dropped, old = new.name, (f"{group}.",), type(new)().config
             keys = {key: value for key, value in new.config.items() if value != old[key]}
         singles = [word for word in self._single_keys() if not word.lstrip("+").startswith(dropped)]
         keys = {key: value for key, value in keys.items() if key != new.named_by and (value or old[key])}
         singles += [f"{group}.{key}={_spelt(value)}" for key, value in keys.items()]
         return self._spelt_as(self.setup.with_option(group, new), names, singles)
+
+    def as_setup(self, setup: Setup) -> Self:
+        """A copy that has this setup, which differs from its own in some options."""
+        choice = self
+        for group in SETUP_GROUPS:
+            if setup.options[group] != self.setup.options[group]:
+                choice = choice.with_option(group, setup.options[group])
+        return choice
 
     def moved(self, move: "Move") -> Self:
         """A copy that takes the move's groups from the move."""

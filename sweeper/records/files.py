@@ -5,8 +5,9 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import msgspec
 import yaml
@@ -16,11 +17,11 @@ from sweeper.errors import Damaged
 T = TypeVar("T")
 
 
-def write_bytes(path: Path, content: bytes) -> None:
+def write_bytes(path: Path, content: bytes, private: bool = False) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        with draft.open("xb") as file:
+        with open_private(draft, "xb") if private else draft.open("xb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
@@ -30,6 +31,11 @@ def write_bytes(path: Path, content: bytes) -> None:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def open_private(path: Path, mode: str) -> IO[bytes]:
+    """Open a file. If it is new, only its owner can read it."""
+    return open(path, mode, opener=partial(os.open, mode=0o600))
 
 
 def to_json(record: object) -> str:
@@ -65,6 +71,13 @@ def read_if_intact(path: Path, kind: type[T]) -> T | None:
         return read_if_there(path, kind)
     except Damaged:
         return None
+
+
+def mapped(record: T, change: Callable[[Any], Any]) -> T:
+    """The record that `change` makes of this one's lists and dictionaries."""
+    before = msgspec.json.decode(msgspec.json.encode(record))
+    after = change(before)
+    return record if after == before else msgspec.convert(after, type(record))
 
 
 def digest(*records: object) -> str:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
 from safetensors import SafetensorError, safe_open
 
@@ -15,6 +16,9 @@ from sweeper.records import files
 from sweeper.records.examples import Steps
 from sweeper.records.manifest import FOLDER_FORMAT, Job, Manifest, Rule, migrate
 from sweeper.records.results import Result
+from sweeper.redaction import Vault
+
+T = TypeVar("T")
 
 SUBFOLDERS = ("cells", "workloads", "superseded")
 
@@ -52,9 +56,10 @@ class CellFolder:
     def read_result(self) -> Result | None:
         """The cell's result, if it has one. A damaged result counts as lost, so that the cell runs again."""
         try:
-            return files.read_if_there(self.result, Result)
+            result = files.read_if_there(self.result, Result)
         except Damaged as error:
             return Result("lost", str(error))
+        return result and result.redacted()  # an older folder's may hold a secret of its command
 
     def is_intact(self, result: Result) -> bool:
         """Whether the files that later cells and comparisons need beside this result can be read."""
@@ -86,6 +91,7 @@ class Folder:
     winner = _Entry("winner.yaml")
     tracked = _Entry("tracker.json")
     tracker_log = _Entry("tracker.log")
+    secrets = _Entry("secrets.json")  # the values of the other files' placeholders; only its owner can read it
     lock = _Entry("driver.lock")  # held by the one process that may plan and submit
     stop = _Entry("stop")  # asks the driver to stop; unlike a signal, a file reaches it on any host
     submissions = _Entry("slurm.json")
@@ -103,7 +109,8 @@ class Folder:
     def workload(self, workload_id: str) -> Path:
         return self._child("workloads", workload_id)
 
-    def read_manifest(self) -> Manifest:
+    def read_manifest(self, vault: Vault | None = None) -> Manifest:
+        """It holds no secret. Those of an older folder go to `vault`."""
         if not self.manifest.is_file():
             raise BadInput(f"{self.path} is not a sweep's output folder: it has no {self.manifest.name}.")
         if (found := files.read(self.manifest, _Versioned).format) > FOLDER_FORMAT:
@@ -111,7 +118,29 @@ class Folder:
         manifest = files.read(self.manifest, Manifest, migrate if found == 1 else None)
         if found == 1 and (rule := files.read_if_intact(self.report_json, Rule)):  # its only record of the last rule
             manifest.settings = replace(manifest.settings, **vars(rule))
+        manifest.hide_secrets(vault or Vault())
         return replace(manifest, settings=self.with_last_rule(manifest.settings), format=FOLDER_FORMAT)
+
+    def read_vault(self) -> Vault:
+        """Empty for anyone but the folder's owner."""
+        with suppress(PermissionError, NotADirectoryError):
+            return Vault(files.read_if_intact(self.secrets, dict[str, str]) or {})
+        return Vault()
+
+    def write_vault(self, vault: Vault) -> None:
+        if vault.values:
+            files.write_bytes(self.secrets, files.to_json(vault.values).encode(), private=True)
+        else:
+            self.secrets.unlink(missing_ok=True)
+
+    def revealed(self, record: T) -> T:
+        """The record with its secrets, to run it."""
+        return files.mapped(record, self.read_vault().reveal)
+
+    def private_jobs(self) -> Path:
+        """The folder of submitit's files, which hold the jobs' scripts, variables and output."""
+        self.jobs.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return self.jobs
 
     def with_last_rule(self, settings: Settings) -> Settings:
         """These settings, with the limits, thresholds and price last given to `sweeper report`."""

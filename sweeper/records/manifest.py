@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, Self
 
-from sweeper.config import Check, DeviceKind, Select, Settings, Timing, Workload
+from sweeper.config import Check, DeviceKind, Files, Select, Settings, Timing, Workload
+from sweeper.records import files
 from sweeper.records.choice import Choice, Move, Prepared
+from sweeper.redaction import Vault
 
 FORMAT = 1  # of reports and winners
 FOLDER_FORMAT = 2  # of sweep.json and the cells' configs; `migrate` reads format 1
@@ -52,6 +54,12 @@ class Request:
         """Every choice that it names, the search's moves included."""
         moves = [move for forms in (self.search.moves if self.search else []) if forms != "memory" for move in forms]
         return [self.baseline, *self.candidates, *self.controls, *(move.choice for move in moves)]
+
+    def hide_secrets(self, vault: Vault) -> None:
+        self.workload = files.mapped(self.workload, vault.hide)
+        self.on_cpu = self.on_cpu and files.mapped(self.on_cpu, vault.hide)
+        self.overrides = vault.hide(self.overrides)
+        self.control_of = vault.hide(self.control_of)
 
 
 @dataclass
@@ -111,6 +119,17 @@ class Manifest:
     settings: Settings
     studies: list[Study]
     format: int = FOLDER_FORMAT
+    hides_secrets: bool = False  # it has placeholders for them; an older folder has the secrets themselves
+
+    def hide_secrets(self, vault: Vault) -> None:
+        if self.hides_secrets:
+            return
+        self.command = vault.hide(self.command)
+        self.settings = files.mapped(self.settings, vault.hide)
+        for study in self.studies:
+            study.request.hide_secrets(vault)
+            study.prepared.workload = files.mapped(study.prepared.workload, vault.hide)
+        self.hides_secrets = True
 
     @property
     def began(self) -> datetime | None:
@@ -164,6 +183,7 @@ class Job:
     reference: str  # its cell's id
     attempt: int = 1
     check: Check = field(default_factory=Check)  # for the start-up check of a user's trainer
+    files: Files = field(default_factory=Files)
 
 
 def migrate(node: Any) -> Any:

@@ -12,6 +12,7 @@ from sweeper.records.results import Fingerprints, Status
 from sweeper.records.script import Script
 
 Verdict = Literal["equivalent", "different", "unchecked"]
+Unfinished = Literal["stopped", "out_of_time"]
 Logic = Literal["passed", "failed", "not_run"]
 
 
@@ -89,7 +90,7 @@ class CellReport:
     uncovered: list[str] = field(default_factory=list)  # what its logic check did not cover
     left_out: dict[str, str] = field(default_factory=dict)  # by group: why it did not run in a user's trainer
     log: str | None = None  # relative to the output folder
-    log_tail: str | None = None
+    log_tail: str | None = None  # of a failed cell: its error, and nothing else of the log
 
     @property
     def competes(self) -> bool:
@@ -155,6 +156,7 @@ class WorkloadReport:
     command: list[str] = field(default_factory=list)  # the user's own, if that was tuned
     longest_that_fits: int | None = None  # if no setup fits: the tokens of an example with which the leanest would
     lower_precisions: dict[str, float] = field(default_factory=dict)  # for an fp32 script: their speed, to the winner's
+    unfinished: Unfinished | None = None  # why cells that might have won have not run
 
     def cell(self, cell_id: str) -> CellReport:
         return next(cell for cell in self.cells if cell.id == cell_id)
@@ -191,6 +193,9 @@ class Winner:
     script: Script | None = None  # if a user's command was tuned
     left_out: dict[str, str] = field(default_factory=dict)  # by group: why it did not run in that command's trainer
     check: Check = field(default_factory=Check)  # the thresholds that it was judged by, which the start-up check takes
+    versions: dict[str, str] = field(default_factory=dict)  # of the libraries that it was measured with
+    memory_limit_gb: float | None = None  # that the user has set
+    unfinished: bool = False  # it is only the best of an unfinished sweep
 
     @property
     def as_written(self) -> bool:

@@ -1,12 +1,14 @@
 """One cell's measurements: the content of its result.json and distances.json."""
 
 import signal
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
 from sweeper.config import Machine
+from sweeper.guard import GuardKind
 from sweeper.options.base import Bound
 from sweeper.records.script import Survey
+from sweeper.redaction import redact
 
 Status = Literal[
     "ok", "unsupported", "oom", "timeout", "crashed", "cancelled", "preempted", "lost", "skipped", "pending"
@@ -101,7 +103,6 @@ class Randomness:
 class Result:
     status: Status
     reason: str | None = None
-    log_tail: str | None = None
     machine: Machine | None = None
     fingerprints: Fingerprints | None = None
     speed: Speed | None = None
@@ -126,6 +127,16 @@ class Result:
     left_out: dict[str, str] = field(default_factory=dict)  # by group: why it did not run in a user's trainer
     peaks_by_length: dict[int, float] = field(default_factory=dict)  # a sizing job's: GB for one example of that length
     survey: Survey | None = None
+    guard: GuardKind | None = None  # if its command was not started: the weaker guard that it would have had
+
+    def redacted(self) -> Self:
+        """Without the secrets that this process knows, in all that may quote an error."""
+        return replace(
+            self,
+            reason=self.reason and redact(self.reason),
+            warnings=list(map(redact, self.warnings)),
+            left_out={group: redact(why) for group, why in self.left_out.items()},
+        )
 
 
 PREEMPTED = Result("preempted", "it was told to stop (SIGTERM)")

@@ -6,7 +6,9 @@ from sweeper.config import Adapter, Lengths, ModelFacts
 from sweeper.options.precision import Precision
 
 CENSUS = "ranks.txt"  # in a survey's folder: how many ranks the command's launcher starts on a node, if it has one
-NEEDS_ALL_RANKS = "it shards its model, so a cell needs a GPU for each of its processes"
+NEEDS_ALL_RANKS = (
+    "it shards its model, so a cell needs a GPU for each of its processes. Tune it on a node that has them"
+)
 
 
 @dataclass

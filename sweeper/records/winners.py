@@ -1,5 +1,6 @@
 """Reading a winner.yaml."""
 
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from sweeper.errors import BadInput
 from sweeper.records import files
 from sweeper.records.manifest import FORMAT
 from sweeper.records.report import Winner
+from sweeper.redaction import Vault
 
 WinnerOrPath = Winner | str | PathLike[str]
 
@@ -21,4 +23,5 @@ def load_winner(path: WinnerOrPath) -> Winner:
     winner = files.read(file, Winner)
     if winner.format > FORMAT:
         raise BadInput(f"{file} has format {winner.format}; this release reads {FORMAT}. Upgrade sweeper.")
-    return winner
+    vault = Vault()  # an older winner holds its command as it was typed
+    return replace(winner, workload=files.mapped(winner.workload, vault.hide))

@@ -16,6 +16,7 @@ MARKERS = {
     "baseline": {"color": GREY, "symbol": "square", "size": 11},
     "equivalent": {"color": BLUE, "size": 10},
     "different": {"color": RED, "symbol": "x", "size": 10},
+    "provisional": {"color": BLUE, "symbol": "circle-open", "size": 10},
     "unchecked": {"color": GREY, "symbol": "circle-open", "size": 10},
 }
 MOST_DECADE_TICKS, MOST_STEP_TICKS = 10, 12
@@ -26,11 +27,10 @@ def speed_against_memory(workload: WorkloadReport) -> Figure:
     groups: dict[str, list[CellReport]] = {}
     timed = [row for row in workload.cells if row.tokens_per_s and row.peak_memory_gb]
     for row in timed:
-        kind = "winner" if row.id == workload.winner else "baseline" if row.id == workload.baseline else row.verdict
-        groups.setdefault(kind, []).append(row)
+        groups.setdefault(_kind(row, workload), []).append(row)
     traces = [
         {
-            "name": kind,
+            "name": wording.winners_word(workload) if kind == "winner" else kind,
             "mode": "markers+text",
             "marker": MARKERS[kind],
             "x": [row.peak_memory_gb for row in rows],
@@ -55,6 +55,14 @@ def speed_against_memory(workload: WorkloadReport) -> Figure:
             ends = [math.log10(min(peaks) / 1.5), math.log10(limit * 1.3)]
             layout["xaxis"] |= {"type": "log", "range": ends, "dtick": "D2", "minorloglabels": "complete"}
     return {"data": traces, "layout": layout}
+
+
+def _kind(row: CellReport, workload: WorkloadReport) -> str:
+    if row.id == workload.winner:
+        return "winner"
+    if row.id == workload.baseline:
+        return "baseline"
+    return "provisional" if row.provisional else row.verdict
 
 
 def error_by_layer(workload: WorkloadReport) -> Figure:

@@ -11,7 +11,6 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sweeper import exports
-from sweeper.config import Check
 from sweeper.errors import BadInput
 from sweeper.judge.distances import measure
 from sweeper.judge.results import StudyResults
@@ -59,16 +58,12 @@ def gather(folder: Folder, study: Study) -> StudyResults:
     return results
 
 
-def build(folder: Folder, manifest: Manifest) -> Report:
-    return _judge_all(manifest, [gather(folder, study) for study in manifest.studies])
-
-
 def planned(manifest: Manifest) -> Report:
     """The report before any cell has run."""
-    return _judge_all(manifest, [StudyResults(study, {}, {}) for study in manifest.studies])
+    return judge_all(manifest, [StudyResults(study, {}, {}) for study in manifest.studies])
 
 
-def _judge_all(manifest: Manifest, gathered: list[StudyResults]) -> Report:
+def judge_all(manifest: Manifest, gathered: list[StudyResults]) -> Report:
     settings = manifest.settings
     workloads = [
         judge(main, settings, [other for other in gathered if other.study.request.control_of == main.study.name])
@@ -88,7 +83,7 @@ def write(folder: Folder, manifest: Manifest, report: Report, new_rule: bool = F
     studies = [study for study in manifest.studies if not study.request.control_of]
     winners = {
         (folder.workload(each.id) if studies[1:] else folder.path) / folder.winner.name: _winner(
-            folder, study, each, report.check
+            folder, study, each, report
         )
         for study, each in zip(studies, report.workloads, strict=True)
         if each.winner
@@ -105,7 +100,7 @@ def write(folder: Folder, manifest: Manifest, report: Report, new_rule: bool = F
         files.write(path, winner)
 
 
-def _winner(folder: Folder, study: Study, workload: WorkloadReport, check: Check) -> Winner:
+def _winner(folder: Folder, study: Study, workload: WorkloadReport, report: Report) -> Winner:
     cell = next(cell for cell in study.cells if cell.id == workload.winner)
     row, result = workload.cell(cell.id), folder.cell(cell.id).read_result()
     return Winner(
@@ -119,10 +114,13 @@ def _winner(folder: Folder, study: Study, workload: WorkloadReport, check: Check
         lengths=study.prepared.lengths,
         setup=cell.choice.setup,
         workload=study.prepared.workload,
-        sources=result.sources if result and cell.choice.setup.user_code else {},
+        sources=result.sources if result and (cell.choice.setup.user_code or study.prepared.script) else {},
         script=study.prepared.script,
         left_out=row.left_out,
-        check=check,
+        check=report.check,
+        memory_limit_gb=report.select.memory_gb,
+        versions=workload.machine.versions,
+        unfinished=bool(workload.unfinished),
     )
 
 

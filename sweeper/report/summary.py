@@ -11,12 +11,12 @@ from rich.console import Console
 from sweeper.config import Check
 from sweeper.judge.verdicts import labels
 from sweeper.records import UNFINISHED, CellReport, Report, Study, WorkloadReport
+from sweeper.redaction import PLACEHOLDER
 from sweeper.report import wording
 from sweeper.report.terminal import STATUS_STYLES, console, new_table, plain, say, show_table, text, wrap
 
 WIDTH = 100  # columns, unless --verbose
 NARROWEST_SETUP = 28  # columns; a terminal with no room for that has to wrap the table itself
-LOG_LINES = 4
 VERBOSE_COLUMNS = ("MFU", "grad error")
 
 
@@ -71,7 +71,10 @@ def _console(verbose: bool) -> Console:
 
 
 def _show_answer(out: Console, workload: WorkloadReport, folder: Path, one_of_several: bool, verbose: bool) -> None:
-    wrap(out, wording.conclusion(workload), "bold green" if workload.winner else "bold red")
+    colour = "green" if workload.winner else "red"
+    if workload.unfinished:
+        colour = "yellow"
+    wrap(out, wording.conclusion(workload), f"bold {colour}")
     for line in _next_commands(workload, folder, one_of_several):
         say(out, line, "bold")
     if verbose and (overrides := wording.overrides(workload)):
@@ -83,7 +86,9 @@ def _show_answer(out: Console, workload: WorkloadReport, folder: Path, one_of_se
 
 
 def _next_commands(workload: WorkloadReport, folder: Path, one_of_several: bool) -> Iterator[str]:
-    unfinished = any(row.provisional or row.status in ("pending", *UNFINISHED) for row in workload.cells)
+    unfinished = workload.unfinished == "stopped" or any(
+        row.provisional or row.status in ("pending", *UNFINISHED) for row in workload.cells
+    )
     if unfinished:
         yield f"To complete it: {_command('resume', folder)}"
     if not workload.winner and not unfinished:
@@ -91,7 +96,7 @@ def _next_commands(workload: WorkloadReport, folder: Path, one_of_several: bool)
     elif workload.winner and not workload.command:
         which = ["--workload", workload.id] * one_of_several
         yield f"To use it: {_command('export', folder, *which, '--to', 'flags' if workload.flags else 'trainer')}"
-    elif wording.overrides(workload):
+    elif wording.overrides(workload) or (workload.winner and PLACEHOLDER.search(" ".join(workload.command))):
         place = folder / "workloads" / workload.id if one_of_several else folder
         yield f"To train with it: {_command('run', place, '--', *workload.command)}"
     elif workload.winner:
@@ -114,7 +119,9 @@ def _show_cells(out: Console, workload: WorkloadReport, check: Check, verbose: b
     ]
     aligned = ([value.rjust(max(map(len, column))) for value in column] for column in shown)
     names, *figures = (f"  {'  '.join(line)}  " for line in zip(*aligned, strict=True))
-    verdicts = ["winner" if row.id == workload.winner else wording.status_word(row) for row in rows]
+    verdicts = [
+        wording.winners_word(workload) if row.id == workload.winner else wording.status_word(row) for row in rows
+    ]
     rest = len(names) + max(map(len, ["verdict", *verdicts]))
 
     heading, titles, room = "setup", list(map(wording.title, rows)), max(NARROWEST_SETUP, out.width - rest)
@@ -164,5 +171,3 @@ def _show_failures(out: Console, workload: WorkloadReport, folder: Path) -> None
         if row.log and row.status not in ("ok", "unsupported"):
             wrap(out, f"{row.label}: {row.status}. Its log is", "red")
             say(out, f"  {folder / row.log}", "red")
-            for line in (row.log_tail or "").splitlines()[-LOG_LINES:]:
-                say(out, f"    {line}", "dim")

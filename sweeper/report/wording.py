@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from sweeper.config import Check
 from sweeper.records import CellReport, WorkloadReport
-from sweeper.records.report import CellChange, Comparison, WorkloadChange
+from sweeper.records.report import CellChange, Comparison, Winner, WorkloadChange
 
 CHANGE_COLUMNS = ("setup", "tokens/s", "change (95% interval)", "peak GB", "grad distance", "verdict", "regression")
 
@@ -20,7 +20,11 @@ def status_word(row: CellReport) -> str:
 
 
 def reason(row: CellReport, workload: WorkloadReport) -> str:
-    return "winner" if row.id == workload.winner else row.reason or ""
+    return winners_word(workload) if row.id == workload.winner else row.reason or ""
+
+
+def winners_word(workload: WorkloadReport) -> str:
+    return "best so far" if workload.unfinished else "winner"
 
 
 def title(row: CellReport) -> str:
@@ -28,17 +32,47 @@ def title(row: CellReport) -> str:
 
 
 def conclusion(workload: WorkloadReport) -> str:
+    if workload.unfinished:
+        return _so_far(workload)
     if not workload.winner:
         return "No winner: no cell is equivalent, checked in fp32 and within the memory limit."
+    return f"Winner: {_winner(workload)}."
+
+
+def _so_far(workload: WorkloadReport) -> str:
+    cause = "was stopped" if workload.unfinished == "stopped" else "used up its minutes"
+    sentences = [f"Unfinished: the sweep {cause}."]
+    if not workload.winner:
+        sentences.append("No setup is proven yet.")
+    elif workload.winner == workload.baseline:
+        sentences.append("No setup is yet proven faster than the baseline.")
+    else:
+        sentences.append(f"The best so far: {_winner(workload)}.")
+    leader = next((row for row in workload.cells if row.provisional), None)
+    if leader:
+        gain = f", at {leader.speedup:.2f}x the baseline" if leader.speedup else ""
+        sentences.append(f"Ahead, but not yet checked in fp32: {leader.label}{gain}.")
+    return " ".join(sentences)
+
+
+def _winner(workload: WorkloadReport) -> str:
+    assert workload.winner
     row = workload.cell(workload.winner)
     figures = f"{row.tokens_per_s:,.0f} {workload.unit}/s in {row.peak_memory_gb:.3g} GB"
     figures += f", and {row.host_memory_gb:.3g} GB on the host" if row.host_memory_gb else ""
     if row.id == workload.baseline:
-        return f"Winner: the baseline stays ({row.label}), at {figures}."
+        return f"the baseline stays ({row.label}), at {figures}"
     if not row.speedup_interval:
-        return f"Winner: {row.label}, at {figures}."
+        return f"{row.label}, at {figures}"
     low, high = row.speedup_interval
-    return f"Winner: {row.label}, {row.speedup:.2f}x the baseline ({low:.2f} to {high:.2f}), at {figures}."
+    return f"{row.label}, {row.speedup:.2f}x the baseline ({low:.2f} to {high:.2f}), at {figures}"
+
+
+def none_faster(winner: Winner) -> str:
+    """What a winner means that is the tuned command itself."""
+    if winner.unfinished:
+        return "The search is unfinished, and no setup is yet proven faster than the command as written"
+    return "No setup beat the command as written"
 
 
 def overrides(workload: WorkloadReport) -> str | None:

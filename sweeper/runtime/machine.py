@@ -28,28 +28,36 @@ def of_job(job: Job) -> Machine:
 def describe(wanted: DeviceKind, cwd: str) -> Machine:
     import torch
 
+    from sweeper.kernels import card
+
     if wanted is DeviceKind.cuda and not torch.cuda.is_available():
         raise BadInput(f"A GPU was asked for, but torch {torch.__version__} sees no GPU here. device=cpu runs without.")
     if wanted is DeviceKind.cpu or not torch.cuda.is_available():
         machine = describe_software(DeviceKind.cpu, cwd)
-        machine.device, machine.memory_gb = _processor(), psutil.virtual_memory().total / 1e9
+        machine.device, machine.memory_gb = processor(), psutil.virtual_memory().total / 1e9
         return machine
     cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     machine = describe_software(DeviceKind.cuda, cwd)
-    machine.device, machine.memory_gb = cards[0].name, cards[0].total_memory / 1e9
-    machine.before_ampere = cards[0].major < 8
-    machine.gpus = [f"GPU-{card.uuid}" for card in cards]
+    first = card.of(torch.device("cuda", 0))
+    machine.device = first.name
+    machine.memory_gb = first.memory_bytes / 1e9
+    machine.before_ampere = first.before_ampere
+    machine.gpus = [f"GPU-{each.uuid}" for each in cards]
     machine.exclusive = has_exclusive_gpu()
     machine.driver = _first_line("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
     return machine
 
 
 def describe_software(kind: DeviceKind, cwd: str) -> Machine:
-    versions = {"sweeper": __version__, "python": platform.python_version()}
+    return Machine(kind, versions=versions(), commit=_first_line("git", "-C", cwd, "rev-parse", "--short", "HEAD"))
+
+
+def versions() -> dict[str, str]:
+    found = {"sweeper": __version__, "python": platform.python_version()}
     for library in LIBRARIES:
-        if found := next(iter(metadata.distributions(name=library)), None):
-            versions[library] = found.version
-    return Machine(kind, versions=versions, commit=_first_line("git", "-C", cwd, "rev-parse", "--short", "HEAD"))
+        if installed := next(iter(metadata.distributions(name=library)), None):
+            found[library] = installed.version
+    return found
 
 
 def has_exclusive_gpu() -> bool:
@@ -58,7 +66,7 @@ def has_exclusive_gpu() -> bool:
     return "Exclusive_Process" in _words("nvidia-smi", *visible, "--query-gpu=compute_mode", "--format=csv,noheader")
 
 
-def _processor() -> str:
+def processor() -> str:
     info = Path("/proc/cpuinfo")
     named = info.exists() and re.search(r"^model name\s*: (.+)$", info.read_text(), re.MULTILINE)
     return named[1] if named else platform.processor() or platform.machine()

@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 import psutil
 
 from sweeper.errors import Unsupported, is_disk_full, is_out_of_memory, summary
+from sweeper.guard.caches import cache_folder
 from sweeper.options import determinism
 from sweeper.options.setup import Setup
 from sweeper.records import Result
@@ -78,7 +79,7 @@ def exit_now() -> NoReturn:
 
 def share_caches() -> None:
     """Keep compiled and tuned kernels where every cell finds them. torch's default is one node's /tmp."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sweeper")
+    home = cache_folder()
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(home / "inductor"))
     os.environ.setdefault("TRITON_CACHE_DIR", str(home / "triton"))
     os.environ.setdefault("TRITON_CACHE_AUTOTUNING", "1")

@@ -51,14 +51,14 @@ class Dispatcher:
         self.calls = 0
         self._detaching = DetachWatch()
         self._as_written: str | None = None  # why the latest call did not go to the shadow
-        self._has_run = False
+        self.has_run = False
         self.has_packed = False
         self._keeps_padding: str | None = None  # why a batch has
 
     @property
     def left_out(self) -> dict[str, str]:
         """What the calls so far have had to do without, besides the shadow's own list."""
-        if self._as_written and not self._has_run:
+        if self._as_written and not self.has_run:
             return dict.fromkeys(self.shadow.groups, self._as_written)
         if self._packs and self.padding is Padding.read:
             return {"batching": READS_PADDING}
@@ -102,7 +102,7 @@ class Dispatcher:
     def note_as_written(self, why: str) -> None:
         """Record that some training has not gone through the shadow."""
         self._as_written = why
-        if self._has_run and not self.shadow.stopped:
+        if self.has_run and not self.shadow.stopped:
             self.shadow.terms.say(f"Some of the training runs as the script wrote it: {why}.")
 
     @property
@@ -137,7 +137,7 @@ class Dispatcher:
         if found.failure or not live:
             return self._run_as_written(found, args, kwargs)
 
-        shadow.used = self._has_run = True
+        shadow.used = self.has_run = True
         packing = self._packing(found) if may_pack else Packing.none
         watches = may_pack and found.shows_padding and self.padding is not Padding.read
         with live.applied.autocast(), live.unpadding.handling(packing, watches):

@@ -14,6 +14,7 @@ from sweeper.batching.inputs import collate
 from sweeper.batching.unpadding import Unpadding
 from sweeper.config import DeviceKind, Machine, ModelFacts, Workload
 from sweeper.errors import Unsupported
+from sweeper.kernels import card
 from sweeper.kernels.shards import Shard, local
 from sweeper.models import structure
 from sweeper.models.trace import PROBE_TOKENS
@@ -82,11 +83,16 @@ def only(setup: Setup, groups: Collection[str]) -> Setup:
     return setup
 
 
-def require_support(model: nn.Module, setup: Setup, groups: Collection[str], is_twin: bool) -> None:
-    inner = unwrapped(model)
+def context_of(model: nn.Module, setup: Setup, is_twin: bool = False) -> Context:
+    inner, device = unwrapped(model), device_of(model)
     facts = facts_of(inner) if isinstance(inner, PreTrainedModel) else ModelFacts("")
-    kind = DeviceKind.cuda if device_of(model).type == "cuda" else DeviceKind.cpu
-    context = Context(setup, Workload(), facts, Machine(kind), in_cell=True, is_twin=is_twin)
+    machine = Machine(DeviceKind.cuda if device.type == "cuda" else DeviceKind.cpu)
+    machine.before_ampere = card.is_before_ampere(device)
+    return Context(setup, Workload(), facts, machine, in_cell=True, is_twin=is_twin)
+
+
+def require_support(model: nn.Module, setup: Setup, groups: Collection[str], is_twin: bool) -> None:
+    context = context_of(model, setup, is_twin)
     for group in {"precision", *groups}:
         setup.options[group].require_support(context)
 

@@ -23,10 +23,10 @@ from sweeper.shadow.live import Live, Plan
 from sweeper.shadow.observing import Bench, Trial
 from sweeper.shadow.patching import patch_on
 from sweeper.shadow.private import private_leaves
+from sweeper.shadow.room import LEAST_BUDGET
 
 # A new shadow and its check take about as long as a few steps. So many are free, and then one for each so many uses.
 FREE_SHADOWS, USES_PER_SHADOW = 8, 50
-LEAST_BUDGET = 1024  # tokens; smaller micro-batches save next to nothing
 UNCOMPARED = ("compile", "graphs")  # no twin runs them, so they are the first suspects when a real pass fails
 
 
@@ -182,6 +182,13 @@ class Shadow:
         patched = patch_on(self.model)
         bench = Bench(self.model, private_leaves(self.model), patched.hooks, patched.has_loss)
         return [*patched.proofs, *bench.proofs(setup, self.groups)]
+
+    def switch(self, setup: Setup) -> None:
+        """Take another setup from the next step on."""
+        if setup != self.setup:
+            self.setup = setup
+            self._failed = {}
+            self.release()
 
     def step_down(self, cause: str, out_of_memory: bool) -> bool:
         """After a real pass has failed, take a safer or leaner setup. Returns whether there was any to take."""

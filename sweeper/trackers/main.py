@@ -6,9 +6,9 @@ from importlib import import_module
 from pathlib import Path
 
 from sweeper.errors import summary
-from sweeper.launch import logs
 from sweeper.records import Folder, files
 from sweeper.records.tracking import Tracked
+from sweeper.redaction import URL_PASSWORD, redact
 from sweeper.trackers.runs import runs_of
 
 
@@ -31,7 +31,7 @@ def main(folder: Folder) -> None:
 
 
 def _public(text: str) -> str:
-    return logs.URL_PASSWORD.sub("://", logs.redact(text))
+    return redact(URL_PASSWORD.sub("://", text))
 
 
 if __name__ == "__main__":

@@ -49,6 +49,8 @@ def _of_report(report: Report, folder: Folder) -> Run:
         winner = workload.cell(workload.winner) if workload.winner else None
         tags[f"{prefix}workload"] = workload.name
         tags[f"{prefix}winner"] = " ".join(winner.overrides) if winner else "none"
+        if workload.unfinished:
+            tags[f"{prefix}unfinished"] = workload.unfinished
         if winner:
             metrics |= _numbers({key: getattr(winner, key) for key in MEASURES}, f"{prefix}winner.")
             metrics |= _numbers(msgspec.to_builtins(workload.estimate), f"{prefix}estimate.")

@@ -19,6 +19,7 @@ from sweeper.config import STEP_TOKENS, TIMED_STEPS, DeviceKind, Lengths, Machin
 from sweeper.data import dataset
 from sweeper.data.steps import make_steps
 from sweeper.errors import BadInput, install_advice, summary
+from sweeper.options.budget import padded_tokens
 from sweeper.records import Folder, Prepared, PrepareRequest, Request, files, fingerprint
 from sweeper.runtime import machine as machines
 from sweeper.runtime.process import enter_cwd, exit_now, quick_imports
@@ -156,9 +157,10 @@ def _prepare(loaded: _Loaded, machine: Machine, order: PrepareRequest, folder: F
     notes = list(data.notes)
     if loaded.facts.linear_attention and machine.kind is DeviceKind.cuda and "fla-core" not in machine.versions:
         notes.append(f"Without fla, linear attention runs in plain torch, which is slow. {install_advice('fla')}")
-    return Prepared(
-        identity, workload, loaded.facts, machine, examples, lengths, notes, data.preview, began=order.began
-    )
+    prepared = Prepared(identity, workload, loaded.facts, machine, examples, lengths, notes, data.preview)
+    prepared.began = order.began
+    prepared.padded_step = max(map(padded_tokens, (steps.check, *steps.timed)))
+    return prepared
 
 
 def _draft(workload: Workload, machine: Machine, order: PrepareRequest) -> Prepared:

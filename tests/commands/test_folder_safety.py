@@ -30,7 +30,7 @@ SWEEP = *QUICK, "task._target_=tasks.Regression"
 NOTHING_FITS = "select.memory_gb=0.001"
 
 
-def prepare_in_process(order):
+def prepare_in_process(order, _):
     with TemporaryDirectory() as name:
         scratch = Folder(Path(name))
         return [(each, scratch.read_steps(each.id)) for each in prepare_all(order, scratch)]

@@ -71,3 +71,32 @@ BAD_FILES = [
 @pytest.mark.parametrize(("name", "content", "words"), BAD_FILES, ids=[words for *_, words in BAD_FILES])
 def test_a_bad_file_is_refused_with_its_cause(refusal, name, content, words):
     assert words in refusal(name, content)
+
+
+def chats(**last_turn):
+    turns = [
+        ("user", "Double {}."),
+        ("assistant", "Twice {}."),
+        ("user", "And again?"),
+        ("assistant", "Four times {}."),
+    ]
+    found = [[{"role": role, "content": text.format(number)} for role, text in turns] for number in range(3)]
+    return [[*chat[:-1], chat[-1] | last_turn] for chat in found]
+
+
+def labelled_text(data):
+    return sorted((example.ids.tolist(), example.labelled.tolist()) for example in data.shuffled)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_bare_lists_of_turns_are_chats(save, load, layout):
+    named = load(save("named.jsonl", layout([{"messages": chat} for chat in chats()])))
+    assert labelled_text(load(save("bare.jsonl", layout(chats())))) == labelled_text(named)
+
+
+@pytest.mark.parametrize("switch", [{"loss": False}, {"train": False}, {"training": "false"}, {"loss_scale": 0.0}])
+def test_a_turn_whose_loss_is_switched_off_is_not_labelled(save, load, switch):
+    own, weighted, plain = (
+        labelled_text(load(save("a.json", json.dumps(chats(**keys))))) for keys in (switch, {"weight": 0}, {})
+    )
+    assert own == weighted != plain

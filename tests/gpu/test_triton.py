@@ -52,7 +52,7 @@ def lora_layers(dtype, shapes, rank):
     return run, [*downs, *ups]
 
 
-@pytest.mark.parametrize(("count", "rank"), [(1, 32), (3, 6)])
+@pytest.mark.parametrize(("count", "rank"), [(1, 32), (3, 6), (2, 128), (2, 256)])
 def test_lora_under_dropout(dtype, count, rank):
     run, adapters = lora_layers(dtype, [(24, WIDTH)] * count, rank)
     kernel, plain = (partial(run, each, HashedProjection(0.7, 0.3)) for each in (lora.Fused.apply, lora.plain))

@@ -6,17 +6,18 @@ import pytest
 
 from sweeper.cli import main
 from sweeper.config import DeviceKind, Machine, Settings
-from sweeper.launch import logs, processes
+from sweeper.launch import processes
 from sweeper.launch.local import visible_gpus
 from sweeper.launch.slurm import SlurmLauncher
 from sweeper.launch.supervisor import Gpu, Supervisor
+from sweeper.plan import secrets
 from sweeper.records import Folder
 
 
 @pytest.mark.parametrize("value", ["baseline", "precision", "gpt2-124m", "Qwen/Qwen3-0.6B", "checkpointing"])
 def test_a_value_that_a_variable_shares_by_chance_is_no_secret(monkeypatch, value):
     monkeypatch.setenv("CACHE_KEY", value)
-    logs.refuse_secrets(json.dumps({"command": [f"model={value}"], value: 1}), variables_read=["HOME"])
+    secrets.refuse_those_of_environment(json.dumps({"command": [f"model={value}"], value: 1}), variables_read=["HOME"])
 
 
 @pytest.mark.parametrize(
@@ -52,7 +53,7 @@ def test_a_worker_is_given_its_gpu_in_both_variables(tmp_path, monkeypatch):
     supervisor.cell_folder.path.mkdir(parents=True)
     with pytest.raises(SystemExit) as started:
         supervisor._run(deadline=0)
-    assert started.value.code == {"CUDA_VISIBLE_DEVICES": "3", "HIP_VISIBLE_DEVICES": "3"}
+    assert started.value.code.items() >= {"CUDA_VISIBLE_DEVICES": "3", "HIP_VISIBLE_DEVICES": "3"}.items()
 
 
 def test_jobs_are_looked_for_when_their_record_is_damaged(tmp_path):

@@ -22,7 +22,7 @@ def test_an_array_from_inside_an_allocation_with_a_segfault(cluster, tmp_path):
     assert done.returncode == 0, done.stderr
     workload = report_in(tmp_path / "my out")
     assert workload.cell(workload.winner).verdict == "equivalent"
-    assert (row(workload).status, "Segmentation fault" in row(workload).log_tail) == ("crashed", True)
+    assert (row(workload).status, "Segmentation fault" in row(workload).reason) == ("crashed", True)
     (script,) = scripts(tmp_path)
     assert all(f"#SBATCH --{line}\n" in script for line in ("array=0-2%2", "gres=gpu:1", "mem=4096M", "no-requeue"))
     assert (tmp_path / "ran").exists()

@@ -10,6 +10,8 @@ from command import OUT, patches, report_in, run
 from lab import QUICK, TASK, head_start, row
 
 from sweeper.launch.processes import is_alive
+from sweeper.launch.supervisor import temporary_folder
+from sweeper.records import Folder
 
 SECRET = "hf_a1b2c3d4e5f6"
 MISHAPS = {
@@ -41,8 +43,9 @@ def test_each_mishap_gets_its_status_and_its_log(mishaps, name):
     cell = row(report_in(folder), f"kernels.patch=mishaps.{name}")
     assert cell.status == status
     assert reason in cell.reason
-    assert logged in (cell.log_tail or "")
-    assert (folder / cell.log).is_file()
+    assert logged in (folder / cell.log).read_text()
+    assert (folder / cell.log).stat().st_mode & 0o777 == 0o600
+    assert not temporary_folder(Folder(folder).cell(cell.id)).exists()
     assert f"out/{cell.log}" in done.stdout
 
 
@@ -58,17 +61,18 @@ def test_preempted_and_lost_cells_are_retried_a_bounded_number_of_times(mishaps)
 def test_no_secret_is_written_and_users_text_stays_text(mishaps):
     folder, done = mishaps
     assert not [path for path in folder.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
-    assert "the token is ****" in row(report_in(folder), "kernels.patch=mishaps.raises").log_tail
+    assert "the token is ****" in (folder / row(report_in(folder), "kernels.patch=mishaps.raises").log).read_text()
     assert "[bold red]\\x1b[2J" in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
     assert len(list(csv.DictReader((folder / "report.csv").read_text().splitlines()))) == len(MISHAPS) + 3
 
 
 @shares_a_sweep
-def test_the_page_shows_failures_with_their_logs(mishaps):
+def test_the_page_shows_failures_with_their_errors_and_no_other_output(mishaps):
     with opened(mishaps[0] / "report.html") as page:
-        assert page.locator("details").count() == len(MISHAPS)
+        assert page.locator(".failure").count() == len(MISHAPS)
         assert "Segmentation fault" in page.inner_text("body")
+        assert "leaving early" not in page.inner_text("body")
         assert "<script>document.title" in page.inner_text("body")
         assert page.title() != "taken"
 

@@ -3,8 +3,8 @@ import shutil
 import pytest
 from command import ROOT
 
+from sweeper.launch import stages
 from sweeper.records import Folder
-from sweeper.report import outputs
 
 
 @pytest.fixture
@@ -14,4 +14,4 @@ def folder(tmp_path):
 
 @pytest.fixture
 def report(folder):
-    return outputs.build(folder, folder.read_manifest())
+    return stages.judged(folder, folder.read_manifest())

@@ -13,7 +13,7 @@ from uuid import uuid4
 
 import torch
 
-from sweeper.launch import sbatch
+from sweeper.launch import sbatch, stages
 from sweeper.launch.driver import drive
 from sweeper.launch.supervisor import finish
 from sweeper.loops.task.build import build
@@ -100,7 +100,7 @@ def shared_copy(job):
     return None
 
 
-def prepare_here(order):
+def prepare_here(order, vault=None):
     """What the driver's `prepare` returns, without its subprocess."""
     with tempfile.TemporaryDirectory() as name:
         scratch = Folder(Path(name))
@@ -150,7 +150,7 @@ class Lab:
         return self.report()
 
     def report(self):
-        report = outputs.build(self.folder, self.manifest)
+        report = stages.judged(self.folder, self.manifest)
         outputs.write(self.folder, self.manifest, report)
         return report.workloads[0]
 

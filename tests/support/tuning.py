@@ -4,11 +4,13 @@ The hook, the takeover, the plan and the judge are the real ones. loops/script/t
 """
 
 import gc
+import io
 import multiprocessing
 import os
 import runpy
 import sys
-from contextlib import ExitStack, chdir, contextmanager
+import tempfile
+from contextlib import ExitStack, chdir, contextmanager, redirect_stderr
 from functools import partial
 from multiprocessing import forkserver
 from multiprocessing.connection import wait
@@ -21,8 +23,7 @@ from command import environment, report_in
 
 from sweeper import hook
 from sweeper.hook import startup
-from sweeper.records import Folder, files
-from sweeper.records.winners import load_winner
+from sweeper.records import Folder
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 QUICK = ["timing.seconds=0", "timing.steps=1", "timing.rematch_seconds=0"]
@@ -38,10 +39,10 @@ SERVER.set_forkserver_preload(PRELOADED)
 class Forked(psutil.Process):
     """As much of `psutil.Popen` as a worker uses, for `python SCRIPT ARGUMENTS`, or `torchrun` of two ranks."""
 
-    def __init__(self, command, env, cwd, stdin=None):
+    def __init__(self, command, env, cwd, stdin=None, preexec_fn=None):
         context = multiprocessing.get_context("forkserver")
         started, starting = context.Pipe()
-        self.child = context.Process(target=_start, args=(command, dict(env), str(cwd), starting))
+        self.child = context.Process(target=_start, args=(command, dict(env), str(cwd), preexec_fn, starting))
         with (
             mock.patch.dict(os.environ, environment()),
             mock.patch.object(forkserver, "connect_to_new_process", SERVER.connect_to_new_process),
@@ -59,11 +60,14 @@ class Forked(psutil.Process):
         return self.child.exitcode
 
 
-def _start(command, env, cwd, starting):
+def _start(command, env, cwd, preexec_fn, starting):
     gc.freeze()  # a collection would copy every page that it shares with the server
     os.environ.clear()
     os.environ.update(env)
     os.chdir(cwd)
+    tempfile.tempdir = None
+    if preexec_fn:
+        preexec_fn()
     multiprocessing.set_start_method("fork", force=True)  # as in a fresh process, for a data loader's workers
     order = hook.current_order()
     log = Folder(Path(order.folder)).cell(order.cell_id).log if isinstance(order, hook.CellRun) else "log.txt"
@@ -79,7 +83,11 @@ def _as_python(arguments, env):
     os.environ.update(env)
     startup.install()
     sys.argv = arguments
-    runpy.run_path(arguments[0], run_name="__main__")
+    try:
+        runpy.run_path(arguments[0], run_name="__main__")
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        sys.exit(1)
 
 
 def _as_torchrun(arguments, env):
@@ -146,10 +154,30 @@ def python(home, script, *arguments, env=os.environ, launcher="python"):
     return Forked([launcher, str(script), *arguments], {**env, "HF_HUB_OFFLINE": "1"}, home).wait(), log.read_text()
 
 
-def run(home, script, *arguments, out="out", strict=False, launcher="python"):
-    """The same, under `sweeper run`."""
-    env = hook.environment(hook.RealRun(files.to_json(load_winner(home / out)), strict))
-    return python(home, script, *arguments, env=env, launcher=launcher)
+def run(home, script, *arguments, out="out", strict=False, launcher="python", overrides=()):
+    """The same, under `sweeper run`. With `out=None`, it is given no folder."""
+    from sweeper.cli import main
+
+    said = []
+
+    def start(command, env):
+        status, output = python(home, *command[1:], env=env, launcher=launcher)
+        said.append(output)
+        return status
+
+    words = [
+        "run",
+        *["--strict"] * strict,
+        *([str(out)] if out else []),
+        *overrides,
+        "--",
+        launcher,
+        str(script),
+        *arguments,
+    ]
+    with chdir(home), mock.patch("sweeper.launch.child.run", start), redirect_stderr(io.StringIO()) as own:
+        status = main(words)
+    return status, "".join(said) + own.getvalue()
 
 
 def assert_run_trains_the_same(home, *arguments, launcher="python"):

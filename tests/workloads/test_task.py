@@ -4,7 +4,7 @@ import pytest
 from lab import TASK, row, rows
 
 from sweeper.errors import BadInput
-from sweeper.report import outputs
+from sweeper.launch import stages
 
 
 def test_the_generic_groups_apply_and_the_others_say_why_not(lab):
@@ -16,7 +16,7 @@ def test_the_generic_groups_apply_and_the_others_say_why_not(lab):
 
 def test_task_keys_make_workloads_and_knobs_make_setups(lab):
     lab.sweep(TASK, "+task.width=8,24", "+knobs.by_hand=true", "+knobs.wrongly=true,false")
-    workloads = outputs.build(lab.folder, lab.manifest).workloads
+    workloads = stages.judged(lab.folder, lab.manifest).workloads
     assert [workload.name.split()[-1] for workload in workloads] == ["+task.width=8", "+task.width=24"]
     for workload in workloads:
         assert row(workload, "+knobs.wrongly=false").verdict == "equivalent"

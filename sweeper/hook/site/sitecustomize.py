@@ -1,5 +1,7 @@
 """Python imports this as it starts. It runs the `sitecustomize` that it hides, if any, and then sweeper's hook."""
 
+import json
+import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import module_from_spec, spec_from_file_location
@@ -14,6 +16,12 @@ def _load(spec: "ModuleSpec | None") -> None:
         spec.loader.exec_module(module)
 
 
+def _note_old_python() -> None:
+    notes = json.loads(os.environ.get("SWEEPER_HOOK", "{}")).get("notes")
+    if notes and Path(notes).is_dir():
+        Path(notes, "old-python").write_text(f"{sys.executable} is Python {sys.version.split()[0]}")
+
+
 try:
     _load(PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if Path(entry).resolve() != HERE]))
 finally:
@@ -23,3 +31,5 @@ finally:
         from sweeper.hook import startup
 
         startup.install()
+    else:
+        _note_old_python()

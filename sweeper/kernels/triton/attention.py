@@ -42,7 +42,7 @@ def forward(bounds: Bounds, scale: float, *tensors: Tensor) -> list[Tensor]:
     """Takes query, key and value, and an output to fill. Returns each row's log-sum-exp in base 2, for `backward`."""
     query, key, firsts = *tensors[:2], bounds.by_token[0]
     if not len(query) == len(key) == len(firsts):  # the kernels would read and write past the shorter
-        raise Unsupported("the model attends over other tokens than its batch's; try attention=eager")
+        raise Unsupported("the model attends over other tokens than its batch's; try batching=padded attention=eager")
     log_sums = query.new_empty(key.shape[1], _rows(query, key), dtype=torch.float32)
     grid = triton.cdiv(_rows(query, key), FORWARD_TILE["ROWS"]) * key.shape[1]
     _forward[grid,](*tensors, log_sums, firsts, scale, **_sizes(query, key), **FORWARD_TILE)

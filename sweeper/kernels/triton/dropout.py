@@ -10,14 +10,15 @@ import triton.language as tl
 from torch import Tensor
 
 from sweeper.kernels.lora import Projection
-from sweeper.kernels.triton.tiles import dot, load, rank_block, store
+from sweeper.kernels.triton.tiles import dot, lacks_tensor_cores, load, rank_block, store
 
 FIRST, SECOND, SHIFT = tl.constexpr(0x2C1B3C6D), tl.constexpr(0x297A2D39), tl.constexpr(15)  # of the hash
+LARGEST_RANK = 128  # whose tiles fit in the shared memory of every card; above it, the plain form runs
 SPAN = 1024  # rows that one program sums A's gradient over
 FORWARD_TILE = {"ROWS": 32, "COLUMNS": 128, "num_warps": 4}
 TO_INPUT_TILE = {"ROWS": 64, "COLUMNS": 128, "num_warps": 4}
 TO_DOWN_TILE = {"ROWS": 64, "COLUMNS": 64, "num_warps": 4}
-FP32_TILE = {"ROWS": 32, "COLUMNS": 32, "num_warps": 4}  # without tensor cores, larger tiles take long to compile
+SMALL_TILE = {"ROWS": 32, "COLUMNS": 32, "num_warps": 4}  # without tensor cores, larger tiles take long to compile
 
 
 class HashedProjection(Projection):
@@ -42,16 +43,16 @@ class HashedProjection(Projection):
         return upstream.T @ x if x.dtype is torch.float32 else torch.mm(upstream.T, x, out_dtype=torch.float32)
 
     def forward(self, x: Tensor, down: Tensor, drawn: Tensor | None) -> Tensor:
-        if drawn is None:
-            return super().forward(x, down, drawn)
+        if drawn is None or len(down) > LARGEST_RANK * len(drawn):
+            return super().forward(x, down, None if drawn is None else self.masks(x, drawn))
         low, tile = x.new_empty(len(x), len(down)), _tile(x, FORWARD_TILE)
         grid = len(drawn), triton.cdiv(len(x), tile["ROWS"])
         _forward[grid](x, down, drawn, low, **self._sizes(x, down, drawn), **tile)
         return low
 
     def backward(self, x: Tensor, down: Tensor, drawn: Tensor | None, upstream: Tensor) -> tuple[Tensor, Tensor]:
-        if drawn is None:
-            return super().backward(x, down, drawn, upstream)
+        if drawn is None or len(down) > LARGEST_RANK * len(drawn):
+            return super().backward(x, down, None if drawn is None else self.masks(x, drawn), upstream)
         sizes, spans = self._sizes(x, down, drawn), triton.cdiv(len(x), SPAN)
         to_x, tile = torch.empty_like(x), _tile(x, TO_INPUT_TILE)
         grid = triton.cdiv(len(x), tile["ROWS"]), triton.cdiv(x.shape[1], tile["COLUMNS"])
@@ -69,7 +70,7 @@ class HashedProjection(Projection):
 
 
 def _tile(x: Tensor, usual: dict[str, int]) -> dict[str, int]:
-    return FP32_TILE if x.dtype is torch.float32 else usual
+    return SMALL_TILE if lacks_tensor_cores(x) else usual
 
 
 @triton.jit

@@ -17,8 +17,8 @@ from torch import Tensor
 from sweeper.kernels import frozen, lora, noise
 from sweeper.kernels.checks import relative_error
 from sweeper.kernels.frozen import dense
-from sweeper.kernels.triton.dropout import FP32_TILE, HashedProjection, dropped, ranks_of
-from sweeper.kernels.triton.tiles import dot, load, rank_block, store
+from sweeper.kernels.triton.dropout import SMALL_TILE, HashedProjection, dropped, ranks_of
+from sweeper.kernels.triton.tiles import dot, lacks_tensor_cores, load, rank_block, store
 
 LARGEST_RANK = 64  # whose gradients still fit in registers
 # One program covers SPAN columns in the forward pass, and SPAN rows in the backward pass.
@@ -107,8 +107,8 @@ def dropout_error(rank: int, rate: float, dtype: torch.dtype, device: torch.devi
 
 def _sizes(gate: Tensor, down_a: Tensor, projection: HashedProjection, tile: dict[str, int]) -> dict[str, int]:
     shape = {"height": len(gate), "width": gate.shape[1], "RANK": len(down_a), "RANKS": rank_block(len(down_a))}
-    in_fp32 = FP32_TILE | {"ROWS": 16, "STAGES": 1} if gate.dtype is torch.float32 else {}
-    return shape | {"threshold": projection.threshold} | tile | in_fp32
+    small = SMALL_TILE | {"ROWS": 16, "STAGES": 1} if lacks_tensor_cores(gate) else {}
+    return shape | {"threshold": projection.threshold} | tile | small
 
 
 @triton.jit(do_not_specialize=["height", "threshold"])

@@ -1,7 +1,10 @@
 """Reading, writing and multiplying tiles of contiguous matrices."""
 
+import torch
 import triton
 import triton.language as tl
+
+from sweeper.kernels import card
 
 
 @triton.jit
@@ -21,6 +24,11 @@ def store(matrix, rows, columns, height, width, tile):
 def dot(left, right, total):
     """`total + left @ right`. fp32 is not rounded to TF32."""
     return tl.dot(left, right, total, input_precision="ieee")
+
+
+def lacks_tensor_cores(x: torch.Tensor) -> bool:
+    """Whether `dot` multiplies such tiles one number at a time. Triton uses no tensor cores before Ampere."""
+    return x.dtype is torch.float32 or card.is_before_ampere(x.device)
 
 
 def rank_block(rank: int) -> int:

@@ -27,7 +27,10 @@ from sweeper.runtime.sources import imported_sources
 if TYPE_CHECKING:
     from sweeper.loops.script.started import Started
 
-OWN_LOOP = "it steps an optimizer outside the training loop of a transformers Trainer"
+OWN_LOOP = (
+    "it steps an optimizer outside the training loop of a transformers Trainer. "
+    "For a loop of your own, sweep its model= and data=, and use sweeper.apply"
+)
 
 
 class CellTakeover:
@@ -136,7 +139,7 @@ class CellTakeover:
         sys.stderr.flush()
         with self.order.marker.open() as lock:  # ranks may fail together
             fcntl.flock(lock, fcntl.LOCK_EX)
-            self.order.replies.write_bytes(msgspec.json.encode(result) + b"\n")
+            self.order.replies.write_bytes(msgspec.json.encode(result.redacted()) + b"\n")
 
 
 def _attempt(work: Callable[[], Any]) -> Result:

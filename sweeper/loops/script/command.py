@@ -20,13 +20,19 @@ import psutil
 
 from sweeper import hook
 from sweeper.config import DeviceKind
+from sweeper.guard import Guard
+from sweeper.guard.caches import writable_paths
+from sweeper.loops.script.staging import Staging
 from sweeper.records import Folder, Job, Result
 from sweeper.records.results import result_of_exit
 from sweeper.records.script import CENSUS, Turn
 
 POLL_S = 0.2
 QUIET = {"WANDB_MODE": "disabled", "HF_HUB_DISABLE_TELEMETRY": "1"}  # for a script that starts a tracker itself
-NO_TRAINER = "it ended without calling the train() of a transformers Trainer"
+NO_TRAINER = (
+    "it ended without calling the train() of a transformers Trainer. Give the command and the flags that train; "
+    "for a loop of your own, sweep its model= and data=, and use sweeper.apply"
+)
 UNHOOKED = (
     "one of its processes loaded torch without sweeper's hook, so it would really have trained. The hook comes through "
     "PYTHONPATH: add to that variable instead of replacing it, and use Python 3.11 or newer without -I, -E or -S"
@@ -39,27 +45,49 @@ def started(job: Job, folder: Folder) -> Iterator[Callable[[Turn | None], Result
 
     The command never gets past `train()`: it is killed there, so that no later line of it runs.
     """
-    workload, is_survey = job.prepared.workload, "survey" in job.cell.roles
-    with tempfile.TemporaryDirectory(prefix="sweeper-") as scratch, ExitStack() as stack:
-        census = str(folder.cell(job.cell.id).path.resolve() / CENSUS) if is_survey else None
-        devices = "" if job.prepared.machine.kind is DeviceKind.cpu else os.environ.get("CUDA_VISIBLE_DEVICES")
-        place = str(folder.path.resolve()), job.cell.id
-        template_time = (job.prepared.began or datetime.now()).isoformat()
-        order = hook.CellRun(
-            *place, workload.seed, time.time(), template_time, scratch, job.cell.ranks, census, devices
-        )
+    workload = job.prepared.workload
+    with tempfile.TemporaryDirectory(prefix="sweeper-") as name, ExitStack() as stack:
+        scratch, cwd = Path(name).resolve(), Path(job.cwd).resolve()
+        words = folder.read_vault().reveal(workload.command)
+        guard = Guard(job.files.guard, scratch, writable_paths(job.files.writable, cwd), cwd, words)
+        guard = guard.or_next_that_works()
+        if guard.kind.is_weaker_than(job.prepared.guard):
+            why = f"its node cannot guard your files as the first did; files.guard={guard.kind} accepts that"
+            yield lambda _: Result("unsupported", why, guard=guard.kind)
+            return
+
+        staging = Staging(job, folder, Folder(scratch / "folder"))
+        order = _order(job, staging.private, guard)
         order.marker.touch()
         paths = order.replies, *map(order.requests, range(order.ranks))
         replies, *requests = (stack.enter_context(_new_pipe(path)) for path in paths)
         env = hook.environment(order) | QUIET | {"PYTHONHASHSEED": str(workload.seed % 2**32)}
+        env["TMPDIR"] = tempfile.mkdtemp(prefix="", dir=scratch)
         try:
-            command = psutil.Popen(workload.command, env=env, cwd=job.cwd, stdin=subprocess.DEVNULL)
+            command = psutil.Popen(words, env=env, cwd=job.cwd, stdin=subprocess.DEVNULL, preexec_fn=guard.enter)
         except OSError as error:
             failure = Result("crashed", f"{error.filename} cannot be started: {error.strerror}")
             yield lambda _: failure
             return
+        stack.callback(staging.collect)
         stack.callback(_kill, command)
-        yield partial(_ask, command, requests, replies, order.marker if is_survey else None)
+        yield partial(_ask, command, requests, replies, order, staging)
+
+
+def _order(job: Job, folder: Folder, guard: Guard) -> hook.CellRun:
+    is_survey = "survey" in job.cell.roles
+    return hook.CellRun(
+        folder=str(folder.path),
+        cell_id=job.cell.id,
+        seed=job.prepared.workload.seed,
+        start_time=time.time(),
+        template_time=(job.prepared.began or datetime.now()).isoformat(),
+        scratch=str(guard.scratch),
+        ranks=job.cell.ranks,
+        census=str(folder.cell(job.cell.id).path / CENSUS) if is_survey else None,
+        devices="" if job.prepared.machine.kind is DeviceKind.cpu else os.environ.get("CUDA_VISIBLE_DEVICES"),
+        redirection=os.pathsep.join(guard.redirection),
+    )
 
 
 def _new_pipe(path: Path) -> BinaryIO:
@@ -69,30 +97,54 @@ def _new_pipe(path: Path) -> BinaryIO:
 
 
 def _ask(
-    command: psutil.Popen, requests: list[BinaryIO], replies: BinaryIO, marker: Path | None, turn: Turn | None
+    command: psutil.Popen,
+    requests: list[BinaryIO],
+    replies: BinaryIO,
+    order: hook.CellRun,
+    staging: Staging,
+    turn: Turn | None,
 ) -> Result:
     """The first reply counts: rank 0's result, or the failure of any rank."""
     for pipe in requests:
         pipe.write(msgspec.json.encode(turn) + b"\n")
     reply = b""
     while b"\n" not in reply:
+        if not turn:
+            staging.show_phase()
         if select.select([replies], [], [], POLL_S)[0]:
             reply += replies.read(2**16)
         elif (code := command.poll()) is not None:
-            failed = f"it failed with exit status {code}"
-            return result_of_exit(code) if code < 0 else Result("crashed", failed if code else NO_TRAINER)
-        elif marker and any(_lacks_hook(process, marker) for process in _tree(command)):
+            return _result_of_ending(code, order)
+        elif order.census and any(_lacks_hook(process, order.marker) for process in _tree(command)):
             return Result("unsupported", UNHOOKED)
     return msgspec.json.decode(reply.partition(b"\n")[0], type=Result)
+
+
+def _result_of_ending(code: int, order: hook.CellRun) -> Result:
+    if code < 0:
+        return result_of_exit(code)
+    if not code:
+        return Result("unsupported", NO_TRAINER)
+    if not order.error.exists():
+        return Result("crashed", f"it failed with exit status {code}")
+    return Result("crashed", f"it failed with {order.error.read_text()}")
 
 
 def _lacks_hook(process: psutil.Process, marker: Path) -> bool:
     def has_torch() -> bool:
         return b"libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes()
 
-    with suppress(psutil.Error, OSError):
+    def has_marker() -> bool:
+        """By its inode, since the process has another root."""
+        for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                if descriptor.samefile(marker):
+                    return True
+        return False
+
+    with suppress(OSError):
         # Asked twice, since a process that execs or exits in between loses torch and the marker together.
-        return has_torch() and all(Path(file.path) != marker.resolve() for file in process.open_files()) and has_torch()
+        return has_torch() and not has_marker() and has_torch()
     return False
 
 

@@ -51,7 +51,7 @@ T = TypeVar("T")
 
 GENERATES = (
     "its trainer generates text during its step, as GRPO does. What is sampled changes with the setup, "
-    "so no two steps could be compared"
+    "so no two steps could be compared. Run it without sweeper"
 )
 WHOLE_MATRICES = ("Muon", "Adafactor")  # optimizers whose update of a shard needs the other ranks' rows
 

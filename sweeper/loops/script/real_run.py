@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,10 +11,11 @@ from typing import Any
 import msgspec
 
 from sweeper.errors import BadInput
-from sweeper.hook import RealRun
+from sweeper.hook import TRAINING, RealRun
 from sweeper.loops.trainer.refusals import refuse_deepspeed
 from sweeper.options.setup import Setup
-from sweeper.records import Winner, group_of
+from sweeper.records import Winner, files, group_of
+from sweeper.records.trainings import Training
 from sweeper.runtime.process import before_import, share_caches
 
 HAS_MIXIN = "the script applies a winner itself, through sweeper's mixin. Use it or this command, not both"
@@ -22,7 +24,7 @@ HAS_MIXIN = "the script applies a winner itself, through sweeper's mixin. Use it
 @dataclass
 class RealRunTakeover:
     winner: Winner
-    strict: bool
+    order: RealRun
 
     def after_torch(self) -> None:
         prepare_process(self.winner.setup)
@@ -46,7 +48,13 @@ class RealRunTakeover:
 
         if trainer.is_world_process_zero():
             print(f"sweeper: training with {_described(self.winner)}", file=sys.stderr)
-        with _exiting(), Run(trainer, self.winner, self.strict).attached():
+        name = f"{TRAINING}{time.time_ns()}"
+
+        def note(training: Training) -> None:
+            if trainer.is_world_process_zero():
+                self.order.note(name, files.to_json(training))
+
+        with _exiting(), Run(trainer, self.winner, self.order.strict, note=note).attached():
             return own_train(*args, **keywords)
 
 
@@ -74,4 +82,4 @@ def prepare_process(setup: Setup) -> None:
 
 
 def takeover(order: RealRun) -> RealRunTakeover:
-    return RealRunTakeover(msgspec.json.decode(order.winner, type=Winner), order.strict)
+    return RealRunTakeover(msgspec.json.decode(order.winner, type=Winner), order)

@@ -12,15 +12,19 @@ from transformers.training_args import OptimizerNames
 from sweeper.errors import Unsupported, is_out_of_memory
 from sweeper.loops.applied import Applied
 from sweeper.loops.differences import warn_of_differences
-from sweeper.loops.trainer import overheads
+from sweeper.loops.trainer import fitting, overheads
+from sweeper.loops.trainer.fitting import Fitting
 from sweeper.loops.trainer.refusals import refuse_layout
 from sweeper.loops.trainer.steps import Steps, autocast_of, models_of, shards
 from sweeper.loops.trainer.wrapping import require, wrapped
 from sweeper.options.offload.optimizer import OffloadedOptimizer, offloaded
 from sweeper.options.precision import Dtype
-from sweeper.records import Winner
-from sweeper.shadow import install
+from sweeper.options.setup import Setup
+from sweeper.records import Choice, Winner, group_of
+from sweeper.records.trainings import Training
+from sweeper.shadow import install, precision
 from sweeper.shadow.patching import apply_patch, patch_on
+from sweeper.shadow.room import held_bytes, usable_bytes
 from sweeper.shadow.shadow import Terms
 from sweeper.shadow.sharding import NEEDS_WHOLE_WEIGHTS
 
@@ -30,9 +34,17 @@ PRIVATE_NAMES = ("_loss_shifts_labels", "_get_num_items_in_batch")
 
 class Run:
     def __init__(
-        self, trainer: Any, winner: Winner, strict: bool = False, cell_facts: dict[str, Any] | None = None
+        self,
+        trainer: Any,
+        winner: Winner,
+        strict: bool = False,
+        cell_facts: dict[str, Any] | None = None,
+        note: Callable[[Training], None] = lambda _: None,
     ) -> None:
-        """`cell_facts` are fields of `Target`. In a cell a failure is a result, and so nothing is run again."""
+        """`cell_facts` are fields of `Target`. In a cell a failure is a result, and so nothing is run again.
+
+        `note` is told what is applied, whenever that changes, and at the end.
+        """
         self.trainer = trainer
         self.winner = winner
         self.applied = Applied(winner.setup, trainer.args.device, strict)
@@ -41,6 +53,9 @@ class Run:
         self._refused: dict[str, str] = {}  # the groups that failed before the first step, and why
         self._offloaded: OffloadedOptimizer | None = None
         self._fetched: list[Any] = []
+        self._fitting: Fitting | None = None  # a cell measures its setup as it is
+        self._note = note
+        self._training = Training(type(trainer).__name__)
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -74,8 +89,9 @@ class Run:
         if self.steps and self.steps.models == models_of(trainer):
             return self.steps
         self._finish_steps()
+        warn_of_differences(self.winner, install.unwrapped(trainer.model), trainer.args)
         terms = Terms(
-            self.winner.setup,
+            self._fitted_to_device() if self._cell_facts is None else self.winner.setup,
             self.applied.say,
             self.winner.check,
             self.winner.asks_for_precision,
@@ -83,7 +99,6 @@ class Run:
             self._cell_facts or {},
         )
         self.steps = Steps(trainer, self.winner, terms, self._refused, recovers=self._cell_facts is None)
-        warn_of_differences(self.winner, install.unwrapped(trainer.model))
         return self.steps
 
     def report(self) -> None:
@@ -93,12 +108,40 @@ class Run:
         if self._offloaded and "offload" in left_out:
             self._offloaded.wanted = False
         self.applied.report(left_out, expected=self.winner.left_out)
+        applied = self._overrides_in_effect(left_out) if self.steps.has_used_shadow else []
+        if (applied, left_out) != (self._training.applied, self._training.left_out):
+            self._training.applied = applied
+            self._training.left_out = left_out
+            self._note(self._training)
+
+    def _overrides_in_effect(self, left_out: dict[str, str]) -> list[str]:
+        assert self.steps
+        shadow = self.steps.shadow
+        groups = {group for group in shadow.groups if group not in left_out or left_out[group].endswith(" only)")}
+        if not self.winner.asks_for_precision:
+            groups.discard("precision")
+        overrides = Choice(self.winner.setup, self.winner.overrides).as_setup(shadow.setup).overrides
+        return [word for word in overrides if group_of(word) in groups]
+
+    def _fitted_to_device(self) -> Setup:
+        winner, model = self.winner, self.trainer.model
+        own_precision = precision.as_written(model, autocast_of(self.trainer))
+        setup = fitting.on_device(winner.setup, model, own_precision, winner.asks_for_precision)
+        named = Choice(winner.setup, winner.overrides).options
+        departures = [
+            word for word in fitting.changes(winner, winner.setup, setup).split() if named.get(group_of(word)) != "auto"
+        ]
+        if departures:
+            self.applied.say(f"To run on this device and model, the winner takes {' '.join(departures)}.")
+        self._fitting = Fitting(winner, model, self.applied.say)
+        return setup
 
     def _training_step(self, own: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         steps = self.start()
         fetched, self._fetched = self._fetched, []
         if fetched:
-            steps.plan(own, fetched, num_items_in_batch)
+            self._training.steps += 1
+            steps.plan(own, fetched, num_items_in_batch, self._fitting)
         loss = steps.take(own, model, inputs, num_items_in_batch)
         self.report()
         return loss
@@ -131,7 +174,8 @@ class Run:
 
     def _evaluation_loop(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Evaluation gets the setup's memory back if that would more than double its room."""
-        if self.steps and self.steps.extra_bytes > _free_bytes(self.trainer.args.device):
+        device = self.trainer.args.device
+        if self.steps and self.steps.extra_bytes > usable_bytes(device, share=1) - held_bytes(device):
             self.steps.release()
         return own(*args, **kwargs)
 
@@ -185,14 +229,7 @@ class Run:
         self.steps = None
 
     def _finish(self) -> None:
+        self._note(self._training)
         self._finish_steps()
         if self._offloaded:
             self._offloaded.wanted = False
-
-
-def _free_bytes(device: torch.device) -> float:
-    if device.type != "cuda":
-        return float("inf")
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = torch.cuda.get_per_process_memory_fraction(device) * total
-    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)

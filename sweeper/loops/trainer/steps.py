@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sweeper.batching.layout import NotUnderstood
 from sweeper.loops.trainer import balancing, rebatched, stock
+from sweeper.loops.trainer.fitting import Fitting, Sizes
 from sweeper.loops.trainer.metrics import REBATCHED_METRICS, TokenMetrics, saved_metrics
 from sweeper.models.structure import checkpoints_itself
 from sweeper.models.traversal import modules_of
@@ -20,9 +21,11 @@ from sweeper.options.parallel import Strategy
 from sweeper.options.precision import Dtype
 from sweeper.records import Winner
 from sweeper.runtime import ranks
+from sweeper.shadow import install
 from sweeper.shadow.dispatch import READS_PADDING, Dispatcher, Padding
 from sweeper.shadow.install import unwrapped
 from sweeper.shadow.recovery import Backup, recovering
+from sweeper.shadow.room import Room
 from sweeper.shadow.shadow import Shadow, Terms
 from sweeper.shadow.sharding import is_sharded
 
@@ -92,6 +95,11 @@ class Steps:
         return found
 
     @property
+    def has_used_shadow(self) -> bool:
+        """Whether the latest steps have run under the setup, and not as the script wrote them."""
+        return bool(self.shadow.live) and (self.rebatches or self.dispatchers[0].has_run)
+
+    @property
     def extra_bytes(self) -> int:
         return sum(shadow.live.extra_bytes for shadow in self.shadows if shadow.live)
 
@@ -99,7 +107,7 @@ class Steps:
         for shadow in self.shadows:
             shadow.release()
 
-    def plan(self, own: TrainerStep, batches: list[Any], divisor: Any) -> None:
+    def plan(self, own: TrainerStep, batches: list[Any], divisor: Any, fitting: Fitting | None) -> None:
         """Decide who takes the optimizer step over these batches. All ranks decide alike."""
         trainer = self.trainer
         optimized = (weight for group in trainer.optimizer.param_groups for weight in group["params"])
@@ -111,7 +119,11 @@ class Steps:
         odd = None if lasting else self._read(batches)
         lasting, odd = (next(filter(None, each), None) for each in zip(*ranks.gather((lasting, odd)), strict=True))
         if not (lasting or odd):
+            if not (self._refusal and self._refusal[0] == self.shadow.generation):
+                self._fit(fitting, batches, rebatches=True)
             lasting, odd = self._admit(own, batches)
+        if lasting or odd:
+            self._fit(fitting, batches, rebatches=False)
 
         if not (lasting or odd):
             self._batches = batches
@@ -150,6 +162,19 @@ class Steps:
         for batch in rebatched.as_trainers_batches(batches, packed):
             total += self._trainer_step(own, self.trainer.model_wrapped, batch, divisor)
         return total
+
+    def _fit(self, fitting: Fitting | None, batches: list[Any], rebatches: bool) -> None:
+        shadow = self.shadow
+        if not (fitting and self._weights) or shadow.stopped or (not rebatches and self._needing_a_budget(always=True)):
+            return
+
+        def room() -> Room:
+            facts = install.context_of(shadow.model, shadow.setup).model
+            return Room.beside(self._weights, self.trainer.optimizer, facts, rebatches, self.winner.memory_limit_gb)
+
+        setup = fitting.setup_for(Sizes.of(batches), shadow.setup, rebatches, room)
+        for each in self.shadows:
+            each.switch(setup)
 
     def _read(self, batches: list[Any]) -> str | None:
         """Returns why this step's batches cannot be rebatched, if so."""

@@ -62,7 +62,7 @@ def why_trainer_step(trainer: Any, setup: Setup, weights: list[Tensor], sharded:
     if hooks_gradients(weights) or "lomo" in trainer.args.optim:
         return "a hook sees the gradients of each of the trainer's batches"
     if not trainer._loss_shifts_labels:
-        return "the model is no causal language model"
+        return "the trainer does not know the model's loss as one over next tokens, and so counts its labels otherwise"
     for name, method in _step_methods(trainer):
         if module_of(method) not in STOCK_MODULES:
             return f"{type(trainer).__name__} has a `{name}` of its own"

@@ -10,10 +10,11 @@ from pathlib import Path
 import psutil
 import pytest
 import yaml
-from command import SWEEPER, environment, run
+from command import SWEEPER, environment, run, start, wait_for
 from tuning import EXAMPLES, forking, python
 
 from sweeper.cli import main
+from sweeper.launch.processes import is_alive
 
 WINNER = Path(__file__).parents[2] / "released/folder"
 BIN = Path(sys.executable).parent
@@ -65,7 +66,7 @@ def test_run_passes_streams_and_the_exit_status_through_and_keeps_another_sitecu
     env["PYTHONPATH"] += f":{tmp_path}"
     command = [*SWEEPER, "run", WINNER, "--", sys.executable, "-c", code]
     done = subprocess.run(command, input="there", capture_output=True, text=True, env=env)
-    assert (done.returncode, done.stdout, done.stderr) == (7, "hello there\n", "careful\n")
+    assert (done.returncode, done.stdout, done.stderr.splitlines()[0]) == (7, "hello there\n", "careful")
 
 
 def test_run_passes_signals_through():
@@ -75,6 +76,32 @@ def test_run_passes_signals_through():
         assert process.stdout.readline() == b"ready\n"
         process.send_signal(signal.SIGUSR1)
     assert process.returncode == 5
+
+
+def test_run_ends_by_the_signal_that_ends_its_command_and_takes_the_command_along():
+    assert run("run", WINNER, "--", "sh", "-c", "kill -TERM $$").returncode == -signal.SIGTERM
+    with start("run", WINNER, "--", "sh", "-c", "echo $$; exec sleep 100") as process:
+        command = psutil.Process(int(process.stdout.readline()))
+        process.kill()
+    wait_for(lambda: not is_alive(command), 10)
+
+
+OLD_PYTHON = "import sys, runpy; sys.version_info = 3, 10; runpy.run_module('sitecustomize')"
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ([sys.executable, "-c", "import torch"], "did not call the train() of a transformers Trainer"),
+        (["env", "PYTHONPATH=", sys.executable, "-c", "pass"], "add to that variable instead of replacing it"),
+        (["env", sys.executable, "-S", "-c", OLD_PYTHON], "needs 3.11 or newer"),
+    ],
+)
+def test_run_says_why_nothing_was_applied(command, cause, capfd):
+    assert main(["run", "--strict", str(WINNER), "--", *command]) == 2
+    assert cause in capfd.readouterr().err
+    assert main(["run", str(WINNER), "--", "true"]) == 0
+    assert "Warning: nothing was applied" in capfd.readouterr().err
 
 
 def test_run_refuses_a_python_that_would_ignore_the_hook():

@@ -1,6 +1,8 @@
-"""What cannot be tuned gets exit status 2, a message with the cause and the end of the log, and leaves no file."""
+"""What cannot be tuned gets exit status 2, the cause, the next step and the path of its log, and leaves no file."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 from jobs import RELEASED, Job, winner
@@ -10,11 +12,12 @@ from sweeper.cli import main
 from sweeper.errors import BadInput
 from sweeper.records import files
 
+TUNED = Path(__file__).parents[2] / "released/tuned"
 DEEPSPEED = {"deepspeed": {"zero_optimization": {"stage": 2}}}
 CAUSES = {
     ("no training",): "without calling the train() of a transformers Trainer",
     ("own loop",): "steps an optimizer outside the training loop",
-    ("failing",): "exit status 1. The end of its log:",
+    ("failing",): "FileNotFoundError: [Errno 2] No such file or directory: 'missing.jsonl'",
     ("failing step",): "ValueError: Expected input batch_size",
     ("GRPO",): "generates text during its step",
     ("unseeded weights",): "builds different weights each time",
@@ -26,9 +29,11 @@ CAUSES = {
 @pytest.mark.parametrize("arguments", CAUSES, ids=" ".join)
 def test_the_cause_is_named(arguments, tmp_path, capfd):
     assert tune(tmp_path, TRAIN, "precision=fp32", arguments=arguments) == 2
-    said = " ".join(capfd.readouterr().err.split())
-    assert CAUSES[arguments] in said
-    assert ("No such file or directory: 'missing.jsonl'" in said) == (arguments == ("failing",))
+    cause, *_, log = said = capfd.readouterr().err.partition("Error: `")[2].splitlines()
+    assert CAUSES[arguments] in cause
+    assert re.search(r"\. (Give|For a loop|Run|Look for|Use) ", " ".join(said))
+    assert len(said) <= 3
+    assert Path(log.removeprefix("Its log is ")).stat().st_mode & 0o777 == 0o600
     assert not list(tmp_path.iterdir())
 
 
@@ -39,6 +44,8 @@ def test_the_cause_is_named(arguments, tmp_path, capfd):
         (["tune", "model=tiny", "--", "true"], "the command decides what is trained"),
         (["tune", "baseline.precision=fp32", "--", "true"], "the baseline is the command as it is written"),
         (["tune", "parallel=ddp", "--", "true"], "the command's launcher starts its processes"),
+        (["run", str(TUNED), "model=tiny", "--", "true"], "cannot be set with `run`"),
+        (["run", str(TUNED), "checkpointing=nne", "--", "true"], "Did you mean 'none'?"),
         (["run", "nowhere", "--", "true"], "There is no nowhere"),
     ],
 )

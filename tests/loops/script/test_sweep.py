@@ -101,7 +101,8 @@ def test_a_tie_goes_to_the_setup_with_fewer_options_although_the_script_has_none
 
 @pytest.mark.slow
 def test_the_peak_covers_the_longest_example_although_no_timed_step_has_it(tmp_path):
-    assert tune(tmp_path, TRAIN, *TUNED, arguments=["one long example"]) == 0
+    (tmp_path / "widths.txt").touch()
+    assert tune(tmp_path, TRAIN, *TUNED, "files.writable=[widths.txt]", arguments=["one long example"]) == 0
     report = report_in(tmp_path / "out")
     steps = Folder(tmp_path / "out").read_steps(report.id)
     assert all(len(batch) < LONGEST for step in (steps.check, steps.later, *steps.timed) for batch in step)

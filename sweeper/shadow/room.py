@@ -1,0 +1,100 @@
+"""Predicting how many tokens' activations fit beside a user's model."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import psutil
+import torch
+
+from sweeper.config import KEPT_WIDTHS, LAYER_WIDTHS, ModelFacts
+from sweeper.kernels import card
+from sweeper.kernels.shards import local
+from sweeper.options.budget import Budget
+from sweeper.options.checkpointing import Checkpointing, CheckpointMode
+from sweeper.options.precision import Dtype
+from sweeper.options.setup import Setup
+from sweeper.options.target import Target
+
+USABLE_SHARE = 0.9  # of a device; the allocator strands some of the rest
+FUSED_WIDTHS = 22  # what `KEPT_WIDTHS` is under the fused LoRA and our kernels or Liger's
+LEAST_BUDGET = 1024  # tokens; smaller micro-batches save next to nothing
+
+
+@dataclass
+class Room:
+    """The memory that is left for a step, and what a step needs of it."""
+
+    spare_bytes: float
+    model: ModelFacts
+    rebatches: bool  # otherwise the trainer sizes the micro-batches, and its loss has all their logits at once
+    kept_bytes: float | None = None  # per token, if a step has shown it
+
+    @classmethod
+    def beside(
+        cls, weights: list[torch.Tensor], optimizer: Any, model: ModelFacts, rebatches: bool, limit_gb: float | None
+    ) -> Self:
+        """`weights` are those that train. Call it between steps."""
+        to_come = sum(local(weight).nbytes for weight in weights if weight.grad is None)
+        if not optimizer.state:
+            to_come += sum(2 * local(weight).nbytes for weight in weights)
+        device = weights[0].device
+        return cls(usable_bytes(device, limit_gb) - held_bytes(device) - to_come, model, rebatches)
+
+    def keepable_tokens(self, setup: Setup, batch_tokens: int) -> int:
+        """How many tokens of a micro-batch can do without checkpointing. Negative if it does not fit at all."""
+        return int((self.spare_bytes - self._working_bytes(setup, batch_tokens)) // self._kept_bytes(setup))
+
+    def fitted(self, setup: Setup, step_tokens: int, longest: int) -> Setup:
+        """The setup, or the nearest that fits a step of this size. `longest` is the most that cannot be split."""
+        budget = min(setup.budget_tokens, step_tokens)
+        while self.rebatches and budget > max(LEAST_BUDGET, longest) and self.keepable_tokens(setup, budget) < 0:
+            budget = max(LEAST_BUDGET, budget // 2)
+            setup = replace(setup, budget=Budget(budget))
+        batch_tokens = max(budget, longest) if self.rebatches else longest
+        keepable = self.keepable_tokens(setup, batch_tokens)
+        if keepable >= kept_tokens(setup, batch_tokens):
+            return setup
+        if keepable * self.model.layers < batch_tokens:  # not one layer's worth
+            return replace(setup, checkpointing=Checkpointing(CheckpointMode.full))
+        return replace(setup, checkpointing=Checkpointing(CheckpointMode.partial, keepable))
+
+    def _kept_bytes(self, setup: Setup) -> float:
+        widths = FUSED_WIDTHS if setup.fusion.triton or setup.kernels.liger else KEPT_WIDTHS
+        return max(1, self.kept_bytes or widths * self.model.hidden * self.model.layers * _value_bytes(setup))
+
+    def _working_bytes(self, setup: Setup, batch_tokens: int) -> float:
+        """What a micro-batch needs with every layer checkpointed: each layer's input, one layer at work, and logits."""
+        model, value_bytes = self.model, _value_bytes(setup)
+        rows = min(batch_tokens, Target.loss_chunk) if self.rebatches else batch_tokens
+        in_place = self.rebatches and setup.fusion.loss and setup.fusion.triton
+        logits = rows * model.vocabulary * (2 * value_bytes if in_place else value_bytes + 12)
+        return batch_tokens * model.hidden * value_bytes * model.layers + max(
+            logits, batch_tokens * model.hidden * value_bytes * LAYER_WIDTHS
+        )
+
+
+def kept_tokens(setup: Setup, batch_tokens: int) -> int:
+    """Of a micro-batch of at most this size, the most tokens whose activations are kept."""
+    if setup.checkpointing.mode is CheckpointMode.full:
+        return 0
+    return min(batch_tokens, setup.threshold_tokens) if setup.checkpointing.depends_on_size else batch_tokens
+
+
+def usable_bytes(device: torch.device, limit_gb: float | None = None, share: float = USABLE_SHARE) -> float:
+    """All that this process may hold, beside other processes and within the user's limit."""
+    if device.type == "cuda":
+        card_bytes = card.of(device).memory_bytes
+        free, total = torch.cuda.mem_get_info(device)
+        capped = torch.cuda.get_per_process_memory_fraction(device) * total
+        most = min(free + torch.cuda.memory_reserved(device), capped, card_bytes)
+    else:
+        most = held_bytes(device) + psutil.virtual_memory().available
+    return min(share * most, limit_gb * 1e9 if limit_gb else most)
+
+
+def held_bytes(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+
+
+def _value_bytes(setup: Setup) -> int:
+    return 4 if setup.precision.dtype is Dtype.fp32 else 2
