@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeper import clock
-from sweeper.errors import summary
+from sweeper.errors import BadInput, summary
 from sweeper.guard import redirect
 from sweeper.hook import OBSTACLE, TORCH, WORLD_SIZE, CellRun, RealRun, current_order
 from sweeper.redaction import redact
@@ -123,16 +123,19 @@ def _takeover(order: RealRun | CellRun) -> Any:
     if isinstance(order, CellRun):
         return import_module("sweeper.loops.script.cell_run").takeover(order)
     try:
+        import_module("sweeper.versions").require_supported()
         return import_module("sweeper.loops.script.real_run").takeover(order)
     except ModuleNotFoundError as error:
-        return _WithoutDependencies(str(error.name), order)
+        return _WithoutDependencies(f"{sys.executable} lacks the package {error.name}. Install sweeper there", order)
+    except BadInput as error:
+        return _WithoutDependencies(str(error), order)
 
 
 @dataclass
 class _WithoutDependencies:
-    """A real run's stage in a Python that lacks one of our dependencies. Only if it trains is that worth a word."""
+    """A real run's stage in a Python that lacks our dependencies, or their versions. It is named only if it trains."""
 
-    missing: str
+    cause: str
     order: RealRun
 
     def _nothing(self, *_: Any) -> None:
@@ -141,9 +144,8 @@ class _WithoutDependencies:
     after_torch = before_arguments = before_init = after_init = _nothing
 
     def train(self, trainer: Any, own_train: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
-        cause = f"{sys.executable} lacks the package {self.missing}. Install sweeper there"
-        print(f"sweeper: the winner cannot be applied: {cause}.", file=sys.stderr)
-        self.order.note(OBSTACLE, cause)
+        print(f"sweeper: the winner cannot be applied: {self.cause}.", file=sys.stderr)
+        self.order.note(OBSTACLE, self.cause)
         if self.order.strict:
             raise SystemExit(2)
         return own_train(*args, **keywords)

@@ -15,6 +15,7 @@ from torch.autograd import Variable
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from sweeper import versions
 from sweeper.batching.examples import FILLER, collated_like
 from sweeper.batching.shortening import EXAMPLE_TOKENS, short_examples
 from sweeper.cell.sketch import sketch
@@ -202,6 +203,7 @@ def apply(model: Any, winner: WinnerOrPath, add_adapter: Callable[[Any], Any] | 
 
     It may have its adapters already, unless the winner has a patch: then `add_adapter(model)` adds them afterwards.
     """
+    versions.require_supported()
     winner = load_winner(winner)
     inner = model.module if isinstance(model, DistributedDataParallel) else model
     if getattr(getattr(inner, "active_peft_config", None), "is_prompt_learning", False):

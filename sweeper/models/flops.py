@@ -3,7 +3,7 @@
 from typing import Any
 
 from sweeper.models.quantized import elements
-from sweeper.models.structure import head_sizes
+from sweeper.models.structure import head_sizes, layer_configs
 
 
 def step_flops(model: Any, lengths: list[int], labels: int) -> float:
@@ -23,7 +23,7 @@ def step_flops(model: Any, lengths: list[int], labels: int) -> float:
         # One matmul each for the forward pass and the input's gradient, and a third only for a weight that trains.
         used = elements(weight) * (chosen / len(weight) if chosen and weight.ndim == 3 and weight.shape[1] > 1 else 1)
         total += (6 if weight.requires_grad else 4) * used * (labels if weight in head else sum(lengths))
-    return total + sum(_attention_flops(layer, index, lengths) for index, layer in enumerate(config.per_layer_config))
+    return total + sum(_attention_flops(layer, index, lengths) for index, layer in enumerate(layer_configs(config)))
 
 
 def _attention_flops(config: Any, index: int, lengths: list[int]) -> int:

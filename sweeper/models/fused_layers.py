@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.mistral.modeling_mistral import MistralAttention, MistralDecoderLayer
-from transformers.models.mixtral.modeling_mixtral import MixtralDecoderLayer, MixtralExperts
+from transformers.models.mixtral import modeling_mixtral as mixtral
 from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
@@ -70,7 +70,7 @@ class Layer(Part):
 
     @staticmethod
     def recognises(module: Any) -> bool:
-        return computes_as(module, llama.LlamaDecoderLayer, MistralDecoderLayer, MixtralDecoderLayer) and all(
+        return computes_as(module, llama.LlamaDecoderLayer, MistralDecoderLayer, mixtral.MixtralDecoderLayer) and all(
             map(_is_norm, (module.input_layernorm, module.post_attention_layernorm))
         )
 
@@ -148,7 +148,8 @@ class Experts(Part):
     def recognises(module: Any) -> bool:
         *wrappers, base = _wrapped(module)
         return (
-            computes_as(base, MixtralExperts)
+            hasattr(mixtral, "MixtralExperts")  # in transformers 4, each expert is a module
+            and computes_as(base, mixtral.MixtralExperts)
             and _is_silu(base.act_fn)
             and not any(size % experts.ALIGNMENT for size in base.down_proj.shape[1:])
             and len({each.parameter_name for each in wrappers if "forward" not in vars(each)}) == len(wrappers)

@@ -27,8 +27,10 @@ def read_windows(model: Any, device: torch.device) -> Windows:
     windows: Windows = {}
     before = model.config._attn_implementation
     model.set_attn_implementation(IMPLEMENTATION)
+    ids = torch.arange(PROBE_TOKENS, device=device)
+    unpadded = torch.ones_like(ids)[None]  # without one, transformers 4 lays a mask for packed examples over its own
     # A function, since the hooks of a device_map would pass a copy of the dict on.
-    run_backbone(model, torch.arange(PROBE_TOKENS, device=device), **{WINDOW: windows.setdefault})
+    run_backbone(model, ids, attention_mask=unpadded, **{WINDOW: windows.setdefault})
     model.set_attn_implementation(before)
     return windows
 

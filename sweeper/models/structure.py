@@ -61,9 +61,25 @@ def head_sizes(config: Any) -> tuple[int, int]:
     return getattr(config, "qk_head_dim", None) or usual, getattr(config, "v_head_dim", None) or usual
 
 
+def layer_configs(config: Any) -> list[Any]:
+    """Each layer's config. Older releases of transformers have one for all."""
+    return list(getattr(config, "per_layer_config", None) or [config] * config.num_hidden_layers)
+
+
+def rope_settings(config: Any) -> dict[str, Any]:
+    """Empty for a model without RoPE. transformers 4 has them under three names."""
+    if hasattr(config, "rope_parameters"):
+        return config.rope_parameters or {}
+    if not getattr(config, "rope_theta", None):
+        return {}
+    scaling = getattr(config, "rope_scaling", None) or {}
+    original = getattr(config, "original_max_position_embeddings", None) or config.max_position_embeddings
+    return {"rope_type": scaling.get("type"), "original_max_position_embeddings": original} | scaling
+
+
 def fits_flash(model: Any) -> bool:
     """Whether flash attention takes the heads of every layer."""
-    return all(varlen.flash_takes(*head_sizes(layer)) for layer in model.config.get_text_config().per_layer_config)
+    return all(varlen.flash_takes(*head_sizes(layer)) for layer in layer_configs(model.config.get_text_config()))
 
 
 def rope_switch(model: Any) -> int | None:
@@ -72,7 +88,7 @@ def rope_switch(model: Any) -> int | None:
     A batch's longest example decides for all, so examples of at most this length must not share one with longer ones.
     """
     config = model.config.get_text_config()
-    stated = getattr(config, "rope_parameters", None) or {}
+    stated = rope_settings(config)
     for rope in [stated, *(each for each in stated.values() if isinstance(each, dict))]:  # or one per kind of layer
         if rope.get("rope_type") == "longrope":
             return rope["original_max_position_embeddings"]

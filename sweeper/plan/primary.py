@@ -87,7 +87,8 @@ def compose_primary(primary: Primary, presets: Presets) -> DictConfig:
             with explained():
                 return compose(primary.path.name, [searchpath([CONF, *presets.folders])], return_hydra_config=True)
         except BadInput as error:
-            hint = "\nTo override sweeper's own defaults, start the list with `- config`." * ("No match" in str(error))
+            lacks_defaults = "No match" in str(error) or "No earlier Group Default" in str(error)
+            hint = "\nTo override sweeper's own defaults, start the list with `- config`." * lacks_defaults
             raise BadInput(f"{primary.path}: {error}{hint}") from error
 
 

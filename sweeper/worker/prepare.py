@@ -14,7 +14,7 @@ from statistics import fmean
 from typing import Any
 from unittest.mock import patch
 
-from sweeper import clock, user_code
+from sweeper import clock, user_code, versions
 from sweeper.config import STEP_TOKENS, TIMED_STEPS, DeviceKind, Lengths, Machine, ModelFacts, Workload
 from sweeper.data import dataset
 from sweeper.data.steps import make_steps
@@ -33,6 +33,7 @@ def prepare_all(order: PrepareRequest, folder: Folder) -> list[Prepared]:
         for request, surveyed in zip(order.requests, order.surveyed, strict=True):
             _ask_plugins(request, surveyed)
         return order.surveyed
+    versions.require_supported()
     # All that needs no torch comes first, so that most bad input is refused at once.
     inputs = [_find(request.workload, order) for request in order.requests]
     named = sorted({name for each in order.requests for choice in each.choices for name in choice.setup.user_code})

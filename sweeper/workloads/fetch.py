@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import get_hf_file_metadata, hf_hub_url, snapshot_download
-from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
 
 from sweeper.config import AdapterKind, Model, Workload
 from sweeper.errors import BadInput, summary
@@ -98,7 +98,7 @@ def _ask_hub(name: str, revision: str | None) -> str | None:
         get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision))
     except GatedRepoError:
         return f"it is gated. Accept its terms at huggingface.co/{name}, then run `hf auth login` or set HF_TOKEN."
-    except RemoteEntryNotFoundError:  # the repository is there, and may hold an adapter
+    except EntryNotFoundError:  # the repository is there, and may hold an adapter
         return None
     except Exception as error:  # the HTTP library, and so its errors, vary by version
         return summary(error)

@@ -6,6 +6,7 @@ from jobs import Job, adapted, bare, padded, token_rows, winner
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 
+@pytest.mark.newest
 def test_dropout_is_on_in_a_loaded_model(tmp_path):
     bare(attention_dropout=0.3).save_pretrained(tmp_path / "model")
     job = Job(lambda: adapted(AutoModelForCausalLM.from_pretrained(tmp_path / "model")))
@@ -56,7 +57,7 @@ def test_a_checkpoint_holds_the_scripts_own_arguments(tmp_path):
     for setup in (None, winner(precision={"dtype": "bf16"})):
         Job().run(tmp_path, setup, save_strategy="steps", save_steps=2, optim="adamw_torch")
         saved.append(torch.load(tmp_path / "checkpoint-2/training_args.bin", weights_only=False).to_dict())
-    assert saved[1] == saved[0]
+    assert saved[1] | {"logging_dir": None} == saved[0] | {"logging_dir": None}  # which the clock may name
 
 
 def test_weights_that_start_to_train_later_train_in_fp32(tmp_path):

@@ -16,7 +16,6 @@ from transformers import (
     Trainer,
     TrainerCallback,
 )
-from transformers.integrations.neftune import activate_neftune
 from transformers.trainer_pt_utils import LabelSmoother
 
 from sweeper.errors import BadInput
@@ -65,6 +64,12 @@ class TwoPoint(torch.optim.SGD):
     def step(self, closure=None):
         assert self.training
         return super().step(closure)
+
+
+def start_neftune(model, _):
+    from transformers.integrations.neftune import activate_neftune  # transformers 4 has it elsewhere
+
+    activate_neftune(model, 10)
 
 
 def later(act):
@@ -186,7 +191,7 @@ CASES = {
         Job(**later_in_the_trainer(lambda t: setattr(t, "label_smoother", LabelSmoother()))),
         STEP,
     ),
-    "later NEFTune": (Job(**later(lambda model, _: activate_neftune(model, 10))), STEP),
+    "later NEFTune": (Job(**later(start_neftune)), STEP),
     "a later loss_type": (Job(**later(lambda m, _: setattr(m.get_base_model(), "loss_type", "ForMaskedLM"))), STEP),
     "a later hook on gradients": (Job(**later_in_the_trainer(clamp_gradients)), STEP),
     "a hook on gradients": (Job(then=clamp_gradients), STEP),

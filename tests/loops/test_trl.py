@@ -40,6 +40,7 @@ def experts():
     return adapted(bare("qwen3_moe", num_experts=8, num_experts_per_tok=2, moe_intermediate_size=16))
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("budget", [40, 1000])  # smaller than a batch, and larger than a step
 def test_our_step_takes_the_balancing_loss_of_each_of_the_trainers_batches(budget, tmp_path):
     job = sft(model=experts, arguments={"router_aux_loss_coef": 0.5})
@@ -47,12 +48,14 @@ def test_our_step_takes_the_balancing_loss_of_each_of_the_trainers_batches(budge
     assert logged(ours, "aux_loss") == pytest.approx(logged(stock, "aux_loss"), rel=1e-4) != []
 
 
+@pytest.mark.newest
 def test_another_balancing_loss_is_noticed_however_small_its_coefficient(tmp_path, monkeypatch):
     monkeypatch.setattr("sweeper.loops.trainer.balancing.Balancing.share", lambda self, row: 0)
     ours, _ = sft(model=experts, arguments={"router_aux_loss_coef": 1e-6}).compare(tmp_path)
     assert "the loss is off by" in ours.applied.left_out["budget"]
 
 
+@pytest.mark.newest
 def test_the_reference_model_gets_no_padding_either(tmp_path):
     with batch_shapes() as shapes:
         OWN_STEPS["DPO with a reference model"].run(tmp_path, winner())

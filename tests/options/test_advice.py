@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from jobs import Job, adapted, bare, winner
+from jobs import Job, adapted, bare
 
 from sweeper.config import DeviceKind, Machine, ModelFacts, Workload
 from sweeper.errors import Unsupported
@@ -74,7 +74,7 @@ def test_once_the_model_has_run(family, shape):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_gpt2_is_not_called_what_it_is_not(tmp_path):
-    trainer = Job(lambda: adapted(bare("gpt2"), target_modules=["c_attn"])).build(tmp_path, winner())
-    trainer.train()
-    assert "counts its labels otherwise" in trainer.applied.left_out["budget"]
+def test_gpt2_is_taken_for_the_causal_language_model_that_it_is(tmp_path):
+    no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0)
+    ours, _ = Job(lambda: adapted(bare("gpt2", **no_dropout), target_modules=["c_attn"])).compare(tmp_path)
+    assert not ours.applied.left_out

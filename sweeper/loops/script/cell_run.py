@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 
+from sweeper import versions
 from sweeper.errors import BadInput, Unsupported
 from sweeper.hook import CellRun
 from sweeper.loops.script.real_run import prepare_process
@@ -45,6 +46,7 @@ class CellTakeover:
     def after_torch(self) -> None:
         from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+        self._guarded(versions.require_supported)
         # A script with a loop of its own would otherwise train to its end before we knew.
         self.watching = register_optimizer_step_pre_hook(lambda *_: self._give_up(Result("unsupported", OWN_LOOP)))
         if not (self.is_survey or (self.job.cell.choice.is_script and self.job.cell.timing)):  # those run as written
@@ -67,12 +69,10 @@ class CellTakeover:
 
     def train(self, trainer: Any, own_train: Callable[..., Any], /, *_: Any, **keywords: Any) -> NoReturn:
         """A cell starts where a fresh run would, so it resumes no checkpoint."""
-        from sweeper.loops.script import setups
-        from sweeper.loops.script.loop import Epoch
+        from sweeper.loops.script import epochs, setups
         from sweeper.loops.script.started import Started
         from sweeper.loops.trainer.refusals import refuse_layout
         from sweeper.loops.trainer.steps import shards
-        from sweeper.loops.trainer.wrapping import wrapped
 
         ready_s = time.time() - self.order.start_time
 
@@ -84,11 +84,12 @@ class CellTakeover:
             weights = setups.checksum_of(trainer)
             began = time.time()
 
-            def first_epoch(own_epoch: Callable[..., None], **arguments: Any) -> NoReturn:
-                epoch, waited_s = Epoch(own_epoch, arguments), ready_s + time.time() - began
+            def first_epoch(epoch: epochs.Epoch) -> NoReturn:
+                setups.after_preparing(trainer, self.job, placement)
+                waited_s = ready_s + time.time() - began
                 self._serve(Started(self.job, self.folder, trainer, epoch, placement, weights, waited_s))
 
-            with setups.placed(trainer, self.job) as placement, wrapped(trainer, "_run_epoch", first_epoch):
+            with setups.placed(trainer, self.job) as placement, epochs.taken_over(trainer, first_epoch):
                 own_train(trial=keywords.get("trial"))
             raise Unsupported("its trainer ran no epoch")
 

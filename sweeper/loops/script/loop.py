@@ -6,7 +6,6 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from copy import deepcopy
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NoReturn, TypeVar
 from unittest.mock import patch
@@ -28,6 +27,7 @@ from sweeper.errors import Unsupported, is_out_of_memory
 from sweeper.kernels import noise
 from sweeper.kernels.shards import local
 from sweeper.loops.script.batches import Batch
+from sweeper.loops.script.epochs import Epoch
 from sweeper.loops.script.longest import longest_batches
 from sweeper.loops.script.replay import LogProbs
 from sweeper.loops.script.setups import Placement
@@ -56,18 +56,6 @@ GENERATES = (
 WHOLE_MATRICES = ("Muon", "Adafactor")  # optimizers whose update of a shard needs the other ranks' rows
 
 
-@dataclass
-class Epoch:
-    """The trainer's own `_run_epoch`, and the arguments that its loop was about to call it with."""
-
-    run: Callable[..., None]
-    arguments: dict[str, Any]
-
-    @property
-    def loader(self) -> Any:
-        return self.arguments["train_dataloader"]
-
-
 class ScriptLoop(Loop):
     """Its examples are the trainer's batches. A step of them is never split here, since the trainer does that."""
 
@@ -87,7 +75,7 @@ class ScriptLoop(Loop):
         self.keeps_state = any(stock.users_code(trainer))
         self.ready_s = 0.0  # from the command's start to the end of its first, small step
         self._run = placement.run
-        self._plain = placement.applied
+        self._plain = placement.everyone[0]
         self._first_check_s = 0.0
         self._around_backward: Callable[[], AbstractContextManager[Any]] = nullcontext
         self._edited = False  # whether the cell has edited the model since the shadow last accepted its edits
@@ -129,19 +117,14 @@ class ScriptLoop(Loop):
 
     def step(self, examples: list[Batch]) -> StepMetrics:
         """One optimizer step, through the trainer's own loop."""
-        trainer, norms = self.trainer, []
+        trainer = self.trainer
         if self._edited:
             self._accept_edits()
             self._edited = False
         if trainer.state.global_step + 1 >= trainer.state.max_steps:  # some schedules refuse to go past their end
             trainer.lr_scheduler.step = lambda *_: None
-        trainer._tr_loss = torch.zeros_like(trainer._tr_loss)
-        trainer._maybe_log_save_evaluate = lambda _, grad_norm, *__, **___: norms.append(grad_norm)
-        one_step = {"steps_in_epoch": len(examples), "num_update_steps_per_epoch": 1}
-        with patch.object(trainer.args, "gradient_accumulation_steps", len(examples)):
-            self.epoch.run(**self.epoch.arguments | one_step | {"train_dataloader": self._inputs(examples)})
-        norm = torch.as_tensor(0.0 if norms[0] is None else norms[0])
-        return StepMetrics(trainer.accelerator.reduce(trainer._tr_loss, "mean"), norm)
+        loss, norm = self.epoch.step(self._inputs(examples), len(examples))
+        return StepMetrics(trainer.accelerator.reduce(loss, "mean"), torch.as_tensor(0.0 if norm is None else norm))
 
     def split(self, examples: list[Batch]) -> list[MicroBatch]:
         """Each rank has its own inputs in these batches, whose terms must be counted only once."""
@@ -165,7 +148,7 @@ class ScriptLoop(Loop):
             for index, sample in enumerate(samples):
                 trainer.accelerator.gradient_state._set_sync_gradients(index == len(samples) - 1)
                 with nullcontext() if self._run else self.applied.batch_of(1):
-                    loss += trainer.training_step(self.epoch.arguments["model"], sample, labels)
+                    loss += trainer.training_step(self.epoch.model, sample, labels)
         yield whole, Loss(loss.cpu() / ranks.count(), None)
         self._unscale()
 

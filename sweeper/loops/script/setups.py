@@ -38,7 +38,7 @@ from sweeper.workloads.applied import AppliedSetup
 class Placement:
     """A cell's setup on a trainer. It is complete once the trainer has prepared its model."""
 
-    applied: AppliedSetup  # the user's own model, with whatever the cell has done to it
+    everyone: list[AppliedSetup]  # the user's own models, the trained one first, with whatever the cell has done
     run: Run | None = None  # for a candidate or a twin
     inventory: Inventory | None = None  # of the model before the user's own code in the setup has rearranged it
 
@@ -98,24 +98,28 @@ def placed(trainer: Any, job: Job) -> Iterator[Placement]:
             placement.run = Run(trainer, _as_winner(job), cell_facts=facts)
             placement.inventory = Inventory(trainer.model) if cell.choice.setup.user_code else None
             stack.enter_context(placement.run.attached())
-        stack.enter_context(
-            wrapped(trainer, "_prepare_for_training", partial(_prepare, trainer, job, placement, facts))
-        )
+        stack.enter_context(wrapped(trainer, "_inner_training_loop", partial(_prepare, trainer, job, placement, facts)))
         yield placement
 
 
 def _prepare(
-    trainer: Any, job: Job, placement: Placement, facts: dict[str, Any], own_prepare: Callable[..., Any], *args: Any
+    trainer: Any,
+    job: Job,
+    placement: Placement,
+    facts: dict[str, Any],
+    own_loop: Callable[..., Any],
+    /,
+    **keywords: Any,
 ) -> Any:
     """By now `model_init` has run, and neither DDP nor FSDP has."""
     setup = Setup() if is_as_written(job) else install.only(job.cell.choice.setup, ["attention"])
     everyone = [install.bare(model, setup, keep_trainable=True) for model in models_of(trainer)]
-    placement.applied = everyone[0]
+    placement.everyone = everyone
     if shards(trainer):  # it may be on no device yet
         for applied in everyone:
             applied.device = trainer.args.device
     if job.cell.timing:
-        return own_prepare(*args)
+        return own_loop(**keywords)
 
     facts["upcast_frozen"] = upcast = _must_upcast(trainer, job)
     for model, applied in zip(models_of(trainer), everyone, strict=True):
@@ -126,11 +130,14 @@ def _prepare(
             _replace_autocast(uncompiled(model), applied)
         if not placement.run:
             _drop_speed_ups(applied)
-    prepared = own_prepare(*args)
-    if shards(trainer) and not placement.run:
-        for applied in everyone:
-            applied.apply("precision", setup.precision)
-    return prepared
+    return own_loop(**keywords)
+
+
+def after_preparing(trainer: Any, job: Job, placement: Placement) -> None:
+    """By now FSDP has sharded the models."""
+    if shards(trainer) and not (placement.run or job.cell.timing):
+        for applied in placement.everyone:
+            applied.apply("precision", applied.setup.precision)
 
 
 def _cast(applied: AppliedSetup, precision: Precision, will_be_sharded: bool) -> None:

@@ -11,7 +11,8 @@ import safetensors.numpy
 from sweeper.cell.seeding import seed_trainable
 from sweeper.errors import Unsupported
 from sweeper.loops.script.batches import fetch
-from sweeper.loops.script.loop import Epoch, ScriptLoop
+from sweeper.loops.script.epochs import Epoch
+from sweeper.loops.script.loop import ScriptLoop
 from sweeper.loops.script.replay import LogProbs
 from sweeper.loops.script.setups import Placement
 from sweeper.loops.trainer.steps import models_of

@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers import Trainer
 
+from sweeper import versions
 from sweeper.errors import BadInput
 from sweeper.loops.applied import Applied
 from sweeper.loops.trainer.refusals import refuse_deepspeed, refuse_layout
@@ -32,6 +33,7 @@ class WinnerMixin(Trainer):
         strict: bool | None = None,
         **options: Any,
     ) -> None:
+        versions.require_supported()
         given = winner or self.winner
         if not given:
             raise BadInput("A trainer with the mixin needs winner=, the path of a winner.yaml.")

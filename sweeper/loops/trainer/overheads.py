@@ -47,10 +47,11 @@ def quick_loop(trainer: Any) -> Iterator[None]:
         until_step_end.close()
         return own(*args, **kwargs)
 
+    clips_in_loop = not hasattr(trainer, "_clip_grad_norm")  # as in transformers 4
     with (
         wrapped(trainer, "floating_point_ops", floating_point_ops),
-        wrapped(trainer, "_clip_grad_norm", with_quick_parameters),
-        wrapped(trainer, "_get_grad_norm", with_quick_parameters),
+        nullcontext() if clips_in_loop else wrapped(trainer, "_clip_grad_norm", with_quick_parameters),
+        nullcontext() if clips_in_loop else wrapped(trainer, "_get_grad_norm", with_quick_parameters),
         wrapped(trainer.callback_handler, "on_optimizer_step", before_zero_grad),
         wrapped(trainer.callback_handler, "on_step_end", after_zero_grad),
         until_step_end,
@@ -82,7 +83,7 @@ def losses_filtered_on_device(trainer: Any) -> Iterator[None]:
     def training_step(own: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         switched_off.close()
         loss = own(*args, **kwargs)
-        if not trainer.args.logging_nan_inf_filter:
+        if not (trainer.args.logging_nan_inf_filter and hasattr(trainer, "_tr_loss")):  # transformers 4 hides its sum
             return loss
         switched_off.enter_context(patch.object(trainer.args, "logging_nan_inf_filter", False))
         steps = 1 + trainer.state.global_step - trainer._globalstep_last_logged

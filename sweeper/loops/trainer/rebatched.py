@@ -21,6 +21,7 @@ from sweeper.cell.sketch import sketch
 from sweeper.kernels import cross_entropy
 from sweeper.loops.trainer import balancing
 from sweeper.loops.trainer.metrics import TokenMetrics, metrics_restored
+from sweeper.models.structure import rope_settings
 from sweeper.records import Example
 from sweeper.runtime import ranks
 from sweeper.shadow.install import unwrapped
@@ -32,7 +33,7 @@ Step = list[list[Example]]  # the examples of each of the trainer's batches
 
 def read(batches: Sequence[Any], model: Any) -> Step:
     config = unwrapped(model).config.get_text_config()
-    has_rope = bool(getattr(config, "rope_parameters", None))
+    has_rope = bool(rope_settings(config))
     return [examples_in(batch, has_rope) for batch in batches]
 
 

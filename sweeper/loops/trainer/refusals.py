@@ -18,11 +18,12 @@ def refuse_layout(trainer: Any) -> None:
     if trainer.args.n_gpu > 1:
         advice = "Show the process one GPU, or start it with torchrun for DDP."
         raise BadInput(f"The trainer uses DataParallel, which sweeper does not support. {advice}")
+    layout = getattr(trainer.accelerator, "parallelism_config", None)
     uses = {
         "DeepSpeed": trainer.is_deepspeed_enabled,
-        "FSDP1": trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2,
+        "FSDP1": trainer.is_fsdp_enabled and not getattr(trainer.accelerator, "is_fsdp2", False),
         "tensor parallelism": trainer.get_tp_size() > 1,
-        "context parallelism": trainer.get_cp_size() * trainer.get_sp_size() > 1,
+        "context parallelism": any(getattr(layout, size, 1) > 1 for size in ("cp_size", "sp_size")),
     }
     if name := next((name for name, used in uses.items() if used), None):
         raise BadInput(f"The trainer uses {name}, which sweeper does not support. {ADVICE}")

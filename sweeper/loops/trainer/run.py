@@ -29,7 +29,7 @@ from sweeper.shadow.shadow import Terms
 from sweeper.shadow.sharding import NEEDS_WHOLE_WEIGHTS
 
 # What the step reads of Trainer, besides the methods that are wrapped.
-PRIVATE_NAMES = ("_loss_shifts_labels", "_get_num_items_in_batch")
+PRIVATE_NAMES = ("_get_num_items_in_batch",)
 
 
 class Run:

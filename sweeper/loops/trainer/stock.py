@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationMixin
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from sweeper.libraries import is_users, module_of
 from sweeper.loops.trainer import balancing
@@ -61,8 +63,8 @@ def why_trainer_step(trainer: Any, setup: Setup, weights: list[Tensor], sharded:
         return f"`{name}` is your own code"
     if hooks_gradients(weights) or "lomo" in trainer.args.optim:
         return "a hook sees the gradients of each of the trainer's batches"
-    if not trainer._loss_shifts_labels:
-        return "the trainer does not know the model's loss as one over next tokens, and so counts its labels otherwise"
+    if not _predicts_next_tokens(unwrapped(trainer.model)):
+        return "the model is no causal language model"
     for name, method in _step_methods(trainer):
         if module_of(method) not in STOCK_MODULES:
             return f"{type(trainer).__name__} has a `{name}` of its own"
@@ -86,6 +88,13 @@ def loss_settings(trainer: Any) -> list[object]:
     helpers = [scope[name] for name in names if callable(scope.get(name))]
     noise = list(model.get_input_embeddings()._forward_hooks)  # NEFTune's is one of transformers' own hooks
     return [named, function, helpers, torch.nn.functional.cross_entropy, noise]
+
+
+def _predicts_next_tokens(model: Any) -> bool:
+    """A model that generates and names no loss, as GPT-2, takes that of a causal language model."""
+    default = "ForCausalLM" if isinstance(model, GenerationMixin) else None
+    loss = LOSS_MAPPING.get(getattr(model, "loss_type", None) or default)
+    return loss is ForCausalLMLoss and not model.config.is_encoder_decoder
 
 
 def _step_methods(trainer: Any) -> Iterator[tuple[str, Any]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import transformers
 
+from sweeper import versions
 from sweeper.errors import BadInput
 
 
@@ -51,5 +52,5 @@ def require(owner: Any, *names: str) -> None:
         if not hasattr(owner, name):
             raise BadInput(
                 f"sweeper needs {type(owner).__name__}.{name}, which transformers {transformers.__version__} lacks. "
-                "Install a version that sweeper's pyproject.toml allows."
+                f"Install a version that sweeper was tested with: pip install 'transformers=={versions.NEWEST_TESTED}'"
             )
