@@ -237,7 +237,11 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+# Under transformers 4, three of these jobs fail as written, and experts that are modules keep their padding.
+NEWEST = ("its own checkpointing", "later NEFTune", "an encoder and a decoder", "experts")
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.newest] * (name in NEWEST)) for name in CASES])
 def test_the_update_is_the_same_and_what_is_left_out_is_named_once(name, tmp_path):
     job, left_out = CASES[name]
     ours, _ = job.compare(tmp_path)
@@ -287,6 +291,7 @@ def test_a_step_method_set_on_the_instance_is_kept(tmp_path):
     assert ours.applied.left_out["budget"] == "`compute_loss` is your own code"
 
 
+@pytest.mark.newest
 def test_an_odd_batch_after_the_first_step_goes_to_the_trainer(tmp_path):
     def collate(rows):
         batch = padded(rows)
