@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from sweeper.loops.plain import apply as apply
     from sweeper.loops.trainer.mixin import WinnerMixin as WinnerMixin
     from sweeper.loops.trainer.mixin import with_winner as with_winner
+    from sweeper.notebook import auto as auto
     from sweeper.options.base import Export as Export
     from sweeper.options.base import Option as Option
     from sweeper.python_call import sweep as sweep
@@ -18,6 +19,7 @@ __version__ = "0.1.0"
 # Imported on first use: most need torch, and the command line must not.
 _MODULES = {
     "apply": "loops.plain",
+    "auto": "notebook",
     "load_winner": "records.winners",
     **dict.fromkeys(("WinnerMixin", "with_winner"), "loops.trainer.mixin"),
     **dict.fromkeys(("Export", "Option"), "options.base"),

@@ -19,7 +19,7 @@ EXIT_BROKEN_PIPE = 141
 
 COMMANDS = {  # name -> its module in sweeper.commands, and its description
     "tune": ("sweep", "Sweep with your own training command as the workload."),
-    "run": ("run", "Run your training command under a folder's winner."),
+    "run": ("run", "Run your training command, and tune it on the way or apply a folder's winner."),
     "report": ("folder", "Judge a folder again, without running anything."),
     "resume": ("sweep", "Run the cells that a folder still lacks."),
     "status": ("folder", "Show a sweep's progress."),
@@ -30,8 +30,8 @@ COMMANDS = {  # name -> its module in sweeper.commands, and its description
 DESCRIPTION = """\
 Find the fastest training setup that still computes the same step and fits in memory.
 
+  sweeper run -- python train.py --lr 2e-4
   sweeper tune -- python train.py --lr 2e-4
-  sweeper run outputs/LATEST -- python train.py --lr 2e-4
   sweeper -m precision=bf16,fp32 kernels=liger,none
   sweeper model=ORG/NAME data=train.jsonl 'budget=range(4096,16385,4096)' 'checkpointing=glob(*)'
 """
@@ -134,9 +134,10 @@ def parser_of(name: str | None) -> argparse.ArgumentParser:
     parser = _Parser(f"sweeper {name}", description=COMMANDS[name][1])
     add = parser.add_argument
     if name == "run":
-        parser.usage = "sweeper run [options] DIR [KEY=VALUE ...] -- COMMAND..."
-        add("path", metavar="DIR", help="an output folder, or a winner.yaml")
-        add("overrides", nargs="*", default=[], help="options that replace the winner's, select.memory_gb and check.*")
+        parser.usage = "sweeper run [options] [DIR] [KEY=VALUE ...] -- COMMAND..."
+        folder = "an output folder or a winner.yaml, without which it tunes as it trains"
+        keys = "options such as precision=bf16, select.memory_gb, check.*, and without DIR, hydra.sweep.dir"
+        add("words", nargs="*", default=[], metavar="DIR, KEY=VALUE", help=f"{folder}; {keys}")
         add("--strict", action="store_true", help="exit with status 2 if the winner, or a part of it, is not applied")
         return parser
     add("path", metavar="DIR" if name == "compare" else "dir")

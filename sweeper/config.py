@@ -258,6 +258,7 @@ class ModelFacts:
     experts: bool = False
     autograd: bool = True
     unit: str = "tokens"
+    mlp_width: int = 0  # of the values that a token has inside an MLP, or inside all its experts
 
     def quantized_gb(self, width: int) -> float:
         """Its size in 4 bits. The embedding, the head and any experts are not quantised, and take `width` bytes."""

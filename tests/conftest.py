@@ -41,6 +41,13 @@ def _finished_cells(tmp_path_factory):
 
 
 @pytest.fixture
+def nothing_remembered(tmp_path):
+    """No earlier run has left a winner in the cache."""
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path / "cache")):
+        yield
+
+
+@pytest.fixture
 def lab(tmp_path, request):
     from lab import Lab
 

@@ -1,18 +1,19 @@
-"""`sweeper run`: run the user's training command with a winner applied to its trainer, and say what was applied."""
+"""`sweeper run`: run the user's training command under a winner, or find one on the way, and say what was applied."""
 
 import os
 import shlex
 import tempfile
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from sweeper import hook
+from sweeper.commands.run_folder import RunFolder
+from sweeper.config import Settings
 from sweeper.errors import BadInput
 from sweeper.guard.caches import cache_folder
-from sweeper.launch import child
-from sweeper.records import Folder, Winner, files
-from sweeper.records.trainings import Training
+from sweeper.launch import child, tracking
+from sweeper.records import Choice, Folder, Winner, files
+from sweeper.records.trainings import Training, Tuning
 from sweeper.records.winners import load_winner
 from sweeper.redaction import PLACEHOLDER, Vault, redact
 from sweeper.report import wording
@@ -21,7 +22,28 @@ from sweeper.report.terminal import console, say
 EXIT_NOT_APPLIED = 2
 
 
-def run(path: str, overrides: list[str], command: list[str], strict: bool) -> int:
+def run(words: list[str], command: list[str], strict: bool) -> int:
+    """`words` are overrides, after a folder if there is one."""
+    if words and ("=" not in words[0] or Path(words[0]).exists()):
+        return _under_winner(words[0], words[1:], command, strict)
+    _require_hookable(command)
+    tuning, folder = read_tuning(words, command)
+    status, trainings = _hooked(command, tuning, strict, folder)
+    return _as_the_command(status) or _status_of(any(training.tuned for training in trainings), strict)
+
+
+def read_tuning(overrides: list[str], command: list[str]) -> tuple[Tuning, RunFolder]:
+    settings, named = Settings(), None
+    tuning = Tuning(Choice.plain(), [], settings.check, settings.select)
+    if overrides:
+        from sweeper.plan.run_overrides import of_tuning  # Hydra is slow to import
+
+        tuning, settings, named = of_tuning(overrides)
+    tracking.require_installed(settings.tracker)
+    return tuning, RunFolder(named, settings, overrides, command)
+
+
+def _under_winner(path: str, overrides: list[str], command: list[str], strict: bool) -> int:
     folder, err = Folder.named(path), console(stderr=True)
     winner = _winner_of(folder, path)
     if overrides:
@@ -39,17 +61,59 @@ def run(path: str, overrides: list[str], command: list[str], strict: bool) -> in
         say(err, f"sweeper: nothing was applied. {wording.none_faster(winner)}.")
         return _as_the_command(status)
     if winner.unfinished:
-        resume = shlex.join(["sweeper", "resume", str(_owner(folder).path)])
-        say(err, f"Warning: the search is unfinished, and this is its best so far. To go on: {resume}", "yellow")
+        report = shlex.join(["sweeper", "report", str(_owner(folder).path)])
+        say(err, f"Warning: the search is unfinished, and this is its best so far. To see more: {report}", "yellow")
     _require_hookable(command)
-    with tempfile.TemporaryDirectory(prefix="run-", dir=_shared_folder()) as notes:
-        status = child.run(command, hook.environment(hook.RealRun(files.to_json(winner), strict, notes)))
-        trainings = [files.read(note, Training) for note in sorted(Path(notes).glob(f"{hook.TRAINING}*"))]
-        lines = list(_what_was_applied(trainings)) or [f"Warning: nothing was applied: {_why_not(Path(notes))}."]
-    is_applied = any(training.applied for training in trainings)
-    for line in lines:
-        say(err, f"sweeper: {redact(line)}", None if is_applied else "yellow")
-    return _as_the_command(status) or (EXIT_NOT_APPLIED if strict and not is_applied else 0)
+    status, trainings = _hooked(command, winner, strict)
+    return _as_the_command(status) or _status_of(any(training.applied for training in trainings), strict)
+
+
+def _hooked(
+    command: list[str], plan: Winner | Tuning, strict: bool, folder: RunFolder | None = None
+) -> tuple[int, list[Training]]:
+    """Run the command, and say what it has applied. The folder is written as soon as a search has settled."""
+    with tempfile.TemporaryDirectory(prefix="run-", dir=_shared_folder()) as name:
+        notes = Path(name)
+        written: list[Path] = []
+
+        def read() -> dict[Path, Training]:
+            return {note: files.read(note, Training) for note in sorted(notes.glob(f"{hook.TRAINING}*"))}
+
+        def write_when_settled() -> None:
+            if folder and len(list(notes.glob(f"{hook.TRAINING}*"))) > len(written):
+                settled = {note: training for note, training in read().items() if training.tuned}
+                if len(settled) > len(written):
+                    written[:] = settled
+                    write_folder(folder, list(settled.values()))
+
+        order = hook.RealRun(files.to_json(plan), isinstance(plan, Tuning), strict, name)
+        status = child.run(command, hook.environment(order), write_when_settled)
+        trainings = list(read().values())
+        if not trainings:
+            say(console(stderr=True), f"sweeper: Warning: nothing was applied: {redact(_why_not(notes))}.", "yellow")
+    conclude(trainings, folder)
+    return status, trainings
+
+
+def conclude(trainings: list[Training], folder: RunFolder | None) -> None:
+    """Write the folder of a run that has tuned itself, and print a line for each training."""
+    if folder:
+        write_folder(folder, trainings)
+        folder.track()
+    for training in trainings:
+        line = _what_was_found(training, folder) if folder and training.tuned else _what_was_applied(training)
+        say(console(stderr=True), f"sweeper: {redact(line)}", None if training.applied or training.tuned else "yellow")
+
+
+def write_folder(folder: RunFolder, trainings: list[Training]) -> None:
+    try:
+        folder.write(trainings)
+    except (OSError, BadInput) as error:  # the training matters more than its report
+        say(console(stderr=True), f"sweeper: Warning: the output folder could not be written: {error}", "yellow")
+
+
+def _status_of(is_applied: bool, strict: bool) -> int:
+    return EXIT_NOT_APPLIED if strict and not is_applied else 0
 
 
 def _winner_of(folder: Folder, path: str) -> Winner:
@@ -74,19 +138,29 @@ def _shared_folder() -> Path | None:
     return cache_folder() if os.access(cache_folder(), os.W_OK) else None
 
 
-def _what_was_applied(trainings: list[Training]) -> Iterator[str]:
-    for training in trainings:
-        by_cause: dict[str, list[str]] = {}
-        for group, why in training.left_out.items():
-            by_cause.setdefault(why, []).append(group)
-        left_out = "; ".join(f"{', '.join(groups)} ({why})" for why, groups in by_cause.items())
-        if training.applied:
-            line = f"{training.trainer} took {training.steps:,} steps with {shlex.join(training.applied)}."
-        elif training.steps:
-            line = f"Warning: nothing was applied to {training.trainer}, which took its steps as written."
-        else:
-            line = f"Warning: nothing was applied to {training.trainer}, which took no step."
-        yield f"{line} Left out: {left_out}." if left_out else line
+def _what_was_applied(training: Training) -> str:
+    by_cause: dict[str, list[str]] = {}
+    for group, why in training.left_out.items():
+        by_cause.setdefault(why, []).append(group)
+    left_out = "; ".join(f"{', '.join(groups)} ({why})" for why, groups in by_cause.items())
+    if training.applied:
+        line = f"{training.trainer} took {training.steps:,} steps with {shlex.join(training.applied)}."
+    elif training.steps:
+        line = f"Warning: nothing was applied to {training.trainer}, which took its steps as written."
+    else:
+        line = f"Warning: nothing was applied to {training.trainer}, which took no step."
+    return f"{line} Left out: {left_out}." if left_out else line
+
+
+def _what_was_found(training: Training, folder: RunFolder) -> str:
+    assert training.tuned
+    how = "and ended with" if training.tuned.settled else "and its unfinished search had reached"
+    sentences = [
+        f"{training.trainer} took {training.steps:,} steps, {how} {training.outcome}.",
+        wording.estimated_precisions(training.tuned.lower_precisions),
+        f"Output: {folder.folder.path}" if folder.folder else None,
+    ]
+    return " ".join(filter(None, sentences))
 
 
 def _why_not(notes: Path) -> str:

@@ -6,11 +6,10 @@ import signal
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 
 from sweeper import exports
-from sweeper.commands import Outcome
+from sweeper.commands import Outcome, places
 from sweeper.commands.folder import conclude
 from sweeper.config import LauncherKind, Settings
 from sweeper.errors import BadInput, Damaged
@@ -33,7 +32,6 @@ from sweeper.report import outputs, summary
 from sweeper.report.terminal import console, say
 
 RESUME_KEYS = ("select", "check", "timing", "launcher", "tracker", "files", "price_per_gpu_hour")
-LATEST = Path("outputs", "LATEST")  # a link to the folder of the last `tune`
 
 
 def sweep(
@@ -54,7 +52,7 @@ def sweep(
         Folder(asked.folder).require_no_foreign_files()
         Folder(asked.folder).require_writable()
     if command and not dry_run:
-        _unlink_latest(asked.folder)  # if the command is refused, the link must not name another script's winner
+        places.unlink_latest(asked.folder)  # if the command is refused, the link must not name another script's winner
     server = early_fork_server(order)
     secrets.hide(order, vault)
     typed = vault.hide(["tune", *line.given, "--", *command] if command else line.given)
@@ -63,9 +61,9 @@ def sweep(
     if dry_run:
         summary.show_plan(manifest.studies, verbose)
         return Outcome(0, outputs.planned(manifest), None)
-    folder = _make_folder(asked.folder, asked.dated)
+    folder = places.make_folder(asked.folder, asked.dated)
     if command:
-        _link_latest(folder)
+        places.link_latest(folder)
     with locks.driving(folder):
         return _run(folder, manifest, vault, steps, verbose, multirun=multirun, server=server)
 
@@ -75,6 +73,8 @@ def resume(path: str, overrides: list[str], retry_failed: bool, verbose: bool = 
     folder = Folder.named(path)
     vault = folder.read_vault()
     earlier = folder.read_manifest(vault)
+    if earlier.is_of_run:
+        raise BadInput(f"{path} is the folder of a run, which has no cells to resume. Its next run goes on from it.")
 
     def overridden(settings: Settings) -> Settings:
         return files.mapped(override(settings, overrides, RESUME_KEYS), vault.hide)
@@ -164,7 +164,8 @@ def _take_over(folder: Folder, manifest: Manifest) -> None:
     except Damaged as error:
         say(err, f"Warning: {error}\nOnly the finished cells that this command plans again are kept.", "yellow")
         return
-    stages.keep_earlier_cells(folder, earlier, manifest)
+    if not earlier.is_of_run:
+        stages.keep_earlier_cells(folder, earlier, manifest)
     old, new = (files.flatten(Rule.of(each.settings)) for each in (earlier, manifest))
     for key in (key for key in new if new[key] != old[key]):
         say(err, f"This command changes the folder's {key} from {old[key]} to {new[key]}.", "yellow")
@@ -185,35 +186,3 @@ def _launcher(folder: Folder, manifest: Manifest, server: ForkServer | None) -> 
     if folder.submissions.exists():  # in a new folder, sweep.json must be the first record
         slurm.save()
     return slurm
-
-
-def _unlink_latest(folder: Path) -> None:
-    """Remove the link, if this folder will take its place. Anything else of that name is the user's, and stays."""
-    is_another = folder.absolute() != LATEST.absolute()
-    if is_another and LATEST.parent.resolve() in folder.resolve().parents and LATEST.is_symlink():
-        LATEST.unlink(missing_ok=True)
-
-
-def _link_latest(folder: Folder) -> None:
-    """Point the link at this folder, if it is under outputs/."""
-    path, outputs = folder.path.resolve(), LATEST.parent.resolve()
-    _unlink_latest(folder.path)
-    if outputs in path.parents:
-        with suppress(OSError):  # the name is taken, or the file system has no links
-            LATEST.symlink_to(path.relative_to(outputs))
-
-
-def _make_folder(path: Path, dated: bool) -> Folder:
-    if "%" in (whole := str(path.resolve())) or not whole.isprintable():
-        raise BadInput(f"The output folder {whole!r} has a % or a control character, which job scripts cannot take.")
-    try:
-        if dated:  # two sweeps can start in one second, so the later one adds a number
-            path.parent.mkdir(parents=True, exist_ok=True)
-            for n in count(1):
-                with suppress(FileExistsError):
-                    (numbered := path.with_name(f"{path.name}-{n}") if n > 1 else path).mkdir()
-                    return Folder(numbered)
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise BadInput(f"The output folder {path} cannot be made: {error.strerror}.") from error
-    return Folder(path)

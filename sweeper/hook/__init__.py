@@ -19,9 +19,10 @@ OLD_PYTHON, TORCH, OBSTACLE, TRAINING = "old-python", "torch", "obstacle", "trai
 
 @dataclass(frozen=True)
 class RealRun:
-    """Train under this winner."""
+    """Train under a winner, or find one on the way."""
 
-    winner: str  # as JSON, since its folder may be judged again while the command runs
+    plan: str  # a `Winner` or a `Tuning` as JSON, since a folder may be judged again while the command runs
+    tunes: bool
     strict: bool
     notes: str  # a folder in which the command's processes say what they have done
 
@@ -78,4 +79,4 @@ def current_order() -> RealRun | CellRun | None:
     """The order that `environment` left for this process."""
     if not (fields := json.loads(os.environ.get(VARIABLE, "{}"))):
         return None
-    return RealRun(**fields) if "winner" in fields else CellRun(**fields)
+    return RealRun(**fields) if "plan" in fields else CellRun(**fields)

@@ -87,7 +87,7 @@ def warnings(
     """Warnings to read before trusting a workload's table. Each one names a remedy."""
     rows, baseline = report.cells, report.cell(report.baseline)
     script = results.study.prepared.script
-    if not baseline_qualifies and baseline.status != "pending":
+    if not baseline_qualifies and baseline.status not in ("pending", "skipped"):
         remedy = "" if script else "; baseline.<group>=<option> sets another baseline"
         yield f"THE BASELINE IS NOT ELIGIBLE: {baseline.reason}. The winner is chosen among the other cells{remedy}."
     yield from script.warnings if script else ()

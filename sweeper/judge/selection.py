@@ -156,6 +156,15 @@ def choose(
     return None
 
 
+def as_in_run(eligible: list[CellReport], leader: str) -> CellReport | None:
+    """The setup that a run went on with, or the fastest that a later limit leaves."""
+    chosen = next((row for row in eligible if row.id == leader), next(iter(eligible), None))
+    for row in eligible:
+        if chosen and row is not chosen:
+            row.reason = "slower than the winner" if _rate(row) < _rate(chosen) else "as fast, and no leaner"
+    return chosen
+
+
 def _why_ineligible(row: CellReport, device: str | None, processes: int, limit_gb: float | None) -> str | None:
     if row.device != device:
         return f"timed on {row.device}, so it cannot be ranked against cells timed on {device}"

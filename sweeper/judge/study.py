@@ -24,7 +24,7 @@ def judge(results: StudyResults, settings: Settings, controls: Sequence[StudyRes
     limit_gb = settings.select.memory_gb or (machine.memory_gb and DEFAULT_MEMORY_SHARE * machine.memory_gb)
 
     speeds, eligible = SpeedComparison(results, baseline), selection.qualify(list(rows.values()), baseline, limit_gb)
-    close = speeds.too_close(eligible, settings.select.min_gain)
+    close = [] if study.in_run else speeds.too_close(eligible, settings.select.min_gain)
     speeds.apply_retimings(close)
     for row in rows.values():
         row.tokens_per_s_per_gpu = row.tokens_per_s and row.tokens_per_s / row.processes
@@ -35,7 +35,10 @@ def judge(results: StudyResults, settings: Settings, controls: Sequence[StudyRes
     for cell_id, against in scaling.efficiencies(results, rows.values(), limit_gb).items():
         rows[cell_id].scaling, rows[cell_id].scaling_against = against
     defaults = study.defaults.overrides if study.prepared.script else []
-    winner = selection.choose(eligible, baseline, settings.select.min_gain, speeds.ratio, defaults)
+    if study.in_run:
+        winner = selection.as_in_run(eligible, study.in_run.leader)
+    else:
+        winner = selection.choose(eligible, baseline, settings.select.min_gain, speeds.ratio, defaults)
     findings.blame_options(list(rows.values()))
     findings.compare_repeats(results, rows, speeds)
     _add_to_reasons(results, rows)
@@ -63,6 +66,10 @@ def judge(results: StudyResults, settings: Settings, controls: Sequence[StudyRes
         command=study.prepared.workload.command,
     )
     report.lower_precisions = precisions.gains(results, report)
+    if study.in_run:
+        report.in_run = True
+        report.lower_precisions = study.in_run.lower_precisions
+        report.estimated_speedup = study.in_run.estimated_gain if report.winner == study.in_run.leader else None
     report.notes = [*report.notes, *precisions.advice_on_copies(results, report)]
     report.longest_that_fits = too_large.longest_that_fits(results, report)
     report.warnings = list(too_large.advice(results, report))

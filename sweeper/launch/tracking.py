@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from sweeper.config import Tracker, TrackerKind
 from sweeper.errors import BadInput, install_advice, summary
 from sweeper.launch import logs, processes
-from sweeper.plan.presets import PACKAGE
+from sweeper.options.named import PACKAGE
 from sweeper.records import Folder, files
 from sweeper.records.tracking import Tracked
 from sweeper.report.terminal import console, say

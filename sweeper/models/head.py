@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sweeper.errors import Unsupported
 from sweeper.models.trace import PROBE_TOKENS
@@ -41,7 +42,7 @@ class Head:
     @torch.no_grad()
     def _calibrate(self, config: Any, device: torch.device) -> None:
         """Find how this model scales its logits, and check that our head reproduces them."""
-        with self._intercept(keep=PROBE_TOKENS) as seen:
+        with self._intercept(keep=PROBE_TOKENS) as seen, sdpa_kernel(SDPBackend.MATH):  # cuDNN takes a second to start
             own = self.model(input_ids=torch.arange(PROBE_TOKENS, device=device)[None], use_cache=False).logits.float()
         if not seen:
             raise Unsupported("the model's forward pass does not call its head, so the loss cannot be chunked")

@@ -18,6 +18,8 @@ ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYT
 
 MAX_OVERHEAD = 512  # the assumed cost of one more micro-batch, in tokens
 
+_expanding = 0  # the applied setups that want expandable segments; one on trial may end before an earlier one
+
 
 @dataclass
 class Budget(Option):
@@ -64,8 +66,14 @@ def _expand_segments(change: Change, device: Any) -> None:
     settings = next((os.environ[name] for name in ALLOCATOR_VARIABLES if name in os.environ), "")
     if "expandable_segments" not in settings and "backend" not in settings and card.has_virtual_memory(device):
         others = f"{settings}," if settings else ""
-        torch._C._accelerator_setAllocatorSettings(f"{others}expandable_segments:True")
-        change.on_undo(torch._C._accelerator_setAllocatorSettings, f"{others}expandable_segments:False")
+
+        def count(difference: int) -> None:
+            global _expanding
+            _expanding += difference
+            torch._C._accelerator_setAllocatorSettings(f"{others}expandable_segments:{_expanding > 0}")
+
+        count(1)
+        change.on_undo(count, -1)
 
 
 def _largest_that_fits(context: Context) -> int:

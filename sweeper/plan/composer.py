@@ -20,10 +20,11 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from sweeper.config import LauncherKind, Positive, Settings, Workload
 from sweeper.errors import BadInput, unknown
+from sweeper.options.named import CONF
 from sweeper.options.setup import SETUP_GROUPS, Setup
 from sweeper.plan import submitit_keys
 from sweeper.plan.compositions import Known, composed
-from sweeper.plan.presets import CONF, OFF, Presets
+from sweeper.plan.presets import OFF, Presets
 from sweeper.records import Condition, group_of
 
 

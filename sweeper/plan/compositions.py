@@ -8,7 +8,8 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig
 
-from sweeper.plan.presets import CONF, Presets
+from sweeper.options.named import CONF
+from sweeper.plan.presets import Presets
 
 Compose = Callable[[list[str]], DictConfig]
 Known = dict[tuple[str, ...], DictConfig]  # by overrides

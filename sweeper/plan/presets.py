@@ -6,9 +6,7 @@ from pathlib import Path
 import yaml
 
 from sweeper.errors import BadInput
-
-PACKAGE = Path(__file__).parents[1]
-CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"  # a wheel, or a checkout
+from sweeper.options.named import CONF
 
 # Options that mean nothing without a further key.
 NEED_MORE = {"model": "pretrained", "data": "file", "kernels": "custom"}

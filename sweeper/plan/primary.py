@@ -15,9 +15,10 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 
 from sweeper.errors import BadInput, unknown
+from sweeper.options.named import CONF
 from sweeper.plan.composer import Composer, explained, initialised, searchpath, spelt
 from sweeper.plan.grid import axes
-from sweeper.plan.presets import CONF, Presets
+from sweeper.plan.presets import Presets
 from sweeper.plan.requests import for_hydra
 
 DEFAULT_NAME = "config"

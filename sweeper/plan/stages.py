@@ -15,6 +15,8 @@ from sweeper.records.report import Unfinished
 def next_stage(results: StudyResults, settings: Settings) -> list[Cell]:
     """The cells to run next, some of which may be new to the study. Empty once the workload is settled."""
     study, rows = results.study, assess_all(results, settings)
+    if study.in_run:
+        return []
     pending = [cell for cell in study.cells if rows[cell.id].status == "pending"]
     if study.prepared.replayed and rows[study.cells[0].id].status != "ok":
         return [cell for cell in pending if "reference" in cell.roles]
@@ -42,6 +44,8 @@ def next_stage(results: StudyResults, settings: Settings) -> list[Cell]:
 
 def why_unfinished(results: StudyResults, report: WorkloadReport, settings: Settings) -> Unfinished | None:
     """Why cells that could change the winner have not run, if there are any."""
+    if results.study.in_run:
+        return None if results.study.in_run.settled else "stopped"
     was_stopped = any(row.status in ("pending", "cancelled", "preempted") for row in report.cells)
     if was_stopped or any("preview" not in cell.roles for cell in next_stage(results, settings)):
         return "stopped"

@@ -9,6 +9,7 @@ from typing import Any, Self
 from sweeper.config import Lengths, Machine, ModelFacts, Positive, Workload
 from sweeper.guard import GuardKind
 from sweeper.options.base import Context, Option
+from sweeper.options.named import default_names, named
 from sweeper.options.plugin import Plugin
 from sweeper.options.setup import SETUP_GROUPS, SETUP_KEYS, Setup
 from sweeper.options.trainer import TrainerKind
@@ -67,6 +68,20 @@ class Choice:
     name: str | None = None
     when: Condition | None = None
     point: int = 0  # of the grid: a condition speaks of the named setup at the same point
+
+    @classmethod
+    def plain(cls) -> Self:
+        """Each group's default."""
+        return cls(Setup(), []).with_named(*(f"{group}={name}" for group, name in default_names().items()))
+
+    def with_named(self, *overrides: str) -> Self:
+        """A copy with these built-in options, such as fusion=triton."""
+        choice = self
+        for group, _, name in (override.partition("=") for override in overrides):
+            singles = [word for word in choice._single_keys() if group_of(word) != group]
+            setup = choice.setup.with_option(group, named(group, name))
+            choice = choice._spelt_as(setup, choice.options | {group: name}, singles)
+        return choice
 
     @property
     def options(self) -> dict[str, str]:

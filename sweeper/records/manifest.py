@@ -92,12 +92,23 @@ class Cell:
 
 
 @dataclass
+class InRun:
+    """What a run that tuned itself has decided."""
+
+    leader: str  # its cell's id
+    settled: bool
+    estimated_gain: float | None  # unless the script was timed as it is written
+    lower_precisions: dict[str, float]  # their estimated gains
+
+
+@dataclass
 class Study:
     """One workload's cells, the reference first. Later stages append to them."""
 
     request: Request
     prepared: Prepared
     cells: list[Cell]
+    in_run: InRun | None = None  # if its setups were timed in a real run. It then has no reference.
 
     @property
     def name(self) -> str:
@@ -130,6 +141,10 @@ class Manifest:
             study.request.hide_secrets(vault)
             study.prepared.workload = files.mapped(study.prepared.workload, vault.hide)
         self.hides_secrets = True
+
+    @property
+    def is_of_run(self) -> bool:
+        return bool(self.studies[0].in_run)
 
     @property
     def began(self) -> datetime | None:

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, cast
+from typing import Literal, Self, cast
 
 from sweeper.config import Check, DeviceKind, Lengths, Machine, Select, Workload
 from sweeper.options.setup import Setup
 from sweeper.options.trainer import TrainerKind
+from sweeper.records.choice import Choice
 from sweeper.records.manifest import FORMAT, Role
 from sweeper.records.results import Fingerprints, Status
 from sweeper.records.script import Script
@@ -156,6 +157,8 @@ class WorkloadReport:
     command: list[str] = field(default_factory=list)  # the user's own, if that was tuned
     longest_that_fits: int | None = None  # if no setup fits: the tokens of an example with which the leanest would
     lower_precisions: dict[str, float] = field(default_factory=dict)  # for an fp32 script: their speed, to the winner's
+    in_run: bool = False  # its setups were timed on the first steps of a real run
+    estimated_speedup: float | None = None  # if that run did not time the script as it is written
     unfinished: Unfinished | None = None  # why cells that might have won have not run
 
     def cell(self, cell_id: str) -> CellReport:
@@ -197,6 +200,24 @@ class Winner:
     memory_limit_gb: float | None = None  # that the user has set
     unfinished: bool = False  # it is only the best of an unfinished sweep
 
+    @classmethod
+    def unmeasured(cls, choice: Choice, check: Check, memory_limit_gb: float | None = None) -> Self:
+        """A setup in the form of a winner, of no workload."""
+        return cls(
+            cell="",
+            overrides=choice.overrides,
+            tokens_per_s=None,
+            speedup=None,
+            peak_memory_gb=None,
+            device=None,
+            device_kind=DeviceKind.auto,
+            lengths=Lengths(0, 0),
+            setup=choice.setup,
+            workload=Workload(),
+            check=check,
+            memory_limit_gb=memory_limit_gb,
+        )
+
     @property
     def as_written(self) -> bool:
         """Whether no setup beat the tuned command itself."""
@@ -205,7 +226,8 @@ class Winner:
     @property
     def asks_for_precision(self) -> bool:
         """Whether its precision was chosen. If it is only that of the tuned script, a script keeps its present one."""
-        return not self.script or replace(self.setup.precision, copies=True) != self.script.precision
+        precision = replace(self.setup.precision, copies=True)
+        return bool(precision.dtype) and (not self.script or precision != self.script.precision)
 
     @property
     def measured_with_own_step(self) -> bool:

@@ -1,6 +1,48 @@
 """What one `train()` under `sweeper run` has done: the note that its process leaves for the command's end."""
 
+import shlex
 from dataclasses import dataclass, field
+
+from sweeper.config import Check, Select
+from sweeper.records.choice import Choice, Prepared
+
+
+@dataclass
+class Tuning:
+    """What the user asks of a run that tunes itself."""
+
+    choice: Choice  # the default options, but for those of the pinned groups
+    pinned: list[str]  # the groups that the search leaves as they are
+    check: Check
+    select: Select
+
+
+@dataclass
+class Trial:
+    """A setup, and the real steps that were timed under it."""
+
+    choice: Choice | None  # None: the script as it is written
+    parent: int | None = None  # the index of the trial that led when this one began
+    tokens: list[int] = field(default_factory=list)  # of each step that met nothing new, such as a kernel to compile
+    seconds: list[float] = field(default_factory=list)
+    first_tokens: int = 0
+    first_s: float = 0  # of its first step, with the check and the compilation
+    peak_gb: float = 0
+    failure: str | None = None
+    left_out: dict[str, str] = field(default_factory=dict)  # by group: why
+    proofs: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Tuned:
+    """What a run that tunes itself has found."""
+
+    trials: list[Trial]
+    leader: int = 0
+    settled: bool = False  # no further trial is worth its cost
+    gain: float | None = None  # of the leader, on the script as it is written
+    is_measured: bool = False  # otherwise that is an estimate
+    lower_precisions: dict[str, float] = field(default_factory=dict)  # for an fp32 script: their estimated gains
 
 
 @dataclass
@@ -9,3 +51,20 @@ class Training:
     steps: int = 0
     applied: list[str] = field(default_factory=list)  # the overrides that its latest step ran under
     left_out: dict[str, str] = field(default_factory=dict)  # by group: why
+    # These two are of a run that tunes itself, once it has taken a step.
+    workload: Prepared | None = None
+    tuned: Tuned | None = None
+
+    @property
+    def outcome(self) -> str:
+        """The setup that its search has found, and the gain."""
+        assert self.tuned
+        if not self.applied:
+            failure = next(filter(None, (trial.failure for trial in self.tuned.trials if trial.parent is None)), None)
+            if failure:
+                return f"the script as written, since no setup could be applied ({failure})"
+            if len(self.tuned.trials) == 1:
+                return "the script as written, since sweeper's options are for a transformers model that reads tokens"
+            return "the script as written, which no setup beat (measured)"
+        how = "measured" if self.tuned.is_measured else "estimated"
+        return f"{shlex.join(self.applied)}, at {self.tuned.gain:.2f}x the script's speed ({how})"

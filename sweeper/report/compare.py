@@ -37,7 +37,8 @@ class Side:
         """Rows by setup digest, plus the reference: if its gradient moved, a library changed the maths."""
         setups = {cell.id: files.digest(cell.choice.setup) for cell in self.results.study.cells}
         rows = {setups[row.id]: row for row in self.report.cells if row.competes}
-        return rows | {"reference": next(row for row in self.report.cells if "reference" in row.roles)}
+        reference = next((row for row in self.report.cells if "reference" in row.roles), None)
+        return rows | {"reference": reference} if reference else rows
 
     def winner_overrides(self) -> str | None:
         return " ".join(self.report.cell(self.report.winner).overrides) if self.report.winner else None
@@ -104,7 +105,7 @@ def _workload(before: Side, after: Side, threshold: float | None, speed_only: bo
 
 
 def _measure(cell: CellChange, before: Side, after: Side) -> None:
-    if not (cell.before and cell.after and cell.before.fingerprints and cell.after.fingerprints):
+    if not (cell.before and cell.after and cell.before.status == cell.after.status == "ok"):
         return
     old, new = before.results.by_cell[cell.before.id], after.results.by_cell[cell.after.id]
     if old.speed and new.speed:
@@ -114,7 +115,7 @@ def _measure(cell: CellChange, before: Side, after: Side) -> None:
     if old.memory and new.memory:
         cell.memory_ratio = new.memory.allocated_gb / old.memory.allocated_gb
     was, now = cell.before.fingerprints, cell.after.fingerprints
-    if (was.weights, was.examples) == (now.weights, now.examples):
+    if was and now and (was.weights, was.examples) == (now.weights, now.examples):
         cell.grad_limit = before.grad_limit(cell.before)
         paths = after.folder.cell(cell.after.id).sketches, before.folder.cell(cell.before.id).sketches
         with suppress(BadInput):  # a limit without a distance fails the gate

@@ -89,7 +89,7 @@ def _next_commands(workload: WorkloadReport, folder: Path, one_of_several: bool)
     unfinished = workload.unfinished == "stopped" or any(
         row.provisional or row.status in ("pending", *UNFINISHED) for row in workload.cells
     )
-    if unfinished:
+    if unfinished and not workload.in_run:
         yield f"To complete it: {_command('resume', folder)}"
     if not workload.winner and not unfinished:
         yield f"To see why: {_command('report', folder, '--verbose')}"

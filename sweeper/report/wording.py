@@ -7,6 +7,7 @@ from sweeper.config import Check
 from sweeper.records import CellReport, WorkloadReport
 from sweeper.records.report import CellChange, Comparison, Winner, WorkloadChange
 
+WORTH_ASKING = 1.1  # the estimated gain of a lower precision, below which it is not named
 CHANGE_COLUMNS = ("setup", "tokens/s", "change (95% interval)", "peak GB", "grad distance", "verdict", "regression")
 
 
@@ -40,6 +41,8 @@ def conclusion(workload: WorkloadReport) -> str:
 
 
 def _so_far(workload: WorkloadReport) -> str:
+    if workload.in_run and workload.winner:
+        return f"Unfinished: the training ended before its search did. The best so far: {_winner(workload)}."
     cause = "was stopped" if workload.unfinished == "stopped" else "used up its minutes"
     sentences = [f"Unfinished: the sweep {cause}."]
     if not workload.winner:
@@ -62,6 +65,8 @@ def _winner(workload: WorkloadReport) -> str:
     figures += f", and {row.host_memory_gb:.3g} GB on the host" if row.host_memory_gb else ""
     if row.id == workload.baseline:
         return f"the baseline stays ({row.label}), at {figures}"
+    if workload.estimated_speedup:
+        return f"{row.label}, an estimated {workload.estimated_speedup:.2f}x the baseline, at {figures}"
     if not row.speedup_interval:
         return f"{row.label}, at {figures}"
     low, high = row.speedup_interval
@@ -98,8 +103,16 @@ def whole_run(workload: WorkloadReport) -> Iterator[str]:
     if (steps := found.pays_back_after_steps) and found.tuning_hours and found.baseline_step_s:
         length = f"{steps:,} steps ({duration(steps * found.baseline_step_s / 3600)} as written)"
         yield f"Tuning took {duration(found.tuning_hours)}, and pays back in a run of {length}."
-    if workload.lower_precisions:
+    if workload.in_run:
+        yield from filter(None, [estimated_precisions(workload.lower_precisions)])
+    elif workload.lower_precisions:
         yield _lower_precisions(workload.lower_precisions)
+
+
+def estimated_precisions(gains: dict[str, float]) -> str | None:
+    worthwhile = {name: gain for name, gain in gains.items() if gain > WORTH_ASKING}
+    speeds = " and ".join(f"{gain:.1f}x from precision={name}" for name, gain in worthwhile.items())
+    return f"The script trains in fp32, and stays so. It would gain an estimated {speeds}." if speeds else None
 
 
 def _lower_precisions(gains: dict[str, float]) -> str:

@@ -5,8 +5,10 @@ import platform
 import re
 import subprocess
 from dataclasses import replace
+from functools import cache
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -34,7 +36,7 @@ def describe(wanted: DeviceKind, cwd: str) -> Machine:
         raise BadInput(f"A GPU was asked for, but torch {torch.__version__} sees no GPU here. device=cpu runs without.")
     if wanted is DeviceKind.cpu or not torch.cuda.is_available():
         machine = describe_software(DeviceKind.cpu, cwd)
-        machine.device, machine.memory_gb = processor(), psutil.virtual_memory().total / 1e9
+        machine.device, machine.memory_gb = _processor(), psutil.virtual_memory().total / 1e9
         return machine
     cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     machine = describe_software(DeviceKind.cuda, cwd)
@@ -48,10 +50,30 @@ def describe(wanted: DeviceKind, cwd: str) -> Machine:
     return machine
 
 
+def of_process(kind: DeviceKind, device: Any) -> Machine:
+    """What a process that trains can tell at once, without starting another program."""
+    from sweeper.kernels import card
+
+    machine = Machine(kind, device_name(device), psutil.virtual_memory().total / 1e9, versions=dict(versions()))
+    if kind is DeviceKind.cuda:
+        machine.memory_gb = card.of(device).memory_bytes / 1e9
+        machine.before_ampere = card.of(device).before_ampere
+    return machine
+
+
+def device_name(device: Any) -> str:
+    from sweeper.kernels import card
+
+    return card.of(device).name if device.type == "cuda" else _processor()
+
+
 def describe_software(kind: DeviceKind, cwd: str) -> Machine:
-    return Machine(kind, versions=versions(), commit=_first_line("git", "-C", cwd, "rev-parse", "--short", "HEAD"))
+    return Machine(
+        kind, versions=dict(versions()), commit=_first_line("git", "-C", cwd, "rev-parse", "--short", "HEAD")
+    )
 
 
+@cache
 def versions() -> dict[str, str]:
     found = {"sweeper": __version__, "python": platform.python_version()}
     for library in LIBRARIES:
@@ -66,7 +88,7 @@ def has_exclusive_gpu() -> bool:
     return "Exclusive_Process" in _words("nvidia-smi", *visible, "--query-gpu=compute_mode", "--format=csv,noheader")
 
 
-def processor() -> str:
+def _processor() -> str:
     info = Path("/proc/cpuinfo")
     named = info.exists() and re.search(r"^model name\s*: (.+)$", info.read_text(), re.MULTILINE)
     return named[1] if named else platform.processor() or platform.machine()

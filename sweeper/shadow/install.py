@@ -85,7 +85,9 @@ def only(setup: Setup, groups: Collection[str]) -> Setup:
 
 def context_of(model: nn.Module, setup: Setup, is_twin: bool = False) -> Context:
     inner, device = unwrapped(model), device_of(model)
-    facts = facts_of(inner) if isinstance(inner, PreTrainedModel) else ModelFacts("")
+    facts = ModelFacts("")
+    if isinstance(inner, PreTrainedModel) and hasattr(inner.config.get_text_config(), "num_hidden_layers"):
+        facts = facts_of(inner)
     machine = Machine(DeviceKind.cuda if device.type == "cuda" else DeviceKind.cpu)
     machine.before_ampere = card.is_before_ampere(device)
     return Context(setup, Workload(), facts, machine, in_cell=True, is_twin=is_twin)

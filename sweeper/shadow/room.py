@@ -1,22 +1,29 @@
 """Predicting how many tokens' activations fit beside a user's model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any, Self
 
 import psutil
 import torch
 
-from sweeper.config import KEPT_WIDTHS, LAYER_WIDTHS, ModelFacts
+from sweeper.config import LAYER_WIDTHS, ModelFacts
 from sweeper.kernels import card
 from sweeper.kernels.shards import local
+from sweeper.models.traversal import parameters_of
 from sweeper.options.budget import Budget
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.options.precision import Dtype
 from sweeper.options.setup import Setup
 from sweeper.options.target import Target
+from sweeper.shadow import install
+from sweeper.shadow.sharding import is_sharded
 
 USABLE_SHARE = 0.9  # of a device; the allocator strands some of the rest
-FUSED_WIDTHS = 22  # what `KEPT_WIDTHS` is under the fused LoRA and our kernels or Liger's
+# The values that a layer with LoRA keeps of a token: so many of the hidden size, and so many of the MLP's width.
+KEPT = {"plain": (19, 4), "Liger": (11, 3), "ours": (9, 2)}
 LEAST_BUDGET = 1024  # tokens; smaller micro-batches save next to nothing
 
 
@@ -27,18 +34,20 @@ class Room:
     spare_bytes: float
     model: ModelFacts
     rebatches: bool  # otherwise the trainer sizes the micro-batches, and its loss has all their logits at once
-    kept_bytes: float | None = None  # per token, if a step has shown it
+    has_fused_layers: bool = False  # `fusion=triton` fits the model's layers
+    can_run_again: bool = True  # a micro-batch that runs out of memory
 
     @classmethod
-    def beside(
-        cls, weights: list[torch.Tensor], optimizer: Any, model: ModelFacts, rebatches: bool, limit_gb: float | None
-    ) -> Self:
-        """`weights` are those that train. Call it between steps."""
+    def beside(cls, model: Any, optimizer: Any, rebatches: bool, limit_gb: float | None) -> Self:
+        """Call it between steps."""
+        weights = [weight for weight in parameters_of(model) if weight.requires_grad]
         to_come = sum(local(weight).nbytes for weight in weights if weight.grad is None)
         if not optimizer.state:
             to_come += sum(2 * local(weight).nbytes for weight in weights)
-        device = weights[0].device
-        return cls(usable_bytes(device, limit_gb) - held_bytes(device) - to_come, model, rebatches)
+        device = install.device_of(model)
+        spare_bytes = usable_bytes(device, limit_gb) - held_bytes(device) - to_come
+        facts = install.context_of(model, Setup()).model
+        return cls(spare_bytes, facts, rebatches, _has_fused_layers(model), rebatches and not is_sharded(model))
 
     def keepable_tokens(self, setup: Setup, batch_tokens: int) -> int:
         """How many tokens of a micro-batch can do without checkpointing. Negative if it does not fit at all."""
@@ -59,8 +68,10 @@ class Room:
         return replace(setup, checkpointing=Checkpointing(CheckpointMode.partial, keepable))
 
     def _kept_bytes(self, setup: Setup) -> float:
-        widths = FUSED_WIDTHS if setup.fusion.triton or setup.kernels.liger else KEPT_WIDTHS
-        return max(1, self.kept_bytes or widths * self.model.hidden * self.model.layers * _value_bytes(setup))
+        kind = "Liger" if setup.kernels.liger else "plain"
+        of_hidden, of_mlp = KEPT["ours" if setup.fusion.triton and self.has_fused_layers else kind]
+        values = of_hidden * self.model.hidden + of_mlp * self.model.mlp_width
+        return max(1, values * self.model.layers * _value_bytes(setup))
 
     def _working_bytes(self, setup: Setup, batch_tokens: int) -> float:
         """What a micro-batch needs with every layer checkpointed: each layer's input, one layer at work, and logits."""
@@ -92,8 +103,31 @@ def usable_bytes(device: torch.device, limit_gb: float | None = None, share: flo
     return min(share * most, limit_gb * 1e9 if limit_gb else most)
 
 
+@contextmanager
+def limited(device: torch.device, limit_gb: float | None) -> Iterator[None]:
+    """In this block, torch allocates no more than this on a GPU."""
+    if not limit_gb or device.type != "cuda":
+        yield
+        return
+    before = torch.cuda.get_per_process_memory_fraction(device)
+    total = torch.cuda.get_device_properties(device).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(before, limit_gb * 1e9 / total), device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, device)
+
+
 def held_bytes(device: torch.device) -> int:
     return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+
+
+def _has_fused_layers(model: Any) -> bool:
+    if install.device_of(model).type != "cuda" or not find_spec("triton"):
+        return False
+    from sweeper.models.fused_layers import Layer
+
+    return any(map(Layer.recognises, install.LoadedModel().layers(install.unwrapped(model))[:1]))
 
 
 def _value_bytes(setup: Setup) -> int:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from sweeper.options.graphs import Graphs
 from sweeper.options.precision import Dtype, Precision
 from sweeper.options.setup import Setup
 from sweeper.runtime import ranks
-from sweeper.shadow import install, precision, sharding
+from sweeper.shadow import install, precision, sharding, starting
 from sweeper.shadow.check import OUT_OF_MEMORY, Findings, attempt, check, each_failing, release_memory
 from sweeper.shadow.copying import uncompiled
 from sweeper.shadow.live import Live, Plan
@@ -40,6 +40,18 @@ class Terms:
     asks_for_precision: bool = True  # otherwise the script's own is kept
     autocast: Dtype | None = None  # that the script runs its model under
     facts: dict[str, Any] = field(default_factory=dict)  # fields of `Target`, which a cell sets
+
+
+@dataclass
+class _Built:
+    """A setup that has been set aside, with what is known of it."""
+
+    setup: Setup
+    live: Live | None = None
+    verdicts: dict[object, Findings] = field(default_factory=dict)
+    failed: dict[str, str] = field(default_factory=dict)
+    writes_state: bool = False
+    with_head: bool = False
 
 
 class Shadow:
@@ -66,6 +78,7 @@ class Shadow:
         self._writes_state = False
         self._with_head = False
         self._longest = 1
+        self._other: _Built | None = None  # while a setup is on trial: the one that it is compared with
 
     @property
     def left_out(self) -> dict[str, str]:
@@ -152,8 +165,10 @@ class Shadow:
 
         def compare() -> None:
             nonlocal found
-            bench.leaves = private_leaves(self.model)
-            found = check(bench, trial, self._setup_of(self.groups), self.groups, self.terms.limits, rebatches)
+            setup = self._setup_of(self.groups)
+            with nullcontext() if self.check_s else starting.quickly(self.model, setup):
+                bench.leaves = private_leaves(self.model)
+                found = check(bench, trial, setup, self.groups, self.terms.limits, rebatches)
 
         why = attempt(compare)
         bench.leaves = {}
@@ -183,12 +198,38 @@ class Shadow:
         bench = Bench(self.model, private_leaves(self.model), patched.hooks, patched.has_loss)
         return [*patched.proofs, *bench.proofs(setup, self.groups)]
 
-    def switch(self, setup: Setup) -> None:
-        """Take another setup from the next step on."""
-        if setup != self.setup:
+    def switch(self, setup: Setup, on_trial: bool = False) -> None:
+        """Take another setup from the next step on. One that is `on_trial` keeps the present one to return to.
+
+        The checks so far still hold if the two differ only in what no twin runs, such as the budget or graphs.
+        """
+        if setup == self.setup:
+            return
+        with self.active():
+            if self.live and not self.in_place:
+                self.refresh()
+        other, self._other = self._other, None
+        keeps_checks = self.live and not self.in_place and _as_checked(setup) == _as_checked(self.setup)
+        present = self._set_aside()
+        if other and other.live and other.setup == setup:
+            self._take_up(other)
+            keeps_checks = False
+        else:
+            _close(other)
             self.setup = setup
-            self._failed = {}
-            self.release()
+        if on_trial:
+            self._other = present
+        else:
+            _close(present)
+        if keeps_checks and not self.live:
+            self._take_up(replace(present, setup=setup, live=None))
+            self._failed |= self._unsupported()
+            self._build_what_works(together=False)
+
+    def end_trial(self) -> None:
+        """Stay with the present setup."""
+        _close(self._other)
+        self._other = None
 
     def step_down(self, cause: str, out_of_memory: bool) -> bool:
         """After a real pass has failed, take a safer or leaner setup. Returns whether there was any to take."""
@@ -196,6 +237,9 @@ class Shadow:
         suspects = [group for group in self.groups if group in UNCOMPARED]
         if self.stopped:
             return False
+        if self._other and self.used:
+            self.switch(self._other.setup)
+            return True
         if out_of_memory and leanest != self.setup:
             self.setup = leanest
             self.generation = 0
@@ -211,8 +255,36 @@ class Shadow:
     def release(self) -> None:
         """Give all memory back. With nothing left to follow the model, the next use is checked again."""
         self._drop_live()
+        if self._other:
+            _close(self._other)
+            self._other = _Built(self._other.setup)
         self._verdicts = {}
         self._writes_state = self._with_head = False
+
+    def _set_aside(self) -> "_Built":
+        """Leave this shadow with nothing checked or built. What was is returned, without the memory that it held."""
+        built = _Built(self.setup, self.live, self._verdicts, self._failed, self._writes_state, self._with_head)
+        if self.live and (self.in_place or self.live.copies):
+            self._drop_live()
+            built.live = None
+        elif self.live:
+            self.live.switch_off()
+            for change in self.live.applied.changes.values():
+                change.release()
+        self._take_up(_Built(self.setup))
+        return built
+
+    def _take_up(self, built: "_Built") -> None:
+        self.setup = built.setup
+        self.live = built.live
+        self._verdicts = dict(built.verdicts)
+        self._failed = dict(built.failed)
+        self._writes_state = built.writes_state
+        self._with_head = built.with_head
+        if self.live:
+            self.proofs = [*patch_on(self.model).proofs, *self.live.applied.proofs]
+            with self.active():
+                self.refresh()
 
     def _build_what_works(self, together: bool) -> str | None:
         """Build the live shadow with as many groups as work. Returns why none can be built, if so."""
@@ -272,6 +344,18 @@ class Shadow:
 
         groups = [group for group in self.groups if group not in found]
         return found | (each_failing(groups, problem) if problem(groups) else {})
+
+
+def _close(built: _Built | None) -> None:
+    if built and built.live:
+        built.live.close()
+
+
+def _as_checked(setup: Setup) -> Setup:
+    """The setup without all that makes no difference to its start-up check."""
+    plain = Setup()
+    checkpointing = setup.checkpointing.on_short_batches()
+    return replace(setup, budget=plain.budget, graphs=plain.graphs, checkpointing=checkpointing)
 
 
 def _agreed(found: Findings, together: bool) -> Findings:

@@ -216,7 +216,15 @@ def facts_of(model: Any, folder: Path | None = None) -> ModelFacts:
         linear_attention=has_gated_delta(model),
         rope_switch=rope_switch(model),
         experts=bool(expert_blocks(model)),
+        mlp_width=_mlp_width(config),
     )
+
+
+def _mlp_width(config: Any) -> int:
+    stated = (getattr(config, key, None) for key in ("moe_intermediate_size", "intermediate_size"))
+    width = next((each for each in stated if isinstance(each, int)), 4 * config.hidden_size)
+    chosen = getattr(config, "num_experts_per_tok", None)
+    return chosen * (width + config.hidden_size // 2) if isinstance(chosen, int) else width
 
 
 def _vocabulary(model: Any) -> int:

@@ -54,8 +54,8 @@ def test_tool_calls_are_learned_whether_or_not_the_template_knows_them(jsonl, lo
 
 def test_a_field_of_a_turn_reaches_the_template_or_is_named(jsonl, load, parts):
     template = "{% for m in messages %}{{ m.mood }}{{ m.content }}</s>{% endfor %}"
-    data = load(jsonl({"messages": [USER | {"mood": "!", "train": False}, ANSWER]}), template=template)
-    assert (parts(data)[0], data.notes) == ("!Q</s>A</s>", ["Fields of turns that are not used: `train`."])
+    data = load(jsonl({"messages": [USER | {"mood": "!", "seen": False}, ANSWER]}), template=template)
+    assert (parts(data)[0], data.notes) == ("!Q</s>A</s>", ["Fields of turns that are not used: `seen`."])
 
 
 def test_a_huge_row_is_truncated_like_a_small_one(jsonl, load, parts):

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-SLOWEST = ("test_tune.py", "test_sweep.py::test_the_tuned", "test_options.py::test_an_option_acts")
+SLOWEST = ("test_tune.py", "test_run.py", "test_sweep.py::test_the_tuned", "test_options.py::test_an_option_acts")
 
 
 def pytest_collection_modifyitems(items):

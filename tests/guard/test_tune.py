@@ -23,7 +23,7 @@ VANDAL = Path(vandal.__file__)
 
 
 def contents(folder):
-    paths = (path for path in folder.rglob("*") if not re.search("/out(/|$)|/pymp-", str(path)))
+    paths = (path for path in folder.rglob("*") if not re.search("/out(/|$)|/pymp-|wandb-", str(path)))
     return {path: path.is_dir() or (path.read_bytes(), path.stat().st_mtime_ns) for path in paths}
 
 

@@ -20,7 +20,7 @@ from sweeper.records import files
 from sweeper.shadow.room import Room, kept_tokens
 
 TUNED = load_winner(Path(__file__).parents[1] / "released/tuned")
-MODEL = ModelFacts("", layers=32, hidden=4096, vocabulary=128_256)
+MODEL = ModelFacts("", layers=32, hidden=4096, vocabulary=128_256, mlp_width=14_336)
 
 
 def trained(home, winner, *arguments, overrides=()):

@@ -9,7 +9,7 @@ from model_types import tiny_model, under
 
 from sweeper.config import DeviceKind, Machine, ModelFacts, Workload
 from sweeper.errors import Unsupported
-from sweeper.kernels import cudnn, short_attention, varlen
+from sweeper.kernels import card, cudnn, short_attention, varlen
 from sweeper.models import attention
 from sweeper.models.structure import fits_flash
 from sweeper.options.attention import Attention, Backend
@@ -67,7 +67,7 @@ def test_without_flash_keys_and_values_are_repeated_once(monkeypatch, size):
     [((7, 5), torch.half, True), ((8, 0), torch.half, False), ((9, 0), torch.float, True)],
 )
 def test_flash_needs_ampere_and_16_bits(monkeypatch, capability, dtype, lacks):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(card, "of", lambda _: card.Card("a card", capability, 0, has_fp8=False))
     assert attention.lacks_flash(torch.device("cuda"), dtype) is lacks
 
 

@@ -8,10 +8,11 @@ import yaml
 
 from sweeper.errors import BadInput
 from sweeper.launch import sbatch
+from sweeper.options.named import CONF
 from sweeper.plan import requests
 from sweeper.plan.command_line import reading
 from sweeper.plan.composer import composing, override
-from sweeper.plan.presets import CONF, ConfigFlags
+from sweeper.plan.presets import ConfigFlags
 from sweeper.plan.tuning import read_tuning
 
 SLURM = "hydra/launcher=submitit_slurm"

@@ -160,7 +160,11 @@ def main(choices):
 
 
 if __name__ == "__main__":
-    if sys.argv[2:]:
+    if sys.argv[2:] and sys.argv[2].isdigit():
+        import switching
+
+        switching.at_random(int(sys.argv[2]))
+    elif sys.argv[2:]:
         import violations
 
         getattr(violations, sys.argv[2])()

@@ -205,7 +205,11 @@ KINDS = {name: lambda job=job: job for name, job in OWN_STEPS.items()} | {
 }
 
 
-def main(kind, arguments="{}"):
+def main(kind, arguments="{}", switches=None):
+    if switches:
+        import switching
+
+        switching.at_random(int(switches))
     with fsdp_on_cpu():
         trainer = KINDS[kind]().build("trained", **json.loads(arguments))
         before = weights(trainer.model)

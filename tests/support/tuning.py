@@ -72,7 +72,7 @@ def _start(command, env, cwd, preexec_fn, starting):
     order = hook.current_order()
     log = Folder(Path(order.folder)).cell(order.cell_id).log if isinstance(order, hook.CellRun) else "log.txt"
     for stream in (1, 2):
-        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), stream)
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), stream)
     if isinstance(order, hook.CellRun):
         os.open(order.marker, os.O_RDONLY)  # torch is here before the hook, which the worker must not see
     starting.send(None)
@@ -160,7 +160,7 @@ def run(home, script, *arguments, out="out", strict=False, launcher="python", ov
 
     said = []
 
-    def start(command, env):
+    def start(command, env, meanwhile=None):
         status, output = python(home, *command[1:], env=env, launcher=launcher)
         said.append(output)
         return status

@@ -27,6 +27,7 @@ def test_other_data_in_the_same_file_shares_no_cell(lab):
 def test_other_libraries_or_devices_share_no_cell(lab, monkeypatch, name, value):
     before = ids(lab)
     monkeypatch.setattr(machine, name, value)
+    monkeypatch.setattr(machine, "versions", machine.versions.__wrapped__)
     assert not before & ids(lab)
 
 

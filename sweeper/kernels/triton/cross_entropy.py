@@ -54,7 +54,7 @@ def _log_sums(logits, log_sums, width, BLOCK: tl.constexpr):
     tl.store(log_sums + tl.program_id(0), largest + tl.log(total))
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["targets", "upstream"])
 def _to_logits(logits, targets, log_sums, upstream, width, BLOCK: tl.constexpr):
     row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     places, inside = logits + row.to(tl.int64) * width + columns, columns < width
@@ -63,7 +63,7 @@ def _to_logits(logits, targets, log_sums, upstream, width, BLOCK: tl.constexpr):
     tl.store(places, gradient * tl.load(upstream + row), inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["targets", "correct"])
 def _metrics(logits, targets, entropy, correct, width, BLOCK: tl.constexpr):
     row = tl.program_id(0)
     logits += row.to(tl.int64) * width

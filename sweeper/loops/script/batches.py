@@ -14,6 +14,7 @@ from transformers import set_seed
 
 from sweeper.batching.layout import Layout, NotUnderstood
 from sweeper.loops.trainer.overheads import on_host
+from sweeper.loops.trainer.sizes import row_lengths, token_shapes
 from sweeper.records import Item
 from sweeper.runtime import ranks
 from sweeper.workloads.digest import digest
@@ -35,16 +36,8 @@ class Batch:
 
     @classmethod
     def of(cls, inputs: Any) -> Self:
-        lengths: list[int] = []
-        shapes = []
-        for key, ids in inputs.items() if isinstance(inputs, Mapping) else ():
-            if str(key).endswith("input_ids") and isinstance(ids, Tensor) and ids.ndim > 1:
-                mask, ids = inputs.get(key.replace("input_ids", "attention_mask")), ids.flatten(0, -2)
-                has_mask = isinstance(mask, Tensor) and mask.numel() == ids.numel()
-                lengths += mask.reshape(ids.shape).ne(0).sum(1).tolist() if has_mask else [ids.shape[1]] * len(ids)
-                shapes.append((len(ids), ids.shape[1]))
         numbers = sum(leaf.numel() for leaf in _leaves(inputs) if isinstance(leaf, Tensor))
-        return cls(inputs, lengths or [1] * _rows(inputs), tuple(shapes), numbers)
+        return cls(inputs, row_lengths(inputs) or [1] * _rows(inputs), tuple(token_shapes(inputs)), numbers)
 
     def with_other_ranks(self) -> Self:
         lengths, shapes, numbers = zip(*ranks.gather((self.lengths, self.shapes, self.numbers)), strict=True)

@@ -1,4 +1,4 @@
-"""`sweeper run`, inside the user's command: each trainer trains under the winner."""
+"""`sweeper run`, inside the user's command: each trainer trains under the winner, or tunes itself."""
 
 import shlex
 import sys
@@ -15,7 +15,7 @@ from sweeper.hook import TRAINING, RealRun
 from sweeper.loops.trainer.refusals import refuse_deepspeed
 from sweeper.options.setup import Setup
 from sweeper.records import Winner, files, group_of
-from sweeper.records.trainings import Training
+from sweeper.records.trainings import Training, Tuning
 from sweeper.runtime.process import before_import, share_caches
 
 HAS_MIXIN = "the script applies a winner itself, through sweeper's mixin. Use it or this command, not both"
@@ -23,11 +23,14 @@ HAS_MIXIN = "the script applies a winner itself, through sweeper's mixin. Use it
 
 @dataclass
 class RealRunTakeover:
-    winner: Winner
+    plan: Winner | Tuning
     order: RealRun
 
     def after_torch(self) -> None:
-        prepare_process(self.winner.setup)
+        if isinstance(self.plan, Winner):
+            prepare_process(self.plan.setup)
+        else:
+            share_caches()
 
     def before_arguments(self, args: Any) -> None:
         with _exiting():
@@ -45,16 +48,22 @@ class RealRunTakeover:
 
     def train(self, trainer: Any, own_train: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         from sweeper.loops.trainer.run import Run
+        from sweeper.loops.trainer.tuning import TuningRun
 
-        if trainer.is_world_process_zero():
-            print(f"sweeper: training with {_described(self.winner)}", file=sys.stderr)
         name = f"{TRAINING}{time.time_ns()}"
 
         def note(training: Training) -> None:
             if trainer.is_world_process_zero():
                 self.order.note(name, files.to_json(training))
 
-        with _exiting(), Run(trainer, self.winner, self.order.strict, note=note).attached():
+        run: Run
+        if isinstance(self.plan, Tuning):
+            run = TuningRun(trainer, self.plan, self.order.strict, note)
+        else:
+            run = Run(trainer, self.plan, self.order.strict, note=note)
+            if trainer.is_world_process_zero():
+                print(f"sweeper: training with {_described(self.plan)}", file=sys.stderr)
+        with _exiting(), run.attached():
             return own_train(*args, **keywords)
 
 
@@ -82,4 +91,5 @@ def prepare_process(setup: Setup) -> None:
 
 
 def takeover(order: RealRun) -> RealRunTakeover:
-    return RealRunTakeover(msgspec.json.decode(order.winner, type=Winner), order)
+    kind: Any = Tuning if order.tunes else Winner
+    return RealRunTakeover(msgspec.json.decode(order.plan, type=kind), order)

@@ -191,19 +191,7 @@ def _must_upcast(trainer: Any, job: Job) -> bool:
 
 def _as_winner(job: Job) -> Winner:
     """The cell's setup in the form that a `Run` takes."""
-    prepared, choice = job.prepared, job.cell.choice
-    return Winner(
-        cell=job.cell.id,
-        overrides=choice.overrides,
-        tokens_per_s=None,
-        speedup=None,
-        peak_memory_gb=None,
-        device=None,
-        device_kind=prepared.machine.kind,
-        lengths=prepared.lengths,
-        setup=choice.setup,
-        workload=prepared.workload,
-        script=prepared.script,
-        check=job.check,
-        left_out={"budget": "it may be, and the cell then measures its memory without it"},
-    )
+    winner = Winner.unmeasured(job.cell.choice, job.check)
+    winner.script = job.prepared.script
+    winner.left_out = {"budget": "it may be, and the cell then measures its memory without it"}
+    return winner

@@ -39,4 +39,4 @@ class Staging:
         for path in filter(Path.is_file, self.private.path.rglob("[!.]*")):
             name = path.relative_to(self.private.path)
             if name not in self._inputs:
-                files.write_bytes(self.real.path / name, path.read_bytes())
+                files.write_bytes(self.real.path / name, path.read_bytes(), private=not path.stat().st_mode & 0o077)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from sweeper.config import STEP_TOKENS, TIMED_STEPS, Adapter, AdapterKind, Lengths, ModelFacts
+from sweeper.config import STEP_TOKENS, TIMED_STEPS, Lengths, ModelFacts
 from sweeper.errors import BadInput, Unsupported, is_out_of_memory, summary
 from sweeper.hook import WORLD_SIZE
 from sweeper.kernels.shards import local
@@ -22,6 +22,7 @@ from sweeper.loops.script.scan import Scan
 from sweeper.loops.script.silence import users_callbacks
 from sweeper.loops.script.started import Started
 from sweeper.loops.trainer import stock
+from sweeper.loops.trainer.describing import adapter_of, frozen_fp32_gb
 from sweeper.loops.trainer.steps import autocast_of, models_of, shards
 from sweeper.models.structure import checkpoints_itself
 from sweeper.options.setup import Setup
@@ -76,7 +77,7 @@ def survey(started: Started, columns: dict[str, Any]) -> Result:
         replays=bool(own_step and has_log_probs),
         warnings=warnings,
         ranks=ranks.count(),
-        frozen_fp32_gb=0 if shards(trainer) else _frozen_fp32_gb(models_of(trainer)),
+        frozen_fp32_gb=frozen_fp32_gb(trainer),
     )
     seen = [length for batch in scan.batches for length in batch.lengths]
     lengths = Lengths(fmean(seen), max(seen + (longest.lengths if longest else [])))
@@ -84,7 +85,7 @@ def survey(started: Started, columns: dict[str, Any]) -> Result:
     facts = replace(_facts(model), stamp=_stamp(started), unit="tokens" if scan.batches[0].shapes else "examples")
     path = getattr(getattr(model, "config", None), "name_or_path", None) or None
     notes = list(_notes(trainer, script))
-    return Result("ok", survey=Survey(script, facts, path, _adapter(trainer.model), lengths, step_tokens, notes))
+    return Result("ok", survey=Survey(script, facts, path, adapter_of(trainer.model), lengths, step_tokens, notes))
 
 
 def repeat(started: Started) -> Result:
@@ -150,11 +151,6 @@ def _lost_updates(loop: ScriptLoop) -> Iterator[str]:
         )
 
 
-def _frozen_fp32_gb(models: list[Any]) -> float:
-    weights = (weight for model in models for weight in model.parameters())
-    return sum(each.nbytes for each in weights if each.dtype is torch.float32 and not each.requires_grad) / 1e9
-
-
 def _facts(model: Any) -> ModelFacts:
     if isinstance(model, PreTrainedModel):
         try:
@@ -162,13 +158,6 @@ def _facts(model: Any) -> ModelFacts:
         except BadInput as error:
             raise Unsupported(f"its {type(model).__name__} is not one stack of layers") from error
     return ModelFacts("", parameters=sum(weight.numel() for weight in model.parameters()))
-
-
-def _adapter(model: Any) -> Adapter:
-    config = next(iter(getattr(model, "peft_config", {}).values()), None)
-    if not hasattr(config, "lora_alpha"):
-        return Adapter(AdapterKind.lora if config else AdapterKind.full)
-    return Adapter(AdapterKind.lora, config.r, config.lora_alpha, config.lora_dropout)  # type: ignore[union-attr]
 
 
 def _stamp(started: Started) -> str:

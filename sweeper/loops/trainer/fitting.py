@@ -1,52 +1,26 @@
 """Fitting a winner to the device and the batches that it meets, which need not be those that it was measured with."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
-import torch
-
-from sweeper.errors import BadInput, Unsupported, warn
+from sweeper.errors import Unsupported, warn
+from sweeper.loops.trainer.sizes import Sizes
 from sweeper.options.base import Context, Option
 from sweeper.options.precision import Dtype, Precision
 from sweeper.options.setup import SETUP_GROUPS, Setup
 from sweeper.records import Choice, Winner
-from sweeper.runtime import ranks
+from sweeper.runtime import machine, ranks
 from sweeper.shadow import install
 from sweeper.shadow.room import Room, kept_tokens, usable_bytes
 
 NOTICEABLY_LARGER = 1.25  # times the largest batch that was measured
 
 
-@dataclass(frozen=True)
-class Sizes:
-    """Of one optimizer step's batches, in tokens with their padding."""
-
-    step: int
-    batch: int  # the largest
-    width: int  # of the widest
-
-    @classmethod
-    def of(cls, batches: list[Any]) -> Self:
-        """Read from shapes alone, so that nothing waits for the GPU."""
-        shapes = [[ids.shape for ids in _token_ids(batch)] for batch in batches]
-        tokens = [sum(shape.numel() for shape in each) for each in shapes]
-        return cls(sum(tokens), max(tokens), max((shape[-1] for each in shapes for shape in each), default=0))
-
-    def unsplittable(self, rebatches: bool) -> int:
-        return self.width if rebatches else self.batch
-
-    def micro_batch(self, setup: Setup, rebatches: bool) -> int:
-        """The largest that the step can have."""
-        return max(self.width, min(setup.budget_tokens, self.step)) if rebatches else self.batch
-
-
 def on_device(setup: Setup, model: Any, own_precision: Precision, asked: bool) -> Setup:
     """The setup with what it leaves open filled in, and each option in a form that can run here, if it has one."""
-    try:
-        context = install.context_of(model, setup)
-    except BadInput:  # no option takes this model, which the shadow will say of each
-        return replace(setup, budget=setup.budget.resolve(install.context_of(torch.nn.Identity(), setup)))
+    context = install.context_of(model, setup)
+    context.machine.versions = machine.versions() if setup.kernels.fla is None else {}
     lacks_bf16 = setup.precision.dtype is Dtype.bf16 and context.machine.before_ampere
     wanted = setup.precision
     if lacks_bf16 or not (asked and wanted.dtype):
@@ -64,7 +38,6 @@ class Fitting:
 
     def __init__(self, winner: Winner, model: Any, say: Callable[[str], None]) -> None:
         self.winner = winner
-        self.model = model
         self.say = say
         self._largest = 0  # micro-batch so far
         self._warned = False
@@ -119,8 +92,3 @@ def _is_supported(group: str, option: Option, setup: Setup, context: Context) ->
     except Unsupported:
         return False
     return True
-
-
-def _token_ids(batch: Any) -> list[torch.Tensor]:
-    items = batch.items() if isinstance(batch, Mapping) else ()
-    return [ids for key, ids in items if str(key).endswith("input_ids") and isinstance(ids, torch.Tensor)]

@@ -55,6 +55,7 @@ class Run:
         self._fetched: list[Any] = []
         self._fitting: Fitting | None = None  # a cell measures its setup as it is
         self._note = note
+        self._in_use: Setup | None = None  # as the note has it
         self._training = Training(type(trainer).__name__)
 
     @contextmanager
@@ -89,9 +90,8 @@ class Run:
         if self.steps and self.steps.models == models_of(trainer):
             return self.steps
         self._finish_steps()
-        warn_of_differences(self.winner, install.unwrapped(trainer.model), trainer.args)
         terms = Terms(
-            self._fitted_to_device() if self._cell_facts is None else self.winner.setup,
+            self._first_setup() if self._cell_facts is None else self.winner.setup,
             self.applied.say,
             self.winner.check,
             self.winner.asks_for_precision,
@@ -107,27 +107,38 @@ class Run:
         left_out = self.steps.left_out
         if self._offloaded and "offload" in left_out:
             self._offloaded.wanted = False
-        self.applied.report(left_out, expected=self.winner.left_out)
-        applied = self._overrides_in_effect(left_out) if self.steps.has_used_shadow else []
-        if (applied, left_out) != (self._training.applied, self._training.left_out):
-            self._training.applied = applied
+        self.applied.report(left_out, self._expected(left_out))
+        in_use = self.steps.shadow.setup if self.steps.has_used_shadow else None
+        if in_use is not self._in_use or left_out != self._training.left_out:
+            self._in_use = in_use
+            self._training.applied = self._overrides_of(self._choice().as_setup(in_use), left_out) if in_use else []
             self._training.left_out = left_out
             self._note(self._training)
 
-    def _overrides_in_effect(self, left_out: dict[str, str]) -> list[str]:
-        assert self.steps
-        shadow = self.steps.shadow
-        groups = {group for group in shadow.groups if group not in left_out or left_out[group].endswith(" only)")}
+    def _expected(self, left_out: dict[str, str]) -> dict[str, str]:
+        """Of the groups that are left out, those that need no warning."""
+        return self.winner.left_out
+
+    def _overrides_of(self, choice: Choice, left_out: dict[str, str]) -> list[str]:
+        """Those that act, at least in part."""
+        groups = {
+            group for group in install.groups_of(choice.setup) if left_out.get(group, " only)").endswith(" only)")
+        }
         if not self.winner.asks_for_precision:
             groups.discard("precision")
-        overrides = Choice(self.winner.setup, self.winner.overrides).as_setup(shadow.setup).overrides
-        return [word for word in overrides if group_of(word) in groups]
+        return [word for word in choice.overrides if group_of(word) in groups]
 
-    def _fitted_to_device(self) -> Setup:
+    def _choice(self) -> Choice:
+        """The setup that it set out with, as it was spelt."""
+        return Choice(self.winner.setup, self.winner.overrides)
+
+    def _first_setup(self) -> Setup:
+        """The winner's, as far as this device and this model take it."""
         winner, model = self.winner, self.trainer.model
+        warn_of_differences(winner, install.unwrapped(model), self.trainer.args)
         own_precision = precision.as_written(model, autocast_of(self.trainer))
         setup = fitting.on_device(winner.setup, model, own_precision, winner.asks_for_precision)
-        named = Choice(winner.setup, winner.overrides).options
+        named = self._choice().options
         departures = [
             word for word in fitting.changes(winner, winner.setup, setup).split() if named.get(group_of(word)) != "auto"
         ]

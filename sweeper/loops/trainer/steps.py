@@ -12,20 +12,21 @@ from torch import Tensor
 
 from sweeper.batching.layout import NotUnderstood
 from sweeper.loops.trainer import balancing, rebatched, stock
-from sweeper.loops.trainer.fitting import Fitting, Sizes
+from sweeper.loops.trainer.fitting import Fitting
 from sweeper.loops.trainer.metrics import REBATCHED_METRICS, TokenMetrics, saved_metrics
+from sweeper.loops.trainer.sizes import Sizes
 from sweeper.models.structure import checkpoints_itself
 from sweeper.models.traversal import modules_of
 from sweeper.options.base import Depth
 from sweeper.options.parallel import Strategy
 from sweeper.options.precision import Dtype
+from sweeper.options.setup import Setup
 from sweeper.records import Winner
 from sweeper.runtime import ranks
-from sweeper.shadow import install
 from sweeper.shadow.dispatch import READS_PADDING, Dispatcher, Padding
 from sweeper.shadow.install import unwrapped
 from sweeper.shadow.recovery import Backup, recovering
-from sweeper.shadow.room import Room
+from sweeper.shadow.room import Room, limited
 from sweeper.shadow.shadow import Shadow, Terms
 from sweeper.shadow.sharding import is_sharded
 
@@ -100,12 +101,40 @@ class Steps:
         return bool(self.shadow.live) and (self.rebatches or self.dispatchers[0].has_run)
 
     @property
+    def awaits_check(self) -> bool:
+        """Whether no step has yet had anything to check the setup on, such as a label."""
+        return not (self.cause or self.rebatches or self.dispatchers[0].left_out or self.shadow.stopped)
+
+    @property
+    def can_repeat_batches(self) -> bool:
+        """Whether one of the trainer's own micro-batches can be run again after a failure."""
+        return self.recovers and self._can_run_again and self.trainer.accelerator.num_processes == 1
+
+    @property
     def extra_bytes(self) -> int:
         return sum(shadow.live.extra_bytes for shadow in self.shadows if shadow.live)
 
     def release(self) -> None:
         for shadow in self.shadows:
             shadow.release()
+
+    def switch(self, setup: Setup, on_trial: bool = False) -> None:
+        """Take another setup from the next step on. One that is `on_trial` gives way to the last, if it fails."""
+        for shadow in self.shadows:
+            shadow.switch(setup, on_trial)
+
+    def stay_with(self, setup: Setup) -> None:
+        self.switch(setup)
+        for shadow in self.shadows:
+            shadow.end_trial()
+
+    def pause(self) -> None:
+        """Before steps that the script takes as it is written, give it the memory that it would have alone."""
+        if self.metrics:
+            self.metrics.flush()
+        self._batches = []
+        if any(ranks.gather(self.extra_bytes)):
+            self.release()
 
     def plan(self, own: TrainerStep, batches: list[Any], divisor: Any, fitting: Fitting | None) -> None:
         """Decide who takes the optimizer step over these batches. All ranks decide alike."""
@@ -153,7 +182,9 @@ class Steps:
         if not self.recovers:
             return work()
         backup = Backup(self._weights, self.trainer.args.device)
-        return recovering([self.shadow], work, backup.restore, "A step", lambda: backup.is_complete)
+        return recovering(
+            [self.shadow], partial(self._within_limit, work), backup.restore, "A step", lambda: backup.is_complete
+        )
 
     def run_under_fsdp(self, own: TrainerStep, batches: list[Any], divisor: Any) -> Tensor:
         """These micro-batches of examples, each through the trainer's own step."""
@@ -163,18 +194,20 @@ class Steps:
             total += self._trainer_step(own, self.trainer.model_wrapped, batch, divisor)
         return total
 
+    def _within_limit(self, work: Callable[[], Tensor]) -> Tensor:
+        """Make a step that would pass the user's limit run out of memory, so that it steps down to a leaner setup."""
+        if self.shadow.stopped:
+            return work()
+        with limited(self.trainer.args.device, self.winner.memory_limit_gb):
+            return work()
+
     def _fit(self, fitting: Fitting | None, batches: list[Any], rebatches: bool) -> None:
         shadow = self.shadow
         if not (fitting and self._weights) or shadow.stopped or (not rebatches and self._needing_a_budget(always=True)):
             return
 
-        def room() -> Room:
-            facts = install.context_of(shadow.model, shadow.setup).model
-            return Room.beside(self._weights, self.trainer.optimizer, facts, rebatches, self.winner.memory_limit_gb)
-
-        setup = fitting.setup_for(Sizes.of(batches), shadow.setup, rebatches, room)
-        for each in self.shadows:
-            each.switch(setup)
+        room = partial(Room.beside, shadow.model, self.trainer.optimizer, rebatches, self.winner.memory_limit_gb)
+        self.switch(fitting.setup_for(Sizes.of(batches), shadow.setup, rebatches, room))
 
     def _read(self, batches: list[Any]) -> str | None:
         """Returns why this step's batches cannot be rebatched, if so."""
@@ -264,7 +297,7 @@ class Steps:
             backup.restore()
             restore_metrics()
 
-        if backup and self.recovers and trainer.accelerator.num_processes == 1:
+        if backup and self.can_repeat_batches:
             loss = recovering(self.shadows, attempt, restore, "A micro-batch", lambda: backup.is_complete)
         else:
             loss = attempt()

@@ -50,6 +50,7 @@ class Graphs(Option):
         target.replays = True
         change.proofs.append("graphs: the backbone is replayed, once a replay has matched an eager pass")
         change.pooled_bytes, change.release = replayer.pooled_bytes, replayer.release
+        change.captures = lambda: replayer.captures
         change.prove_step, change.warnings = partial(_prove, replayer), partial(_eager_passes, replayer)
         change.on_undo(replayer.release)
 

@@ -1,8 +1,10 @@
 """Under `run`, a script that is drawn from the usual ways of writing one gives what it gives without."""
 
 import json
+import os
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -40,17 +42,22 @@ scripts = st.fixed_dictionaries({key: st.sampled_from(values) for key, values in
 
 
 def outcome(start, *arguments, **options):
-    with tempfile.TemporaryDirectory() as home:
+    with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, XDG_CACHE_HOME=home):
         status, output = start(Path(home), SCRIPT, *arguments, **options)
         assert status == 0, output[-3000:]
         return torch.load(Path(home, "outcome.pt")), output
 
 
-def differences(choices, *violation):
-    """What the script's user could tell apart."""
+def differences(choices, *violation, switches=None):
+    """What the script's user could tell apart. With `switches`, a seed, the run tunes itself and switches at random."""
     plain, _ = outcome(python, json.dumps(choices))
-    ours, output = outcome(run, json.dumps(choices), *violation, out=WINNER)
-    if not violation:  # the winner has run, less what needs the stock step
+    if switches is not None:
+        ours, output = outcome(run, json.dumps(choices), str(switches), out=None)
+        assert "step 2 is under" in output
+        assert "failed" not in output, output
+    else:
+        ours, output = outcome(run, json.dumps(choices), *violation, out=WINNER)
+    if not violation and switches is None:  # the winner has run, less what needs the stock step
         assert "sweeper: training with" in output
         assert not any(f"{group}:" in output or f"{group}," in output for group in ("batching", "attention")), output
 
@@ -87,6 +94,20 @@ def test_nothing_tells_them_apart(choices):
 @given(scripts)
 def test_nothing_tells_many_more_apart(choices):
     assert differences(choices) == []
+
+
+@settings(max_examples=2, phases=[Phase.explicit, Phase.generate])
+@given(scripts, st.integers(0, 1000))
+@example(BUSIEST, 1)
+def test_nor_does_a_switch_of_setups_at_any_step(choices, seed):
+    assert differences(choices, switches=seed) == []
+
+
+@pytest.mark.slow
+@settings(max_examples=30, phases=[Phase.generate])
+@given(scripts, st.integers(0, 1000))
+def test_nor_do_many_more_switches(choices, seed):
+    assert differences(choices, switches=seed) == []
 
 
 @pytest.mark.parametrize(

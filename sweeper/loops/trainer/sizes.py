@@ -1,0 +1,54 @@
+"""The sizes of a trainer's batches. Any tensor whose name ends in `input_ids` holds tokens, as DPO's do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch import Tensor
+
+from sweeper.options.setup import Setup
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Of one optimizer step's batches, in tokens with their padding."""
+
+    step: int
+    batch: int  # the largest
+    width: int  # of the widest
+
+    @classmethod
+    def of(cls, batches: list[Any]) -> Self:
+        """Read from shapes alone, so that nothing waits for the GPU."""
+        shapes = list(map(token_shapes, batches))
+        tokens = [sum(rows * width for rows, width in each) for each in shapes]
+        return cls(sum(tokens), max(tokens), max((width for each in shapes for _, width in each), default=0))
+
+    def unsplittable(self, rebatches: bool) -> int:
+        return self.width if rebatches else self.batch
+
+    def micro_batch(self, setup: Setup, rebatches: bool) -> int:
+        """The largest that the step can have."""
+        return max(self.width, min(setup.budget_tokens, self.step)) if rebatches else self.batch
+
+
+def token_shapes(inputs: Any) -> list[tuple[int, int]]:
+    """The rows and the width of each tensor of token ids."""
+    return [(ids.shape[:-1].numel(), ids.shape[-1]) for ids in _token_ids(inputs).values()]
+
+
+def row_lengths(inputs: Any) -> list[int]:
+    """The tokens in each of their rows, without padding."""
+    lengths: list[int] = []
+    for key, ids in _token_ids(inputs).items():
+        mask, rows = inputs.get(key.replace("input_ids", "attention_mask")), ids.flatten(0, -2)
+        has_mask = isinstance(mask, Tensor) and mask.numel() == rows.numel()
+        lengths += mask.reshape(rows.shape).ne(0).sum(1).tolist() if has_mask else [rows.shape[1]] * len(rows)
+    return lengths
+
+
+def _token_ids(inputs: Any) -> dict[str, Tensor]:
+    items = inputs.items() if isinstance(inputs, Mapping) else ()
+    return {
+        key: ids for key, ids in items if str(key).endswith("input_ids") and isinstance(ids, Tensor) and ids.ndim > 1
+    }

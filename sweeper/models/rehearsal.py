@@ -1,0 +1,85 @@
+"""Compiling our Triton kernels for a model ahead of their first use, in threads, by launching them on a few zeros.
+
+One after another they take a third of the first step, mostly in compilers that do not hold the interpreter.
+Where a launch here differs from the real one, that is compiled as it comes.
+"""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sweeper.kernels.triton import cross_entropy, mlp, norm, rope
+from sweeper.kernels.triton.dropout import HashedProjection
+from sweeper.models.fused_layers import Attention, Layer
+
+THREADS = 6
+ROWS = 16
+Zeros = Callable[..., Tensor]
+
+
+@contextmanager
+def compiling(model: Any, layer: Any, dtypes: list[torch.dtype], device: torch.device) -> Iterator[None]:
+    """The threads run beside the block, and end with it: no CUDA graph can be captured while they run."""
+    launches: list[Callable[[Zeros], None]] = []
+    if Layer.recognises(layer):
+        launches += [partial(_norm, layer.input_layernorm.weight, has_branch) for has_branch in (False, True)]
+        if Attention.recognises(layer.self_attn):
+            heads = model.config.num_attention_heads, model.config.num_key_value_heads
+            launches += [partial(_rope, layer.self_attn, count) for count in heads]
+        adapters = getattr(getattr(layer.mlp, "down_proj", None), "lora_A", {})
+        launches += [partial(_mlp, each.out_features) for each in adapters.values()]
+    if isinstance(head := model.get_output_embeddings(), nn.Linear):
+        launches += [partial(_loss, head.out_features), partial(_metrics, head.out_features)]
+    with ThreadPoolExecutor(THREADS) as pool:
+        for dtype in dtypes:
+            for launch in launches:
+                pool.submit(_rehearse, launch, dtype, device)  # an error would come again in the real launch
+        yield
+
+
+def _rehearse(launch: Callable[[Zeros], None], dtype: torch.dtype, device: torch.device) -> None:
+    def zeros(*shape: int, like: Tensor | None = None) -> Tensor:
+        is_frozen = like is not None and not like.requires_grad
+        return torch.zeros(shape, dtype=dtype, device=device, requires_grad=not is_frozen)
+
+    with torch.cuda.device(device), torch.autograd.set_multithreading_enabled(False):
+        launch(zeros)
+
+
+def _backward(*outputs: Tensor) -> None:
+    torch.autograd.backward(outputs, [torch.zeros_like(output) for output in outputs])
+
+
+def _norm(weight: Tensor, has_branch: bool, zeros: Zeros) -> None:
+    branch = zeros(ROWS, len(weight)) if has_branch else None
+    outputs = norm.Fused.apply(zeros(ROWS, len(weight)), branch, zeros(len(weight), like=weight), 1e-6)
+    if has_branch:  # both forms have the same backward kernel
+        _backward(*outputs)
+
+
+def _rope(attention: Any, heads: int, zeros: Zeros) -> None:
+    size = attention.head_dim
+    table = zeros(ROWS, size).detach()
+    weight = zeros(size, like=attention.q_norm.weight) if hasattr(attention, "q_norm") else None
+    _backward(rope.Fused.apply(zeros(ROWS, heads, size), table, table, weight, 1e-6))
+
+
+def _mlp(rank: int, zeros: Zeros) -> None:
+    if rank <= mlp.LARGEST_RANK:
+        matrices: list[Any] = [zeros(ROWS, ROWS).detach(), None, zeros(rank, ROWS), zeros(ROWS, rank)]
+        _backward(mlp.fused(zeros(ROWS, ROWS), HashedProjection(1.0, 0.0), *matrices * 3))
+
+
+def _loss(vocabulary: int, zeros: Zeros) -> None:
+    logits = zeros(2, vocabulary).clone()
+    _backward(cross_entropy.per_token(logits, logits.new_zeros(2, dtype=torch.long)))
+
+
+def _metrics(vocabulary: int, zeros: Zeros) -> None:
+    logits = zeros(2, vocabulary).detach()
+    cross_entropy.token_metrics(logits, logits.new_zeros(2, dtype=torch.long))

@@ -1,0 +1,62 @@
+"""What the search knows of a job before it has timed anything."""
+
+import time
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from sweeper.options.base import Context
+from sweeper.options.precision import Precision
+from sweeper.shadow import switches
+from sweeper.shadow.room import Room
+
+MATRIX_SIZES = {"cuda": 4096, "cpu": 256}
+
+
+@dataclass
+class JobFacts:
+    context: Context
+    room: Room
+    pinned: list[str]  # the groups that the user has chosen
+    precision: Precision  # the script's own
+    checkpoints: bool  # the script does
+    compiles: bool  # the script does
+    accumulation: int
+    copies_bytes: int  # of the frozen fp32 weights, in 16 bits
+    busy_tokens: int  # the fewest in a micro-batch that keep the device busy
+    suits_liger: bool
+    flops_per_token: float  # of the matmuls, without attention
+    attention_flops: float  # per pair of tokens in an example
+    flops_per_s: float  # of a large matmul on this device
+    lengths: list[int] = field(default_factory=list)  # of the examples so far
+    step_tokens: list[int] = field(default_factory=list)  # of the steps so far, and with their padding
+    padded_tokens: list[int] = field(default_factory=list)
+    largest_batch: int = 0  # of the trainer's so far, with its padding; 0 if they hold no tokens
+    unsplittable: int = 1  # the most tokens so far that a setup cannot divide among micro-batches
+
+
+def suits_liger(model: Any) -> bool:
+    """Whether Liger is installed, and knows the family. It is imported only where it would be used."""
+    if not find_spec("liger_kernel"):
+        return False
+    from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
+
+    return model.config.model_type in MODEL_TYPE_TO_APPLY_LIGER_FN
+
+
+@torch.no_grad()
+def matmul_rate(device: torch.device, precision: Precision) -> float:
+    """In FLOPs per second. It takes a few milliseconds, and draws no random number."""
+    size = MATRIX_SIZES[device.type]
+    matrix = torch.arange(size * size, device=device).view(size, size).sin().to(precision.torch_dtype)
+    seconds = []
+    with switches.kept(), torch.autocast(device.type, enabled=False):
+        if device.type == "cuda":
+            switches.write({"matmul_tf32": precision.tf32})
+        for _ in range(3):
+            start = time.perf_counter()
+            (matrix @ matrix)[0, 0].item()
+            seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)

@@ -1,0 +1,197 @@
+"""The setup that is likely to win, and what each of its neighbours is likely to gain and to cost.
+
+The constants are rough figures from an H100. They decide only what is tried: a timing decides what is kept.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import fmean
+
+from sweeper.errors import Unsupported
+from sweeper.kernels import CUDNN_SHORTEST
+from sweeper.options.budget import Budget
+from sweeper.options.checkpointing import Checkpointing, CheckpointMode
+from sweeper.options.precision import Dtype
+from sweeper.options.setup import Setup
+from sweeper.records import Choice
+from sweeper.records.trainings import Trial
+from sweeper.search.job import JobFacts
+from sweeper.search.search import FEWEST, Neighbour
+from sweeper.shadow.room import LEAST_BUDGET, kept_tokens
+
+BUDGETS = (1024, 2048, 3072, 4096, 6144, 8192, 12_288, 16_384, 32_768, 49_152)
+CPU_BUDGET, LEAST_GPU_BUDGET = 2048, 8192  # where memory allows; larger micro-batches gain next to nothing
+KEPT_SHARE = {True: 0.9, False: 0.5}  # of what is predicted to fit, by whether a step can always be run again
+
+MATMUL_EFFICIENCY = 0.7  # of a busy GPU's step, against a large matmul
+RECOMPUTING = 1.45  # times a step's time, with every layer checkpointed
+UNFUSED = {True: 1.35, False: 1.0}  # the same without our fusions, by whether it is on a GPU
+ATTENTION_SLOWNESS = 2.5  # per FLOP, against a matmul
+ATTENTION_TILE = 128  # flash attention computes a shorter example as one of this length
+GAINS = {"cudnn": 0.35, "triton": 0.5, "budget": 0.06, "compile": 0.15, "lesser form": 0.15}
+BUILD_S, CHECK_S, GRAPHS_S, COMPILE_S = 3, 6, 4, 60  # for a model of 32 layers
+CAPTURED_STEPS = 30  # all captures of CUDA graphs together take about as long as so many eager steps
+MAY_BE_AS_FAST = 1.5  # below this estimated gain, the script itself is timed
+CURIOSITY = 0.01  # of the rest of the run: what a measured gain is worth, over an estimated one
+
+
+def first_options(given: Choice, job: JobFacts) -> Choice:
+    """Nearly every search ends at packing, all fusions, and Liger where our kernels do not fit the layers."""
+    wanted = ["batching=packed", "fusion=triton" if job.context.on_gpu else "fusion=all"]
+    if job.suits_liger:
+        wanted.append("kernels=liger")
+    return given.with_named(*(word for word in wanted if word.partition("=")[0] not in job.pinned))
+
+
+def sized(choice: Choice, job: JobFacts) -> Choice:
+    """The choice with the budget and the checkpointing that suit the free memory."""
+    wanted = max(LEAST_GPU_BUDGET, 1.5 * job.busy_tokens) if job.context.on_gpu else CPU_BUDGET
+    budget = next((size for size in BUDGETS if size >= wanted), BUDGETS[-1])
+    if "budget" in job.pinned:
+        budget = choice.setup.budget_tokens
+    if job.copies_bytes and _keepable(choice.setup, budget, job) < budget:
+        choice = choice.with_option("precision", replace(choice.setup.precision, copies=False))
+    if "budget" not in job.pinned and job.room.rebatches:
+        # Smaller micro-batches cost less than recomputing, as long as they are not tiny.
+        sizes = [size for size in BUDGETS if size <= budget]
+        whole = [size for size in sizes[1:] if _keepable(choice.setup, size, job) >= size]
+        fitting = [size for size in sizes if _keepable(choice.setup, size, job) >= 0]
+        budget = max(whole or fitting, default=LEAST_BUDGET)
+    return _with_budget(choice, budget, job)
+
+
+def neighbours(job: JobFacts, leader: Trial, step_s: float, steps_left: int) -> list[Neighbour]:
+    if not leader.choice:
+        return []
+    found = [each for each in _other_options(job, leader, step_s) if _is_open(each, leader.choice, job)]
+    as_written_s = step_s * estimated_gain(job, leader, step_s)
+    if _script_fits(job):
+        cost_s = (FEWEST + 1) * (as_written_s - step_s) + COMPILE_S * job.compiles
+        may_win = as_written_s < MAY_BE_AS_FAST * step_s
+        gain = 1 - as_written_s / (MAY_BE_AS_FAST * step_s) if may_win else 0
+        # Last, so that it is the final leader that has to beat it.
+        if all(each.gain * step_s * steps_left <= each.cost_s for each in found):
+            return [Neighbour(None, gain + CURIOSITY, cost_s, is_leaner=True)]
+        found.append(Neighbour(None, CURIOSITY, cost_s, is_leaner=True))
+    return found
+
+
+def estimated_gain(job: JobFacts, leader: Trial, step_s: float) -> float:
+    """Of the leader on the script, from the work that it saves: padding, recomputation, kernels and launches."""
+    if not leader.choice:
+        return 1
+    setup, tokens = leader.choice.setup, fmean(job.step_tokens)
+    ratio = 1.0
+    if setup.fusion.of_loss_or_lora and not job.compiles:
+        ratio *= UNFUSED[job.context.on_gpu]
+    if job.checkpoints and "checkpointing" not in leader.left_out:
+        micro_batch = _micro_batch(setup, job)
+        ratio *= 1 + (RECOMPUTING - 1) * kept_tokens(setup, micro_batch) / micro_batch
+    padding = sum(job.padded_tokens) / sum(job.step_tokens) if "batching" not in leader.left_out else 1
+    if not (job.context.on_gpu and job.room.rebatches):
+        return ratio * padding
+    # Each of the script's micro-batches takes as long as one that keeps the GPU busy.
+    waiting_s = job.accumulation * job.busy_tokens * _device_s(job) / tokens / 2
+    return ratio * max(padding * min(step_s, _device_s(job)), waiting_s, step_s) / step_s
+
+
+def gain_of_precision(job: JobFacts, step_s: float, flops_per_s: float) -> float:
+    """Of a precision whose matmuls have this rate. The rest of the step is taken to stay as it is."""
+    matmuls_s = min(step_s, job.flops_per_token * fmean(job.step_tokens) / job.flops_per_s)
+    return step_s / (step_s - matmuls_s + matmuls_s * job.flops_per_s / flops_per_s)
+
+
+def _other_options(job: JobFacts, leader: Trial, step_s: float) -> Iterator[Neighbour]:
+    assert leader.choice
+    choice, setup = leader.choice, leader.choice.setup
+    depth = job.context.model.layers / 32
+    checked_s = (BUILD_S + CHECK_S) * depth
+    for group in leader.left_out.keys() & {"fusion", "attention"}:
+        if not leader.left_out[group].endswith(" only)"):
+            for form in setup.options[group].lesser_forms():
+                yield Neighbour(choice.with_option(group, form), GAINS["lesser form"], checked_s)
+    if not job.context.on_gpu:
+        return
+
+    micro_batch = _micro_batch(setup, job)
+    waiting = max(0, 1 - _device_s(job) / step_s) if micro_batch < 2 * job.busy_tokens else 0
+    if not setup.graphs.active:
+        cost_s = (BUILD_S + GRAPHS_S) * depth + CAPTURED_STEPS * min(step_s, 0.4 * depth)
+        yield Neighbour(choice.with_named("graphs=cuda"), waiting, cost_s)
+    long_share, short_share = _attention_shares(job)
+    yield Neighbour(choice.with_named("attention=cudnn"), GAINS["cudnn"] * long_share * (1 - waiting), checked_s)
+    yield Neighbour(choice.with_named("attention=triton"), GAINS["triton"] * short_share, checked_s + GRAPHS_S)
+    larger = next((size for size in BUDGETS if size >= 2 * setup.budget_tokens), None)
+    is_split = job.room.rebatches and fmean(job.step_tokens) > setup.budget_tokens
+    if larger and is_split and (job.context.model.experts or waiting) and _keepable(setup, larger, job) >= 0:
+        yield Neighbour(_with_budget(choice, larger, job), max(GAINS["budget"], waiting / 2), BUILD_S * depth)
+    if not (job.room.has_fused_layers or setup.kernels.liger or setup.graphs.active):
+        compiled = choice.with_named("compile=layers", "fusion=all")
+        yield Neighbour(compiled, GAINS["compile"], checked_s + COMPILE_S)
+
+
+def _is_open(neighbour: Neighbour, leader: Choice, job: JobFacts) -> bool:
+    """Whether it can run here, keeps what the user has chosen, and may gain enough to be kept."""
+    assert neighbour.choice
+    setup = neighbour.choice.setup
+    if any(setup.options[group] != leader.setup.options[group] for group in job.pinned) or neighbour.gain < 0.03:
+        return False
+    try:
+        setup.require_support(replace(job.context, setup=setup, longest=max(job.lengths)))
+    except Unsupported:
+        return False
+    return True
+
+
+def _with_budget(choice: Choice, budget: int, job: JobFacts) -> Choice:
+    choice = choice.with_option("budget", Budget(budget))
+    if "checkpointing" in job.pinned:
+        return choice
+    keepable = _keepable(choice.setup, max(budget, job.unsplittable), job)
+    if keepable * job.context.model.layers < budget:
+        return choice.with_named("checkpointing=full")
+    choice = choice.with_named("checkpointing=partial")
+    if keepable >= budget and job.room.rebatches:
+        return choice
+    threshold = int(2 ** (int(math.log2(keepable) * 4) / 4))  # so that a little more or less memory changes nothing
+    return choice.with_option("checkpointing", Checkpointing(CheckpointMode.partial, threshold))
+
+
+def _keepable(setup: Setup, batch_tokens: int, job: JobFacts) -> int:
+    has_copies = setup.precision.copies and setup.precision.dtype is not Dtype.fp32
+    room = replace(job.room, spare_bytes=job.room.spare_bytes - job.copies_bytes * has_copies)
+    tokens = batch_tokens if room.rebatches else job.unsplittable
+    return math.floor(KEPT_SHARE[room.can_run_again] * room.keepable_tokens(setup, tokens))
+
+
+def _script_fits(job: JobFacts) -> bool:
+    mode = CheckpointMode.full if job.checkpoints else CheckpointMode.none
+    setup = Setup(job.precision, checkpointing=Checkpointing(mode))
+    batch_tokens = 2 * max(job.padded_tokens) // job.accumulation
+    return replace(job.room, rebatches=False).keepable_tokens(setup, batch_tokens) >= kept_tokens(setup, batch_tokens)
+
+
+def _micro_batch(setup: Setup, job: JobFacts) -> int:
+    """The tokens of the mean one."""
+    tokens = fmean(job.step_tokens)
+    count = math.ceil(tokens / setup.budget_tokens) if job.room.rebatches else job.accumulation
+    return max(1, round(tokens / count))
+
+
+def _device_s(job: JobFacts) -> float:
+    """The time that the mean step would take a device that never waited for the host."""
+    flops = job.flops_per_token * fmean(job.step_tokens) / (1 - sum(_attention_shares(job)))
+    return flops / job.flops_per_s / MATMUL_EFFICIENCY
+
+
+def _attention_shares(job: JobFacts) -> tuple[float, float]:
+    """The shares of a step's time in attention: on examples that cuDNN takes, and on those of a tile or two."""
+
+    def cost(length: int) -> float:
+        return ATTENTION_SLOWNESS * job.attention_flops * length * max(length, 2 * ATTENTION_TILE) / 2
+
+    total = sum(map(cost, job.lengths)) + job.flops_per_token * sum(job.lengths)
+    long = sum(cost(length) for length in job.lengths if length >= CUDNN_SHORTEST)
+    short = sum(cost(length) for length in job.lengths if length <= 4 * ATTENTION_TILE)
+    return long / max(1, total), short / max(1, total)

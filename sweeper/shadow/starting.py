@@ -1,0 +1,27 @@
+"""Making a shadow's first check quick."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from sweeper.options.setup import Setup
+from sweeper.shadow import install
+
+
+@contextmanager
+def quickly(model: Any, setup: Setup) -> Iterator[None]:
+    """The block of the first comparison. `setup` has only the groups that can run."""
+    with ExitStack() as stack:
+        if not gc.get_freeze_count():  # or each collection would walk a million objects of the imports
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        device, inner = install.device_of(model), install.unwrapped(model)
+        if setup.fusion.triton and device.type == "cuda" and install.reads_tokens(inner):
+            from sweeper.models import rehearsal
+
+            dtypes = list(dict.fromkeys([torch.float32, setup.precision.torch_dtype]))
+            stack.enter_context(rehearsal.compiling(inner, install.LoadedModel().layers(inner)[0], dtypes, device))
+        yield

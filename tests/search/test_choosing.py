@@ -1,0 +1,73 @@
+"""The search, on simulated steps whose true cost under each setup is known."""
+
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sweeper.options.budget import Budget
+from sweeper.records import Choice
+from sweeper.records.trainings import Trial, Tuned
+from sweeper.search.search import Neighbour, Search, Step
+from sweeper.step_times import step_time
+
+PLAIN = Choice.plain()
+
+
+def setup(index):
+    return PLAIN.with_option("budget", Budget(1000 + index))
+
+
+def simulate(costs, steps=600, seed=0, noise=0.03, leaner=(), failing=(), cost_s=5):
+    """`costs` are each setup's seconds for a step of 2,000 tokens. Returns the search, and the setup of each step."""
+    rng = random.Random(seed)
+    others = [Neighbour(setup(index), 0.2, cost_s, index in leaner) for index in range(1, len(costs))]
+    search = Search(Tuned([Trial(setup(0))]), lambda *_: others, min_gain=0.03)
+    taken = []
+    for step in range(steps):
+        index = search.trial.choice.setup.budget_tokens - 1000
+        tokens = round(2000 * rng.lognormvariate(0, 0.3))
+        seconds = costs[index] * (0.2 + 0.8 * tokens / 2000) * rng.lognormvariate(0, noise)
+        seconds += cost_s * (index not in taken)
+        taken.append(index)
+        search.trial.failure = "it failed" if index in failing else None
+        if not search.tuned.settled:
+            search.record(Step(tokens, seconds, 1, met_something_new=False), steps - step - 1)
+    return search, taken
+
+
+@settings(max_examples=60)
+@given(st.lists(st.floats(0.3, 0.6), min_size=2, max_size=5), st.integers(0, 1000))
+def test_it_settles_early_on_a_setup_near_the_best(costs, seed):
+    search, taken = simulate(costs, seed=seed)
+    assert search.tuned.settled
+    assert len(set(taken[200:])) == 1
+    assert costs[taken[-1]] < 1.07 * min(costs)
+
+
+def test_a_clear_loser_takes_few_steps():
+    _, taken = simulate([0.3, 0.9])
+    assert 1 < taken.count(1) <= 4
+
+
+@pytest.mark.parametrize(("steps", "is_tried"), [(60, False), (120, True)])
+def test_a_neighbour_is_tried_only_if_the_steps_that_are_left_can_pay_for_it(steps, is_tried):
+    assert (1 in simulate([0.3, 0.2], steps)[1]) is is_tried
+
+
+@pytest.mark.parametrize(("leaner", "winner"), [((), 0), ((1,), 1)])
+def test_of_two_that_are_as_fast_the_leaner_wins(leaner, winner):
+    assert simulate([0.3, 0.3], leaner=leaner, noise=0.01)[1][-1] == winner
+
+
+def test_a_setup_that_fails_gets_no_second_step():
+    _, taken = simulate([0.3, 0.1], failing=[1])
+    assert (taken.count(1), taken[-1]) == (1, 0)
+
+
+def test_steps_of_other_sizes_and_a_pause_do_not_mislead():
+    tokens = [900, 1100, 1400, 1000, 1700, 1250]
+    seconds = [0.1 + count / 5000 for count in tokens]
+    seconds[3] += 2
+    assert step_time(Trial(None, tokens=tokens, seconds=seconds), 1500).seconds == pytest.approx(0.4, rel=0.02)
