@@ -254,6 +254,7 @@ class ModelFacts:
     takes_sdpa: bool = True
     takes_flash: bool = True  # by the sizes of its heads
     linear_attention: bool = False  # of the kind that fla runs: gated delta networks
+    convolves: bool = False  # along its tokens, for which transformers takes any kernel package that is installed
     rope_switch: int | None = None  # the length above which RoPE takes other frequencies
     experts: bool = False
     autograd: bool = True

@@ -181,6 +181,10 @@ class Loop(ABC):
     def computed_tokens(self, examples: list[Any]) -> int:
         """The tokens that this process computes for a step, padding included."""
 
+    def fresh_steps(self, count: int) -> tuple[list[list[Any]], float]:
+        """Up to so many steps that the process has not run, and the share of a run's batches with a new shape."""
+        return [], 0
+
     def step_flops(self, examples: list[Any]) -> float | None:
         return None
 

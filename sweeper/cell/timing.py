@@ -17,6 +17,7 @@ from sweeper.kernels.shards import local
 from sweeper.options.compile import graph_count
 from sweeper.records import Result, Speed
 
+FRESH_STEPS, NOTICEABLE = 2, 1.05
 CONTENDED = 0.2  # of the time; three busy threads on two cores each wait for a third of it
 
 
@@ -50,6 +51,9 @@ class Stopwatch:
         self.late_graphs = graph_count() - graphs
         losses = (each.loss.item() for each in self.metrics[: len(steps) * (1 if too_slow else 1 + timing.passes)])
         speed.losses = list(takewhile(math.isfinite, losses))
+        if not too_slow:
+            announce("timing fresh batches")
+            speed.new_shapes_s = self._cost_of_new_shapes()
         return speed
 
     def time(self, steps: list[list[Any]]) -> list[float]:
@@ -71,6 +75,21 @@ class Stopwatch:
             if not metrics.grad_norm.isfinite() and index >= self.warm_up:
                 return f"fp16 overflowed and skipped timed step {index + 1}, after its loss scale had settled"
         return None
+
+    def _cost_of_new_shapes(self) -> float:
+        """Repeated steps hide what libraries do once for each shape. So fresh ones are timed, and then timed again.
+
+        The least difference counts, so that neither noise nor a one-off does. Graphs are captured for few shapes.
+        """
+        setup = self.loop.applied.setup
+        steps, new_share = self.loop.fresh_steps(0 if setup.graphs.active else FRESH_STEPS)
+        costs = []
+        for step in steps:
+            first, second = self._again(step), self._again(step)
+            if first < NOTICEABLE * second:
+                return 0
+            costs.append(first - second)
+        return new_share * min(costs) if len(costs) > 1 else 0
 
     def _again(self, step: list[Any]) -> float:
         """Time a step once more. It is left out of the metrics, which are compared step by step with the baseline's."""

@@ -63,7 +63,7 @@ class RunFolder:
         manifest = Manifest(typed, str(self.cwd), self.settings, [study for study, _ in studies], hides_secrets=True)
         with locks.driving(folder):
             folder.withdraw_reports()
-            files.write(folder.manifest, manifest)
+            folder.write_manifest(manifest)
             folder.write_vault(vault)
             folder.rule.unlink(missing_ok=True)
             for study, results in studies:

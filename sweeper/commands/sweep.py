@@ -125,7 +125,7 @@ def _run(
     if folder.manifest.exists():
         _take_over(folder, manifest)
     folder.withdraw_reports()
-    files.write(folder.manifest, manifest)
+    folder.write_manifest(manifest)
     folder.write_vault(vault)
     if multirun:
         files.write(folder.multirun, multirun)

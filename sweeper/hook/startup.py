@@ -141,7 +141,7 @@ class _WithoutDependencies:
     def _nothing(self, *_: Any) -> None:
         pass
 
-    after_torch = before_arguments = before_init = after_init = _nothing
+    after_torch = before_arguments = before_init = _nothing
 
     def train(self, trainer: Any, own_train: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         print(f"sweeper: the winner cannot be applied: {self.cause}.", file=sys.stderr)
@@ -179,7 +179,6 @@ def _on_trainer(order: RealRun | CellRun, module: Any) -> None:
         args = module.TrainingArguments("tmp_trainer") if args is None else args  # as Trainer would
         takeover.before_init(self, args)
         own_init(self, model, args, *more, **keywords)
-        takeover.after_init(self)
 
     @wraps(own_train)
     def train(self: Any, *args: Any, **keywords: Any) -> Any:

@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 from sweeper.judge.results import StudyResults
-from sweeper.options.attention import Backend
 from sweeper.records import CellReport, Estimate, Result, Speed
 from sweeper.records.script import Script
 
@@ -57,8 +56,6 @@ def _pace(script: Script, results: StudyResults, row: CellReport) -> _Pace:
     compute_s = script.step_tokens * script.ranks / row.tokens_per_s
     if setup.graphs.active:
         startup_s += min(script.steps, CAPTURING_STEPS) * _new_shapes_s(speed)
-    elif setup.attention.backend is Backend.sdpa:  # the others plan for no exact shape
-        compute_s += script.new_shapes * _new_shapes_s(speed)
     # Workers prepare the next batches during a step. Without any, the step waits for them.
     step_s = max(compute_s, script.loader_s) if script.loader_workers else compute_s + script.loader_s
     return _Pace(startup_s, compute_s, step_s)
@@ -72,6 +69,6 @@ def _startup_s(result: Result) -> float:
 
 
 def _new_shapes_s(speed: Speed) -> float:
-    """What new shapes add to a step, as when cuDNN plans each. The least of any step, so that no one-off counts."""
+    """What capturing graphs adds to a step. The least of any step, so that no one-off counts."""
     settled = map(max, zip(*speed.passes_s, strict=True))
     return max(0, min(first - later for first, later in zip(speed.first_pass_s, settled, strict=True)))

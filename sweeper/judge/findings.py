@@ -126,7 +126,7 @@ def warnings(
     for row in rows:
         if result := results.by_cell.get(row.id):
             yield from (f"{row.label}: {warning}" for warning in result.warnings)
-            if result.speed and row.verdict == "equivalent" and _new_shapes_keep_costing(result.speed):
+            if result.speed and row.verdict == "equivalent" and not script and _new_shapes_keep_costing(result.speed):
                 yield (
                     f"{row.label}: new shapes keep costing time, so on fresh data expect nearer "
                     f"{row.first_pass_tokens_per_s:,.0f} tokens/s. Raise timing.steps to see whether it settles."

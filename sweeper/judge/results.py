@@ -1,5 +1,6 @@
 """The results of one workload's cells, and look-ups across them."""
 
+import math
 from dataclasses import dataclass
 
 from sweeper.config import Timing
@@ -53,13 +54,16 @@ class StudyResults:
         spent = {True: 0.0, False: 0.0}
         for cell in self.study.cells:
             spent[bool(cell.contenders)] += self.result(cell).total_s or 0
-        allowance_s = spent[False]
+        allowance_s = min(spent[False], self.at_stake_s())
+        return max(0, allowance_s - spent[True]) if timing.rematch_seconds else 0
+
+    def at_stake_s(self) -> float:
+        """What the wrong one of two close leaders may cost. Only a script says how long its run is."""
         script = self.study.prepared.script
         speeds = [result.speed.tokens_per_s for result in self.by_cell.values() if result.speed]
-        if script and speeds:
-            run_s = script.steps * script.step_tokens * script.ranks / max(speeds)
-            allowance_s = min(allowance_s, AT_STAKE * run_s)
-        return max(0, allowance_s - spent[True]) if timing.rematch_seconds else 0
+        if not (script and speeds):
+            return math.inf
+        return AT_STAKE * script.steps * script.step_tokens * script.ranks / max(speeds)
 
     def out_of_time(self) -> bool:
         """Whether a search has used up `search.minutes`."""

@@ -67,7 +67,7 @@ class SpeedComparison:
     def next_retiming(self, close: list[CellReport], winner: CellReport | None, settings: Settings) -> list[CellReport]:
         """The cells to re-time next: at first all, then the winner and any that lead it by over `min_gain`."""
         if not any(row.retimed for row in close):
-            return close
+            return close if self._first_retiming_pays(close) else []
         if not (winner and winner.retimed) or any(row.provisional for row in close):  # twins come first
             return []
         ahead = [row for row in close if _rate(row) > (1 + settings.select.min_gain) * _rate(winner)]
@@ -75,6 +75,12 @@ class SpeedComparison:
         jobs = self.results.retimings([winner.id])
         has_time = (jobs[-1].total_s or 0) <= self.results.retiming_left_s(settings.timing)
         return [*ahead, winner] if ahead and len(jobs) < settings.timing.heats and has_time else []
+
+    def _first_retiming_pays(self, close: list[CellReport]) -> bool:
+        """In the search for a script, whether more is at stake than it costs to start the command for each cell."""
+        starting_s = sum(self.results.by_cell[row.id].startup_s or 0 for row in close)
+        search = self.results.study.request.search
+        return not search or bool(search.minutes) or starting_s < self.results.at_stake_s()
 
     def _may_yet_win(self, row: CellReport, winner: CellReport, settings: Settings) -> bool:
         """Whether its lead would be confirmed if all the jobs that are allowed went like those so far."""

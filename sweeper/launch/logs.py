@@ -24,6 +24,12 @@ def tail(log: Path) -> str:
     return ""
 
 
+def since(log: Path, offset: int) -> str:
+    with log.open("rb") as file:
+        file.seek(offset)
+        return file.read().decode(errors="replace")
+
+
 def last_error(log: Path) -> str | None:
     """The message of a program that failed before it could report to us."""
     found = GIVING_UP.findall(tail(log))

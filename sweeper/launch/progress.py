@@ -1,6 +1,7 @@
 """Show a sweep's progress: live on a terminal, and otherwise as one plain line per event."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Self
 
 from rich import progress
@@ -31,6 +32,7 @@ class Progress:
         self.done = 0
         self.at_once = 1  # the most cells seen running together
         self.left = ""
+        self._changes: list[int | None] = []
 
     def __enter__(self) -> Self:
         if self.console.is_terminal:
@@ -47,6 +49,7 @@ class Progress:
         self._estimate()
 
     def update(self, in_flight: set[str]) -> None:
+        in_flight = self._with_later_cells(in_flight)
         if adopted := in_flight - self.waiting.keys():
             self.expect(sorted(adopted))
         total = self.done + len(self.waiting)
@@ -71,9 +74,27 @@ class Progress:
         self.at_once = max(self.at_once, sum(task is not None for task in self.waiting.values()))
         self.live.update(self.overall, description=f"{self.done} of {total} cells done{self.left}")
 
+    def _with_later_cells(self, jobs: set[str]) -> set[str]:
+        """The cells that are in flight. A search's job, which is named after its first, may be at a later one."""
+        searches = [study for study in self.manifest.studies if study.is_search]
+        changes = [_changed_at(self.folder.planned_cells(study)) for study in searches]
+        if changes != self._changes:
+            self._changes = changes
+            self.folder.catch_up(self.manifest)
+        places = {cell.id: self.folder.cell(cell.id) for study in searches for cell in study.cells}
+        ended = {cell_id for cell_id, place in places.items() if place.result.exists()}
+        started = {cell_id for cell_id, place in places.items() if jobs and place.phase.exists()}
+        return (jobs | started) - ended
+
     def _estimate(self) -> None:
         left = time_left(self.folder, self.manifest, self.waiting, self.at_once)
         self.left = f"; {left}" if left else ""
+
+
+def _changed_at(path: Path) -> int | None:
+    with suppress(FileNotFoundError):
+        return path.stat().st_mtime_ns
+    return None
 
 
 def phase(cell_folder: CellFolder) -> str:

@@ -80,7 +80,8 @@ class SlurmLauncher:
         # Read before squeue is asked: a job that is still running after such a result was not ended by SLURM.
         results = {cell_id: self.folder.cell(cell_id).read_result() for cell_id in self.record.cells}
         for cell_id, result in results.items():
-            if result and result.status not in INTERRUPTED and self.folder.cell(cell_id).is_intact(result):
+            has_ended = result and result.status not in INTERRUPTED and not result.goes_on
+            if result and has_ended and self.folder.cell(cell_id).is_intact(result):
                 self._forget(cell_id)
         if (self.record.cells or self.record.waiting) and time.monotonic() > self.asked_at + SQUEUE_EVERY_S:
             jobs, self.asked_at = self.scheduler.jobs(self.record.cells.values()), time.monotonic()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sweeper.config import Settings
 from sweeper.plan.cells import carry_over
-from sweeper.plan.stages import next_stage, why_unfinished
+from sweeper.plan.stages import can_share_worker, next_stage, why_unfinished
 from sweeper.records import INTERRUPTED, UNFINISHED, Cell, Folder, Job, Manifest, Report, Result, Status, Study, files
 from sweeper.report.outputs import gather, judge_all
 
@@ -44,21 +44,23 @@ def is_stale(result: Result) -> bool:
 def stage(folder: Folder, manifest: Manifest) -> list[str]:
     """Write the configs of the cells to run next, and return their ids. An empty list means the sweep is done."""
     manifest.settings = settings = folder.with_last_rule(manifest.settings)
+    folder.catch_up(manifest)
     jobs = _retries(folder, manifest)
-    if not jobs:
-        for study in manifest.studies:
-            cells = _next_to_run(folder, study, settings)
-            reference = study.cells[0].id
-            jobs += [
-                Job(cell, study.prepared, manifest.cwd, reference, check=settings.check, files=settings.files)
-                for cell in cells
-            ]
-        files.write(folder.manifest, manifest)
+    for study in [] if jobs else manifest.studies:
+        cells = next_to_run(folder, study, settings)
+        shared = [cell for cell in cells if can_share_worker(cell, study)]  # the job of the first takes the others
+        jobs += [job_of(cell, study, manifest, cell in shared) for cell in cells if cell not in shared[1:]]
+    folder.write_manifest(manifest)
     for job in jobs:
         if folder.cell(job.cell.id).path.exists():
             folder.set_aside(job.cell.id)
         files.write(folder.cell(job.cell.id).config, job)
     return [job.cell.id for job in jobs]
+
+
+def job_of(cell: Cell, study: Study, manifest: Manifest, goes_on: bool) -> Job:
+    check, guard = manifest.settings.check, manifest.settings.files
+    return Job(cell, study.prepared, manifest.cwd, study.cells[0].id, check=check, files=guard, goes_on=goes_on)
 
 
 def judged(folder: Folder, manifest: Manifest) -> Report:
@@ -71,13 +73,11 @@ def judged(folder: Folder, manifest: Manifest) -> Report:
     return report
 
 
-def _next_to_run(folder: Folder, study: Study, settings: Settings) -> list[Cell]:
+def next_to_run(folder: Folder, study: Study, settings: Settings) -> list[Cell]:
     """Add the next stage's cells to the study, and return them. Skips any that an earlier sweep here finished."""
     while True:
         cells, known = next_stage(gather(folder, study), settings), {cell.id for cell in study.cells}
-        new = [cell for cell in cells if cell.id not in known]
-        study.cells += new
-        for cell in new:
+        for cell in study.add(cells):
             if folder.cell(cell.id).path.exists() and not _is_finished(folder, cell):
                 folder.set_aside(cell.id)
         if not (finished := {cell.id for cell in cells if folder.cell(cell.id).result.exists()}):
@@ -96,15 +96,16 @@ def _retries(folder: Folder, manifest: Manifest) -> list[Job]:
     for cell in manifest.cells:
         cell_folder = folder.cell(cell.id)
         result = cell_folder.read_result()
-        if result and (result.status in INTERRUPTED or _would_mislead(folder, cell, result)):
+        if result and (result.status in INTERRUPTED or would_mislead(folder, cell, result)):
             job = cell_folder.read_job()
             if job.attempt <= manifest.settings.launcher.retries:
                 job.attempt += 1
+                job.goes_on = False
                 jobs.append(job)
     return jobs
 
 
-def _would_mislead(folder: Folder, cell: Cell, result: Result) -> bool:
+def would_mislead(folder: Folder, cell: Cell, result: Result) -> bool:
     """Whether CPU contention slowed a search's cell but not its parent, which would wrongly reject the move."""
     if not (cell.parent and result.speed and result.speed.crowded):
         return False

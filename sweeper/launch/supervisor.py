@@ -15,7 +15,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FrameType
 
@@ -34,6 +34,8 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGTERM)
 VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")  # on ROCm, the second overrides the first
 UNEXPLAINED = re.compile(r"(status \d+|(without|had) a result)$")  # a reason that says only that a process has ended
 CANCELLED = Result("cancelled", "the sweep was stopped")
+
+Worker = subprocess.Popen[bytes] | Forked
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,10 @@ class Supervisor:
                     while not locks.try_lock(lock, kind) and not self._stopped():
                         self.cell_folder.phase.write_text("waiting for another sweep to leave the GPU")
                         time.sleep(POLL_S)
-            finish(self.cell_folder, self._stopped() or self._run_and_check_gpu_use())
+            if stop := self._stopped():
+                finish(self.cell_folder, stop)
+            else:
+                self._run()
 
     def _await_config(self) -> None:
         """On NFS, a node may not see the cell's folder yet, or still see that of its last attempt."""
@@ -92,40 +97,77 @@ class Supervisor:
                 time.sleep(POLL_S)
         logs.redact_in_place(log)
 
-    def _run_and_check_gpu_use(self) -> Result:
-        other_pids = [pid for gpu in self.gpus for pid in processes_on(gpu)]
-        start = time.monotonic()
-        result = self._run(start + self.timeout_s)
-        result.total_s = time.monotonic() - start
+    def _run(self) -> None:
+        place, start = self.cell_folder, time.monotonic()
+        deadline = start + self.timeout_s
+        others = self._others_on_gpus(None)
+        place.phase.write_text("starting")
+        with self._worker(place.log, deadline) as worker:
+            place.pid.write_text(str(worker.pid))
+            result = self._result(worker, place, deadline)
+            result.total_s = time.monotonic() - start
+            self._note_sharing(result, others, worker)
+            if result.goes_on:
+                finish(place, result)
+                self._go_on(worker, result, deadline)
+        if result.goes_on:
+            logs.redact_in_place(place.log)
+        else:
+            finish(place, result)
+
+    def _go_on(self, worker: Worker, result: Result, deadline: float) -> None:
+        """Give the worker the search's next cells, while half of the job's time is left."""
+        from sweeper.launch.going_on import GoingOn  # the plan and the judge take a while to import
+
+        job, log = self.cell_folder.read_job(), self.cell_folder.log
+        search = GoingOn(self.folder, job)
+        while not self._stopped() and (start := time.monotonic()) < deadline - self.timeout_s / 2:
+            following = search.job_after(job, result)
+            if not following:
+                return
+            job, place, logged = following, self.folder.cell(following.cell.id), log.stat().st_size
+            others = self._others_on_gpus(worker)
+            place.phase.write_text("starting")
+            files.write_bytes(self.cell_folder.next_cell, job.cell.id.encode())
+            result = self._result(worker, place, deadline)
+            result.total_s = time.monotonic() - start
+            self._note_sharing(result, others, worker)
+            finish(place, result, logs.since(log, logged))
+            if not search.keeps(job, result):
+                return
+
+    def _result(self, worker: Worker, place: CellFolder, deadline: float) -> Result:
+        while worker.poll() is None:
+            if (outcome := files.read_if_there(place.outcome, Result)) and outcome.goes_on:
+                return outcome
+            if stop := self._stopped():
+                return replace(stop)
+            if time.monotonic() > deadline:
+                doing = place.phase.read_text()
+                return Result("timeout", f"still {doing} after {self.timeout_s:g} s; raise launcher.timeout_s")
+            with suppress(subprocess.TimeoutExpired):
+                worker.wait(POLL_S)
+        result = files.read_if_there(place.outcome, Result) or self._stopped() or result_of_exit(worker.wait())
         if result.status == "oom" and "SIGKILL" in (result.reason or "") and not self.driver:
-            result.reason = f"{result.reason}; {MORE_MEMORY}"  # on SLURM, where the limit is the job's own
-        if result.speed:
-            other_pids += [pid for gpu in self.gpus for pid in processes_on(gpu) if pid != self.worker_pid]
-        if other_pids and result.speed:
+            return replace(result, reason=f"{result.reason}; {MORE_MEMORY}")  # on SLURM, the limit is the job's own
+        return replace(result)
+
+    def _others_on_gpus(self, worker: Worker | None) -> list[str]:
+        """The pids of the processes that are not the job's."""
+        pids = [pid for gpu in self.gpus for pid in processes_on(gpu)]
+        own = {str(each.pid) for each in (worker, *psutil.Process().children(recursive=True)) if each}
+        return [pid for pid in pids if pid not in own]
+
+    def _note_sharing(self, result: Result, before: list[str], worker: Worker) -> None:
+        others = before + self._others_on_gpus(worker) if result.speed else []
+        if others:
             result.warnings.append(
-                f"another process (pid {other_pids[0]}) was on its GPU, so it may be faster than it looks. "
+                f"another process (pid {others[0]}) was on its GPU, so it may be faster than it looks. "
                 "Choose a free GPU with CUDA_VISIBLE_DEVICES."
             )
-        return result
-
-    def _run(self, deadline: float) -> Result:
-        self.cell_folder.phase.write_text("starting")
-        with self._worker(self.cell_folder.log, deadline) as worker:
-            self.worker_pid = str(worker.pid)
-            self.cell_folder.pid.write_text(self.worker_pid)
-            while worker.poll() is None:
-                if stop := self._stopped():
-                    return stop
-                if time.monotonic() > deadline:
-                    doing = self.cell_folder.phase.read_text()
-                    return Result("timeout", f"still {doing} after {self.timeout_s:g} s; raise launcher.timeout_s")
-                with suppress(subprocess.TimeoutExpired):
-                    worker.wait(POLL_S)
-        outcome = files.read_if_there(self.cell_folder.outcome, Result)
-        return outcome or self._stopped() or result_of_exit(worker.wait())
 
     @contextmanager
-    def _worker(self, log_path: Path, deadline: float = math.inf) -> Iterator[subprocess.Popen[bytes] | Forked]:
+    def _worker(self, log_path: Path, deadline: float = math.inf) -> Iterator[Worker]:
         """Start the worker. Neither it nor any of its descendants outlives the block."""
         env = dict.fromkeys(VISIBLE_DEVICES, ",".join(gpu.visible_as for gpu in self.gpus)) if self.gpus else {}
         env["TMPDIR"] = str(temporary_folder(self.cell_folder))

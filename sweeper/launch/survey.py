@@ -117,6 +117,7 @@ def _completed(draft: Prepared, result: Result, steps: Steps) -> Prepared:
         lengths=found.lengths,
         notes=found.notes,
         script=found.script,
+        likely=found.likely,
     )
 
 
@@ -126,6 +127,7 @@ def _cell_id(prepared: Prepared) -> str:
 
 def _run(scratch: Folder, prepared: Prepared, settings: Settings, cwd: str, ranks: int) -> Result:
     cell = Cell(_cell_id(prepared), ["survey"], Choice(Setup(), []), settings.timing, ranks=ranks)
+    cell.limit_gb = settings.select.memory_gb
     place = scratch.cell(cell.id)
     place.log.unlink(missing_ok=True)
     files.write(place.config, Job(cell, prepared, cwd, reference=cell.id, files=settings.files))

@@ -1,7 +1,8 @@
 """How a job reaches its loop: in this process and its ranks, or inside a user's command. It imports no torch."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache, partial
 
 from sweeper import user_code
@@ -18,9 +19,31 @@ COMPILATION_RECORDS = 10_000  # dynamo keeps only the last 64, and a cell warns 
 
 def measure(job: Job, folder: Folder, rank: Rank | None = None) -> Result:
     """The result of the job's cell, whatever goes wrong in it."""
-    result = process.attempt(partial(_in_command if job.prepared.workload.command else _here, job, folder, rank))
-    result.sources |= imported_sources(job)
-    return result.redacted()
+    job = replace(job, goes_on=False)
+    return _attempt(job, partial(_in_command if job.prepared.workload.command else _here, job, folder, rank))
+
+
+@contextmanager
+def one_after_another(folder: Folder) -> Iterator[Callable[[Job], Result]]:
+    """Yields `measure` for the cells of a search. It can be called again after a result that `goes_on`."""
+    with ExitStack() as stack:
+        asks: list[Callable[[command.Request], Result]] = []
+
+        def in_command(job: Job) -> Result:
+            if asks:
+                return asks[0](job)
+            asks.append(stack.enter_context(command.started(job, folder)))
+            return asks[0](None)
+
+        def here(job: Job) -> Result:
+            with process.as_if_new():
+                result = _attempt(job, partial(_here, job, folder, None))
+            result.goes_on = (
+                result.status != "crashed" and not job.cell.choice.setup.compiled and process.gives_memory_back()
+            )
+            return result
+
+        yield lambda job: _attempt(job, partial(in_command, job)) if job.prepared.workload.command else here(job)
 
 
 def contender(job: Job, folder: Folder, cell_id: str, stack: ExitStack) -> Handler:
@@ -33,6 +56,12 @@ def contender(job: Job, folder: Folder, cell_id: str, stack: ExitStack) -> Handl
         return stack.enter_context(command.started(folder.cell(cell_id).read_job(), folder))
 
     return lambda steps: started()(Turn(steps.start, steps.stop, job.cell.park))
+
+
+def _attempt(job: Job, work: Callable[[], Result]) -> Result:
+    result = process.attempt(work)
+    result.sources |= imported_sources(job)
+    return result.redacted()
 
 
 def _in_command(job: Job, folder: Folder, rank: Rank | None) -> Result:

@@ -15,6 +15,7 @@ DYNAMO = {"recompile_limit": 64, "fail_on_recompile_limit_hit": True, "specializ
 WRAPPERS = {"new_forward"}  # transformers' wrapper of an attention module, whose own forward is compiled all the same
 CompileMode = StrEnum("CompileMode", "none layers autotune")
 IN_TORCH = {CompileMode.layers: "default", CompileMode.autotune: "max-autotune-no-cudagraphs"}
+COMPILE_S = 60  # about what compiling a model's layers takes, from cold caches
 
 
 @dataclass

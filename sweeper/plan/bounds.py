@@ -10,6 +10,8 @@ from sweeper.records import Speed
 # The share of a step below which relieving a bound should gain under 3%. These are estimates: graphs lose a few percent
 # to filling their rows up, and kernels that take so little time have probably been fused already.
 LEAST_SHARE = {Bound.launches: 0.08, Bound.memory: 0.15, Bound.matmuls: 0.0}
+# Of such a share, what a move is likely to save; and of a step, where there is no profile.
+SAVED_SHARE, UNPROFILED_GAIN = {Bound.launches: 1.0, Bound.memory: 0.3, Bound.matmuls: 0.1}, 0.15
 
 
 def within_reach(speed: Speed | None, setup: Setup) -> dict[Bound, float]:
@@ -48,6 +50,11 @@ def can_gain(move: Any, shares: Mapping[Bound, float]) -> bool:
     if not (shares and (bounds := _relieved(move))):
         return True
     return any(shares[bound] >= LEAST_SHARE[bound] for bound in bounds)
+
+
+def likely_gain(move: Any, shares: Mapping[Bound, float]) -> float:
+    """As a share of the step."""
+    return max((shares[bound] * SAVED_SHARE[bound] for bound in _relieved(move) if shares), default=UNPROFILED_GAIN)
 
 
 def against_launches(moves: Sequence[Any]) -> list[Any]:

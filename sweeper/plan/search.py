@@ -6,12 +6,14 @@ state, an interrupted search resumes, and a leader that later fails its twin is 
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from sweeper.config import DeviceKind, Settings
 from sweeper.errors import Unsupported
 from sweeper.judge.results import StudyResults
 from sweeper.options.base import Bound
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
+from sweeper.options.compile import COMPILE_S
 from sweeper.plan import bounds, fitting, layouts
 from sweeper.plan.cells import make_cell
 from sweeper.records import Cell, Choice, Move, SearchSpace, Speed, WorkloadReport
@@ -75,7 +77,10 @@ class _Search:
         moves = list(self.space.moves)
         while moves:
             shares = self._shares(self.leader)
-            if (move := moves.pop(bounds.next_move(moves, shares))) == "memory":
+            move = moves.pop(bounds.next_move(moves, shares))
+            if not self._pays(move, bounds.likely_gain(move, shares)):
+                continue
+            if move == "memory":
                 self._make_room(given_up)
                 self._spend_memory()
             elif bounds.can_gain(move, shares):
@@ -87,12 +92,36 @@ class _Search:
         """No move can be made on a command as it is written. Start from the first move, or else from our plainest."""
         first = next(iter(self.space.moves), None)
         is_open = len(candidates) == 1 and candidates[0].setup == self.choice.setup
-        if is_open and self._pack_and_fuse():
+        if is_open and (self._start_as_predicted() or self._pack_and_fuse()):
             return
         if is_open and isinstance(first, list) and (found := self._first_that_works(first)):
             self.choice, self.leader = found
         else:
             self._try(candidates, even_if_slower=True)
+
+    def _start_as_predicted(self) -> bool:
+        """Try the setup that `run --` would start from, unless the moves are others. Returns whether it leads."""
+        likely, before = self.prepared.likely, self.leader
+        if likely and self._first_two_moves():
+            self._try([self.choice.moved(likely)])
+        return self.leader is not before
+
+    def _pays(self, move: Any, gain: float) -> bool:
+        """Whether a move's likely gain over a script's run exceeds the cost of its cell and its twin.
+
+        With `search.minutes`, the user has said what the search may cost.
+        """
+        script, speed = self.prepared.script, self._speed(self.leader)
+        setup = None if move == "memory" else move[0].choice.setup
+        if not (script and speed) or self.space.minutes or (setup and setup.user_code):
+            return True
+        cost_s = 2 * (self.results.result(self.leader).total_s or 0) + COMPILE_S * bool(setup and setup.compiled)
+        return gain * script.steps * script.step_tokens * script.ranks / speed > cost_s
+
+    def _first_two_moves(self) -> list[Move]:
+        """Packing and fusion, if the moves begin so."""
+        first_two = [forms[0] for forms in self.space.moves[:2] if isinstance(forms, list)]
+        return first_two if [move.groups for move in first_two] == [["batching"], ["fusion"]] else []
 
     def _pack_and_fuse(self) -> bool:
         """If these are the first two moves, make both at once: packing alone would be the search's slowest cell.
@@ -100,8 +129,8 @@ class _Search:
         Returns whether they gained clearly. If not, one may hurt, so they come singly; the second reuses this cell.
         Where the next move would surely end all checkpointing, the three are tried together before that.
         """
-        first_two = [forms[0] for forms in self.space.moves[:2] if isinstance(forms, list)]
-        if [move.groups for move in first_two] != [["batching"], ["fusion"]] or self._too_large(self.leader):
+        first_two = self._first_two_moves()
+        if not first_two or self._too_large(self.leader):
             return False
         both, budget = self.choice.moved(first_two[0]).moved(first_two[1]), self._budget_for_whole_step()
         if budget and self._try_combined(_partly_checkpointed(both).moved(budget), expected_gain=RECOMPUTE_COST):

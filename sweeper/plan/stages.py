@@ -8,7 +8,7 @@ from sweeper.judge.results import StudyResults
 from sweeper.judge.study import assess_all, judge
 from sweeper.plan import search
 from sweeper.plan.cells import make_cell, make_retiming, make_sizing
-from sweeper.records import Cell, CellReport, WorkloadReport
+from sweeper.records import Cell, CellReport, Study, WorkloadReport
 from sweeper.records.report import Unfinished
 
 
@@ -32,12 +32,11 @@ def next_stage(results: StudyResults, settings: Settings) -> list[Cell]:
         return twins
     report = judge(results, settings)
     moves = [] if results.out_of_time() else search.next_cells(results, report, settings)
-    # A searched cell that failed its twin may have the fault from any move before it. From then on the search neither
-    # builds on a cell nor re-times it until its own twin has run.
-    if any(cell.parent and rows[cell.id].logic == "failed" for cell in study.cells):
-        leaders = {cell.parent for cell in moves} or [row.id for row in report.cells if row.provisional][:1]
-        if first := _twins([cell for cell in study.cells if cell.id in leaders], rows, results):
-            return first
+    if study.is_search:
+        if unproven := _twin_of_leader(results, report, rows, moves):
+            return unproven
+        if _has_beaten_baseline(report, settings):
+            twins = _twins([cell for cell in due if "baseline" not in cell.roles], rows, results)
     cells = moves or _last_checks(results, report, settings, twins)
     return cells or _sizing(results, report) or _previews(results, report, settings)
 
@@ -50,6 +49,21 @@ def why_unfinished(results: StudyResults, report: WorkloadReport, settings: Sett
     if was_stopped or any("preview" not in cell.roles for cell in next_stage(results, settings)):
         return "stopped"
     return "out_of_time" if results.out_of_time() and search.next_cells(results, report, settings) else None
+
+
+def _twin_of_leader(
+    results: StudyResults, report: WorkloadReport, rows: dict[str, CellReport], moves: list[Cell]
+) -> list[Cell]:
+    """A search builds only on a proven cell, so it has a winner whenever it is stopped. The baseline can wait."""
+    leaders = {cell.parent for cell in moves} or [row.id for row in report.cells if row.provisional][:1]
+    cells = [cell for cell in results.study.cells if cell.id in leaders and "baseline" not in cell.roles]
+    return _twins([cell for cell in cells if not rows[cell.id].exceeds(report.memory_limit_gb)], rows, results)
+
+
+def _has_beaten_baseline(report: WorkloadReport, settings: Settings) -> bool:
+    """Whether the baseline would lose even if its twin passed."""
+    interval = report.winner and report.cell(report.winner).speedup_interval
+    return bool(interval and interval[0] > 1 + settings.select.min_gain)
 
 
 def _previews(results: StudyResults, report: WorkloadReport, settings: Settings) -> list[Cell]:
@@ -106,3 +120,17 @@ def _twins(cells: list[Cell], rows: dict[str, CellReport], results: StudyResults
     ]
     twins = (make_cell("twin", cell.choice.twin(), results.study.prepared, timing=None) for cell in lacking)
     return list({twin.id: twin for twin in twins}.values())
+
+
+def can_share_worker(cell: Cell, study: Study) -> bool:
+    """Whether a search's cell can run in the process of another, since it changes nothing there that would stay.
+
+    A built-in workload's reference and yardstick start at once from a fork server, and run side by side.
+    """
+    prepared, setup = study.prepared, cell.choice.setup
+    workload = prepared.workload
+    roles = {"baseline", "candidate", "twin", "preview", *(("reference", "yardstick") if prepared.script else ())}
+    has_users_code = setup.runs_user_code or workload.own_task or workload.optimizer._target_
+    needs_own_imports = setup.deterministic or prepared.model.linear_attention or prepared.model.convolves
+    is_plain = cell.processes == 1 and not (has_users_code or needs_own_imports)
+    return study.is_search and is_plain and roles.issuperset(cell.roles)

@@ -39,6 +39,7 @@ class Prepared:
     script: Script | None = None  # if the workload is a user's command
     began: datetime | None = None  # the time that its chat templates print; older folders lack it
     guard: GuardKind = GuardKind.overlay  # the weakest that the user has been told of
+    likely: "Move | None" = None  # for a command: to the setup that is predicted to win
     padded_step: int | None = None  # the most tokens that a step has as one padded batch
 
     @property

@@ -14,7 +14,7 @@ from sweeper.config import Settings
 from sweeper.errors import BadInput, Damaged
 from sweeper.records import files
 from sweeper.records.examples import Steps
-from sweeper.records.manifest import FOLDER_FORMAT, Job, Manifest, Rule, migrate
+from sweeper.records.manifest import FOLDER_FORMAT, Cell, Job, Manifest, Rule, Study, migrate
 from sweeper.records.results import Result
 from sweeper.redaction import Vault
 
@@ -43,6 +43,7 @@ class CellFolder:
     pid = _Entry("worker.pid")  # exists while the worker runs
     outcome = _Entry("outcome.json")  # written by the worker; its supervisor turns it into result.json
     sources = _Entry("sources.json")  # the user's code that the running worker has imported
+    next_cell = _Entry("next.txt")  # from the supervisor to a worker that goes on: the id of its next cell
     result = _Entry("result.json")
     sketches = _Entry("sketches.safetensors")
     later_sketches = _Entry("sketches-later.safetensors")
@@ -118,8 +119,24 @@ class Folder:
         manifest = files.read(self.manifest, Manifest, migrate if found == 1 else None)
         if found == 1 and (rule := files.read_if_intact(self.report_json, Rule)):  # its only record of the last rule
             manifest.settings = replace(manifest.settings, **vars(rule))
+        self.catch_up(manifest)
         manifest.hide_secrets(vault or Vault())
         return replace(manifest, settings=self.with_last_rule(manifest.settings), format=FOLDER_FORMAT)
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        """Call it when no job is going on."""
+        files.write(self.manifest, manifest)
+        for study in manifest.studies:
+            self.planned_cells(study).unlink(missing_ok=True)
+
+    def planned_cells(self, study: Study) -> Path:
+        """A search's cells as its last job has planned them, since only the driver may write the manifest."""
+        return self.workload(study.prepared.id) / "planned.json"
+
+    def catch_up(self, manifest: Manifest) -> None:
+        for study in manifest.studies:
+            if study.is_search:
+                study.add(files.read_if_intact(self.planned_cells(study), list[Cell]) or [])
 
     def read_vault(self) -> Vault:
         """Empty for anyone but the folder's owner."""

@@ -119,6 +119,17 @@ class Study:
         """The baseline's options. A user's command has none, so changes to it are counted from our plain ones."""
         return self.request.baseline.resolved(self.prepared)
 
+    @property
+    def is_search(self) -> bool:
+        return bool(self.request.search and not self.request.control_of)
+
+    def add(self, cells: list[Cell]) -> list[Cell]:
+        """Append those that are new, and return them."""
+        known = {cell.id for cell in self.cells}
+        new = [cell for cell in cells if cell.id not in known]
+        self.cells += new
+        return new
+
     def find(self, role: Role) -> Cell | None:
         return next((cell for cell in self.cells if role in cell.roles), None)
 
@@ -199,6 +210,7 @@ class Job:
     attempt: int = 1
     check: Check = field(default_factory=Check)  # for the start-up check of a user's trainer
     files: Files = field(default_factory=Files)
+    goes_on: bool = False  # its worker then measures the search's next cells, for as long as it can
 
 
 def migrate(node: Any) -> Any:

@@ -2,12 +2,13 @@
 
 import signal
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Literal, Self
 
 from sweeper.config import Machine
 from sweeper.guard import GuardKind
 from sweeper.options.base import Bound
-from sweeper.records.script import Survey
+from sweeper.records.survey import Survey
 from sweeper.redaction import redact
 
 Status = Literal[
@@ -39,6 +40,7 @@ class Speed:
     stopped_early: bool = False  # a clear loser of a search, timed on its first step alone
     crowded: bool = False  # it met CPU contention, so it may really be many times faster
     shares: dict[Bound, float] = field(default_factory=dict)  # of the first step's time; a search's cells on a GPU
+    new_shapes_s: float = 0  # what a script's mean step takes longer, since its batches are not those of an earlier one
 
     @property
     def timed_s(self) -> float:
@@ -46,11 +48,11 @@ class Speed:
 
     @property
     def tokens_per_s(self) -> float:
-        return sum(self.step_tokens) * len(self.passes_s) / self.timed_s
+        return sum(self.step_tokens) / (self.timed_s / len(self.passes_s) + len(self.step_tokens) * self.new_shapes_s)
 
     @property
     def first_step_tokens_per_s(self) -> float:
-        return self.step_tokens[0] * len(self.passes_s) / sum(steps_s[0] for steps_s in self.passes_s)
+        return self.step_tokens[0] / (fmean(steps_s[0] for steps_s in self.passes_s) + self.new_shapes_s)
 
     @property
     def first_pass_tokens_per_s(self) -> float:
@@ -126,6 +128,7 @@ class Result:
     sources: dict[str, str] = field(default_factory=dict)  # the user's code that ran: path -> digest
     left_out: dict[str, str] = field(default_factory=dict)  # by group: why it did not run in a user's trainer
     peaks_by_length: dict[int, float] = field(default_factory=dict)  # a sizing job's: GB for one example of that length
+    goes_on: bool = False  # its process is as it was before the cell, and can measure another
     survey: Survey | None = None
     guard: GuardKind | None = None  # if its command was not started: the weaker guard that it would have had
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from sweeper.config import Adapter, Lengths, ModelFacts
 from sweeper.options.precision import Precision
 
 CENSUS = "ranks.txt"  # in a survey's folder: how many ranks the command's launcher starts on a node, if it has one
@@ -36,19 +35,6 @@ class Script:
     survey_s: float = 0  # that it took to find all this
     ranks: int = 1  # of its processes, those that run in a cell: one is enough for DDP, but not for FSDP
     frozen_fp32_gb: float = 0  # of its frozen weights, those of which a 16-bit setup makes copies
-
-
-@dataclass
-class Survey:
-    """The result of the job that starts the command to look at it."""
-
-    script: Script
-    model: ModelFacts
-    model_path: str | None
-    adapter: Adapter
-    lengths: Lengths
-    step_tokens: int  # the most that a setup can put in one micro-batch
-    notes: list[str]
 
 
 @dataclass

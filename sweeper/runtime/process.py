@@ -18,6 +18,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 import psutil
 
@@ -31,6 +32,7 @@ from sweeper.records.results import EXIT_DISK_FULL, result_of_exit
 from sweeper.runtime import nodes
 
 DEATH_SHOWS_S = 5
+LEFT_OVER_BYTES = 10**8  # small tables that libraries keep
 
 preloading_s = 0.0  # in a forked worker: the time of the imports that it was spared
 
@@ -68,6 +70,31 @@ def quick_imports() -> Iterator[None]:
 def age_s() -> float:
     """The time since this process started, as if it had done all of its imports itself."""
     return time.time() - psutil.Process().create_time() + preloading_s
+
+
+@contextmanager
+def as_if_new() -> Iterator[None]:
+    """The block of one of a worker's several cells. Its variables end with it, and its time is not the next's age."""
+    global preloading_s
+    began = time.time()
+    try:
+        with patch.dict(os.environ):
+            yield
+    finally:
+        preloading_s -= time.time() - began
+
+
+def gives_memory_back(held_before: int = 0) -> bool:
+    """Free what a cell has left, and return whether its GPU is as empty again as a next cell needs it."""
+    import torch
+
+    gc.unfreeze()
+    gc.collect()
+    if not torch.cuda.is_initialized():
+        return True
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_allocated() <= held_before + LEFT_OVER_BYTES
 
 
 def exit_now() -> NoReturn:

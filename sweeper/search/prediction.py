@@ -12,6 +12,7 @@ from sweeper.errors import Unsupported
 from sweeper.kernels import CUDNN_SHORTEST
 from sweeper.options.budget import Budget
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
+from sweeper.options.compile import COMPILE_S
 from sweeper.options.precision import Dtype
 from sweeper.options.setup import Setup
 from sweeper.records import Choice
@@ -30,7 +31,7 @@ UNFUSED = {True: 1.35, False: 1.0}  # the same without our fusions, by whether i
 ATTENTION_SLOWNESS = 2.5  # per FLOP, against a matmul
 ATTENTION_TILE = 128  # flash attention computes a shorter example as one of this length
 GAINS = {"cudnn": 0.35, "triton": 0.5, "budget": 0.06, "compile": 0.15, "lesser form": 0.15}
-BUILD_S, CHECK_S, GRAPHS_S, COMPILE_S = 3, 6, 4, 60  # for a model of 32 layers
+BUILD_S, CHECK_S, GRAPHS_S = 3, 6, 4  # for a model of 32 layers
 CAPTURED_STEPS = 30  # all captures of CUDA graphs together take about as long as so many eager steps
 MAY_BE_AS_FAST = 1.5  # below this estimated gain, the script itself is timed
 CURIOSITY = 0.01  # of the rest of the run: what a measured gain is worth, over an estimated one

@@ -1,4 +1,4 @@
-"""The worker that measures one cell.
+"""The worker that measures one cell, or in a search, one after another.
 
 Usage: python -m sweeper.worker.main FOLDER CELL_ID
 """
@@ -6,6 +6,7 @@ Usage: python -m sweeper.worker.main FOLDER CELL_ID
 import faulthandler
 import os
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -17,11 +18,29 @@ from sweeper.records.results import EXIT_DISK_FULL
 from sweeper.runtime import nodes, process
 from sweeper.worker.retiming import retime
 
+POLL_S, PATIENCE_S = 0.02, 120
+
 
 def run(job: Job, folder: Folder) -> Result:
     if job.cell.contenders:
         return process.attempt(partial(retime, job, folder))
     return jobs.measure(job, folder)
+
+
+def _go_on(job: Job, folder: Folder) -> None:
+    """Measure this cell, and then each that the supervisor names."""
+    named = folder.cell(job.cell.id).next_cell
+    with jobs.one_after_another(folder) as measure:
+        while (result := measure(job)).goes_on:
+            files.write(folder.cell(job.cell.id).outcome, result)
+            deadline = time.monotonic() + PATIENCE_S
+            while not named.exists():
+                if time.monotonic() > deadline:  # the supervisor has been killed
+                    return
+                time.sleep(POLL_S)
+            job = folder.cell(named.read_text()).read_job()
+            named.unlink()
+    files.write(folder.cell(job.cell.id).outcome, result)
 
 
 def _run_on_nodes(job: Job, folder: Folder, node: Node) -> Result:
@@ -50,10 +69,12 @@ def main(path: str, cell_id: str) -> None:
     process.enter_cwd(job.cwd)
     process.share_caches()
     try:
-        files.write(
-            folder.cell(cell_id).outcome,
-            _run_on_nodes(job, folder, node) if (node := Node.here()) else run(job, folder),
-        )
+        if node := Node.here():
+            files.write(folder.cell(cell_id).outcome, _run_on_nodes(job, folder, node))
+        elif job.goes_on:
+            _go_on(job, folder)
+        else:
+            files.write(folder.cell(cell_id).outcome, run(job, folder))
     except OSError as error:
         if is_disk_full(error):
             os._exit(EXIT_DISK_FULL)

@@ -213,6 +213,7 @@ def facts_of(model: Any, folder: Path | None = None) -> ModelFacts:
         # transformers' sdpa drops a soft cap on attention scores without a word.
         takes_sdpa=model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None),
         takes_flash=fits_flash(model),
+        convolves=any(isinstance(module, torch.nn.Conv1d) for module in model.modules()),
         linear_attention=has_gated_delta(model),
         rope_switch=rope_switch(model),
         experts=bool(expert_blocks(model)),

@@ -15,7 +15,9 @@ import torch
 
 from sweeper.launch import sbatch, stages
 from sweeper.launch.driver import drive
+from sweeper.launch.going_on import GoingOn
 from sweeper.launch.supervisor import finish
+from sweeper.loops import jobs
 from sweeper.loops.task.build import build
 from sweeper.plan import requests
 from sweeper.plan.cells import plan_study
@@ -74,6 +76,9 @@ class InProcess:
             if (shared := self.reuse and shared_copy(job)) and shared.exists():
                 shutil.copytree(shared, place.path, dirs_exist_ok=True)
                 continue
+            if job.goes_on:
+                self._go_on(job)
+                continue
             finish(place, result := worker.run(job, self.folder))
             if shared and result.status == "ok":
                 draft = shutil.copytree(place.path, f"{shared}.{uuid4()}", ignore=shutil.ignore_patterns("config.*"))
@@ -83,6 +88,15 @@ class InProcess:
             if job.prepared.model.parameters > 10**7:  # a worker counts on its exit to free the model
                 gc.unfreeze()
                 gc.collect()
+
+    def _go_on(self, job):
+        search = GoingOn(self.folder, job)
+        with jobs.one_after_another(self.folder) as measure:
+            finish(self.folder.cell(job.cell.id), result := measure(job))
+            while job := search.job_after(job, result):
+                finish(self.folder.cell(job.cell.id), result := measure(job))
+                if not search.keeps(job, result):
+                    return
 
     def poll(self):
         return set()

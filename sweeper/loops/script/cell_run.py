@@ -8,7 +8,8 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -34,6 +35,13 @@ OWN_LOOP = (
 )
 
 
+Serve = Callable[["Started"], NoReturn]
+
+
+class _Measured(BaseException):
+    """Carries a cell's result out of `train()`, past any handler of errors."""
+
+
 class CellTakeover:
     def __init__(self, order: CellRun) -> None:
         self.order, self.folder = order, Folder(Path(order.folder))
@@ -42,6 +50,8 @@ class CellTakeover:
         self.steps = self.folder.read_steps(self.job.prepared.id) if self.job.prepared.script else None
         self.columns = self.steps.columns if self.steps else {}
         self.rank = int(os.environ.get("LOCAL_RANK", 0))
+        self._uses_liger = False  # the script asks its trainer for it, which patches the process
+        self._seen: set[int] = set()  # the indices of the batches that this process has run
 
     def after_torch(self) -> None:
         from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -49,8 +59,10 @@ class CellTakeover:
         self._guarded(versions.require_supported)
         # A script with a loop of its own would otherwise train to its end before we knew.
         self.watching = register_optimizer_step_pre_hook(lambda *_: self._give_up(Result("unsupported", OWN_LOOP)))
-        if not (self.is_survey or (self.job.cell.choice.is_script and self.job.cell.timing)):  # those run as written
-            self._guarded(prepare_process, self.job.cell.choice.setup)
+        if self.job.goes_on:
+            process.share_caches()
+        else:
+            self._guarded(self._prepare_process)
 
     def before_arguments(self, args: Any) -> None:
         self._guarded(refuse_deepspeed, args)
@@ -60,67 +72,103 @@ class CellTakeover:
 
         silence.silence(trainer, args, self.order.scratch)
         precomputed.share(trainer, self.columns, recording=not self.steps)
+        self._uses_liger = args.use_liger_kernel
         self._guarded(setups.before_init, trainer, args, self.job)
-
-    def after_init(self, trainer: Any) -> None:
-        from sweeper.loops.script import setups
-
-        self._guarded(setups.after_init, trainer, self.job)
 
     def train(self, trainer: Any, own_train: Callable[..., Any], /, *_: Any, **keywords: Any) -> NoReturn:
         """A cell starts where a fresh run would, so it resumes no checkpoint."""
+        ready_s = time.time() - self.order.start_time
+        start = partial(self._start, trainer, partial(own_train, trial=keywords.get("trial")), ready_s)
+        self._give_up(
+            _attempt(partial(self._go_on, trainer, start) if self.job.goes_on else partial(start, self._serve))
+        )
+
+    def _start(self, trainer: Any, train: Callable[[], Any], ready_s: float, serve: Serve) -> NoReturn:
+        """Let the trainer prepare itself under the cell's setup, and call `serve` in place of its first epoch."""
         from sweeper.loops.script import epochs, setups
         from sweeper.loops.script.started import Started
         from sweeper.loops.trainer.refusals import refuse_layout
         from sweeper.loops.trainer.steps import shards
 
-        ready_s = time.time() - self.order.start_time
+        refuse_layout(trainer)
+        census = Path(self.order.census or "")
+        if shards(trainer) and census.is_file() and int(census.read_text()) > self.order.ranks:
+            raise Unsupported(NEEDS_ALL_RANKS)
+        weights = setups.checksum_of(trainer)
+        began = time.time()
 
-        def prepare() -> None:
-            refuse_layout(trainer)
-            census = Path(self.order.census or "")
-            if shards(trainer) and census.is_file() and int(census.read_text()) > self.order.ranks:
-                raise Unsupported(NEEDS_ALL_RANKS)
-            weights = setups.checksum_of(trainer)
-            began = time.time()
+        def first_epoch(epoch: epochs.Epoch) -> NoReturn:
+            setups.after_preparing(trainer, self.job, placement)
+            self.watching.remove()
+            waited_s = ready_s + time.time() - began
+            serve(Started(self.job, self.folder, trainer, epoch, placement, weights, waited_s, self._seen))
 
-            def first_epoch(epoch: epochs.Epoch) -> NoReturn:
-                setups.after_preparing(trainer, self.job, placement)
-                waited_s = ready_s + time.time() - began
-                self._serve(Started(self.job, self.folder, trainer, epoch, placement, weights, waited_s))
-
-            with setups.placed(trainer, self.job) as placement, epochs.taken_over(trainer, first_epoch):
-                own_train(trial=keywords.get("trial"))
-            raise Unsupported("its trainer ran no epoch")
-
-        self._give_up(_attempt(prepare))
+        with setups.placed(trainer, self.job) as placement, epochs.taken_over(trainer, first_epoch):
+            train()
+        raise Unsupported("its trainer ran no epoch")
 
     def _serve(self, started: "Started") -> NoReturn:
-        from sweeper.cell.measure import measure as measure_cell
         from sweeper.cell.timing import RetimedCell
-        from sweeper.loops.script import survey
-
-        def start(_: object) -> tuple[Any, Steps]:
-            steps = started.fetch_steps()
-            return started.cell_loop(steps), steps
 
         @cache
         def retimed(offload: bool) -> RetimedCell:
             steps = started.fetch_steps()
             return RetimedCell(partial(started.cell_loop, steps), steps.timed, offload)
 
-        self.watching.remove()
-        measure = partial(measure_cell, self.job, self.folder, start)
+        for turn in self._requests(Turn):
+            if turn:
+                steps = range(turn.start, turn.stop)
+                self._reply(_attempt(lambda: retimed(turn.offload).take_turn(steps)))  # noqa: B023
+            else:
+                self._reply(_attempt(partial(self._measure, started)))
+        process.exit_now()  # the worker has died
+
+    def _go_on(self, trainer: Any, start: Callable[[Serve], NoReturn]) -> NoReturn:
+        """Each cell is a `train()` of its own, after which the trainer is put back as it was."""
+        from sweeper.loops.script import restoring
+
+        def serve(started: "Started") -> NoReturn:
+            raise _Measured(_attempt(partial(self._measure, started)))
+
+        def measure() -> Result:
+            try:
+                self._prepare_process()
+                start(serve)
+            except _Measured as measured:
+                return measured.args[0]
+
+        snapshot = restoring.Snapshot(trainer) if restoring.is_possible(trainer) and not self._uses_liger else None
+        for cell_id in self._requests(str):
+            self.job = self.folder.cell(cell_id).read_job() if cell_id else self.job
+            with snapshot.restoring() if snapshot else nullcontext():
+                result = _attempt(measure)
+            can_go_on = snapshot and result.status != "crashed" and not self.job.cell.choice.setup.compiled
+            result.goes_on = bool(snapshot and can_go_on and snapshot.is_as_before())
+            self._reply(result)
+        process.exit_now()
+
+    def _measure(self, started: "Started") -> Result:
+        from sweeper.cell.measure import measure
+        from sweeper.loops.script import survey
+
+        def start(_: object) -> tuple[Any, Steps]:
+            steps = started.fetch_steps()
+            return started.cell_loop(steps), steps
+
         if self.is_survey:
-            measure = partial(survey.repeat, started) if self.steps else partial(survey.survey, started, self.columns)
+            return survey.repeat(started) if self.steps else survey.survey(started, self.columns)
+        return measure(self.job, self.folder, start)
+
+    def _prepare_process(self) -> None:
+        cell = self.job.cell
+        if not (self.is_survey or (cell.choice.is_script and cell.timing)):  # those run as written
+            prepare_process(cell.choice.setup)
+
+    def _requests(self, kind: Any) -> Iterator[Any]:
+        """None asks for the cell that the command was started for."""
         with self.order.requests(self.rank).open("rb") as requests:
             for line in requests:
-                if turn := msgspec.json.decode(line, type=Turn | None):
-                    steps = range(turn.start, turn.stop)
-                    self._reply(_attempt(lambda: retimed(turn.offload).take_turn(steps)))  # noqa: B023
-                else:
-                    self._reply(_attempt(measure))
-        process.exit_now()  # the worker has died
+                yield msgspec.json.decode(line, type=kind | None)
 
     def _guarded(self, work: Callable[..., None], *args: Any) -> None:
         """Run our code in the middle of the script's, which must not get to see an error of ours."""

@@ -38,10 +38,12 @@ UNHOOKED = (
     "PYTHONPATH: add to that variable instead of replacing it, and use Python 3.11 or newer without -I, -E or -S"
 )
 
+Request = Turn | Job | None  # a turn of re-timing; a later cell of a search; or the cell that it was started for
+
 
 @contextmanager
-def started(job: Job, folder: Folder) -> Iterator[Callable[[Turn | None], Result]]:
-    """Start the job's command. Yields a function that asks for a turn of re-timing, or with None, for the whole cell.
+def started(job: Job, folder: Folder) -> Iterator[Callable[[Request], Result]]:
+    """Start the job's command. Yields the function that sends it a request.
 
     The command never gets past `train()`: it is killed there, so that no later line of it runs.
     """
@@ -102,14 +104,16 @@ def _ask(
     replies: BinaryIO,
     order: hook.CellRun,
     staging: Staging,
-    turn: Turn | None,
+    request: Request,
 ) -> Result:
     """The first reply counts: rank 0's result, or the failure of any rank."""
+    if isinstance(request, Job):
+        staging.begin(request)
     for pipe in requests:
-        pipe.write(msgspec.json.encode(turn) + b"\n")
+        pipe.write(msgspec.json.encode(request.cell.id if isinstance(request, Job) else request) + b"\n")
     reply = b""
     while b"\n" not in reply:
-        if not turn:
+        if not isinstance(request, Turn):
             staging.show_phase()
         if select.select([replies], [], [], POLL_S)[0]:
             reply += replies.read(2**16)
@@ -117,7 +121,10 @@ def _ask(
             return _result_of_ending(code, order)
         elif order.census and any(_lacks_hook(process, order.marker) for process in _tree(command)):
             return Result("unsupported", UNHOOKED)
-    return msgspec.json.decode(reply.partition(b"\n")[0], type=Result)
+    result = msgspec.json.decode(reply.partition(b"\n")[0], type=Result)
+    if result.goes_on:
+        staging.collect()
+    return result
 
 
 def _result_of_ending(code: int, order: hook.CellRun) -> Result:

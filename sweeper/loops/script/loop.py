@@ -74,6 +74,7 @@ class ScriptLoop(Loop):
         self.is_main_rank = not ranks.own()
         self.keeps_state = any(stock.users_code(trainer))
         self.ready_s = 0.0  # from the command's start to the end of its first, small step
+        self.unseen: Callable[[int], list[list[Batch]]] = lambda _: []
         self._run = placement.run
         self._plain = placement.everyone[0]
         self._first_check_s = 0.0
@@ -284,6 +285,10 @@ class ScriptLoop(Loop):
             return sum(map(applied.tokens, applied.split(found)))
         packed = applied.setup.packed and self.steps and "batching" not in self.steps.left_out
         return sum(len(batch) if packed else batch.padded for batch in examples) // ranks.count()
+
+    def fresh_steps(self, count: int) -> tuple[list[list[Batch]], float]:
+        assert self.job.prepared.script
+        return self.unseen(count), self.job.prepared.script.new_shapes
 
     def all_weights(self) -> list[Tensor]:
         lives = [shadow.live for shadow in self.steps.shadows if shadow.live] if self.steps else []

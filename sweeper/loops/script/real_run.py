@@ -43,9 +43,6 @@ class RealRunTakeover:
             if isinstance(trainer, WinnerMixin):
                 raise BadInput(f"`sweeper run` cannot go on: {HAS_MIXIN}.")
 
-    def after_init(self, trainer: Any) -> None:
-        """A trainer that never trains, and one before it does, is as the script made it."""
-
     def train(self, trainer: Any, own_train: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         from sweeper.loops.trainer.run import Run
         from sweeper.loops.trainer.tuning import TuningRun

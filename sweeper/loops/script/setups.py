@@ -56,7 +56,7 @@ def checksum_of(trainer: Any) -> str:
 
 
 def before_init(trainer: Any, args: Any, job: Job) -> None:
-    machine, setup = job.prepared.machine, job.cell.choice.setup
+    machine = job.prepared.machine
     if isinstance(trainer, WinnerMixin):
         raise Unsupported(HAS_MIXIN)
     if args.device.type != machine.kind:
@@ -65,15 +65,11 @@ def before_init(trainer: Any, args: Any, job: Job) -> None:
         )
     if machine.capped and machine.memory_gb:
         memory.cap(machine.memory_gb)
-    if is_as_written(job):
-        return
-    if not job.cell.choice.is_script:
-        setup.require_support(job.prepared.context(setup, in_cell=True, is_twin="twin" in job.cell.roles))
     if not job.cell.timing:
         args.use_liger_kernel = False
 
 
-def after_init(trainer: Any, job: Job) -> None:
+def _drop_mixed_precision(trainer: Any, job: Job) -> None:
     """Switch the script's mixed precision off in an untimed cell of another dtype.
 
     It is done on the trainer's accelerator, since the script may have fixed accelerate's global state before.
@@ -91,8 +87,14 @@ def after_init(trainer: Any, job: Job) -> None:
 def placed(trainer: Any, job: Job) -> Iterator[Placement]:
     """The block of `Trainer.train`."""
     placement = Placement()
-    cell = job.cell
+    cell, setup = job.cell, job.cell.choice.setup
+    if not (is_as_written(job) or cell.choice.is_script):
+        setup.require_support(job.prepared.context(setup, in_cell=True, is_twin="twin" in cell.roles))
+    _drop_mixed_precision(trainer, job)
+    placement.everyone = []
     with ExitStack() as stack:
+        if job.goes_on:
+            stack.callback(_undo, placement)
         facts = {"timed": bool(cell.timing), "is_twin": "twin" in cell.roles}
         if not (is_as_written(job) or cell.choice.is_script):
             placement.run = Run(trainer, _as_winner(job), cell_facts=facts)
@@ -100,6 +102,11 @@ def placed(trainer: Any, job: Job) -> Iterator[Placement]:
             stack.enter_context(placement.run.attached())
         stack.enter_context(wrapped(trainer, "_inner_training_loop", partial(_prepare, trainer, job, placement, facts)))
         yield placement
+
+
+def _undo(placement: Placement) -> None:
+    for applied in placement.everyone:
+        applied.undo()
 
 
 def _prepare(

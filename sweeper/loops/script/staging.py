@@ -13,18 +13,23 @@ from sweeper.records import Folder, Job, files
 
 class Staging:
     def __init__(self, job: Job, real: Folder, private: Folder) -> None:
-        """Copy in what the cell reads."""
         self.real = real
         self.private = private
+        self._in_both: set[Path] = set()
+        self.begin(job)
+
+    def begin(self, job: Job) -> None:
+        """Copy in what the cell reads."""
+        real = self.real
         self.cell_id = job.cell.id
         self._phase = ""
         inputs = [real.cell(job.cell.id).config, *real.workload(job.prepared.id).glob("*.safetensors")]
         if job.reference != job.cell.id:
             inputs += [real.cell(job.reference).routing, real.cell(job.reference).log_probs]
-        self._inputs = {path.relative_to(real.path) for path in inputs if path.exists()}
-        for name in self._inputs:
-            (private.path / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(real.path / name, private.path / name)
+        for name in {path.relative_to(real.path) for path in inputs if path.exists()} - self._in_both:
+            (self.private.path / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(real.path / name, self.private.path / name)
+            self._in_both.add(name)
 
     def show_phase(self) -> None:
         with suppress(FileNotFoundError):
@@ -34,9 +39,10 @@ class Staging:
                 self._phase = phase
 
     def collect(self) -> None:
-        """Copy out what the cell has written, once its command has been killed."""
+        """Copy out what the cell has written, once it has ended."""
         self.private.cell(self.cell_id).phase.unlink(missing_ok=True)
         for path in filter(Path.is_file, self.private.path.rglob("[!.]*")):
             name = path.relative_to(self.private.path)
-            if name not in self._inputs:
+            if name not in self._in_both:
+                self._in_both.add(name)
                 files.write_bytes(self.real.path / name, path.read_bytes(), private=not path.stat().st_mode & 0o077)

@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from sweeper.cell.seeding import seed_trainable
 from sweeper.errors import Unsupported
-from sweeper.loops.script.batches import fetch
+from sweeper.loops.script.batches import Batch, fetch
 from sweeper.loops.script.epochs import Epoch
 from sweeper.loops.script.loop import ScriptLoop
 from sweeper.loops.script.replay import LogProbs
@@ -33,6 +33,7 @@ class Started:
     placement: Placement
     weights: str  # their checksum, before any setup was applied
     ready_s: float  # since the command started
+    seen: set[int]  # the indices of the batches that this process has run, in this cell or in earlier ones
 
     def fetch_steps(self) -> Steps:
         """The workload's steps, as batches. They must be what the survey saw."""
@@ -47,6 +48,7 @@ class Started:
             found = {index: batch for index, batch in numbered if index in wanted}
         if any(index not in found or found[index].as_item(index).digest != wanted[index].digest for index in wanted):
             raise Unsupported(NOT_REPEATED.format("batches"))
+        self.seen.update(wanted)
         checked, later, *timed = ([found[item.index] for item in group] for group in groups)
         return Steps(checked, later, timed, steps.lengths)
 
@@ -62,7 +64,18 @@ class Started:
         loop.warm_up([*steps.later, *steps.check])
         loop.ready_s = self.ready_s + time.monotonic() - began
         loop.initial_weights = self.weights
+        loop.unseen = self._unseen_steps
         return loop
+
+    def _unseen_steps(self, count: int) -> list[list[Batch]]:
+        """Steps of batches that this process has not run, so that no earlier cell has warmed a cache for them."""
+        size = self.trainer.args.gradient_accumulation_steps
+        with closing(fetch(self.epoch.loader, self.trainer.args.seed)) as batches:
+            numbered = enumerate(islice(batches, size * self.trainer.state.max_steps))
+            found = dict(islice((each for each in numbered if each[0] not in self.seen), count * size))
+        self.seen.update(found)
+        unseen = list(found.values())
+        return [unseen[start : start + size] for start in range(0, len(unseen) - size + 1, size)]
 
     def _log_probs(self) -> LogProbs:
         job, script, setup = self.job, self.job.prepared.script, self.job.cell.choice.setup

@@ -21,13 +21,13 @@ from sweeper.loops.script.replay import LogProbs
 from sweeper.loops.script.scan import Scan
 from sweeper.loops.script.silence import users_callbacks
 from sweeper.loops.script.started import Started
-from sweeper.loops.trainer import stock
-from sweeper.loops.trainer.describing import adapter_of, frozen_fp32_gb
+from sweeper.loops.trainer import describing, stock
 from sweeper.loops.trainer.steps import autocast_of, models_of, shards
 from sweeper.models.structure import checkpoints_itself
 from sweeper.options.setup import Setup
-from sweeper.records import Item, Result, files
-from sweeper.records.script import Script, Survey
+from sweeper.records import Choice, Item, Move, Result, files
+from sweeper.records.script import Script
+from sweeper.records.survey import Survey
 from sweeper.runtime import ranks
 from sweeper.runtime.sources import imported_sources
 from sweeper.shadow.install import unwrapped
@@ -35,6 +35,7 @@ from sweeper.shadow.precision import NARROW_DTYPES, as_written
 from sweeper.workloads.model import facts_of
 
 LABELS = ("dir", "name", "hub", "token", "project", "trackio")  # in arguments that may differ between two starts
+PREDICTED = ("precision", "batching", "attention", "fusion", "kernels", "checkpointing", "budget")
 LOST_SHARE = 0.1  # of the trainable weights: if more cannot take an update, the user is warned
 
 
@@ -77,7 +78,7 @@ def survey(started: Started, columns: dict[str, Any]) -> Result:
         replays=bool(own_step and has_log_probs),
         warnings=warnings,
         ranks=ranks.count(),
-        frozen_fp32_gb=frozen_fp32_gb(trainer),
+        frozen_fp32_gb=describing.frozen_fp32_gb(trainer),
     )
     seen = [length for batch in scan.batches for length in batch.lengths]
     lengths = Lengths(fmean(seen), max(seen + (longest.lengths if longest else [])))
@@ -85,12 +86,23 @@ def survey(started: Started, columns: dict[str, Any]) -> Result:
     facts = replace(_facts(model), stamp=_stamp(started), unit="tokens" if scan.batches[0].shapes else "examples")
     path = getattr(getattr(model, "config", None), "name_or_path", None) or None
     notes = list(_notes(trainer, script))
-    return Result("ok", survey=Survey(script, facts, path, adapter_of(trainer.model), lengths, step_tokens, notes))
+    likely = _likely_winner(trainer, script, lengths, job.cell.limit_gb)
+    found = Survey(script, facts, path, describing.adapter_of(trainer.model), lengths, step_tokens, notes, likely)
+    return Result("ok", survey=found)
 
 
 def repeat(started: Started) -> Result:
     started.fetch_steps()
     return Result("ok")
+
+
+def _likely_winner(trainer: Any, script: Script, lengths: Lengths, limit_gb: float | None) -> Move | None:
+    plain = Choice.plain()
+    job = describing.facts_for_search(trainer, plain.setup, [], limit_gb)
+    job.room.rebatches &= not script.own_step
+    job.unsplittable = lengths.longest if job.room.rebatches else script.largest_batch_tokens
+    likely = describing.likely_winner(trainer, job, plain)
+    return Move(list(PREDICTED), likely) if likely else None
 
 
 def _try_step(loop: ScriptLoop, batches: list[Batch]) -> tuple[str | None, bool]:

@@ -59,6 +59,8 @@ def build(job: Job, cleanup: ExitStack | None = None) -> TaskLoop:
     torch.manual_seed(workload.seed)
     facts = {"causal_lm": not workload.own_task, "timed": bool(job.cell.timing), "upcast_frozen": upcast}
     applied = AppliedSetup(task, model, setup, device, options, **facts)
+    if cleanup:
+        cleanup.callback(applied.leave_process)
     origins = inventory.trace() if inventory else Origins.unchanged(trainable(model))
     if parallel.shards:  # only now, since FSDP replaces the weights that were traced
         origins.require_whole_tensors()

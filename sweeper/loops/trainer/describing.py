@@ -9,15 +9,16 @@ from typing import Any
 import torch
 
 from sweeper.config import Adapter, AdapterKind, DeviceKind, Lengths, Model, Workload
-from sweeper.loops.trainer import stock
+from sweeper.loops.trainer import fitting, stock
 from sweeper.loops.trainer.steps import autocast_of, models_of, shards
 from sweeper.models.flops import step_flops
 from sweeper.models.structure import checkpoints_itself
 from sweeper.options.precision import Dtype
 from sweeper.options.setup import Setup
-from sweeper.records import Prepared, files
+from sweeper.records import Choice, Prepared, files
 from sweeper.records.script import Script
 from sweeper.runtime import machine, ranks
+from sweeper.search import prediction
 from sweeper.search.job import JobFacts, matmul_rate, suits_liger
 from sweeper.shadow import install
 from sweeper.shadow.copying import uncompiled
@@ -52,6 +53,17 @@ def facts_for_search(trainer: Any, setup: Setup, pinned: list[str], limit_gb: fl
         attention_flops=per_pair,
         flops_per_s=min(ranks.gather(matmul_rate(device, precision))),
     )
+
+
+def likely_winner(trainer: Any, job: JobFacts, given: Choice) -> Choice | None:
+    """`given` has the user's own choices. None for a model that no option is meant for."""
+    if not (job.context.model.layers and install.reads_tokens(install.unwrapped(trainer.model))):
+        return None
+    choice = prediction.first_options(given, job)
+    if not given.setup.precision.dtype:
+        choice = choice.with_option("precision", replace(job.precision, **given.setup.precision.changed))
+    setup = fitting.on_device(choice.setup, trainer.model, job.precision, asked=True)
+    return prediction.sized(choice.as_setup(setup), job)
 
 
 def identity(trainer: Any, job: JobFacts, chosen: object) -> str:

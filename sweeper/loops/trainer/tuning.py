@@ -12,7 +12,7 @@ from accelerate.utils import find_batch_size, send_to_device
 
 from sweeper.errors import is_out_of_memory, summary
 from sweeper.judge.precisions import LOWER, lower_than
-from sweeper.loops.trainer import describing, fitting, remembered
+from sweeper.loops.trainer import describing, remembered
 from sweeper.loops.trainer.fitting import Fitting
 from sweeper.loops.trainer.metering import Meter
 from sweeper.loops.trainer.metrics import saved_metrics
@@ -28,7 +28,6 @@ from sweeper.runtime import ranks
 from sweeper.search import prediction
 from sweeper.search.job import JobFacts, matmul_rate
 from sweeper.search.search import Neighbour, Search, Step
-from sweeper.shadow import install
 from sweeper.shadow.check import release_memory
 from sweeper.shadow.recovery import Backup
 
@@ -123,23 +122,16 @@ class TuningRun(Run):
         limit_gb = tuning.select.memory_gb
         self.job = job = describing.facts_for_search(trainer, tuning.choice.setup, tuning.pinned, limit_gb)
         self._identity = describing.identity(trainer, job, (tuning, self._is_deterministic))
-        tuned = remembered.recall(self._identity) or Tuned([Trial(self._likely_winner())])
+        job.unsplittable = max(ranks.gather(Sizes.of(self._fetched).unsplittable(job.room.rebatches)))
+        tuned = remembered.recall(self._identity) or Tuned(
+            [Trial(describing.likely_winner(trainer, job, tuning.choice))]
+        )
         self.search = Search(tuned, self._neighbours, tuning.select.min_gain)
         choice = self.search.leader.choice or tuning.choice.with_named("budget=8k")
         self._fitting = Fitting(
             replace(self.winner, setup=choice.setup, overrides=choice.overrides), trainer.model, self.applied.say
         )
         return choice.setup
-
-    def _likely_winner(self) -> Choice | None:
-        job, model, given = self.job, self.trainer.model, self.tuning.choice
-        if not (job.context.model.layers and install.reads_tokens(install.unwrapped(model))):
-            return None
-        job.unsplittable = max(ranks.gather(Sizes.of(self._fetched).unsplittable(job.room.rebatches)))
-        choice = prediction.first_options(given, job)
-        if not self.winner.asks_for_precision:
-            choice = choice.with_option("precision", replace(job.precision, **given.setup.precision.changed))
-        return prediction.sized(choice.as_setup(fitting.on_device(choice.setup, model, job.precision, asked=True)), job)
 
     def _neighbours(self, leader: Trial, step_s: float, steps_left: int) -> list[Neighbour]:
         """A script that asks for determinism must not depend on a timing."""
