@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+import sys
 
 import pytest
 from command import ROOT, environment
@@ -36,3 +38,12 @@ def test_a_row_trains_under_its_own_setup_and_under_that_of_an_unaided_search(tm
     printed = capsys.readouterr().out
     _, _, own, searched = (int(rate.replace(",", "")) for rate in re.findall(r"short: ([\d,]+) tokens/s", printed))
     assert float(re.search(r"([\d.]+)% of the row's", printed)[1]) == pytest.approx(100 * searched / own, abs=0.1)
+
+
+def test_the_everyday_benchmark(tmp_path):
+    script = ROOT / "scripts/benchmark-everyday.py"
+    command = sys.executable, script, "gemma", "run", "again", "setups", "--tiny", "--steps=12", f"--models={tmp_path}"
+    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert len(re.findall(r"s in all; first step", done.stdout)) == 2
+    assert len(re.findall(r"tokens/s \(standard error", done.stdout)) == 8

@@ -182,7 +182,7 @@ class Loop(ABC):
         """The tokens that this process computes for a step, padding included."""
 
     def fresh_steps(self, count: int) -> tuple[list[list[Any]], float]:
-        """Up to so many steps that the process has not run, and the share of a run's batches with a new shape."""
+        """Up to so many steps that the process has not run, and the factor from their new shapes to a mean step's."""
         return [], 0
 
     def step_flops(self, examples: list[Any]) -> float | None:

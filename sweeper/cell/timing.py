@@ -82,14 +82,14 @@ class Stopwatch:
         The least difference counts, so that neither noise nor a one-off does. Graphs are captured for few shapes.
         """
         setup = self.loop.applied.setup
-        steps, new_share = self.loop.fresh_steps(0 if setup.graphs.active else FRESH_STEPS)
+        steps, factor = self.loop.fresh_steps(0 if setup.graphs.active else FRESH_STEPS)
         costs = []
         for step in steps:
             first, second = self._again(step), self._again(step)
             if first < NOTICEABLE * second:
                 return 0
             costs.append(first - second)
-        return new_share * min(costs) if len(costs) > 1 else 0
+        return factor * min(costs) if len(costs) > 1 else 0
 
     def _again(self, step: list[Any]) -> float:
         """Time a step once more. It is left out of the metrics, which are compared step by step with the baseline's."""

@@ -28,6 +28,7 @@ KEPT_SHARE = {True: 0.9, False: 0.5}  # of what is predicted to fit, by whether 
 MATMUL_EFFICIENCY = 0.7  # of a busy GPU's step, against a large matmul
 RECOMPUTING = 1.45  # times a step's time, with every layer checkpointed
 UNFUSED = {True: 1.35, False: 1.0}  # the same without our fusions, by whether it is on a GPU
+HOST_S_PER_LAYER = 0.01  # that Python needs for one of the script's micro-batches, forward and backward
 ATTENTION_SLOWNESS = 2.5  # per FLOP, against a matmul
 ATTENTION_TILE = 128  # flash attention computes a shorter example as one of this length
 GAINS = {"cudnn": 0.35, "triton": 0.5, "budget": 0.06, "compile": 0.15, "lesser form": 0.15}
@@ -82,7 +83,7 @@ def estimated_gain(job: JobFacts, leader: Trial, step_s: float) -> float:
     """Of the leader on the script, from the work that it saves: padding, recomputation, kernels and launches."""
     if not leader.choice:
         return 1
-    setup, tokens = leader.choice.setup, fmean(job.step_tokens)
+    setup = leader.choice.setup
     ratio = 1.0
     if setup.fusion.of_loss_or_lora and not job.compiles:
         ratio *= UNFUSED[job.context.on_gpu]
@@ -92,9 +93,8 @@ def estimated_gain(job: JobFacts, leader: Trial, step_s: float) -> float:
     padding = sum(job.padded_tokens) / sum(job.step_tokens) if "batching" not in leader.left_out else 1
     if not (job.context.on_gpu and job.room.rebatches):
         return ratio * padding
-    # Each of the script's micro-batches takes as long as one that keeps the GPU busy.
-    waiting_s = job.accumulation * job.busy_tokens * _device_s(job) / tokens / 2
-    return ratio * max(padding * min(step_s, _device_s(job)), waiting_s, step_s) / step_s
+    waiting_s = job.accumulation * job.context.model.layers * HOST_S_PER_LAYER * (RECOMPUTING if job.checkpoints else 1)
+    return max(ratio * padding * min(step_s, _device_s(job)), waiting_s, step_s) / step_s
 
 
 def gain_of_precision(job: JobFacts, step_s: float, flops_per_s: float) -> float:

@@ -52,7 +52,7 @@ def test_a_worker_is_given_its_gpu_in_both_variables(tmp_path, monkeypatch):
     supervisor.cell_folder = Folder(tmp_path).cell("cell")
     supervisor.cell_folder.path.mkdir(parents=True)
     with pytest.raises(SystemExit) as started:
-        supervisor._run(deadline=0)
+        supervisor._worker(supervisor.cell_folder.log).__enter__()
     assert started.value.code.items() >= {"CUDA_VISIBLE_DEVICES": "3", "HIP_VISIBLE_DEVICES": "3"}.items()
 
 

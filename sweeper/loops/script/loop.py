@@ -74,7 +74,7 @@ class ScriptLoop(Loop):
         self.is_main_rank = not ranks.own()
         self.keeps_state = any(stock.users_code(trainer))
         self.ready_s = 0.0  # from the command's start to the end of its first, small step
-        self.unseen: Callable[[int], list[list[Batch]]] = lambda _: []
+        self.unseen: Callable[[int, int], list[list[Batch]]] = lambda *_: []
         self._run = placement.run
         self._plain = placement.everyone[0]
         self._first_check_s = 0.0
@@ -287,8 +287,11 @@ class ScriptLoop(Loop):
         return sum(len(batch) if packed else batch.padded for batch in examples) // ranks.count()
 
     def fresh_steps(self, count: int) -> tuple[list[list[Batch]], float]:
-        assert self.job.prepared.script
-        return self.unseen(count), self.job.prepared.script.new_shapes
+        """Where the trainer's batches stay as they are, one of them stands for a step."""
+        script = self.job.prepared.script
+        assert script
+        size = script.accumulation if self.rebatches else 1
+        return self.unseen(count, size), script.new_shapes * script.accumulation / size
 
     def all_weights(self) -> list[Tensor]:
         lives = [shadow.live for shadow in self.steps.shadows if shadow.live] if self.steps else []

@@ -19,7 +19,8 @@ CHOICE_STEPS = 50
 # Every cell reads them again, and images are slow to read. So they end early once they hold so many numbers.
 CHOICE_NUMBERS, FEWEST_STEPS = 10**8, 4
 SCAN_S = 5  # after those, more are read for this long, for the run's mean size
-MOST_CHECKED = 16  # batches in a checked step
+# Batches in the first checked step and in the later one. Most scripts wait for the host, so each costs as much.
+MOST_CHECKED, MOST_CHECKED_LATER = 8, 3
 
 
 @dataclass
@@ -69,15 +70,13 @@ class Scan:
         """The checked step starts with the largest batch, and the later one is made of the smallest."""
         by_size = sorted(self.items, key=lambda item: self.batches[item.index].padded)
         others = [item for item in self.items if item is not by_size[-1]]
-        check, later = (
-            self._until([by_size[-1], *others], check_tokens),
-            self._until(by_size, check_tokens // LATER_SHARE),
-        )
+        check = self._until([by_size[-1], *others][:MOST_CHECKED], check_tokens)
+        later = self._until(by_size[:MOST_CHECKED_LATER], check_tokens // LATER_SHARE)
         return Steps(check, later, self._typical(timed_steps), [])
 
     def _until(self, items: list[Item], tokens: int) -> list[Item]:
         """At least two batches, so that accumulation is checked too."""
-        totals = accumulate(self.batches[item.index].padded for item in items[:MOST_CHECKED])
+        totals = accumulate(self.batches[item.index].padded for item in items)
         return items[: max(2, sum(total <= tokens for total in totals))]
 
     def _typical(self, wanted: int) -> list[list[Item]]:

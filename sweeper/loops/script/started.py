@@ -67,11 +67,11 @@ class Started:
         loop.unseen = self._unseen_steps
         return loop
 
-    def _unseen_steps(self, count: int) -> list[list[Batch]]:
-        """Steps of batches that this process has not run, so that no earlier cell has warmed a cache for them."""
-        size = self.trainer.args.gradient_accumulation_steps
+    def _unseen_steps(self, count: int, size: int) -> list[list[Batch]]:
+        """Steps of `size` batches that this process has not run, so that no earlier cell has warmed their caches."""
+        whole_run = self.trainer.args.gradient_accumulation_steps * self.trainer.state.max_steps
         with closing(fetch(self.epoch.loader, self.trainer.args.seed)) as batches:
-            numbered = enumerate(islice(batches, size * self.trainer.state.max_steps))
+            numbered = enumerate(islice(batches, whole_run))
             found = dict(islice((each for each in numbered if each[0] not in self.seen), count * size))
         self.seen.update(found)
         unseen = list(found.values())

@@ -1,0 +1,144 @@
+"""Time an everyday job on the user's clock, from cold caches: scripts/benchmark-everyday.py JOB [ROW...]
+
+run     `sweeper run --`, which tunes as it trains
+again   `sweeper run DIR`, under the winner of that run
+tune    `sweeper tune`
+setups  likely setups, one after another on the steps of one training
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import everyday_job
+import torch
+import transformers
+
+from sweeper.config import Check
+from sweeper.loops.trainer.run import Run
+from sweeper.loops.trainer.sizes import row_lengths
+from sweeper.records import Choice, Winner
+from sweeper.records.trainings import Trial
+from sweeper.step_times import step_time
+
+COMMON = "batching=packed fusion=triton checkpointing=partial attention=flash"
+SHORT_STEPS = [
+    "budget=8k",
+    "budget=8k graphs=cuda",
+    "budget=4k graphs=cuda",
+    "budget=2k graphs=cuda",
+    "budget=8k attention=triton graphs=cuda",
+    "budget=2k attention=triton graphs=cuda",
+    "budget=8k attention=triton",
+    "budget=8k kernels=liger graphs=cuda",
+]
+LONG_STEPS = [
+    "budget=12k kernels=liger",
+    "budget=8k kernels=liger",
+    "budget=16k kernels=liger",
+    "budget=12k kernels=liger graphs=cuda",
+    "budget=4k kernels=liger graphs=cuda",
+    "budget=12k kernels=liger attention=cudnn",
+    "budget=12k kernels=liger-all",
+    "budget=12k",
+]
+TIMED_STEPS, MOST_STEPS = 10, 40  # of each setup
+SWEEPER = [sys.executable, "-m", "sweeper"]
+
+
+class Tour(transformers.TrainerCallback):
+    """Gives each setup its steps. One that switches, or captures a graph, is not timed."""
+
+    def __init__(self, trainer, choices):
+        self.run = Run(trainer, Winner.unmeasured(choices[0], Check()))
+        self.trials = [Trial(choice) for choice in choices]
+        self.index = self.taken = 0
+
+    def on_step_begin(self, *_, **__):
+        self.tokens = sum(length for batch in self.run._fetched for length in row_lengths(batch))
+        self.captures = self._captures()
+        self.began = self._now()
+
+    def on_step_end(self, args, state, control, **_):
+        trial = self.trials[self.index]
+        if self.taken and self._captures() == self.captures:
+            trial.tokens.append(self.tokens)
+            trial.seconds.append(self._now() - self.began)
+        self.taken += 1
+        if len(trial.seconds) < TIMED_STEPS and self.taken < MOST_STEPS:
+            return
+        trial.left_out = self.run.steps.left_out
+        self.index += 1
+        self.taken = 0
+        if self.index == len(self.trials):
+            control.should_training_stop = True
+        else:
+            self.run.steps.switch(self.trials[self.index].choice.setup)
+
+    def _captures(self):
+        live = self.run.steps and self.run.steps.shadow.live
+        return sum(change.captures() for change in live.applied.changes.values()) if live else 0
+
+    def _now(self):
+        if everyday_job.ON_GPU:
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+
+def time_setups(job, options):
+    names = SHORT_STEPS if job.median + job.system_prompt < 500 else LONG_STEPS
+    common = COMMON if everyday_job.ON_GPU else f"{COMMON} fusion=all"
+    choices = [Choice.plain().with_named(*f"{common} {name}".split()) for name in names]
+    trainer = everyday_job.make_trainer(job, options.models, len(names) * MOST_STEPS, options.tiny)
+    trainer.add_callback(tour := Tour(trainer, choices))
+    with tour.run.attached():
+        trainer.train()
+    sizes = [tokens for trial in tour.trials for tokens in trial.tokens]
+    mean = sum(sizes) / len(sizes)
+    for name, trial in zip(names, tour.trials, strict=True):
+        found = step_time(trial, mean)
+        left_out = f", without {', '.join(trial.left_out)}" if trial.left_out else ""
+        print(f"{name}: {mean / found.seconds:,.0f} tokens/s (standard error {found.error:.1%}){left_out}")
+
+
+def time_command(row, words, command, home):
+    with tempfile.TemporaryDirectory() as caches:
+        began = time.time()
+        env = os.environ | {"XDG_CACHE_HOME": caches}
+        done = subprocess.run([*SWEEPER, *words, "--", *command], cwd=home, env=env, stdout=subprocess.PIPE, check=True)
+        seconds = time.time() - began
+    output = done.stdout.decode()
+    figures = {} if row == "tune" else json.loads(output.splitlines()[-1])
+    print(output if row == "tune" else "", end="")
+    print(f"{row}: {seconds:.0f} s in all", *(f"{name}: {value:,.1f}" for name, value in figures.items()), sep="; ")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("job", choices=everyday_job.JOBS)
+    parser.add_argument("rows", nargs="*", default=["run", "again", "tune", "setups"])
+    parser.add_argument("--models", type=lambda path: Path(path).resolve(), default="outputs/everyday-models")
+    parser.add_argument("--steps", default="600")
+    parser.add_argument("--tiny", action="store_true", help="a small model and short examples, for a CPU")
+    options = parser.parse_intermixed_args()
+    job = everyday_job.JOBS[options.job]
+    command = [sys.executable, everyday_job.__file__, options.job, str(options.models), "--steps", options.steps]
+    command += ["--tiny"] * options.tiny
+    if not everyday_job.folder_of(job, options.models).exists():
+        subprocess.run(command, check=True)
+    words = {"run": ["run", "hydra.sweep.dir=run"], "again": ["run", "run"], "tune": ["tune"]}
+    with tempfile.TemporaryDirectory() as home:
+        for row in options.rows:
+            if row == "setups":
+                time_setups(job, options)
+            else:
+                time_command(row, words[row], command, home)
+
+
+if __name__ == "__main__":
+    main()
