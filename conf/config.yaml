@@ -13,6 +13,7 @@ defaults:
   - budget: auto
   - attention: auto
   - batching: padded
+  - prefix: none
   - compile: none
   - fusion: none
   - graphs: none

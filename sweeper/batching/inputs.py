@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sweeper.batching import prefixes
 from sweeper.batching.layout import Layout
 from sweeper.kernels.varlen import BOUNDS, Bounds, placeholder_mask, to_device
 from sweeper.options.target import Target
@@ -18,7 +19,7 @@ class Batch:
     """A micro-batch of examples, on the device."""
 
     inputs: dict[str, Any]  # for the model
-    positions: Tensor  # that predict a label, in the flattened batch
+    positions: Tensor  # that predict a label, in the flattened batch; a shared token may predict several
     targets: Tensor
 
     @property
@@ -35,13 +36,21 @@ def collate(examples: list[Example], target: Target) -> Batch:
     Padding is known by position, so the model needs no pad token, and EOS is never mistaken for one.
     """
     device = target.device
-    layout = Layout.of_lengths([len(example) for example in examples], target.setup.packed)
+    layout = layout_of(examples, target)
     ids = layout.fill([example.ids for example in examples]).astype(np.int64, copy=False)
-    labelled = layout.fill([example.labelled for example in examples])
     if target.on_layout:
         target.on_layout(layout, ids)
+    labelled = np.flatnonzero(np.concatenate([example.labelled for example in examples]))
+    positions, targets = layout.tokens[labelled - 1], ids.take(layout.tokens[labelled])
     inputs = {"input_ids": to_device(ids, device), **layout_inputs(layout, target, device)}
-    return Batch(inputs, to_device(np.flatnonzero(labelled) - 1, device), to_device(ids[labelled], device))
+    return Batch(inputs, to_device(positions, device), to_device(targets, device))
+
+
+def layout_of(examples: list[Example], target: Target) -> Layout:
+    lengths = [len(example) for example in examples]
+    if not target.shares_prefixes:
+        return Layout.of_lengths(lengths, target.setup.packed)
+    return Layout.of_paths(prefixes.paths([example.ids for example in examples]), list(map(np.arange, lengths)))
 
 
 def layout_inputs(layout: Layout, target: Target, device: torch.device) -> dict[str, Any]:
@@ -52,6 +61,9 @@ def layout_inputs(layout: Layout, target: Target, device: torch.device) -> dict[
     inputs = dict(target.keywords)
     if layout.packed:
         inputs[BOUNDS] = Bounds(layout.lengths, device)
+        if target.sharing:
+            added, paths = layout.branches()
+            inputs[BOUNDS] = Bounds(added, device, paths)
         inputs["position_ids"] = to_device(layout.positions[None], device)
         if target.attends_by_bounds and not target.setup.kernels.patch:  # a patch may read the mask
             inputs["attention_mask"] = placeholder_mask(layout.size, device)

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
+
+from sweeper.batching import prefixes
 
 BOUNDARY_KEYS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}  # position_ids say the same
 
@@ -21,7 +24,7 @@ class NotUnderstood(Exception):
 @dataclass(frozen=True, eq=False)
 class Layout:
     shape: tuple[int, int]  # rows and columns
-    sequences: list[Indices]  # the indices of each sequence's tokens in the flattened batch
+    sequences: list[Indices]  # the indices of each sequence's tokens in the flattened batch; a shared one is in several
     positions: Indices  # the position id at each index of the flattened batch
     packed: bool = False  # a row may hold several sequences, which only their positions mark
 
@@ -38,6 +41,14 @@ class Layout:
         ends = np.cumsum([len(each) for each in positions])
         tokens = int(ends[-1])
         return cls((1, tokens), np.split(np.arange(tokens), ends[:-1]), np.concatenate(positions), packed=True)
+
+    @classmethod
+    def of_paths(cls, paths: list[Indices], positions: Sequence[Indices]) -> Self:
+        """Sequences that share their first tokens, in one row. See `prefixes.paths`."""
+        tokens = np.concatenate(paths)
+        row = np.zeros(tokens.max() + 1, np.int64)
+        row[tokens] = np.concatenate(positions)
+        return cls((1, len(row)), paths, row, packed=True)
 
     @classmethod
     def of_lengths(cls, lengths: Sequence[int], packed: bool) -> Self:
@@ -83,6 +94,12 @@ class Layout:
         """The indices of all real tokens, sequence by sequence."""
         return np.concatenate(self.sequences)
 
+    def branches(self) -> tuple[list[int], list[Indices]]:
+        """Of one row: how many tokens each sequence adds to it, and that sequence. Those that add none are left out."""
+        ends = np.maximum.accumulate([sequence[-1] + 1 for sequence in self.sequences])
+        added = np.diff(ends, prepend=0).tolist()
+        return list(filter(None, added)), list(compress(self.sequences, added))
+
     @property
     def has_padding(self) -> bool:
         return len(self.tokens) < self.size
@@ -102,8 +119,15 @@ class Layout:
         filled[self.tokens] = flat
         return filled.reshape(self.shape)
 
-    def without_padding(self) -> tuple[Self, Indices]:
-        """The same sequences in one row, and for each of that row's tokens, its index in this layout."""
+    def without_padding(self, tokens: NDArray[Any] | None = None) -> tuple[Self, Indices]:
+        """The same sequences in one row, and for each of that row's `tokens`, its index in this layout.
+
+        Given `tokens`, one row for each index of the flattened batch, sequences share the beginnings that are alike.
+        """
         longest_first = sorted(self.sequences, key=len, reverse=True)  # cuDNN takes the leading ones
-        row = self.in_one_row([self.positions[each] for each in longest_first])
-        return row, np.concatenate(longest_first)
+        positions = [self.positions[each] for each in longest_first]
+        if tokens is None:
+            return self.in_one_row(positions), np.concatenate(longest_first)
+        tokens = np.column_stack([tokens, self.positions])
+        paths = prefixes.paths([tokens[each] for each in longest_first])
+        return self.of_paths(paths, positions), np.concatenate(longest_first)

@@ -14,7 +14,10 @@ EXAMPLE_TOKENS = (500, 131, 277, 60)  # the most tokens of each example in the s
 
 
 def short_examples(examples: Sequence[Example], most_tokens: Sequence[int]) -> list[Example]:
-    """One example for each limit, cut to the stretch that ends at its last label. Lengths and labels are unequal."""
+    """One example for each limit, cut to the stretch that ends at its last label. Lengths and labels are unequal.
+
+    The second and the third begin as the one before them does, with a label on each side of the fork.
+    """
     labelled = [example for example in examples if example.labels]
     parts = len(most_tokens) + 1
     cut: list[Example] = []
@@ -23,7 +26,12 @@ def short_examples(examples: Sequence[Example], most_tokens: Sequence[int]) -> l
         end = np.flatnonzero(example.labelled)[-1] + 1
         length = max(2, min(most, end * (parts - index) // parts))
         kept = example.labelled[end - length : end] & (np.arange(length) > index * length // 8)
-        cut.append(Example(example.ids[end - length : end], kept))
+        ids = example.ids[end - length : end].copy()
+        fork = min(length, len(cut[-1])) * index // 3 if index in (1, 2) else 0
+        if fork > 1:
+            ids[:fork] = cut[-1].ids[:fork]
+            kept[fork - 1 : fork + 1] = True
+        cut.append(Example(ids, kept))
     return cut
 
 
@@ -54,7 +62,7 @@ def short_inputs(inputs: Mapping[str, Any], most_tokens: int) -> dict[str, Any]:
     for key, tensor in tensors.items():
         wanted = indices.to(tensor.device)
         inputs[key] = tensor[wanted[:, 0] // layout.shape[1]] if tensor.ndim == 1 else tensor.flatten(0, 1)[wanted]
-    return _with_labels(inputs)
+    return _with_labels(_with_fork(inputs))
 
 
 def _short_indices(layout: Layout, chosen: list[Indices], most_tokens: int) -> Indices:
@@ -73,6 +81,22 @@ def _short_indices(layout: Layout, chosen: list[Indices], most_tokens: int) -> I
         else:
             rows.append(np.pad(kept, (0, new_width - len(kept)), constant_values=row_start + width - 1))
     return np.stack(rows)
+
+
+def _with_fork(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Make two sequences begin alike and then differ, whatever they did, so that sharing their prefix is checked."""
+    ids = inputs.get("input_ids")
+    if not isinstance(ids, Tensor) or ids.ndim != 2:
+        return inputs
+    sequences = Layout.read(ids, inputs.get("attention_mask"), inputs.get("position_ids")).sequences
+    if len(sequences) < 2:
+        return inputs
+    first, second = sequences[:2]
+    fork = min(len(first), len(second)) // 2
+    sources = np.arange(ids.numel())
+    sources[second[:fork]] = first[:fork]
+    sources[second[fork:-1]] = second[fork:-1][::-1]  # the last may be one that a head looks for
+    return inputs | {"input_ids": ids.flatten()[torch.from_numpy(sources).to(ids.device)].view_as(ids)}
 
 
 def _with_labels(inputs: dict[str, Any]) -> dict[str, Any]:

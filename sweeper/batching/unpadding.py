@@ -6,12 +6,15 @@ from enum import Enum, auto
 from functools import partial, update_wrapper
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sweeper.batching.inputs import layout_inputs
 from sweeper.batching.layout import BOUNDARY_KEYS, Layout, NotUnderstood
+from sweeper.kernels.gathering import gathered
 from sweeper.kernels.varlen import to_device
 from sweeper.models import structure
 from sweeper.options.base import Change, Option
@@ -88,7 +91,7 @@ class Unpadding(Option):
 
         if target.on_layout and layout and "input_ids" in inputs:
             ids = inputs["input_ids"].cpu().numpy()
-            target.on_layout(*((packed.row, ids.take(packed.order)) if packed else (layout, ids)))
+            target.on_layout(*((packed.row, ids.take(packed.sources)) if packed else (layout, ids)))
         if packed:
             with target.batch_of(packed.row.size):
                 outputs = tree_map_only(Tensor, packed.padded_again, forward(**packed.inputs))
@@ -131,12 +134,16 @@ class _PackedCall:
                 raise NotUnderstood(f"the backbone's input `{key}` is not one value per token")
 
         self.layout = layout
-        self.row, self.order = layout.without_padding()
         device = given.get("input_ids", given.get("inputs_embeds")).device  # type: ignore[union-attr]
-        self.kept = to_device(self.order, device)
+        tokens = _whole_numbers(given) if target.shares_prefixes else None
         embed = target.model.get_input_embeddings()
         if "input_ids" in given and embed._forward_hooks:  # such as NEFTune's, whose noise depends on the padded shape
             given["inputs_embeds"] = embed(given.pop("input_ids"))
+        self._arrange(tokens, device)
+        if self._shares and "inputs_embeds" in given and not self._has_equal_copies(given["inputs_embeds"]):
+            self._arrange(None, device)
+        if target.sharing:
+            target.sharing.count(len(self.row.tokens), self.row.size)
         self.inputs = tree_map_only(Tensor, self._in_one_row, given) | layout_inputs(self.row, target, device)
 
     def padded_again(self, output: Tensor) -> Tensor:
@@ -149,11 +156,33 @@ class _PackedCall:
         batched = output.shape[:2] == self.row.shape
         rows = output[0] if batched else output
         filler = rows.detach()[-1].expand(self.layout.size, *rows.shape[1:])
-        padded = filler.contiguous().index_copy(0, self.kept.to(output.device), rows)
+        rows = gathered(rows, self._nodes.to(output.device)) if self._shares else rows
+        padded = filler.contiguous().index_copy(0, self._places.to(output.device), rows)
         return padded.unflatten(0, self.layout.shape) if batched else padded
 
+    def _arrange(self, tokens: NDArray[Any] | None, device: torch.device) -> None:
+        self.row, places = self.layout.without_padding(tokens)
+        self.sources = self.row.fill([places])[0]  # for each token of the row: an index at which the batch has it
+        self._shares = self.row.size < len(places)
+        self._places = self._sources = to_device(places, device)
+        if self._shares:
+            self._sources = to_device(self.sources, device)
+            self._nodes = to_device(self.row.tokens, device)
+
+    def _has_equal_copies(self, value: Tensor) -> bool:
+        flat = value.detach().flatten(0, 1)
+        return torch.equal(flat[self._places], flat[self._sources[self._nodes]])
+
     def _in_one_row(self, value: Tensor) -> Tensor:
-        return value.flatten(0, 1)[self.kept.to(value.device)][None]
+        return value.flatten(0, 1)[self._sources.to(value.device)][None]
+
+
+def _whole_numbers(inputs: dict[str, Any]) -> NDArray[Any] | None:
+    """Each token's inputs as one row. None if some are floats, each of which may need a gradient of its own."""
+    tensors = [value for value in inputs.values() if isinstance(value, Tensor)]
+    if any(tensor.is_floating_point() for tensor in tensors):
+        return None
+    return np.column_stack([tensor.flatten(0, 1).cpu().numpy() for tensor in tensors])
 
 
 def is_per_token(output: Tensor, layout: Layout) -> bool:

@@ -76,7 +76,8 @@ def packing_leak(loop: Loop, examples: list[Example], has_experts: bool) -> str 
     """Change each example of a packed row in turn, on the cell's own kernels, and say if another's losses move."""
 
     def losses(row: list[Example]) -> tuple[torch.Tensor, ...]:
-        with without_dropout(loop.model):  # with gradients on, or compiled layers would run other code
+        # With gradients on, or compiled layers would run other code. Unshared, or a change would move the others.
+        with without_dropout(loop.model), loop.applied.unshared():
             terms = loop.model_loss(row).terms
         return () if terms is None else terms.split([example.labels for example in row])
 

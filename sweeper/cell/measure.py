@@ -126,7 +126,11 @@ class _Cell:
         assert cell.timing
         device = loop.applied.device
         stopwatch = Stopwatch(loop)
-        run_worst_batches = partial(loop.run_worst_batches, self.steps)
+
+        def run_worst_batches() -> None:
+            with loop.applied.unshared():
+                loop.run_worst_batches(self.steps)
+
         self._announce("probing memory")
         loop.discard()
         memory.reset_peak(device)  # the optimizer's state exists by now
@@ -140,7 +144,7 @@ class _Cell:
         if cell.parent and device.type == "cuda" and not speed.stopped_early:
             speed.shares = time_shares(partial(loop.step, timed[0]), min(each[0] for each in speed.passes_s))
         flops = loop.step_flops([example for step in timed[: len(speed.step_tokens)] for example in step])
-        if flops:
+        if flops and not loop.applied.sharing:
             speed.flops_per_token = flops / sum(speed.step_tokens)
         fault = stopwatch.fault()
         if fault:

@@ -41,7 +41,7 @@ class Stopwatch:
 
         step_tokens = [sum(map(len, step)) for step in steps]
         computed = sum(map(self.loop.computed_tokens, steps))
-        padding = 1 - sum(step_tokens) / sum(self.loop.gather(computed))
+        padding = max(0, 1 - sum(step_tokens) / sum(self.loop.gather(computed)))
         speed = Speed(step_tokens, first_pass, [], padding, stopped_early=too_slow)
         contention = CpuContention()
         while len(speed.passes_s) < timing.passes or (speed.timed_s < timing.seconds and not too_slow):

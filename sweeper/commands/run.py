@@ -157,6 +157,7 @@ def _what_was_found(training: Training, folder: RunFolder) -> str:
     how = "and ended with" if training.tuned.settled else "and its unfinished search had reached"
     sentences = [
         f"{training.trainer} took {training.steps:,} steps, {how} {training.outcome}.",
+        *(training.workload.notes if training.workload else ()),
         wording.estimated_precisions(training.tuned.lower_precisions),
         f"Output: {folder.folder.path}" if folder.folder else None,
     ]

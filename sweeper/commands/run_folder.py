@@ -82,7 +82,7 @@ def _study(training: Training, command: list[str], settings: Settings) -> tuple[
     assert training.tuned
     tuned = training.tuned
     workload = replace(training.workload.workload, command=command)
-    prepared = replace(training.workload, workload=workload, notes=[CHECKED])
+    prepared = replace(training.workload, workload=workload, notes=[CHECKED, *training.workload.notes])
     baseline = make_cell("baseline", script.as_written(prepared), prepared, settings.timing)
     cells = [
         make_cell("candidate", trial.choice, prepared, settings.timing) if trial.choice else baseline

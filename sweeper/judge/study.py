@@ -8,6 +8,7 @@ from sweeper.judge.estimate import estimate
 from sweeper.judge.results import PENDING, StudyResults
 from sweeper.judge.selection import SpeedComparison
 from sweeper.judge.verdicts import assess, labels, left_out_of_twin
+from sweeper.options.prefix import dropout_advice
 from sweeper.records import UNFINISHED, CellReport, Condition, WorkloadReport
 
 DEFAULT_MEMORY_SHARE = 0.9
@@ -71,6 +72,9 @@ def judge(results: StudyResults, settings: Settings, controls: Sequence[StudyRes
         report.lower_precisions = study.in_run.lower_precisions
         report.estimated_speedup = study.in_run.estimated_gain if report.winner == study.in_run.leader else None
     report.notes = [*report.notes, *precisions.advice_on_copies(results, report)]
+    accepts_dropout = any(choice.setup.prefix.with_dropout for choice in study.request.choices)
+    if study.is_search and study.prepared.has_dropout and not accepts_dropout:
+        report.notes += dropout_advice(study.prepared.prefix_gain)
     report.longest_that_fits = too_large.longest_that_fits(results, report)
     report.warnings = list(too_large.advice(results, report))
     report.warnings += findings.warnings(results, report, settings, any(row is baseline for row in eligible))

@@ -19,15 +19,25 @@ from sweeper.kernels import CUDNN_SHORTEST as CUDNN_SHORTEST
 BOUNDS = "sweeper_bounds"  # the keyword under which a model passes `Bounds` down to its layers
 aten = torch.ops.aten
 
-CAUSAL_MASK = 1  # the memory-efficient kernel's number for it
+CAUSAL_MASK = 2  # the memory-efficient kernel's number for one that aligns the last query with the last key
 
 
 @dataclass
 class Bounds:
-    """Where each sequence begins and ends. No attention or state may cross from one to the next."""
+    """Where each sequence begins and ends. No attention or state may cross from one to the next.
+
+    With `paths`, a sequence is only the end of an example, and attends to that whole example.
+    """
 
     lengths: list[int]
     device: torch.device
+    paths: list[NDArray[np.int64]] | None = None  # for each sequence: where its example's tokens are in the row
+
+    @cached_property
+    def keys(self) -> "Keys | None":
+        if self.paths is None:
+            return None
+        return Keys(Bounds(list(map(len, self.paths)), self.device), to_device(np.concatenate(self.paths), self.device))
 
     @cached_property
     def starts(self) -> list[int]:
@@ -60,11 +70,20 @@ class Bounds:
         return Bounds(list(dropwhile(lambda length: length >= CUDNN_SHORTEST, self.lengths)), self.device)
 
 
+@dataclass
+class Keys:
+    """The keys and values that each sequence attends to, where sequences share prefixes."""
+
+    bounds: Bounds  # of the gathered keys
+    index: Tensor  # that gathers them from the row
+
+
 class DeviceBounds(Bounds):
     """Bounds that only the device knows, as in a CUDA graph. No sequence exceeds `longest`, and some may be empty."""
 
-    def __init__(self, offsets: Tensor, longest: int, tokens: int) -> None:
+    def __init__(self, offsets: Tensor, longest: int, tokens: int, keys: Keys | None = None) -> None:
         self.offsets, self.longest, self.tokens, self.device = offsets, longest, tokens, offsets.device
+        self.keys = keys
 
     @cached_property
     def by_token(self) -> tuple[Tensor, Tensor]:
@@ -105,8 +124,9 @@ class Call:
 def plain(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """The reference implementation: sdpa on one sequence at a time."""
     groups = query.shape[1] // key.shape[1]  # torch's fused fp32 kernel takes no grouped heads
-    parts = query, key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
-    sequences = zip(*(part.split(call.bounds.lengths) for part in parts), strict=True)
+    key_lengths = _of_keys(call.bounds).lengths
+    keys, values = (part.repeat_interleave(groups, dim=1).split(key_lengths) for part in (key, value))
+    sequences = zip(query.split(call.bounds.lengths), keys, values, strict=True)
     return torch.cat([tokens_first(_plain_sequence(call, *map(heads_first, sequence))) for sequence in sequences])
 
 
@@ -191,10 +211,12 @@ def _can_use(
 
 
 def _plain_sequence(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    length = query.shape[2]
-    if not call.cap and length <= (call.window or length):
+    length = key.shape[2]
+    earlier = length - query.shape[2]  # keys of a shared prefix
+    if not (call.cap or earlier) and length <= (call.window or length):
         return F.scaled_dot_product_attention(query, key, value, None, call.dropout, is_causal=True, scale=call.scale)
-    seen = query.new_ones((length, length), dtype=torch.bool).tril().triu(1 - (call.window or length))
+    seen = query.new_ones((query.shape[2], length), dtype=torch.bool)
+    seen = seen.tril(earlier).triu(earlier + 1 - (call.window or length))
     if not call.cap:
         return F.scaled_dot_product_attention(query, key, value, seen, call.dropout, scale=call.scale)
     scores = torch.tanh(query @ key.mT * (call.scale / call.cap)) * call.cap
@@ -202,7 +224,12 @@ def _plain_sequence(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Te
 
 
 def extent(bounds: Bounds) -> tuple[Tensor, Tensor, int, int]:
-    return bounds.offsets, bounds.offsets, bounds.longest, bounds.longest
+    keys = _of_keys(bounds)
+    return bounds.offsets, keys.offsets, bounds.longest, keys.longest
+
+
+def _of_keys(bounds: Bounds) -> Bounds:
+    return bounds.keys.bounds if bounds.keys else bounds
 
 
 def heads_first(tensor: Tensor) -> Tensor:

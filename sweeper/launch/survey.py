@@ -118,6 +118,8 @@ def _completed(draft: Prepared, result: Result, steps: Steps) -> Prepared:
         notes=found.notes,
         script=found.script,
         likely=found.likely,
+        prefix_gain=found.prefix_gain,
+        has_dropout=found.has_dropout,
     )
 
 

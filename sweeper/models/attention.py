@@ -14,6 +14,7 @@ from transformers.masking_utils import sdpa_mask
 from sweeper.errors import Unsupported
 from sweeper.kernels import card, cudnn, short_attention, varlen
 from sweeper.kernels.checks import Kernel, KernelChecks
+from sweeper.kernels.gathering import gathered
 from sweeper.kernels.varlen import BOUNDS, Bounds, DeviceBounds
 from sweeper.models.masks import Windows
 
@@ -49,6 +50,8 @@ class Varlen:
                 f"{self.backend} takes no attention sinks or biases here; try batching=padded attention=eager"
             )
         flat = [part.to(self.dtype) for part in heads]
+        if bounds.keys:
+            flat[1:] = (gathered(part, bounds.keys.index) for part in flat[1:])
         if self.dtype is torch.float32 and isinstance(bounds, DeviceBounds):
             return varlen.efficient(call, *flat)
         if self.backend not in KERNELS or self.dtype is torch.float32:

@@ -60,6 +60,22 @@ def rates_of(model: Any) -> list[Rate]:
     ]
 
 
+def has_dropout(model: Any) -> bool:
+    """Whether a module holds a rate above zero. A config may hold rates that nothing uses."""
+    values = ((module, *each) for module in model.modules() for each in vars(module).items())
+    return any(isinstance(value, float) and value and is_rate(module, name) for module, name, value in values)
+
+
+def idle_rates(model: Any) -> list[tuple[Any, str]]:
+    """Each module and attribute that is named as a rate, and drops nothing now: it is zero, or its module evaluates."""
+    return [
+        (module, name)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if type(value) in (int, float) and not (value and module.training) and is_rate(module, name)
+    ]
+
+
 def is_rate(owner: object, name: str) -> bool:
     """Whether this attribute is named as a dropout rate."""
     names = [kind.__name__ for kind in type(owner).__mro__] if name == "p" else [name]

@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sweeper.errors import Unsupported
+from sweeper.kernels import generators
 from sweeper.kernels.varlen import BOUNDS, Bounds
-from sweeper.models.structure import in_eval_mode, run_backbone
+from sweeper.models.structure import backbone, in_eval_mode, run_backbone
 from sweeper.models.trace import PROBE_TOKENS
 
 FIRST = 9  # tokens in the first part of a row; odd, so that the second is out of step with any block size
@@ -63,6 +65,37 @@ def require_packable(model: Any, device: torch.device, keywords: dict[str, Any])
         raise Unsupported(
             "this model gives a packed example other positions than it has alone; try batching=padded attention=auto"
         )
+
+
+def require_shareable(model: Any, device: torch.device, keywords: dict[str, Any]) -> None:
+    """Refuse a model in which a branch of a shared prefix sees its sibling, or is not computed as it is alone."""
+    first, second = _parts(device)
+    fork, ends = FIRST // 2, np.arange(PROBE_TOKENS)
+    path = np.concatenate([ends[:fork], ends[FIRST:]])
+    positions = torch.cat([torch.arange(FIRST), torch.arange(fork, len(path))])[None].to(device)
+    inputs = keywords | {BOUNDS: Bounds([FIRST, len(second)], device, [ends[:FIRST], path]), "position_ids": positions}
+    sibling = first[fork:]
+    with _probing(model):
+        one, other = (
+            run_backbone(model, torch.cat([first[:fork], rest, second]), **inputs)
+            for rest in (sibling, sibling + PROBE_TOKENS)
+        )
+        whole = torch.cat([first[:fork], second])
+        alone = run_backbone(model, whole, **keywords, **{BOUNDS: Bounds([len(whole)], device)})
+    if not torch.equal(one[FIRST:], other[FIRST:]):
+        raise Unsupported("in this model, a branch of a shared prefix sees its sibling")
+    if _differ(one[FIRST:], alone[fork:], _rounding(model, device)):
+        raise Unsupported("this model computes a branch of a shared prefix differently than the whole example")
+
+
+@torch.no_grad()
+def draws_random_numbers(model: Any, device: torch.device, keywords: dict[str, Any]) -> bool:
+    """Whether its backbone does, in its present mode."""
+    inputs = keywords | {BOUNDS: Bounds([PROBE_TOKENS], device)}
+    with generators.forked(device):
+        before = generators.Generators(device)
+        backbone(model)(input_ids=torch.cat(_parts(device))[None], use_cache=False, **inputs)
+        return generators.Generators(device) != before
 
 
 def is_token_wise(module: Any, forward: Callable[[Tensor], Any], x: Tensor) -> bool:

@@ -17,6 +17,7 @@ from sweeper.options.offload import Offload
 from sweeper.options.parallel import Parallel
 from sweeper.options.plugin import Knobs, Plugin
 from sweeper.options.precision import Precision
+from sweeper.options.prefix import Prefix
 from sweeper.options.tiling import Tiling
 from sweeper.options.trainer import Trainer
 
@@ -29,6 +30,7 @@ ORDER = (
     "kernels",
     ADAPTERS,  # are added only now, since patches expect the bare model
     "fusion",
+    "prefix",  # once all dropout is there
     PLUGINS,
     PROBE,  # one short forward pass shows that the options so far act; it must not set off a compilation
     "tiling",
@@ -52,6 +54,7 @@ class Setup:
     budget: Budget = field(default_factory=Budget)
     attention: Attention = field(default_factory=Attention)
     batching: Batching = field(default_factory=Batching)
+    prefix: Prefix = field(default_factory=Prefix)
     compile: Compile = field(default_factory=Compile)
     fusion: Fusion = field(default_factory=Fusion)
     graphs: Graphs = field(default_factory=Graphs)

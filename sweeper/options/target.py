@@ -43,6 +43,7 @@ class Target:
     with_mask: bool = False  # give padded batches the attention mask that other trainers would
     keywords: dict[str, Any] = field(default_factory=dict)  # for the model's forward pass
     attends_by_bounds: bool = False  # attention needs a batch's bounds, and reads no mask
+    sharing: Any = None  # the `Sharing`, if examples that begin alike may share those tokens
     fused_cross_entropy: Callable[..., Any] | None = None  # to take the head's gradient in the forward pass
     external_loss: Callable[[dict[str, Any], int], Any] | None = None  # from inputs and the step's labels
     on_logits: Callable[[Any, Any], None] | None = None  # sees each chunk of logits, with its targets
@@ -61,6 +62,14 @@ class Target:
     def layers(self) -> list[Any]:
         """The model's repeated layers."""
         raise NotImplementedError
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return bool(self.sharing and self.sharing.is_on)
+
+    def unshared(self) -> AbstractContextManager[None]:
+        """A block in which examples share no prefix."""
+        return self.sharing.suspended() if self.sharing else nullcontext()
 
     def loss(self, examples: list[Any], step_terms: int, detailed: bool = False) -> Any:
         raise NotImplementedError

@@ -11,6 +11,7 @@ class SetupView(Protocol):
     budget: Any
     attention: Any
     batching: Any
+    prefix: Any
     fusion: Any
     graphs: Any
     offload: Any

@@ -52,9 +52,10 @@ def can_gain(move: Any, shares: Mapping[Bound, float]) -> bool:
     return any(shares[bound] >= LEAST_SHARE[bound] for bound in bounds)
 
 
-def likely_gain(move: Any, shares: Mapping[Bound, float]) -> float:
-    """As a share of the step."""
-    return max((shares[bound] * SAVED_SHARE[bound] for bound in _relieved(move) if shares), default=UNPROFILED_GAIN)
+def likely_gain(move: Any, shares: Mapping[Bound, float]) -> float | None:
+    """As a share of the step. None for a move that names no bound."""
+    gains = (shares[bound] * SAVED_SHARE[bound] if shares else UNPROFILED_GAIN for bound in _relieved(move))
+    return max(gains, default=None)
 
 
 def against_launches(moves: Sequence[Any]) -> list[Any]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from sweeper.config import Select, Settings
 from sweeper.errors import BadInput
+from sweeper.options.prefix import WITH_DROPOUT
 from sweeper.options.setup import SETUP_GROUPS
 from sweeper.plan import requests
 from sweeper.plan.composer import composing, override
@@ -41,7 +42,8 @@ def of_tuning(overrides: list[str]) -> tuple[Tuning, Settings, Path | None]:
     settings = override(Settings(), _of(overrides, allowed), allowed)
     words = _of(overrides, OPTIONS)
     choice = _with_options(Choice.plain(), words) if words else Choice.plain()
-    tuning = Tuning(choice, list(dict.fromkeys(map(group_of, words))), settings.check, settings.select)
+    pinned = list(dict.fromkeys(group_of(word) for word in words if not word.startswith(WITH_DROPOUT)))
+    tuning = Tuning(choice, pinned, settings.check, settings.select)
     if not folders:
         return tuning, settings, None
     with composing() as composer:

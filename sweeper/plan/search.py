@@ -14,6 +14,7 @@ from sweeper.judge.results import StudyResults
 from sweeper.options.base import Bound
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.options.compile import COMPILE_S
+from sweeper.options.prefix import WORTH_SHARING
 from sweeper.plan import bounds, fitting, layouts
 from sweeper.plan.cells import make_cell
 from sweeper.records import Cell, Choice, Move, SearchSpace, Speed, WorkloadReport
@@ -43,6 +44,10 @@ def next_cells(results: StudyResults, report: WorkloadReport, settings: Settings
 def give_up_s(leader: Speed) -> float:
     """The time for the first step beyond which a cell has clearly lost to this one, and times no other step."""
     return CLEAR_LOSS * leader.passes_s[0][0]
+
+
+def _shares_prefixes(move: Any) -> bool:
+    return move != "memory" and move[0].groups == ["prefix"] and move[0].choice.setup.prefix.active
 
 
 def _partly_checkpointed(choice: Choice, tokens: int | None = None) -> Choice:
@@ -78,7 +83,7 @@ class _Search:
         while moves:
             shares = self._shares(self.leader)
             move = moves.pop(bounds.next_move(moves, shares))
-            if not self._pays(move, bounds.likely_gain(move, shares)):
+            if not self._is_worth_trying(move, shares):
                 continue
             if move == "memory":
                 self._make_room(given_up)
@@ -106,16 +111,19 @@ class _Search:
             self._try([self.choice.moved(likely)])
         return self.leader is not before
 
-    def _pays(self, move: Any, gain: float) -> bool:
-        """Whether a move's likely gain over a script's run exceeds the cost of its cell and its twin.
+    def _is_worth_trying(self, move: Any, shares: dict[Bound, float]) -> bool:
+        """For a script, a move that relieves a bound must be likely to gain more over the run than its cells cost.
 
         With `search.minutes`, the user has said what the search may cost.
         """
-        script, speed = self.prepared.script, self._speed(self.leader)
-        setup = None if move == "memory" else move[0].choice.setup
-        if not (script and speed) or self.space.minutes or (setup and setup.user_code):
+        prepared = self.prepared
+        if _shares_prefixes(move):
+            is_kept_off = prepared.has_dropout and not self.choice.setup.prefix.with_dropout
+            return prepared.prefix_gain >= WORTH_SHARING and not is_kept_off
+        script, speed, gain = prepared.script, self._speed(self.leader), bounds.likely_gain(move, shares)
+        if not (script and speed) or gain is None or self.space.minutes:
             return True
-        cost_s = 2 * (self.results.result(self.leader).total_s or 0) + COMPILE_S * bool(setup and setup.compiled)
+        cost_s = 2 * (self.results.result(self.leader).total_s or 0) + COMPILE_S * move[0].choice.setup.compiled
         return gain * script.steps * script.step_tokens * script.ranks / speed > cost_s
 
     def _first_two_moves(self) -> list[Move]:

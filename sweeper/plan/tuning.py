@@ -7,6 +7,7 @@ import msgspec
 
 from sweeper.config import Workload
 from sweeper.errors import BadInput
+from sweeper.options.prefix import WITH_DROPOUT
 from sweeper.plan import requests
 from sweeper.plan.composer import Composer
 from sweeper.plan.grid import Override, axes
@@ -24,7 +25,7 @@ DECIDED = {  # the other keys that cannot be set, and why
 
 def read_tuning(arguments: list[str], command: Sequence[str], composer: Composer) -> requests.Asked:
     """Search, unless the arguments name an option of a setup or an experiment."""
-    typed = [words[0] for words in axes(arguments, composer.presets).values()]
+    typed = [words[0] for words in axes(arguments, composer.presets).values() if words[0].key != WITH_DROPOUT]
     chosen = any(word.scope == "setup" or group_of(word.key) in ("experiment", "setups") for word in typed)
     arguments = arguments if chosen else [SEARCH, *arguments]
     for words in requests.grid(arguments, composer).values():

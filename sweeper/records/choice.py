@@ -40,6 +40,8 @@ class Prepared:
     began: datetime | None = None  # the time that its chat templates print; older folders lack it
     guard: GuardKind = GuardKind.overlay  # the weakest that the user has been told of
     likely: "Move | None" = None  # for a command: to the setup that is predicted to win
+    prefix_gain: float = 1  # a step's tokens, over those that shared prefixes would compute
+    has_dropout: bool = False
     padded_step: int | None = None  # the most tokens that a step has as one padded batch
 
     @property

@@ -16,4 +16,6 @@ class Survey:
     lengths: Lengths
     step_tokens: int  # the most that a setup can put in one micro-batch
     notes: list[str]
+    prefix_gain: float = 1
+    has_dropout: bool = False
     likely: Move | None = None  # to the setup that `run --` would start from

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, field
 from importlib.util import find_spec
+from statistics import harmonic_mean
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ class JobFacts:
     precision: Precision  # the script's own
     checkpoints: bool  # the script does
     compiles: bool  # the script does
+    has_dropout: bool
     accumulation: int
     copies_bytes: int  # of the frozen fp32 weights, in 16 bits
     busy_tokens: int  # the fewest in a micro-batch that keep the device busy
@@ -33,8 +35,13 @@ class JobFacts:
     lengths: list[int] = field(default_factory=list)  # of the examples so far
     step_tokens: list[int] = field(default_factory=list)  # of the steps so far, and with their padding
     padded_tokens: list[int] = field(default_factory=list)
+    prefix_gains: list[float] = field(default_factory=list)  # of the steps so far: see `sizes.prefix_gain`
     largest_batch: int = 0  # of the trainer's so far, with its padding; 0 if they hold no tokens
     unsplittable: int = 1  # the most tokens so far that a setup cannot divide among micro-batches
+
+    @property
+    def prefix_gain(self) -> float:
+        return harmonic_mean(self.prefix_gains or [1])
 
 
 def suits_liger(model: Any) -> bool:

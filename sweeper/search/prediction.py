@@ -14,6 +14,7 @@ from sweeper.options.budget import Budget
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.options.compile import COMPILE_S
 from sweeper.options.precision import Dtype
+from sweeper.options.prefix import WORTH_SHARING, Prefix, PrefixMode
 from sweeper.options.setup import Setup
 from sweeper.records import Choice
 from sweeper.records.trainings import Trial
@@ -44,6 +45,14 @@ def first_options(given: Choice, job: JobFacts) -> Choice:
     if job.suits_liger:
         wanted.append("kernels=liger")
     return given.with_named(*(word for word in wanted if word.partition("=")[0] not in job.pinned))
+
+
+def with_shared_prefixes(choice: Choice, job: JobFacts) -> Choice:
+    """The choice with them, if the steps so far have enough to share, and they can run."""
+    shared = _sharing(choice)
+    if job.prefix_gain < WORTH_SHARING or (job.has_dropout and not shared.setup.prefix.with_dropout):
+        return choice
+    return shared if _is_open(Neighbour(shared, gain=1, cost_s=0), choice, job) else choice
 
 
 def sized(choice: Choice, job: JobFacts) -> Choice:
@@ -91,10 +100,12 @@ def estimated_gain(job: JobFacts, leader: Trial, step_s: float) -> float:
         micro_batch = _micro_batch(setup, job)
         ratio *= 1 + (RECOMPUTING - 1) * kept_tokens(setup, micro_batch) / micro_batch
     padding = sum(job.padded_tokens) / sum(job.step_tokens) if "batching" not in leader.left_out else 1
+    if setup.prefix.active and "prefix" not in leader.left_out:
+        ratio *= job.prefix_gain
     if not (job.context.on_gpu and job.room.rebatches):
         return ratio * padding
     waiting_s = job.accumulation * job.context.model.layers * HOST_S_PER_LAYER * (RECOMPUTING if job.checkpoints else 1)
-    return max(ratio * padding * min(step_s, _device_s(job)), waiting_s, step_s) / step_s
+    return max(ratio * padding * min(step_s, _device_s(setup, job)), waiting_s, step_s) / step_s
 
 
 def gain_of_precision(job: JobFacts, step_s: float, flops_per_s: float) -> float:
@@ -112,11 +123,13 @@ def _other_options(job: JobFacts, leader: Trial, step_s: float) -> Iterator[Neig
         if not leader.left_out[group].endswith(" only)"):
             for form in setup.options[group].lesser_forms():
                 yield Neighbour(choice.with_option(group, form), GAINS["lesser form"], checked_s)
+    if not setup.prefix.active and (shared := with_shared_prefixes(choice, job)) is not choice:
+        yield Neighbour(shared, 1 - 1 / job.prefix_gain, checked_s)
     if not job.context.on_gpu:
         return
 
     micro_batch = _micro_batch(setup, job)
-    waiting = max(0, 1 - _device_s(job) / step_s) if micro_batch < 2 * job.busy_tokens else 0
+    waiting = max(0, 1 - _device_s(setup, job) / step_s) if micro_batch < 2 * job.busy_tokens else 0
     if not setup.graphs.active:
         cost_s = (BUILD_S + GRAPHS_S) * depth + CAPTURED_STEPS * min(step_s, 0.4 * depth)
         yield Neighbour(choice.with_named("graphs=cuda"), waiting, cost_s)
@@ -124,12 +137,17 @@ def _other_options(job: JobFacts, leader: Trial, step_s: float) -> Iterator[Neig
     yield Neighbour(choice.with_named("attention=cudnn"), GAINS["cudnn"] * long_share * (1 - waiting), checked_s)
     yield Neighbour(choice.with_named("attention=triton"), GAINS["triton"] * short_share, checked_s + GRAPHS_S)
     larger = next((size for size in BUDGETS if size >= 2 * setup.budget_tokens), None)
-    is_split = job.room.rebatches and fmean(job.step_tokens) > setup.budget_tokens
+    is_split = job.room.rebatches and _computed_tokens(setup, job) > setup.budget_tokens
     if larger and is_split and (job.context.model.experts or waiting) and _keepable(setup, larger, job) >= 0:
         yield Neighbour(_with_budget(choice, larger, job), max(GAINS["budget"], waiting / 2), BUILD_S * depth)
     if not (job.room.has_fused_layers or setup.kernels.liger or setup.graphs.active):
         compiled = choice.with_named("compile=layers", "fusion=all")
         yield Neighbour(compiled, GAINS["compile"], checked_s + COMPILE_S)
+
+
+def _sharing(choice: Choice) -> Choice:
+    with_dropout = choice.setup.prefix.with_dropout
+    return choice.with_named("prefix=shared").with_option("prefix", Prefix(PrefixMode.shared, with_dropout))
 
 
 def _is_open(neighbour: Neighbour, leader: Choice, job: JobFacts) -> bool:
@@ -139,7 +157,7 @@ def _is_open(neighbour: Neighbour, leader: Choice, job: JobFacts) -> bool:
     if any(setup.options[group] != leader.setup.options[group] for group in job.pinned) or neighbour.gain < 0.03:
         return False
     try:
-        setup.require_support(replace(job.context, setup=setup, longest=max(job.lengths)))
+        setup.require_support(replace(job.context, setup=setup, longest=max(job.lengths, default=0)))
     except Unsupported:
         return False
     return True
@@ -175,14 +193,19 @@ def _script_fits(job: JobFacts) -> bool:
 
 def _micro_batch(setup: Setup, job: JobFacts) -> int:
     """The tokens of the mean one."""
-    tokens = fmean(job.step_tokens)
+    tokens = _computed_tokens(setup, job)
     count = math.ceil(tokens / setup.budget_tokens) if job.room.rebatches else job.accumulation
     return max(1, round(tokens / count))
 
 
-def _device_s(job: JobFacts) -> float:
+def _computed_tokens(setup: Setup, job: JobFacts) -> float:
+    """Of the mean step."""
+    return fmean(job.step_tokens) / (job.prefix_gain if setup.prefix.active else 1)
+
+
+def _device_s(setup: Setup, job: JobFacts) -> float:
     """The time that the mean step would take a device that never waited for the host."""
-    flops = job.flops_per_token * fmean(job.step_tokens) / (1 - sum(_attention_shares(job)))
+    flops = job.flops_per_token * _computed_tokens(setup, job) / (1 - sum(_attention_shares(job)))
     return flops / job.flops_per_s / MATMUL_EFFICIENCY
 
 

@@ -52,8 +52,12 @@ def reads_tokens(model: nn.Module) -> bool:
 
 
 def forward_examples(target: Target, lengths: list[int]) -> None:
-    """Run the backbone on made-up examples of these lengths."""
-    examples = [Example.all_labelled(np.arange(length) % PROBE_TOKENS) for length in lengths]
+    """Run the backbone on made-up examples of these lengths. Each differs from the others after its first half."""
+    examples = []
+    for index, length in enumerate(lengths):
+        ids = np.arange(length)
+        ids[length // 2 :] += index
+        examples.append(Example.all_labelled(ids % PROBE_TOKENS))
     structure.backbone(target.model)(**collate(examples, target).inputs, use_cache=False)
 
 

@@ -15,7 +15,8 @@ from typing import Any
 from unittest.mock import patch
 
 from sweeper import clock, user_code, versions
-from sweeper.config import STEP_TOKENS, TIMED_STEPS, DeviceKind, Lengths, Machine, ModelFacts, Workload
+from sweeper.batching import prefixes
+from sweeper.config import STEP_TOKENS, TIMED_STEPS, AdapterKind, DeviceKind, Lengths, Machine, ModelFacts, Workload
 from sweeper.data import dataset
 from sweeper.data.steps import make_steps
 from sweeper.errors import BadInput, install_advice, summary
@@ -161,6 +162,9 @@ def _prepare(loaded: _Loaded, machine: Machine, order: PrepareRequest, folder: F
     prepared = Prepared(identity, workload, loaded.facts, machine, examples, lengths, notes, data.preview)
     prepared.began = order.began
     prepared.padded_step = max(map(padded_tokens, (steps.check, *steps.timed)))
+    if not workload.own_task:
+        prepared.prefix_gain = prefixes.gain([[example.ids for example in set(step)] for step in steps.timed])
+        prepared.has_dropout = bool(workload.adapter.dropout) and workload.adapter.kind is not AdapterKind.full
     return prepared
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sweeper.batching import prefixes
 from sweeper.kernels.checks import KernelChecks
 from sweeper.models.quantized import elements, forbid_repacking
 from sweeper.models.structure import rope_switch
@@ -100,9 +101,14 @@ class AppliedSetup(Target):
         return self.task.layers(self.model)
 
     def tokens(self, batch: list[Any]) -> int:
+        """Those that are computed for a micro-batch."""
+        if self.shares_prefixes:
+            return prefixes.computed_tokens([example.ids for example in batch])
         return self.setup.batching.tokens(batch)
 
     def split(self, step: list[Any], fill: bool = False) -> list[list[Any]]:
+        if self.shares_prefixes and not (fill or self.rope_switch):
+            return prefixes.split(step, self.budget)
         return self.setup.batching.split(step, self.budget, self.busy_tokens, fill, self.rope_switch)
 
     def copies_to_fill(self, examples: list[Any], step_tokens: int) -> int:

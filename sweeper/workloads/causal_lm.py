@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from sweeper.batching.inputs import Batch, collate
-from sweeper.batching.layout import Layout
+from sweeper.batching.inputs import Batch, collate, layout_of
 from sweeper.config import AdapterKind, Workload
 from sweeper.kernels import cross_entropy
 from sweeper.models.flops import step_flops
@@ -51,6 +50,8 @@ class CausalLM(Task):
     def share(self, model: Any, batch: list[Example], step_terms: int, detailed: bool) -> Loss:
         target = self.target
         tensors = collate(batch, target)
+        if target.sharing:
+            target.sharing.count(sum(map(len, batch)), tensors.inputs["input_ids"].numel())
         if target.external_loss:
             inputs = tensors.inputs | {"labels": tensors.labels}
             return self._external(partial(target.external_loss, inputs, step_terms), tensors, detailed)
@@ -72,7 +73,7 @@ class CausalLM(Task):
         return observed
 
     def token_positions(self, batch: list[Example]) -> NDArray[np.int64]:
-        return Layout.of_lengths([len(example) for example in batch], self.target.setup.packed).tokens
+        return layout_of(batch, self.target).tokens
 
     def step_flops(self, model: Any, examples: list[Example]) -> float:
         return step_flops(model, list(map(len, examples)), sum(example.labels for example in examples))

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from sweeper.kernels import card
+
 SLOWEST = ("test_tune.py", "test_run.py", "test_sweep.py::test_the_tuned", "test_options.py::test_an_option_acts")
 
 
@@ -18,3 +20,9 @@ def pytest_collection_modifyitems(items):
 def _needs_a_gpu():
     if not (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET")):
         pytest.skip("needs a GPU, and to be run by itself: scripts/test-gpu")
+
+
+@pytest.fixture(autouse=True)
+def _may_need_ampere(request):
+    if request.node.get_closest_marker("ampere") and torch.cuda.is_available() and card.of().before_ampere:
+        pytest.skip("needs bf16 or flash attention")

@@ -2,13 +2,14 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from forking import chats
 from hypothesis import given
 from hypothesis import strategies as st
 from jobs import adapted, bare, installed, winner
 
 from sweeper.batching.inputs import collate
 from sweeper.kernels import varlen
-from sweeper.options.graphs.buckets import SMALLEST_BUCKET, Pass, Row, bucket, fillers, power_of_two
+from sweeper.options.graphs.buckets import SMALLEST_BUCKET, Pass, Row, SharedKeys, bucket, fillers, power_of_two
 from sweeper.records import Example
 
 
@@ -46,7 +47,21 @@ def test_fillers_leave_the_rows_outputs_as_they_are(monkeypatch):
     torch.testing.assert_close(function(tensors)[0][:, : row.tokens], model.get_decoder()(**inputs)[0])
 
 
+def test_a_row_with_shared_prefixes_is_filled_too(monkeypatch):
+    monkeypatch.setattr("sweeper.kernels.varlen.efficient", on_the_host)
+    applied = installed(model := adapted(bare()), winner(prefix={"mode": "shared"}))
+    examples = [Example.all_labelled(np.array(each["input_ids"])) for each in chats()]
+    inputs = collate(examples, applied).inputs | {"use_cache": False}
+    function = tightest_pass(row := Row.of(inputs), model.get_decoder())
+    function.shared = SharedKeys(1, 1)
+    assert not function.takes(row)
+    function.shared = function.shared.grown_for(row)
+    assert function.takes(row)
+    torch.testing.assert_close(function(function.tensors(row))[0][:, : row.tokens], model.get_decoder()(**inputs)[0])
+
+
 def on_the_host(call, *heads):
     """In place of the kernel that reads the bounds on a GPU."""
-    bounds = varlen.Bounds(list(filter(None, call.bounds.offsets.diff().tolist())), heads[0].device)
-    return varlen.plain(replace(call, bounds=bounds), *heads)
+    lengths, key_lengths = (list(filter(None, each.diff().tolist())) for each in varlen.extent(call.bounds)[:2])
+    bounds = varlen.Bounds(lengths, heads[0].device, list(map(np.arange, key_lengths)))
+    return varlen.plain(replace(call, bounds=bounds), heads[0], *(part[: sum(key_lengths)] for part in heads[1:]))

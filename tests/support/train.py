@@ -15,6 +15,7 @@ import torch
 import transformers as tf
 from accelerate import Accelerator
 from datasets import Dataset
+from forking import chats
 from jobs import SHAPE, Job, adapted, bare, fsdp_on_cpu, in_4_bits, padded, token_rows, tokenizer, weights
 from transformers.distributed import DistributedConfig
 from trl_jobs import OWN_STEPS, PAIRS, job, long_pairs, with_reference
@@ -175,6 +176,8 @@ def grpo():
 
 KINDS = {name: lambda job=job: job for name, job in OWN_STEPS.items()} | {
     "plain": Job,
+    "chats": partial(Job, rows=chats),
+    "chats with dropout": partial(Job, partial(adapted, lora_dropout=0.1), rows=chats),
     "every weight": partial(Job, bare),
     "loaded in shards": partial(Job, loaded_in_shards),
     "DPO of one layer": partial(job, "DPO", PAIRS, with_reference, model=partial(bare, num_hidden_layers=1)),

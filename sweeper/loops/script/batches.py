@@ -5,14 +5,11 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Self
 
-import numpy as np
 from accelerate.utils import send_to_device
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from transformers import set_seed
 
-from sweeper.batching.layout import Layout, NotUnderstood
 from sweeper.loops.trainer.overheads import on_host
 from sweeper.loops.trainer.sizes import row_lengths, token_shapes
 from sweeper.records import Item
@@ -59,18 +56,6 @@ class Batch:
     def size(self) -> tuple[int, int]:
         """A key that orders batches by their need of memory: tokens first, and then pixels, labels and the like."""
         return self.padded, self.numbers
-
-    def token_rows(self) -> list[NDArray[np.int64]]:
-        """The rows of its `input_ids`, without their padding."""
-        ids = self.inputs.get("input_ids") if isinstance(self.inputs, Mapping) else None
-        if not (isinstance(ids, Tensor) and ids.ndim == 2):
-            return []
-        try:
-            layout = Layout.read(ids, self.inputs.get("attention_mask"), self.inputs.get("position_ids"))
-        except NotUnderstood:
-            layout = Layout.read(ids, None, None)
-        flat = ids.numpy().astype(np.int64)
-        return [flat.take(sequence) for sequence in layout.sequences if len(sequence) > 1]
 
     def as_item(self, index: int) -> Item:
         return Item(index, len(self), self.labels, digest(ranks.gather(digest(self.inputs))))

@@ -32,6 +32,7 @@ from sweeper.loops.script.longest import longest_batches
 from sweeper.loops.script.replay import LogProbs
 from sweeper.loops.script.setups import Placement
 from sweeper.loops.trainer import balancing, rebatched, stock
+from sweeper.loops.trainer.sizes import token_rows
 from sweeper.loops.trainer.steps import Steps as TrainerSteps
 from sweeper.loops.trainer.steps import models_of, shards
 from sweeper.loops.trainer.wrapping import unwrapped_method
@@ -238,7 +239,7 @@ class ScriptLoop(Loop):
         """Its rows of token ids, from rank 0. Under FSDP only a setup's own shadow can run the backbone by itself."""
         if not self._can_run_backbone:
             return []
-        return ranks.gather([Example.all_labelled(ids) for batch in step for ids in batch.token_rows()])[0]
+        return ranks.gather([Example.all_labelled(ids) for batch in step for ids in token_rows(batch.inputs)])[0]
 
     def model_loss(self, examples: list[Example]) -> Loss:
         """A fixed projection of the last hidden states, since the script's own loss needs the script's own batches."""

@@ -22,7 +22,9 @@ from sweeper.loops.script.scan import Scan
 from sweeper.loops.script.silence import users_callbacks
 from sweeper.loops.script.started import Started
 from sweeper.loops.trainer import describing, stock
+from sweeper.loops.trainer.sizes import prefix_gain
 from sweeper.loops.trainer.steps import autocast_of, models_of, shards
+from sweeper.models.dropout import has_dropout
 from sweeper.models.structure import checkpoints_itself
 from sweeper.options.setup import Setup
 from sweeper.records import Choice, Item, Move, Result, files
@@ -35,7 +37,7 @@ from sweeper.shadow.precision import NARROW_DTYPES, as_written
 from sweeper.workloads.model import facts_of
 
 LABELS = ("dir", "name", "hub", "token", "project", "trackio")  # in arguments that may differ between two starts
-PREDICTED = ("precision", "batching", "attention", "fusion", "kernels", "checkpointing", "budget")
+PREDICTED = ("precision", "batching", "prefix", "attention", "fusion", "kernels", "checkpointing", "budget")
 LOST_SHARE = 0.1  # of the trainable weights: if more cannot take an update, the user is warned
 
 
@@ -86,8 +88,10 @@ def survey(started: Started, columns: dict[str, Any]) -> Result:
     facts = replace(_facts(model), stamp=_stamp(started), unit="tokens" if scan.batches[0].shapes else "examples")
     path = getattr(getattr(model, "config", None), "name_or_path", None) or None
     notes = list(_notes(trainer, script))
-    likely = _likely_winner(trainer, script, lengths, job.cell.limit_gb)
-    found = Survey(script, facts, path, describing.adapter_of(trainer.model), lengths, step_tokens, notes, likely)
+    found = Survey(script, facts, path, describing.adapter_of(trainer.model), lengths, step_tokens, notes)
+    found.prefix_gain = min(ranks.gather(prefix_gain([batch.inputs for batch in scan.first_step], not own_step)))
+    found.has_dropout = has_dropout(model)
+    found.likely = _likely_winner(trainer, found, job.cell.limit_gb)
     return Result("ok", survey=found)
 
 
@@ -96,11 +100,12 @@ def repeat(started: Started) -> Result:
     return Result("ok")
 
 
-def _likely_winner(trainer: Any, script: Script, lengths: Lengths, limit_gb: float | None) -> Move | None:
-    plain = Choice.plain()
+def _likely_winner(trainer: Any, found: Survey, limit_gb: float | None) -> Move | None:
+    plain, script = Choice.plain(), found.script
     job = describing.facts_for_search(trainer, plain.setup, [], limit_gb)
     job.room.rebatches &= not script.own_step
-    job.unsplittable = lengths.longest if job.room.rebatches else script.largest_batch_tokens
+    job.prefix_gains = [found.prefix_gain]
+    job.unsplittable = found.lengths.longest if job.room.rebatches else script.largest_batch_tokens
     likely = describing.likely_winner(trainer, job, plain)
     return Move(list(PREDICTED), likely) if likely else None
 

@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sweeper.kernels.varlen import to_device
@@ -83,12 +84,16 @@ class Balancing:
         ):
             yield
 
-    def share(self, row: list[Example]) -> Tensor:
-        """This packed row's part of the step's loss, after its forward pass."""
+    def share(self, row: list[Example], tokens: NDArray[np.int64]) -> Tensor:
+        """This packed row's part of the step's loss, after its forward pass.
+
+        `tokens` says where each example's are, so that a shared one counts once for each example that has it.
+        """
         layers, self.router_logits = self.router_logits, ()
         origins = np.repeat([self.origins[example] for example in row], list(map(len, row)))
         members = origins == np.unique(origins)[:, None]
-        means = to_device((members / members.sum(1, keepdims=True) / len(layers)).astype(np.float32), layers[0].device)
+        shares = [np.bincount(tokens, member / member.sum() / len(layers)) for member in members]
+        means = to_device(np.array(shares, np.float32), layers[0].device)
         probabilities = torch.stack(layers).softmax(-1)
         chosen = probabilities.topk(self.config.num_experts_per_tok, sorted=False).indices
         loads = torch.zeros_like(probabilities).scatter_(-1, chosen, 1)

@@ -11,9 +11,11 @@ import torch
 from sweeper.config import Adapter, AdapterKind, DeviceKind, Lengths, Model, Workload
 from sweeper.loops.trainer import fitting, stock
 from sweeper.loops.trainer.steps import autocast_of, models_of, shards
+from sweeper.models.dropout import has_dropout
 from sweeper.models.flops import step_flops
 from sweeper.models.structure import checkpoints_itself
 from sweeper.options.precision import Dtype
+from sweeper.options.prefix import Prefix, dropout_advice
 from sweeper.options.setup import Setup
 from sweeper.records import Choice, Prepared, files
 from sweeper.records.script import Script
@@ -45,6 +47,7 @@ def facts_for_search(trainer: Any, setup: Setup, pinned: list[str], limit_gb: fl
         precision=own_precision,
         checkpoints=getattr(model, "supports_gradient_checkpointing", False) and checkpoints_itself(model),
         compiles=bool(trainer.args.torch_compile) or uncompiled(trainer.model) is not trainer.model,
+        has_dropout=has_dropout(model),
         accumulation=trainer.args.gradient_accumulation_steps,
         copies_bytes=0 if precision.dtype is Dtype.fp32 else int(frozen_fp32_gb(trainer) * 1e9 / 2),
         busy_tokens=busy_tokens(install.LoadedModel().layers(model), device) if room.model.layers else 0,
@@ -63,7 +66,7 @@ def likely_winner(trainer: Any, job: JobFacts, given: Choice) -> Choice | None:
     if not given.setup.precision.dtype:
         choice = choice.with_option("precision", replace(job.precision, **given.setup.precision.changed))
     setup = fitting.on_device(choice.setup, trainer.model, job.precision, asked=True)
-    return prediction.sized(choice.as_setup(setup), job)
+    return prediction.sized(prediction.with_shared_prefixes(choice.as_setup(setup), job), job)
 
 
 def identity(trainer: Any, job: JobFacts, chosen: object) -> str:
@@ -79,7 +82,7 @@ def identity(trainer: Any, job: JobFacts, chosen: object) -> str:
     return files.digest(type(model).__name__, weights, batches, device, script, str(args.optim), chosen)
 
 
-def workload_of(trainer: Any, job: JobFacts, name: str, own_step: str | None) -> Prepared:
+def workload_of(trainer: Any, job: JobFacts, name: str, own_step: str | None, prefix: Prefix) -> Prepared:
     """With the sizes of the steps that the search has seen."""
     args, model = trainer.args, install.unwrapped(trainer.model)
     trained = [weight for weight in trainer.model.parameters() if weight.requires_grad]
@@ -108,7 +111,8 @@ def workload_of(trainer: Any, job: JobFacts, name: str, own_step: str | None) ->
     facts = replace(job.context.model, unit="tokens" if job.largest_batch else "examples")
     here = machine.of_process(DeviceKind(args.device.type), args.device)
     lengths = Lengths(fmean(job.lengths), max(job.lengths))
-    return Prepared(name[:10], workload, facts, here, "", lengths, [], script=script)
+    notes = dropout_advice(job.prefix_gain) if job.has_dropout and not prefix.with_dropout else []
+    return Prepared(name[:10], workload, facts, here, "", lengths, notes, script=script)
 
 
 def adapter_of(model: Any) -> Adapter:

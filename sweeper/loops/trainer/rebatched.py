@@ -14,6 +14,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 
 from sweeper.batching.examples import FILLER, collated_like, examples_in
+from sweeper.batching.inputs import layout_of
 from sweeper.batching.layout import NotUnderstood
 from sweeper.batching.shortening import EXAMPLE_TOKENS, short_examples
 from sweeper.batching.unpadding import Packing
@@ -62,7 +63,7 @@ def run(
         finally:
             applied.on_logits = None  # a recomputed chunk is not seen twice
         if routers:
-            share = share + routers.share(batch)
+            share = share + routers.share(batch, layout_of(batch, applied).tokens)
         with backward_on_this_thread():
             backward(share)
         total += share.detach()

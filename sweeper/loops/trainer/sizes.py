@@ -2,10 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
+from sweeper.batching import prefixes
+from sweeper.batching.layout import Layout, NotUnderstood
 from sweeper.options.setup import Setup
 
 
@@ -45,6 +50,25 @@ def row_lengths(inputs: Any) -> list[int]:
         has_mask = isinstance(mask, Tensor) and mask.numel() == rows.numel()
         lengths += mask.reshape(rows.shape).ne(0).sum(1).tolist() if has_mask else [rows.shape[1]] * len(rows)
     return lengths
+
+
+def prefix_gain(batches: list[Any], rebatches: bool) -> float:
+    """A step's tokens over those that would be computed with shared prefixes."""
+    groups = list(map(token_rows, batches))
+    return prefixes.gain([list(chain(*groups))] if rebatches else groups)
+
+
+def token_rows(inputs: Any) -> list[NDArray[np.int64]]:
+    """The sequences in a batch's `input_ids`, without their padding."""
+    ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else None
+    if not (isinstance(ids, Tensor) and ids.ndim == 2):
+        return []
+    try:
+        layout = Layout.read(ids, inputs.get("attention_mask"), inputs.get("position_ids"))
+    except NotUnderstood:
+        layout = Layout.read(ids, None, None)
+    flat = ids.cpu().numpy().astype(np.int64)
+    return [flat.take(sequence) for sequence in layout.sequences if len(sequence) > 1]
 
 
 def _token_ids(inputs: Any) -> dict[str, Tensor]:

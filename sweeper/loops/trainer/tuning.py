@@ -17,7 +17,7 @@ from sweeper.loops.trainer.fitting import Fitting
 from sweeper.loops.trainer.metering import Meter
 from sweeper.loops.trainer.metrics import saved_metrics
 from sweeper.loops.trainer.run import Run
-from sweeper.loops.trainer.sizes import Sizes, row_lengths
+from sweeper.loops.trainer.sizes import Sizes, prefix_gain, row_lengths
 from sweeper.loops.trainer.wrapping import wrapped
 from sweeper.options.compile import graph_count
 from sweeper.options.precision import Dtype
@@ -123,6 +123,7 @@ class TuningRun(Run):
         self.job = job = describing.facts_for_search(trainer, tuning.choice.setup, tuning.pinned, limit_gb)
         self._identity = describing.identity(trainer, job, (tuning, self._is_deterministic))
         job.unsplittable = max(ranks.gather(Sizes.of(self._fetched).unsplittable(job.room.rebatches)))
+        job.prefix_gains = [min(ranks.gather(prefix_gain(self._fetched, job.room.rebatches)))]
         tuned = remembered.recall(self._identity) or Tuned(
             [Trial(describing.likely_winner(trainer, job, tuning.choice))]
         )
@@ -146,6 +147,7 @@ class TuningRun(Run):
         lengths = [length for batch in batches for length in row_lengths(batch)]
         lengths = lengths or [1] * sum(find_batch_size(batch) or 1 for batch in batches)
         lengths, sizes = max(ranks.gather((lengths, Sizes.of(batches))), key=lambda each: sum(each[0]))
+        job.prefix_gains.append(min(ranks.gather(prefix_gain(batches, job.room.rebatches))))
         job.lengths += lengths
         job.step_tokens.append(max(1, sum(lengths)))
         job.padded_tokens.append(max(sizes.step, job.step_tokens[-1]))
@@ -234,7 +236,9 @@ class TuningRun(Run):
         tuned.gain = (
             search.time_of(script).seconds / step_s if script else prediction.estimated_gain(self.job, leader, step_s)
         )
-        training.workload = describing.workload_of(self.trainer, self.job, self._identity, self.steps.cause)
+        training.workload = describing.workload_of(
+            self.trainer, self.job, self._identity, self.steps.cause, self.tuning.choice.setup.prefix
+        )
         if self.job.precision.dtype is Dtype.fp32 and not (self.winner.asks_for_precision or tuned.lower_precisions):
             lower = lower_than(self.job.precision, training.workload.machine)
             rate = partial(matmul_rate, self.trainer.args.device)

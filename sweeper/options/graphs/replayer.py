@@ -16,7 +16,7 @@ from sweeper.kernels.checks import KernelChecks
 from sweeper.kernels.graph import Graph
 from sweeper.kernels.varlen import BOUNDS
 from sweeper.models.traversal import foreign_hooks
-from sweeper.options.graphs.buckets import SMALLEST_BUCKET, Pass, Row, bucket, fillers, power_of_two
+from sweeper.options.graphs.buckets import SMALLEST_BUCKET, Pass, Row, SharedKeys, bucket, fillers, power_of_two
 from sweeper.options.graphs.replay_check import on_new_leaves, require_replayable
 from sweeper.options.graphs.state import State
 
@@ -53,6 +53,7 @@ class Replayer:
         self.captures = self.replays = 0
         self.causes: set[str] = set()  # of eager passes
         self.sequences, self.longest = 1, SMALLEST_BUCKET  # the limits of new graphs, which only grow
+        self.shared = SharedKeys(SMALLEST_BUCKET, SMALLEST_BUCKET)
         self.release()
         update_wrapper(self, self.forward, updated=())
 
@@ -109,6 +110,8 @@ class Replayer:
         self.longest = max(self.longest, power_of_two(max(row.lengths)))
         self.sequences = max(self.sequences, power_of_two(len(row.lengths) + fillers(size, self.longest)))
         function = Pass(self.forward, list(row.per_token), row.constants, size, self.sequences, min(size, self.longest))
+        if row.paths:
+            function.shared = self.shared = self.shared.grown_for(row)
         with self.batch_of(size), on_new_leaves(self.backbone) as weights:
             graph = Graph(function, function.tensors(row), weights, pool.handle, self._scratch(weights))
         pool.graphs[state, row.kind, size] = function, graph
@@ -134,6 +137,7 @@ class Replayer:
         if any(map(foreign_hooks, self.backbone.children())):
             return "a module has a hook, which a replay would not call"
         function = Pass(self.forward, list(row.per_token), row.constants, SMALLEST_BUCKET, 4, SMALLEST_BUCKET)
+        function.shared = SharedKeys(SMALLEST_BUCKET, SMALLEST_BUCKET) if row.paths else None
         inputs = function.tensors(row.cut(SMALLEST_BUCKET))
         try:
             with self.batch_of(bucket(row.tokens)):

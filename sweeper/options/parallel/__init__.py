@@ -13,7 +13,7 @@ ReduceDtype = StrEnum("ReduceDtype", "fp32 bf16")
 STATE_SHARE = 0.7  # of a device: the most that weights, gradients and moments may take, and leave room to train
 # The groups whose options are known to hold up when a weight is whole only while its layer runs.
 SHARDABLE = {"precision", "budget", "attention", "batching", "kernels", "fusion", "compile", "checkpointing"}
-SHARDABLE |= {"tiling", "deterministic", "parallel"}
+SHARDABLE |= {"prefix", "tiling", "deterministic", "parallel"}
 
 
 class Strategy(StrEnum):
