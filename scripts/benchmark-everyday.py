@@ -27,26 +27,29 @@ from sweeper.records.trainings import Trial
 from sweeper.step_times import step_time
 
 COMMON = "batching=packed fusion=triton checkpointing=partial attention=flash"
-SHORT_STEPS = [
-    "budget=8k",
-    "budget=8k graphs=cuda",
-    "budget=4k graphs=cuda",
-    "budget=2k graphs=cuda",
-    "budget=8k attention=triton graphs=cuda",
-    "budget=2k attention=triton graphs=cuda",
-    "budget=8k attention=triton",
-    "budget=8k kernels=liger graphs=cuda",
-]
-LONG_STEPS = [
-    "budget=12k kernels=liger",
-    "budget=8k kernels=liger",
-    "budget=16k kernels=liger",
-    "budget=12k kernels=liger graphs=cuda",
-    "budget=4k kernels=liger graphs=cuda",
-    "budget=12k kernels=liger attention=cudnn",
-    "budget=12k kernels=liger-all",
-    "budget=12k",
-]
+SETUPS = {
+    "qlora": [
+        "budget=8k",
+        "budget=8k graphs=cuda",
+        "budget=2k graphs=cuda",
+        "budget=8k attention=triton graphs=cuda",
+        "budget=2k attention=triton graphs=cuda",
+        "budget=8k attention=triton",
+        "budget=8k attention=sdpa graphs=cuda",
+        "budget=8k kernels=liger graphs=cuda",
+    ],
+    "gemma": [
+        "budget=12k",
+        "budget=8k",
+        "budget=16k",
+        "budget=12k graphs=cuda",
+        "budget=4k graphs=cuda",
+        "budget=12k attention=cudnn",
+        "budget=12k kernels=liger",
+        "budget=12k kernels=liger-all",
+    ],
+    "agent": ["budget=8k prefix=shared", "budget=8k prefix=shared graphs=cuda", "budget=16k"],
+}
 TIMED_STEPS, MOST_STEPS = 10, 40  # of each setup
 SWEEPER = [sys.executable, "-m", "sweeper"]
 
@@ -91,7 +94,7 @@ class Tour(transformers.TrainerCallback):
 
 
 def time_setups(job, options):
-    names = SHORT_STEPS if job.median + job.system_prompt < 500 else LONG_STEPS
+    names = SETUPS[options.job]
     common = COMMON if everyday_job.ON_GPU else f"{COMMON} fusion=all"
     choices = [Choice.plain().with_named(*f"{common} {name}".split()) for name in names]
     trainer = everyday_job.make_trainer(job, options.models, len(names) * MOST_STEPS, options.tiny)

@@ -10,7 +10,7 @@ search:
       - batching=packed attention=sdpa  # cards before Ampere have no flash attention
     - - fusion=triton
       - fusion=all  # on a CPU, or where our kernels do not fit the model
-      - fusion=triton fusion.loss=false  # fp16, or a patch with a loss of its own
+      - fusion=triton fusion.loss=false  # a patch with a loss of its own
       - fusion=all fusion.loss=false
       - fusion=triton fusion.optimizer=false  # an optimizer with no fused form
       - fusion=all fusion.optimizer=false

@@ -40,34 +40,43 @@ def chunked(head: Head, hidden: Tensor, targets: Tensor, chunk: int, cross_entro
 
 
 def fused(
-    head: Head, hidden: Tensor, targets: Tensor, chunk: int, weights: Sequence[Tensor], cross_entropy: CrossEntropy
+    head: Head,
+    hidden: Tensor,
+    targets: Tensor,
+    chunk: int,
+    weights: Sequence[Tensor],
+    cross_entropy: CrossEntropy,
+    scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The summed loss, and the detached per-token losses. `weights` are the head's trainable tensors.
 
-    Each chunk's gradient is taken while its logits exist, which saves recomputing them.
+    Each chunk's gradient is taken while its logits exist, which saves recomputing them. In fp16 it must have the
+    size that it would have in the backward pass: `scale` is the gradient that the sum is expected to get.
     """
     losses, to_hidden, to_weights = [], [], [torch.zeros_like(weight, dtype=torch.float32) for weight in weights]
     for rows, own_targets in zip(hidden.detach().requires_grad_().split(chunk), targets.split(chunk), strict=True):
         by_token = cross_entropy(head(rows), own_targets)
-        to_rows, *parts = torch.autograd.grad(by_token.sum(), [rows, *weights])
+        to_rows, *parts = torch.autograd.grad(by_token.sum(), [rows, *weights], scale)
         losses.append(by_token.detach())
         to_hidden.append(to_rows)
         for total, part in zip(to_weights, parts, strict=True):
             total += part
     by_token = torch.cat(losses)
-    return _KnownGradient.apply(by_token.sum(), [torch.cat(to_hidden), *to_weights], hidden, *weights), by_token
+    return _KnownGradient.apply(by_token.sum(), [torch.cat(to_hidden), *to_weights], scale, hidden, *weights), by_token
 
 
 class _KnownGradient(torch.autograd.Function):
     """Attaches gradients that are already computed to a scalar."""
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, gradients: list[Tensor], *_: Tensor) -> Tensor:
+    def forward(ctx: Any, value: Tensor, gradients: list[Tensor], scale: Tensor | None, *_: Tensor) -> Tensor:
         ctx.gradients = gradients
+        ctx.scale = scale
         return value.clone()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         # In fp32, since a factor rounded to bf16 would bias every gradient of the step alike.
-        return None, None, *(gradient.float().mul_(upstream) for gradient in gradients)
+        factor = upstream if ctx.scale is None else upstream / ctx.scale
+        return None, None, None, *(gradient.float().mul_(factor) for gradient in gradients)

@@ -18,16 +18,17 @@ class Quantized:
     def dtype(self) -> torch.dtype:
         return self.state.dtype
 
+    def dense(self) -> Tensor:
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(self.packed, self.state)
+
 
 Weight = Tensor | Quantized
 
 
 def dense(weight: Weight) -> Tensor:
-    if isinstance(weight, Tensor):
-        return weight
-    from bitsandbytes.functional import dequantize_4bit
-
-    return dequantize_4bit(weight.packed, weight.state)
+    return weight if isinstance(weight, Tensor) else weight.dense()
 
 
 def save(ctx: Any, *items: Weight | None) -> None:

@@ -29,6 +29,11 @@ class Projection:
     def scale(self) -> float:
         return self.lora_scale / (1 - self.rate)
 
+    @staticmethod
+    def taking(weight: frozen.Weight) -> frozen.Weight:
+        """The frozen weight in the form that goes with these kernels."""
+        return weight
+
     def draw(self, x: Tensor, adapters: int) -> Tensor | None:
         """The random numbers that decide which elements are kept."""
         return x.new_empty((adapters, *x.shape), dtype=torch.bool).bernoulli_(1 - self.rate) if self.rate else None

@@ -143,6 +143,10 @@ def flash(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return aten._flash_attention_forward(query, key, value, *arguments, scale=call.scale, **window)[0]
 
 
+def efficient_takes(call: Call, query: Tensor, key: Tensor, value: Tensor) -> bool:
+    return not (call.cap or call.dropout or key.shape[2] % 8 or value.shape[2] % 8)
+
+
 def efficient(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """torch's memory-efficient kernel, which takes fp32 and, unlike `plain`, needs no lengths on the host."""
     if call.cap:

@@ -9,7 +9,7 @@ from sweeper.plan.stages import can_share_worker
 from sweeper.records import Folder, Job, Result, files
 from sweeper.report.outputs import gather
 
-TRUSTED = ("ok", "unsupported", "oom")
+TRUSTED = ("ok", "oom")  # a worker goes on only if it has given its memory back
 
 
 class GoingOn:

@@ -148,6 +148,7 @@ class PlainLoop(Applied):
             return _own_loss(self.model, batch, batch.step_labels)
         shadow.used = True
         live = shadow.live
+        live.applied.scaler = self.scaler
         shares = [
             live.applied.loss(part, batch.step_labels).share for part in _refitted(batch, live.applied, self.winner)
         ]

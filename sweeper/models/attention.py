@@ -21,8 +21,10 @@ from sweeper.models.masks import Windows
 IMPLEMENTATION = "sweeper_sdpa"  # our entry in transformers' registry; only a model that is set to it is affected
 UNGROUPED = "sweeper_sdpa_ungrouped"  # the same, for a GPU on which flash cannot run
 VARLEN = "sweeper_attend"  # the keyword under which a model passes `Varlen` down to its layers
+EFFICIENT = "memory-efficient"  # the kernel of sdpa that takes a whole row, and runs on any GPU
 KERNELS: dict[str, Kernel] = {
     "flash": varlen.flash,
+    EFFICIENT: varlen.efficient,
     "cudnn": cudnn.attend,
     "triton": short_attention.attend,
     "flash2": partial(varlen.flash_package, "flash_attn"),
@@ -54,7 +56,8 @@ class Varlen:
             flat[1:] = (gathered(part, bounds.keys.index) for part in flat[1:])
         if self.dtype is torch.float32 and isinstance(bounds, DeviceBounds):
             return varlen.efficient(call, *flat)
-        if self.backend not in KERNELS or self.dtype is torch.float32:
+        suits = self.backend != EFFICIENT or isinstance(bounds, DeviceBounds) or varlen.efficient_takes(call, *flat)
+        if self.backend not in KERNELS or self.dtype is torch.float32 or not suits:
             self.calls["sdpa, one sequence at a time"] += 1
             return varlen.plain(call, *flat)
         self.calls[self.backend] += 1

@@ -1,9 +1,8 @@
-"""Our Triton kernels in the parts of a model that compute as Llama's, Mistral's, Qwen's or Mixtral's do.
+"""Our Triton kernels in each part of a model that computes as a known family's does: a norm, an attention, an MLP.
 
 Each part keeps its own forward pass for the calls that its kernel does not cover, such as generating with a cache.
 """
 
-import inspect
 from collections import Counter
 from functools import update_wrapper
 from typing import Any, cast
@@ -11,20 +10,16 @@ from typing import Any, cast
 import torch
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
-from transformers.activations import SiLUActivation
-from transformers.models.llama import modeling_llama as llama
-from transformers.models.mistral.modeling_mistral import MistralAttention, MistralDecoderLayer
-from transformers.models.mixtral import modeling_mixtral as mixtral
-from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
-from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
 from sweeper.kernels.triton import experts, mlp, norm, rope
 from sweeper.kernels.triton.dropout import HashedProjection
 from sweeper.kernels.varlen import BOUNDS
+from sweeper.models import families
 from sweeper.models.attention import VARLEN
-from sweeper.models.lora import FusedLinear, joint_operands, sole_adapter
-from sweeper.models.rebinding import as_function
-from sweeper.models.recognition import Bypassed, computes_as, is_ligers, same_code
+from sweeper.models.lora import FusedLinear, Operands, joint_operands, sole_adapter
+from sweeper.models.recognition import Bypassed
+
+NO_NORM = None, norm.Norm(0.0)
 
 
 def install(model: nn.Module) -> Counter[str]:
@@ -65,14 +60,30 @@ class Part:
         raise NotImplementedError
 
 
+class RmsNorm(Part):
+    name = "norms"
+
+    @staticmethod
+    def recognises(module: Any) -> bool:
+        return families.is_norm(module)
+
+    def skipped_modules(self) -> list[Any]:
+        return []
+
+    def fused(self, *args: Any, **kwargs: Any) -> Tensor | None:
+        if len(args) != 1 or not args[0].numel():
+            return None
+        weight, numbers = weight_and_numbers(self.module)
+        dtype = args[0].dtype if numbers.offset else torch.result_type(args[0], weight)
+        return norm.Fused.apply(args[0], None, weight, numbers._replace(dtype=dtype))[1]
+
+
 class Layer(Part):
     name = "norms with their residual sums"
 
     @staticmethod
     def recognises(module: Any) -> bool:
-        return computes_as(module, llama.LlamaDecoderLayer, MistralDecoderLayer, mixtral.MixtralDecoderLayer) and all(
-            map(_is_norm, (module.input_layernorm, module.post_attention_layernorm))
-        )
+        return families.is_llamas_layer(module)
 
     def skipped_modules(self) -> list[Any]:
         return [self.module.input_layernorm, self.module.post_attention_layernorm]
@@ -81,9 +92,9 @@ class Layer(Part):
         layer, (first, second) = self.module, self.skipped_modules()
         if len(args) != 1 or "attention_mask" not in kwargs or kwargs.get("use_cache"):
             return None
-        stream, normed = norm.Fused.apply(args[0], None, first.weight, first.variance_epsilon)
+        stream, normed = norm.Fused.apply(args[0], None, *weight_and_numbers(first))
         attended, _ = layer.self_attn(hidden_states=normed, **kwargs)
-        stream, normed = norm.Fused.apply(stream, attended, second.weight, second.variance_epsilon)
+        stream, normed = norm.Fused.apply(stream, attended, *weight_and_numbers(second))
         return stream + layer.mlp(normed)
 
 
@@ -92,10 +103,7 @@ class Attention(Part):
 
     @staticmethod
     def recognises(module: Any) -> bool:
-        if computes_as(module, Qwen3Attention):
-            return _has_llamas_rope(module) and all(map(_is_norm, (module.q_norm, module.k_norm)))
-        without_norms = computes_as(module, llama.LlamaAttention, MistralAttention, Qwen2Attention)
-        return without_norms and _has_llamas_rope(module) and not hasattr(module, "q_norm")
+        return families.is_attention(module)
 
     def skipped_modules(self) -> list[Any]:
         return [self.module.q_norm, self.module.k_norm] if hasattr(self.module, "q_norm") else []
@@ -106,36 +114,43 @@ class Attention(Part):
         if args or cached or VARLEN not in kwargs:
             return None
         x, (cos, sin), size = kwargs["hidden_states"], kwargs["position_embeddings"], module.head_dim
-        if cos.shape[1:] != (x.shape[1], size) or cos.requires_grad:
+        if cos.shape[1:-1] != x.shape[1:2] or cos.shape[-1] > size or cos.requires_grad:
             return None
-        tokens, tables = x.shape[:2].numel(), (cos.flatten(0, 1), sin.flatten(0, 1))
-        query, key, value = (each(x).view(tokens, -1, size) for each in (module.q_proj, module.k_proj, module.v_proj))
-        query_norm, key_norm = [(each.weight, each.variance_epsilon) for each in norms] or [(None, 0.0)] * 2
-        query, key = rope.Fused.apply(query, *tables, *query_norm), rope.Fused.apply(key, *tables, *key_norm)
+        (query, key, value), gate = families.heads_of(module, x)
+        query_norm, key_norm = map(weight_and_numbers, norms) if norms else (NO_NORM, NO_NORM)
+        tables = cos.flatten(0, 1), sin.flatten(0, 1)
+        heads = [_rotated(query, *tables, *query_norm), _rotated(key, *tables, *key_norm), value]
         options = {"scaling": module.scaling, "dropout": module.attention_dropout * module.training}
-        output = kwargs[VARLEN].attend(module, kwargs[BOUNDS], [query, key, value], kwargs | options)
+        output = kwargs[VARLEN].attend(module, kwargs[BOUNDS], heads, kwargs | options)
+        output = output if gate is None else output * torch.sigmoid(gate)
         return module.o_proj(output.reshape(*x.shape[:2], -1)), None
 
 
 class Mlp(Part):
-    name = "SwiGLU with LoRA's matmuls"
+    name = "gating with LoRA's matmuls"
 
     @staticmethod
     def recognises(module: Any) -> bool:
-        return (
-            computes_as(module, llama.LlamaMLP)
-            and _is_silu(module.act_fn)
-            and all(isinstance(each, FusedLinear) and each.in_place for each in _projections(module))
-        )
+        parts = families.gated_mlp(module)
+        return bool(parts and all(isinstance(each, FusedLinear) and each.in_place for each in parts.projections))
+
+    def __init__(self, module: Any, calls: Counter[str]) -> None:
+        self.parts = cast(families.GatedMlp, families.gated_mlp(module))
+        super().__init__(module, calls)
 
     def skipped_modules(self) -> list[Any]:
-        return [*_projections(self.module), self.module.act_fn]
+        return [*self.parts.projections, self.parts.activation]
 
     def fused(self, *args: Any, **kwargs: Any) -> Tensor | None:
-        operands = joint_operands(_projections(self.module), args[0]) if args else None
+        projections = [self.module._modules[name] for name in self.parts.names]
+        operands = joint_operands(projections, args[0]) if args else None
         if not operands or operands.rank > mlp.LARGEST_RANK or any(bias is not None for bias in operands.tensors[1::4]):
             return None
-        output = mlp.fused(operands.rows(args[0]), cast(HashedProjection, operands.projection), *operands.tensors)
+        tensors = operands.tensors if len(projections) == 3 else _gate_and_up_apart(operands)
+        if not tensors:
+            return None
+        projection = cast(HashedProjection, operands.projection)
+        output = mlp.fused(operands.rows(args[0]), projection, *tensors, gelu=self.parts.is_gelu)
         return output.view(*args[0].shape[:-1], -1)
 
 
@@ -148,9 +163,7 @@ class Experts(Part):
     def recognises(module: Any) -> bool:
         *wrappers, base = _wrapped(module)
         return (
-            hasattr(mixtral, "MixtralExperts")  # in transformers 4, each expert is a module
-            and computes_as(base, mixtral.MixtralExperts)
-            and _is_silu(base.act_fn)
+            families.is_experts(base)
             and not any(size % experts.ALIGNMENT for size in base.down_proj.shape[1:])
             and len({each.parameter_name for each in wrappers if "forward" not in vars(each)}) == len(wrappers)
         )
@@ -172,30 +185,32 @@ class Experts(Part):
         return experts.fused(x.to(dtype), chosen, shares, *matrices).to(x.dtype)
 
 
-PARTS = Layer, Attention, Mlp, Experts
+PARTS = RmsNorm, Layer, Attention, Mlp, Experts
 
 
-def _is_norm(module: Any) -> bool:
-    return computes_as(module, llama.LlamaRMSNorm)
+def weight_and_numbers(module: Any) -> tuple[Tensor, norm.Norm]:
+    """Of a norm that `families.is_norm` has recognised."""
+    return module.weight, norm.Norm(*families.eps_and_offset(module))
 
 
-def _is_silu(module: Any) -> bool:
-    return type(module) in (nn.SiLU, SiLUActivation) and "forward" not in vars(module)
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, numbers: norm.Norm) -> Tensor:
+    """Some families rotate only the first part of each head, after the norm of all of it."""
+    width = cos.shape[-1]
+    if width == x.shape[-1]:
+        return rope.Fused.apply(x, cos, sin, weight, numbers)
+    if weight is not None:
+        x = norm.Fused.apply(x, None, weight, numbers._replace(dtype=x.dtype))[1]
+    first, rest = x.split([width, x.shape[-1] - width], -1)
+    return torch.cat([rope.Fused.apply(first, cos, sin, None, numbers), rest], -1)
 
 
-def _has_llamas_rope(module: Any) -> bool:
-    """By the function that its class calls. Liger's replacement on the instance stands for that one."""
-    of_class, own = (inspect.unwrap(each).__globals__ for each in (type(module).forward, module.forward.__func__))
-    function = as_function(of_class["apply_rotary_pos_emb"])
-    return (
-        same_code(function, llama.apply_rotary_pos_emb)
-        and same_code(inspect.unwrap(function).__globals__["rotate_half"], llama.rotate_half)
-        and (own is of_class or is_ligers(own["apply_rotary_pos_emb"]))
-    )
-
-
-def _projections(module: Any) -> list[Any]:
-    return [module._modules[name] for name in ("gate_proj", "up_proj", "down_proj")]
+def _gate_and_up_apart(operands: Operands) -> list[Any] | None:
+    """Of an MLP that has them as one matrix, with one adapter. That has one dropout mask, and the kernel draws two."""
+    weight, _, first_a, first_b, *down = operands.tensors
+    if operands.projection.rate or not isinstance(weight, Tensor):
+        return None
+    halves = zip(weight.chunk(2), first_b.chunk(2), strict=True)
+    return [*(tensor for rows, b in halves for tensor in (rows, None, first_a, b)), *down]
 
 
 def _wrapped(module: Any) -> list[Any]:

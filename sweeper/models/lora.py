@@ -161,7 +161,7 @@ class FusedLinear(nn.Module, lora.LoraLayer):
         rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
         if rate == 1 or any(weight is not None and weight.requires_grad for weight in base._parameters.values()):
             return None
-        tensors: list[Any] = [self.frozen_weight(base), base.bias, down.weight, up.weight]
+        tensors: list[Any] = [self.projection.taking(self.frozen_weight(base)), base.bias, down.weight, up.weight]
         if torch.is_autocast_enabled(device) and tensors[0].dtype != torch.get_autocast_dtype(device):
             return None
         return Operands(self.projection(self.scaling[name], rate), tensors[2].shape[0], tensors)

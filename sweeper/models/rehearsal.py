@@ -7,15 +7,17 @@ Where a launch here differs from the real one, that is compiled as it comes.
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sweeper.kernels.triton import cross_entropy, mlp, norm, rope
+from sweeper.kernels.triton import cross_entropy, dequantising, mlp, norm, rope
 from sweeper.kernels.triton.dropout import HashedProjection
-from sweeper.models.fused_layers import Attention, Layer
+from sweeper.models import families, quantized
+from sweeper.models.fused_layers import weight_and_numbers
 
 THREADS = 6
 ROWS = 16
@@ -26,13 +28,17 @@ Zeros = Callable[..., Tensor]
 def compiling(model: Any, layer: Any, dtypes: list[torch.dtype], device: torch.device) -> Iterator[None]:
     """The threads run beside the block, and end with it: no CUDA graph can be captured while they run."""
     launches: list[Callable[[Zeros], None]] = []
-    if Layer.recognises(layer):
-        launches += [partial(_norm, layer.input_layernorm.weight, has_branch) for has_branch in (False, True)]
-        if Attention.recognises(layer.self_attn):
-            heads = model.config.num_attention_heads, model.config.num_key_value_heads
-            launches += [partial(_rope, layer.self_attn, count) for count in heads]
-        adapters = getattr(getattr(layer.mlp, "down_proj", None), "lora_A", {})
-        launches += [partial(_mlp, each.out_features) for each in adapters.values()]
+    if families.is_norm(first := getattr(layer, "input_layernorm", None) or layer):
+        launches.append(partial(_norm, first, None))
+    if families.is_llamas_layer(layer):
+        launches += [partial(_norm, first, has_branch) for has_branch in (False, True)]
+    if families.is_attention(attention := getattr(layer, "self_attn", layer)):
+        heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
+        launches += [partial(_rope, attention, count) for count in heads]
+    if parts := families.gated_mlp(getattr(layer, "mlp", layer)):
+        adapters = getattr(parts.projections[-1], "lora_A", {})
+        launches += [partial(_mlp, each.out_features, parts.is_gelu) for each in adapters.values()]
+    launches += [partial(_dequantise, each) for each in quantized.layers_of(layer)[:1]]
     if isinstance(head := model.get_output_embeddings(), nn.Linear):
         launches += [partial(_loss, head.out_features), partial(_metrics, head.out_features)]
     with ThreadPoolExecutor(THREADS) as pool:
@@ -55,24 +61,32 @@ def _backward(*outputs: Tensor) -> None:
     torch.autograd.backward(outputs, [torch.zeros_like(output) for output in outputs])
 
 
-def _norm(weight: Tensor, has_branch: bool, zeros: Zeros) -> None:
+def _norm(module: Any, has_branch: bool | None, zeros: Zeros) -> None:
+    """None: a norm by itself, whose stream goes nowhere."""
+    weight, numbers = weight_and_numbers(module)
     branch = zeros(ROWS, len(weight)) if has_branch else None
-    outputs = norm.Fused.apply(zeros(ROWS, len(weight)), branch, zeros(len(weight), like=weight), 1e-6)
-    if has_branch:  # both forms have the same backward kernel
-        _backward(*outputs)
+    outputs = norm.Fused.apply(zeros(ROWS, len(weight)), branch, zeros(len(weight), like=weight), numbers)
+    if has_branch is not False:  # which has the backward kernel of True
+        _backward(*outputs[has_branch is None :])
 
 
 def _rope(attention: Any, heads: int, zeros: Zeros) -> None:
     size = attention.head_dim
     table = zeros(ROWS, size).detach()
     weight = zeros(size, like=attention.q_norm.weight) if hasattr(attention, "q_norm") else None
-    _backward(rope.Fused.apply(zeros(ROWS, heads, size), table, table, weight, 1e-6))
+    _backward(rope.Fused.apply(zeros(ROWS, heads, size), table, table, weight, norm.Norm(1e-6)))
 
 
-def _mlp(rank: int, zeros: Zeros) -> None:
+def _mlp(rank: int, gelu: bool, zeros: Zeros) -> None:
     if rank <= mlp.LARGEST_RANK:
         matrices: list[Any] = [zeros(ROWS, ROWS).detach(), None, zeros(rank, ROWS), zeros(ROWS, rank)]
-        _backward(mlp.fused(zeros(ROWS, ROWS), HashedProjection(1.0, 0.0), *matrices * 3))
+        _backward(mlp.fused(zeros(ROWS, ROWS), HashedProjection(1.0, 0.0), *matrices * 3, gelu=gelu))
+
+
+def _dequantise(layer: Any, zeros: Zeros) -> None:
+    state = copy(layer.weight.quant_state)
+    state.dtype, state.shape = zeros(1).dtype, torch.Size([1, state.blocksize])
+    dequantising.Fused(layer.weight, state).dense()
 
 
 def _loss(vocabulary: int, zeros: Zeros) -> None:

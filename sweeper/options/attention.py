@@ -123,7 +123,9 @@ class Attention(Option):
             return
         varlen = None
         if by_bounds:
-            varlen = attention.Varlen(str(self.backend), dtype, target.checks, _read_windows(target))
+            needs_one_call = target.setup.graphs.active or attention.lacks_flash(target.device, dtype)
+            kernel = attention.EFFICIENT if self.backend is Backend.sdpa and needs_one_call else str(self.backend)
+            varlen = attention.Varlen(kernel, dtype, target.checks, _read_windows(target))
             target.keywords, target.attends_by_bounds = {attention.VARLEN: varlen}, True
         if self.backend is Backend.cudnn and dtype.itemsize == 2:
             change.prove_step = partial(_prove_cudnn, varlen)  # the probe is too short for cuDNN

@@ -10,7 +10,6 @@ from sweeper.config import AdapterKind, Check
 from sweeper.errors import Unsupported
 from sweeper.options.base import Change, Context, Depth, Destination, Export, Option, Target, sentences
 from sweeper.options.compile import Compiled
-from sweeper.options.precision import UNSCALED, Dtype
 
 
 class LoraPath(StrEnum):
@@ -45,8 +44,6 @@ class Fusion(Option):
         if self.of_loss_or_lora:
             context.require_causal_lm("fusing the loss or LoRA")
             context.require_own_loop("fused loss or LoRA")
-        if self.loss and context.setup.precision.dtype is Dtype.fp16:
-            raise Unsupported(f"{UNSCALED}; try fusion.loss=false")
         if self.casts:
             context.require_own_loop("fused casts")
         if self.optimizer:

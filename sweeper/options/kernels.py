@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from sweeper.errors import Unsupported
 from sweeper.options.base import Bound, Change, Context, Depth, Destination, Export, Option, Target, sentences
-from sweeper.options.precision import UNSCALED, Dtype
+from sweeper.options.precision import Dtype
 
 
 class LigerKernel(StrEnum):
@@ -57,7 +57,7 @@ class Kernels(Option):
             context.require_causal_lm("Liger")
             context.require_gpu("Liger", "liger_kernel")
         if LigerKernel.cross_entropy in self.liger and context.setup.precision.dtype is Dtype.fp16:
-            raise Unsupported(f"{UNSCALED}; try kernels=liger")
+            raise Unsupported("Liger takes the loss's gradient before fp16's loss scale is applied; try kernels=liger")
         if self.fla:
             if not context.model.linear_attention:
                 raise Unsupported("fla has nothing to act on: the model has no gated delta network")

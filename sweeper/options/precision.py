@@ -14,7 +14,6 @@ from sweeper.options.base import Change, Context, Destination, Export, Option, T
 from sweeper.options.view import SetupView
 
 FP8_ALIGNMENT = 16  # of both dimensions of a weight
-UNSCALED = "the fused loss takes its gradient before fp16's loss scale is applied"
 Dtype = StrEnum("Dtype", "fp32 bf16 fp16")
 TORCH_NAMES: dict[Dtype | None, str] = {Dtype.fp32: "float32", Dtype.bf16: "bfloat16", Dtype.fp16: "float16"}
 

@@ -14,7 +14,7 @@ from sweeper.judge.results import StudyResults
 from sweeper.options.base import Bound
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.options.compile import COMPILE_S
-from sweeper.options.prefix import WORTH_SHARING
+from sweeper.options.prefix import WORTH_SHARING, Prefix
 from sweeper.plan import bounds, fitting, layouts
 from sweeper.plan.cells import make_cell
 from sweeper.records import Cell, Choice, Move, SearchSpace, Speed, WorkloadReport
@@ -96,7 +96,9 @@ class _Search:
     def _leave_script(self, candidates: list[Choice]) -> None:
         """No move can be made on a command as it is written. Start from the first move, or else from our plainest."""
         first = next(iter(self.space.moves), None)
-        is_open = len(candidates) == 1 and candidates[0].setup == self.choice.setup
+        is_open = len(candidates) == 1 and replace(candidates[0].setup, prefix=Prefix()) == self.choice.setup
+        if is_open:
+            self.choice = candidates[0]
         if is_open and (self._start_as_predicted() or self._pack_and_fuse()):
             return
         if is_open and isinstance(first, list) and (found := self._first_that_works(first)):
@@ -108,7 +110,10 @@ class _Search:
         """Try the setup that `run --` would start from, unless the moves are others. Returns whether it leads."""
         likely, before = self.prepared.likely, self.leader
         if likely and self._first_two_moves():
-            self._try([self.choice.moved(likely)])
+            choice = self.choice.moved(likely)
+            sharing = (move for move in self.space.moves if _shares_prefixes(move) and self._is_worth_trying(move, {}))
+            shared = (choice.moved(move[0]) for move in sharing)
+            self._try([next((each for each in shared if self._can_run(self._cell(each))), choice)])
         return self.leader is not before
 
     def _is_worth_trying(self, move: Any, shares: dict[Bound, float]) -> bool:

@@ -12,6 +12,7 @@ import torch
 from sweeper.config import LAYER_WIDTHS, ModelFacts
 from sweeper.kernels import card
 from sweeper.kernels.shards import local
+from sweeper.models import families
 from sweeper.models.traversal import parameters_of
 from sweeper.options.budget import Budget
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
@@ -23,7 +24,7 @@ from sweeper.shadow.sharding import is_sharded
 
 USABLE_SHARE = 0.9  # of a device; the allocator strands some of the rest
 # The values that a layer with LoRA keeps of a token: so many of the hidden size, and so many of the MLP's width.
-KEPT = {"plain": (19, 4), "Liger": (11, 3), "ours": (9, 2)}
+KEPT = {"plain": (19, 4), "Liger": (11, 3), "ours": (11, 2)}
 LEAST_BUDGET = 1024  # tokens; smaller micro-batches save next to nothing
 
 
@@ -123,11 +124,14 @@ def held_bytes(device: torch.device) -> int:
 
 
 def _has_fused_layers(model: Any) -> bool:
-    if install.device_of(model).type != "cuda" or not find_spec("triton"):
+    """Whether our kernels take the norms and the MLP, which they do only with LoRA."""
+    layers = install.LoadedModel().layers(install.unwrapped(model))
+    if install.device_of(model).type != "cuda" or not (layers and find_spec("triton")):
         return False
-    from sweeper.models.fused_layers import Layer
-
-    return any(map(Layer.recognises, install.LoadedModel().layers(install.unwrapped(model))[:1]))
+    parts = families.gated_mlp(getattr(layers[0], "mlp", layers[0]))
+    has_adapters = parts and all(hasattr(each, "lora_A") for each in parts.projections)
+    has_experts = any(map(families.is_experts, layers[-1].modules()))
+    return bool(has_adapters or has_experts) and any(map(families.is_norm, layers[0].children()))
 
 
 def _value_bytes(setup: Setup) -> int:

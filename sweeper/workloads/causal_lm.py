@@ -59,7 +59,12 @@ class CausalLM(Task):
         arguments = head, head.hidden_states(tensors.inputs)[tensors.positions], tensors.targets, target.loss_chunk
         if target.fused_cross_entropy and torch.is_grad_enabled():
             weights = [weight for weight in head.linear.parameters() if weight.requires_grad]
-            total, by_token = cross_entropy.fused(*arguments, weights, self._observed(target.fused_cross_entropy))
+            scale = None
+            if target.scaler and target.scaler.is_enabled():
+                scale = target.scaler.scale(torch.full((), 1 / step_terms, device=arguments[1].device))
+            total, by_token = cross_entropy.fused(
+                *arguments, weights, self._observed(target.fused_cross_entropy), scale
+            )
             return Loss(total / step_terms, by_token)
         by_token = cross_entropy.chunked(*arguments, self._observed(cross_entropy.plain))
         return Loss(by_token.sum() / step_terms, by_token.detach())

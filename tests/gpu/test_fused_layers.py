@@ -14,13 +14,15 @@ from sweeper.workloads.applied import AppliedSetup
 from sweeper.workloads.causal_lm import CausalLM
 
 pytest.importorskip("triton")
-from sweeper.models.fused_layers import PARTS, Attention, Experts, Layer, Mlp
+from sweeper.models.fused_layers import PARTS, Attention, Experts, Layer, Mlp, RmsNorm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EXAMPLES = [Example.all_labelled(np.arange(start, stop)) for start, stop in ((20, 29), (50, 55))]
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 ON_EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-# The shape, LoRA's settings, and the parts that must run through our kernels.
+QWEN3_5 = {"head_dim": 16, "layer_types": ["full_attention"]}
+QWEN3_5["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 0]}
+# The shape, LoRA's settings, and the parts that must run through our kernels, besides lone norms.
 CASES = {
     "llama": ({}, {}, {Layer, Attention, Mlp}),
     "qwen2": ({}, {}, {Layer, Attention, Mlp}),
@@ -29,7 +31,10 @@ CASES = {
     "qwen3_moe": (MOE, ON_EXPERTS, {Layer, Attention, Experts}),
     "mixtral": ({}, {"target_modules": ["q_proj"]}, {Layer, Attention, Experts}),
     "granite": ({"residual_multiplier": 0.9}, {}, {Attention, Mlp}),  # its layer differs by one factor
-    "gemma": ({"head_dim": 8}, {}, {Attention}),  # its norm has an offset, and its MLP another activation
+    "gemma": ({"head_dim": 8}, {}, {Layer, Attention, Mlp}),
+    "gemma3_text": ({"head_dim": 8, "sliding_window": 4}, {}, {Attention, Mlp}),
+    "phi3": ({"partial_rotary_factor": 0.5}, {}, {Attention, Mlp}),
+    "qwen3_5_text": (QWEN3_5, {}, {Attention, Mlp}),
     "cohere": ({}, {}, {Mlp}),  # its RoPE interleaves
 }
 
@@ -56,13 +61,14 @@ def assert_same_step(model, applied, plain):
 
 def parts_called(model):
     calls = next((each.forward.calls for each in model.modules() if isinstance(each.forward, PARTS)), Counter())
-    return {part for part in PARTS if calls[part.name]}
+    return {part for part in PARTS if calls[part.name]} - {RmsNorm}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_only_parts_with_the_known_code_are_fused(name):
     model, applied, plain = fused_and_plain(name)
     assert_same_step(model, applied, plain)
+    assert isinstance(model.get_decoder().norm.forward, RmsNorm) is (name != "cohere")
     assert parts_called(model) == CASES[name][2]
 
 

@@ -23,14 +23,10 @@ def gradients(dtype, window, **groups):
     torch.manual_seed(0)
     model = adapted(bare("mistral", **SHAPE, sliding_window=window), r=16).cuda().train()
     backend = "sdpa" if dtype == "fp16" else "flash"
-    setup = {
-        "precision": {"dtype": dtype},
-        "attention": {"backend": backend},
-        "fusion": {"triton": True, "loss": False},
-    }
+    setup = {"precision": {"dtype": dtype}, "attention": {"backend": backend}, "fusion": {"triton": True}}
     applied = installed(model, winner(**setup, budget={"tokens": 8192}, **groups))
     for examples in (step(0, 4, 300), step(1, 7, 300), step(2, 3, 900), step(3, 4, 0), step(4, 4, 310)):
-        applied.loss(examples, 100).share.backward()
+        applied.scaler.scale(applied.loss(examples, 2000).share).backward()
         yield torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None])
         model.zero_grad()
 
@@ -43,6 +39,7 @@ def gradients(dtype, window, **groups):
         pytest.param("bf16", "cuda", 0.02, marks=pytest.mark.ampere),
         pytest.param("fp32", "cuda", 1e-4, marks=pytest.mark.ampere),
         ("fp16", "none", 0.005),
+        ("fp16", "cuda", 0.005),
     ],
 )
 def test_the_gradient_is_that_of_the_examples_apart(dtype, graphs, tolerance, window):

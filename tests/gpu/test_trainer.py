@@ -64,7 +64,7 @@ def test_the_scripts_own_speed_ups_stay_and_the_winner_runs_on_top(trainer, argu
 
 @pytest.mark.parametrize("in_script", [False, True])
 def test_fp16(in_script, tmp_path):
-    setup = winner(precision={"dtype": "fp16"}, attention={"backend": "flash"}, fusion={"loss": False})
+    setup = winner(precision={"dtype": "fp16"}, attention={"backend": "flash"})
     ours, _ = replace(JOB, arguments=JOB.arguments | {"fp16": in_script}).compare(tmp_path, setup, BF16)
     assert ours.applied.left_out == {}
 

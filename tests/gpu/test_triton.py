@@ -9,19 +9,21 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from sweeper.errors import Unsupported
-from sweeper.kernels import cross_entropy, cudnn, lora, short_attention, varlen
+from sweeper.kernels import card, cross_entropy, cudnn, lora, short_attention, varlen
 from sweeper.kernels.checks import relative_error
 
 pytest.importorskip("triton")
-from sweeper.kernels.triton import attention, experts, mlp, norm, rope
+from sweeper.kernels.triton import attention, dequantising, experts, mlp, norm, rope
 from sweeper.kernels.triton import cross_entropy as triton_cross_entropy
 from sweeper.kernels.triton.dropout import HashedProjection
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-LIMITS = {torch.float32: 1e-5} | ({torch.bfloat16: 0.012} if ON_GPU else {})
+NARROW = {torch.float16: 0.002} if ON_GPU and card.of().before_ampere else {torch.bfloat16: 0.012}
+LIMITS = {torch.float32: 1e-5} | (NARROW if ON_GPU else {})
 # Sizes that fill no tile. On a GPU they also cross the span of one program.
 TOKENS, WIDTH = (1100, 600) if ON_GPU else (37, 40)
+NORM = norm.Norm(eps=0.01, offset=0.5)
 
 
 @pytest.fixture(params=LIMITS, ids=str)
@@ -60,9 +62,12 @@ def test_lora_under_dropout(dtype, count, rank):
 
 
 @pytest.mark.parametrize(("rate", "rank"), [(0.0, 32), (0.3, 6), (0.05, mlp.LARGEST_RANK)])
-def test_the_mlp(dtype, rate, rank):
+@pytest.mark.parametrize("gelu", [False, True])
+def test_the_mlp(dtype, rate, rank, gelu):
     run, adapters = lora_layers(dtype, [(WIDTH, 48), (WIDTH, 48), (48, WIDTH)], rank)
-    kernel, plain = (partial(run, each, HashedProjection(0.7, rate)) for each in (mlp.fused, mlp.plain))
+    kernel, plain = (
+        partial(run, partial(each, gelu=gelu), HashedProjection(0.7, rate)) for each in (mlp.fused, mlp.plain)
+    )
     assert_matches(kernel, plain, [randn(dtype, TOKENS, 48), *adapters])
 
 
@@ -109,7 +114,7 @@ def test_the_norm(dtype, branches):
     weight = randn(dtype, WIDTH)
 
     def run(function, residual, branch=None):
-        return torch.cat(function(residual, branch, weight.to(residual.dtype), 0.01))
+        return torch.cat(function(residual, branch, weight.to(residual.dtype), NORM))
 
     inputs = [randn(dtype, 2, 9, WIDTH, std=0.2) for _ in range(1 + branches)]
     assert_matches(partial(run, norm.Fused.apply), partial(run, norm.plain), inputs)
@@ -117,10 +122,10 @@ def test_the_norm(dtype, branches):
 
 def test_the_norms_give_trainable_weights_their_gradients(dtype):
     def of_stream(function, x, weight):
-        return torch.cat(function(x, None, weight, 0.01))
+        return torch.cat(function(x, None, weight, NORM))
 
     def of_heads(function, x, weight):
-        return function(x, *(table.to(x.dtype) for table in tables), weight, 0.01)
+        return function(x, *(table.to(x.dtype) for table in tables), weight, NORM)
 
     tables = randn(dtype, 5, 24), randn(dtype, 5, 24)
     for run, kernel, shape in ((of_stream, norm, (2, 19, WIDTH)), (of_heads, rope, (10, 35, 24))):
@@ -133,7 +138,7 @@ def test_rope(dtype, heads, size, normed):
     cos, sin, weight = randn(dtype, 5, size), randn(dtype, 5, size), randn(dtype, size)
 
     def run(function, x):
-        return function(x, cos.to(x.dtype), sin.to(x.dtype), weight.to(x.dtype) if normed else None, 0.01)
+        return function(x, cos.to(x.dtype), sin.to(x.dtype), weight.to(x.dtype) if normed else None, NORM)
 
     assert_matches(partial(run, rope.Fused.apply), partial(run, rope.plain), [randn(dtype, 10, heads, size, std=0.2)])
 
@@ -189,3 +194,15 @@ def test_attention_refuses_tokens_outside_its_bounds(queries, keys):
     call = varlen.Call(varlen.Bounds([5, 4], DEVICE), 0.11, None, None, 0.0)
     with pytest.raises(Unsupported, match="other tokens"):
         short_attention.attend(call, *(randn(torch.float32, count, 2, 64) for count in (queries, keys, keys)))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+@pytest.mark.parametrize(("shape", "block"), [((TOKENS, 192), 64), ((8, 512), 256), ((3, 50), 64)])
+def test_dequantising_gives_the_bits_of_bitsandbytes(dtype, shape, block, kind, nested):
+    functional = pytest.importorskip("bitsandbytes.functional")
+    settings = {"blocksize": block, "quant_type": kind, "compress_statistics": nested}
+    packed, state = functional.quantize_4bit(randn(dtype, *shape), **settings)
+    tolerance = 0 if kind == "nf4" else 1e-6 + torch.finfo(dtype).eps  # its kernel for fp4 has a table of its own
+    expected = functional.dequantize_4bit(packed, state)
+    torch.testing.assert_close(dequantising.Fused(packed, state).dense(), expected, rtol=tolerance, atol=0)

@@ -268,7 +268,7 @@ def test_an_fp16_winner_scales_its_loss(trainer, tmp_path):
         return adapted(lora_alpha=1e-3)  # unscaled, fp16 would round them to zero
 
     job = Job(tiny_gradients, trainer, arguments={"learning_rate": 1e3, "max_grad_norm": 1})
-    ours, _ = job.compare(tmp_path, winner(precision={"dtype": "fp16"}, fusion={"loss": False}), tolerance=0.05)
+    ours, _ = job.compare(tmp_path, winner(precision={"dtype": "fp16"}), tolerance=0.05)
     assert "precision" not in ours.applied.left_out
     assert ours.accelerator.scaler is None
 

@@ -211,10 +211,9 @@ def test_it_packs_on_a_card_without_flash_attention(search, kind_world):
     assert (winner.packed, winner.attention.backend) == (True, Backend.sdpa)
 
 
-def test_in_fp16_it_fuses_all_but_the_loss(search, kind_world):
+def test_in_fp16_it_fuses_the_loss_too(search, kind_world):
     _, winner = search(kind_world, 72, "baseline.precision=fp16")
-    assert (winner.fusion.lora, winner.fusion.optimizer, winner.fuses_loss) == (LoraPath.fused, True, False)
-    assert winner.kernels.liger
+    assert (winner.fusion.lora, winner.fusion.optimizer, winner.fusion.loss) == (LoraPath.fused, True, True)
 
 
 def test_a_move_that_is_only_slow_is_not_tried_in_its_lesser_forms(search, kind_world):

@@ -13,10 +13,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
-from sweeper.kernels.triton import attention, cross_entropy, dropout, experts, mlp, norm, rope
+from sweeper.kernels.triton import attention, cross_entropy, dequantising, dropout, experts, mlp, norm, rope
 from sweeper.kernels.varlen import Bounds
 
-MODULES = attention, cross_entropy, dropout, experts, mlp, norm, rope
+MODULES = attention, cross_entropy, dequantising, dropout, experts, mlp, norm, rope
 TOKENS = 32
 
 
@@ -31,9 +31,9 @@ def backward(*outputs):
 def launch_all(dtype, largest):
     """Shared memory grows with each size, so the smallest only have to compile."""
     width, heads, head_size = (16_384, 128, 256) if largest else (24, 1, 16)
-    backward(*norm.Fused.apply(*leaves(dtype, (TOKENS, width), (TOKENS, width), (width,)), 1e-6))
+    backward(*norm.Fused.apply(*leaves(dtype, (TOKENS, width), (TOKENS, width), (width,)), norm.Norm(1e-6)))
     x, weight = leaves(dtype, (TOKENS, heads, head_size), (head_size,))
-    backward(rope.Fused.apply(x, *torch.zeros(2, TOKENS, head_size), weight, 1e-6))
+    backward(rope.Fused.apply(x, *torch.zeros(2, TOKENS, head_size), weight, norm.Norm(1e-6)))
 
     logits, targets = torch.zeros(TOKENS, 262_144 if largest else 7, dtype=dtype), torch.zeros(TOKENS).long()
     backward(cross_entropy.per_token(logits.requires_grad_(), targets))
@@ -49,7 +49,13 @@ def launch_all(dtype, largest):
     for out, into in ((1024, 256), (1024, 256), (256, 1024)):
         tensors += [torch.zeros(out, into, dtype=dtype), None, *leaves(dtype, (rank, into), (out, rank))]
     with mock.patch.object(projection, "outer", lambda upstream, x: upstream.T @ x):  # its fp32 output needs a GPU
-        backward(mlp.fused(*leaves(dtype, (TOKENS, 256)), projection, *tensors))
+        backward(mlp.fused(*leaves(dtype, (TOKENS, 256)), projection, *tensors, gelu=largest))
+
+    size = 4096 if largest else 64
+    inner = SimpleNamespace(code=torch.zeros(256), absmax=torch.zeros(1), blocksize=256)
+    state = SimpleNamespace(shape=torch.Size([2, size]), blocksize=size, dtype=dtype, nested=True, state2=inner)
+    state.code, state.absmax, state.offset = torch.zeros(16), torch.zeros(2).byte(), torch.zeros(())
+    dequantising.Fused(torch.zeros(size, 1).byte(), state).dense()
 
     count = 16 if largest else 1
     rows, shares = leaves(dtype, (TOKENS * count, 2 * width), (TOKENS, count))

@@ -9,7 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sweeper.kernels.frozen import Quantized, Weight
 from sweeper.kernels.lora import Projection
+from sweeper.kernels.triton import dequantising
 from sweeper.kernels.triton.tiles import dot, lacks_tensor_cores, load, rank_block, store
 
 FIRST, SECOND, SHIFT = tl.constexpr(0x2C1B3C6D), tl.constexpr(0x297A2D39), tl.constexpr(15)  # of the hash
@@ -26,6 +28,10 @@ class HashedProjection(Projection):
     def threshold(self) -> int:
         """An element is kept if its hash, a signed 32-bit number, is at least this."""
         return int(self.rate * 2**32) - 2**31
+
+    @staticmethod
+    def taking(weight: Weight) -> Weight:
+        return dequantising.Fused(weight.packed, weight.state) if isinstance(weight, Quantized) else weight
 
     def draw(self, x: Tensor, adapters: int) -> Tensor | None:
         if not self.rate:

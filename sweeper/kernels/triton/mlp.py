@@ -1,9 +1,10 @@
-"""A SwiGLU MLP with LoRA on its three matrices.
+"""A gated MLP with LoRA on its three matrices: SwiGLU, or with `gelu`, GeGLU in its tanh form.
 
-The low-rank matmuls at the MLP's width move more memory than SwiGLU itself. So they run inside its kernels, on tiles
+The low-rank matmuls at the MLP's width move more memory than the gating. So they run inside its kernels, on tiles
 that are in registers anyway. `tensors` are as in `kernels.lora`, for gate, up and down, without biases.
 """
 
+import math
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -20,20 +21,23 @@ from sweeper.kernels.frozen import dense
 from sweeper.kernels.triton.dropout import SMALL_TILE, HashedProjection, dropped, ranks_of
 from sweeper.kernels.triton.tiles import dot, lacks_tensor_cores, load, rank_block, store
 
+LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))  # GELU's polynomial, doubled to make its tanh a sigmoid
+CUBIC = tl.constexpr(0.044715 * LINEAR.value)
 LARGEST_RANK = 64  # whose gradients still fit in registers
 # One program covers SPAN columns in the forward pass, and SPAN rows in the backward pass.
 FORWARD_TILE = {"ROWS": 32, "COLUMNS": 64, "SPAN": 512, "STAGES": 3, "num_warps": 2}
 BACKWARD_TILE = {"ROWS": 16, "COLUMNS": 64, "SPAN": 512, "STAGES": 3, "num_warps": 4}
 
 
-def plain(x: Tensor, projection: HashedProjection, *tensors: Tensor) -> Tensor:
+def plain(x: Tensor, projection: HashedProjection, *tensors: Tensor, gelu: bool = False) -> Tensor:
     gate, up = lora.plain(x, projection, *tensors[:8])
-    return lora.plain(F.silu(gate) * up, projection, *tensors[8:])[0]
+    activation = F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)
+    return lora.plain(activation * up, projection, *tensors[8:])[0]
 
 
-def fused(x: Tensor, projection: HashedProjection, *tensors: Tensor) -> Tensor:
+def fused(x: Tensor, projection: HashedProjection, *tensors: Tensor, gelu: bool = False) -> Tensor:
     """The frozen down matrix comes after the last saved tensor, where checkpointing stops recomputing a layer."""
-    output, hidden = _AllButDown.apply(x, projection, *tensors)
+    output, hidden = _AllButDown.apply(x, projection, gelu, *tensors)
     output.detach().addmm_(hidden, dense(tensors[8]).T)
     return output
 
@@ -42,7 +46,9 @@ class _AllButDown(torch.autograd.Function):
     """Its backward pass is the whole MLP's. It keeps only the frozen parts of gate and up, and recomputes the rest."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, projection: HashedProjection, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, x: Tensor, projection: HashedProjection, gelu: bool, *tensors: Tensor
+    ) -> tuple[Tensor, Tensor]:
         gate_weight, _, gate_a, gate_b, up_weight, _, up_a, up_b, down_weight, _, down_a, down_b = tensors
         first_a, first_b = torch.cat([gate_a, up_a]).to(x.dtype), torch.cat([gate_b, up_b], 1).to(x.dtype)
         down_a, down_b = down_a.to(x.dtype), down_b.to(x.dtype)
@@ -54,10 +60,11 @@ class _AllButDown(torch.autograd.Function):
         sizes = _sizes(gate, down_a, projection, FORWARD_TILE)
         grid = triton.cdiv(gate.shape[1], sizes["SPAN"]), triton.cdiv(len(x), sizes["ROWS"])
         hidden, lows = torch.empty_like(gate), x.new_empty(grid[0], len(x), len(down_a), dtype=torch.float32)
-        _forward[grid](*wide, hidden, lows, projection.scale, **sizes)
+        _forward[grid](*wide, hidden, lows, projection.scale, GELU=gelu, **sizes)
         down_low = lows.sum(0).to(x.dtype)
 
         ctx.projection = projection
+        ctx.gelu = gelu
         ctx.mark_non_differentiable(hidden)
         ctx.set_materialize_grads(False)
         frozen.save(ctx, x, first_a, first_keys, gate_weight, up_weight, down_weight, down_b, down_low, *wide)
@@ -73,14 +80,14 @@ class _AllButDown(torch.autograd.Function):
         sizes, (rank, width) = _sizes(gate, down_a, projection, BACKWARD_TILE), down_a.shape
         grid = triton.cdiv(width, sizes["COLUMNS"]), triton.cdiv(len(x), sizes["SPAN"])
         to_matrices = x.new_empty(grid[1], 3, width * rank, dtype=torch.float32)
-        _backward[grid](*wide, to_down_low, to_gate, to_up, to_matrices, **sizes)
+        _backward[grid](*wide, to_down_low, to_gate, to_up, to_matrices, GELU=ctx.gelu, **sizes)
         to_gate_b, to_up_b, to_down_a = to_matrices.sum(0)
 
         to_first_low = torch.cat([to_gate @ first_b[:, :rank], to_up @ first_b[:, rank:]], 1).mul_(projection.scale)
         to_x, to_first_a = projection.backward(x, first_a, first_keys, to_first_low)
         to_x.addmm_(to_gate, dense(gate_weight)).addmm_(to_up, dense(up_weight))
         return (
-            *(to_x, None),
+            *(to_x, None, None),
             *(None, None, to_first_a[:rank], to_gate_b.view(width, rank)),
             *(None, None, to_first_a[rank:], to_up_b.view(width, rank)),
             *(None, None, to_down_a.view(rank, width), projection.outer(upstream, down_low)),
@@ -111,10 +118,19 @@ def _sizes(gate: Tensor, down_a: Tensor, projection: HashedProjection, tile: dic
     return shape | {"threshold": projection.threshold} | tile | small
 
 
+@triton.jit
+def _gating(gate, GELU: tl.constexpr):
+    """Either activation is `gate * sigmoid(z)`. Returns that sigmoid, and z's derivative by the gate."""
+    if GELU:
+        return tl.sigmoid(gate * (LINEAR + CUBIC * gate * gate)), LINEAR + 3 * CUBIC * gate * gate
+    else:  # noqa: RET505 - Triton compiles whatever follows the branch
+        return tl.sigmoid(gate), 1.0
+
+
 @triton.jit(do_not_specialize=["height", "threshold"])
 def _forward(
     frozen_gate, frozen_up, first_low, first_b, down_a, keys, hidden, down_lows, scale, height, width, threshold,
-    STAGES: tl.constexpr,
+    STAGES: tl.constexpr, GELU: tl.constexpr,
     RANK: tl.constexpr, RANKS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     span, rows, ranks = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.arange(0, RANKS)
@@ -128,7 +144,7 @@ def _forward(
         gate += load(frozen_gate, rows, columns, height, width)
         up = dot(up_low, load(first_b, columns, up_ranks, width, 2 * RANK).T, None)
         up += load(frozen_up, rows, columns, height, width)
-        output = (gate * tl.sigmoid(gate) * up).to(hidden.dtype.element_ty)
+        output = (gate * _gating(gate, GELU)[0] * up).to(hidden.dtype.element_ty)
         store(hidden, rows, columns, height, width, output)
         if keys is not None:
             output = dropped(output, keys, rows, columns, height, width, threshold)
@@ -139,7 +155,7 @@ def _forward(
 @triton.jit(do_not_specialize=["height", "threshold"])
 def _backward(
     frozen_gate, frozen_up, first_low, first_b, down_a, keys,
-    to_down_low, to_gates, to_ups, to_matrices, height, width, threshold, STAGES: tl.constexpr,
+    to_down_low, to_gates, to_ups, to_matrices, height, width, threshold, STAGES: tl.constexpr, GELU: tl.constexpr,
     RANK: tl.constexpr, RANKS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     dtype = to_gates.dtype.element_ty
@@ -158,7 +174,7 @@ def _backward(
         own_to_down_low = load(to_down_low, rows, ranks, height, RANK)
         gate = dot(gate_low, gate_b.T, None) + load(frozen_gate, rows, columns, height, width)
         up = dot(up_low, up_b.T, None) + load(frozen_up, rows, columns, height, width)
-        sigmoid = tl.sigmoid(gate)
+        sigmoid, slope = _gating(gate, GELU)
         activation = gate * sigmoid
 
         hidden, to_hidden = (activation * up).to(dtype), dot(own_to_down_low, own_down_a, None)
@@ -169,7 +185,7 @@ def _backward(
         to_hidden += load(to_ups, rows, columns, height, width)
 
         to_up = (to_hidden * activation).to(dtype)
-        to_gate = (to_hidden * up * (sigmoid + activation * (1 - sigmoid))).to(dtype)
+        to_gate = (to_hidden * up * (sigmoid + activation * (1 - sigmoid) * slope)).to(dtype)
         store(to_ups, rows, columns, height, width, to_up)
         store(to_gates, rows, columns, height, width, to_gate)
         to_gate_b = dot(to_gate.T, gate_low, to_gate_b)

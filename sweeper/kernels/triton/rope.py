@@ -11,11 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sweeper.kernels.triton.norm import Norm
+
 TILE = {"ROWS": 32, "num_warps": 4}  # the most heads in one program
 
 
-def plain(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    x = x if weight is None else F.rms_norm(x, weight.shape, weight, eps)
+def plain(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, norm: Norm) -> Tensor:
+    x = x if weight is None else F.rms_norm(x, weight.shape, weight + norm.offset, norm.eps)
     cos, sin = (table.repeat(len(x) // len(table), 1)[:, None] for table in (cos, sin))
     first, second = x.chunk(2, -1)
     return x * cos + torch.cat([-second, first], -1) * sin
@@ -23,18 +25,18 @@ def plain(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, eps: float
 
 class Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, norm: Norm) -> Tensor:
         x, cos, sin = x.contiguous(), cos.contiguous(), sin.contiguous()
-        ctx.eps = eps
+        ctx.numbers = norm.eps, norm.offset
         ctx.save_for_backward(None if weight is None else x, cos, sin, weight)
-        return _launch(_forward, x, cos, sin, weight, eps)
+        return _launch(_forward, x, cos, sin, weight, *ctx.numbers)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, cos, sin, weight = ctx.saved_tensors
         programs = len(upstream) * triton.cdiv(upstream.shape[1], TILE["ROWS"])
         parts = weight.new_empty(programs, len(weight), dtype=torch.float32) if ctx.needs_input_grad[3] else None
-        to_x = _launch(_backward, upstream.contiguous(), cos, sin, weight, ctx.eps, x, parts)
+        to_x = _launch(_backward, upstream.contiguous(), cos, sin, weight, *ctx.numbers, x, parts)
         return to_x, None, None, None if parts is None else parts.sum(0), None
 
 
@@ -68,7 +70,7 @@ def _row(table, row, HALF: tl.constexpr, COLUMNS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["positions"])
 def _forward(
-    output, positions, x, cos, sin, weight, eps,
+    output, positions, x, cos, sin, weight, eps, shift,
     HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     places, inside = _places(HEADS, HALF, ROWS, COLUMNS)
@@ -77,6 +79,7 @@ def _forward(
     sin1, sin2 = _row(sin, tl.program_id(0) % positions, HALF, COLUMNS)
     if weight is not None:
         weight1, weight2 = _row(weight, 0, HALF, COLUMNS)
+        weight1, weight2 = weight1 + shift, weight2 + shift
         scale = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True) / (2 * HALF) + eps)
         x1, x2 = x1 * scale * weight1, x2 * scale * weight2
     tl.store(output + places, x1 * cos1 - x2 * sin1, inside)
@@ -85,7 +88,7 @@ def _forward(
 
 @triton.jit(do_not_specialize=["positions"])
 def _backward(
-    to_x, positions, upstream, cos, sin, weight, eps, x, to_weights,
+    to_x, positions, upstream, cos, sin, weight, eps, shift, x, to_weights,
     HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     places, inside = _places(HEADS, HALF, ROWS, COLUMNS)
@@ -96,6 +99,7 @@ def _backward(
     if weight is not None:
         x1, x2 = _halves(x + places, inside, HALF)
         weight1, weight2 = _row(weight, 0, HALF, COLUMNS)
+        weight1, weight2 = weight1 + shift, weight2 + shift
         scale = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True) / (2 * HALF) + eps)
         if to_weights is not None:
             columns = tl.arange(0, COLUMNS)

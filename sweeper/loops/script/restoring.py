@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sweeper.kernels import generators
 from sweeper.loops.script import setups
 from sweeper.loops.trainer import stock
 from sweeper.loops.trainer.steps import models_of, shards
@@ -41,14 +42,15 @@ class Snapshot:
     @contextmanager
     def restoring(self) -> Iterator[None]:
         """The block of a cell."""
-        with Edits(self._owners) as edits, switches.kept(), process.as_if_new():
+        device = self.trainer.args.device
+        with Edits(self._owners) as edits, switches.kept(), process.as_if_new(), generators.forked(device):
             yield
         edits.revert()
         torch.compiler.set_stance("default")
         self.trainer.accelerator.free_memory()
-        for tensor, (device, dtype) in self._forms.items():
+        for tensor, (place, dtype) in self._forms.items():
             tensor.grad = None
-            tensor.data = self._values.get(tensor, tensor.data).to(device, dtype, copy=tensor in self._values)
+            tensor.data = self._values.get(tensor, tensor.data).to(place, dtype, copy=tensor in self._values)
 
     def is_as_before(self) -> bool:
         """It is not, for one, after a cell has rounded frozen weights to 16 bits."""

@@ -37,7 +37,7 @@ from sweeper.shadow.precision import NARROW_DTYPES, as_written
 from sweeper.workloads.model import facts_of
 
 LABELS = ("dir", "name", "hub", "token", "project", "trackio")  # in arguments that may differ between two starts
-PREDICTED = ("precision", "batching", "prefix", "attention", "fusion", "kernels", "checkpointing", "budget")
+PREDICTED = ("precision", "batching", "attention", "fusion", "kernels", "checkpointing", "budget")
 LOST_SHARE = 0.1  # of the trainable weights: if more cannot take an update, the user is warned
 
 
@@ -104,7 +104,6 @@ def _likely_winner(trainer: Any, found: Survey, limit_gb: float | None) -> Move 
     plain, script = Choice.plain(), found.script
     job = describing.facts_for_search(trainer, plain.setup, [], limit_gb)
     job.room.rebatches &= not script.own_step
-    job.prefix_gains = [found.prefix_gain]
     job.unsplittable = found.lengths.longest if job.room.rebatches else script.largest_batch_tokens
     likely = describing.likely_winner(trainer, job, plain)
     return Move(list(PREDICTED), likely) if likely else None

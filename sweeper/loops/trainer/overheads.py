@@ -1,5 +1,6 @@
 """Sparing the Trainer's loop the work that would leave a GPU idle between short steps. No result changes."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
@@ -55,6 +56,35 @@ def quick_loop(trainer: Any) -> Iterator[None]:
         wrapped(trainer.callback_handler, "on_optimizer_step", before_zero_grad),
         wrapped(trainer.callback_handler, "on_step_end", after_zero_grad),
         until_step_end,
+    ):
+        yield
+
+
+@contextmanager
+def optimizer_without_waiting(trainer: Any) -> Iterator[None]:
+    """bitsandbytes waits for the GPU after each weight's update, and so the GPU for it: a fifth of a short step.
+
+    Its kernels run in order on the default stream. Only paged state needs the wait.
+    """
+    stepping = ExitStack()
+
+    def before_step(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        control = own(*args, **kwargs)
+        library: Any = sys.modules.get("bitsandbytes.optim.optimizer")
+        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+        waits = hasattr(library, "sync_gpu") and isinstance(optimizer, library.Optimizer8bit) and not optimizer.is_paged
+        if waits and trainer.args.device.type == "cuda" and torch.cuda.current_stream() == torch.cuda.default_stream():
+            stepping.enter_context(patch.object(library, "sync_gpu", lambda _: None))
+        return control
+
+    def after_step(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        stepping.close()
+        return own(*args, **kwargs)
+
+    with (
+        wrapped(trainer.callback_handler, "on_pre_optimizer_step", before_step),
+        wrapped(trainer.callback_handler, "on_optimizer_step", after_step),
+        stepping,
     ):
         yield
 

@@ -54,6 +54,8 @@ def run(
     if routers and not applied.setup.packed:
         raise NotUnderstood(balancing.DEPENDS_ON_BATCH)
     observe = partial(metrics.observe, applied.token_metrics or cross_entropy.token_metrics) if metrics else None
+    if applied.scaler and applied.scaler.is_enabled():
+        applied.scaler = trainer.accelerator.scaler
     total = torch.zeros((), device=applied.device)
     for batch in routers.split(applied.budget) if routers else applied.split(labelled(step)):
         applied.on_logits = observe

@@ -80,6 +80,7 @@ class Run:
             for name, wrapper in wrappers.items():
                 stack.enter_context(wrapped(trainer, name, wrapper))
             stack.enter_context(overheads.quick_loop(trainer))
+            stack.enter_context(overheads.optimizer_without_waiting(trainer))
             stack.enter_context(overheads.losses_filtered_on_device(trainer))
             stack.enter_context(self._scaling_losses())
             yield

@@ -30,8 +30,8 @@ class Graphs(Option):
         setup, model = context.setup, context.model
         obstacles = {
             "needs batching=packed": not setup.packed,
-            "needs flash attention or attention=triton, which read the bounds on the GPU": setup.attention.backend
-            not in (Backend.flash, Backend.triton, *PACKAGES),
+            "needs sdpa, flash or our own attention, which can read the bounds on the GPU": setup.attention.backend
+            not in (Backend.sdpa, Backend.flash, Backend.triton, *PACKAGES),
             "cannot capture compiled layers, whose guards run in Python": setup.compiled,
             "cannot replay a patch's Python": setup.kernels.patch,
             "cannot replay the reference's routing of experts, which the verdict needs": model.experts,
