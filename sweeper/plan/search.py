@@ -111,8 +111,8 @@ class _Search:
         likely, before = self.prepared.likely, self.leader
         if likely and self._first_two_moves():
             choice = self.choice.moved(likely)
-            sharing = (move for move in self.space.moves if _shares_prefixes(move) and self._is_worth_trying(move, {}))
-            shared = (choice.moved(move[0]) for move in sharing)
+            moves: list[Any] = list(filter(_shares_prefixes, self.space.moves))
+            shared = (choice.moved(move[0]) for move in moves if self._is_worth_trying(move, {}))
             self._try([next((each for each in shared if self._can_run(self._cell(each))), choice)])
         return self.leader is not before
 
