@@ -1,6 +1,6 @@
 """Causal attention within each sequence of a flattened batch. Its tensors are (tokens, heads, head size)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from importlib import import_module
 from itertools import accumulate, dropwhile
@@ -15,6 +15,7 @@ from torch.backends import cuda
 
 from sweeper.errors import Unsupported
 from sweeper.kernels import CUDNN_SHORTEST as CUDNN_SHORTEST
+from sweeper.kernels.gathering import gathered
 
 BOUNDS = "sweeper_bounds"  # the keyword under which a model passes `Bounds` down to its layers
 aten = torch.ops.aten
@@ -151,9 +152,21 @@ def efficient(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """torch's memory-efficient kernel, which takes fp32 and, unlike `plain`, needs no lengths on the host."""
     if call.cap:
         raise Unsupported("memory-efficient attention has no soft cap on its scores")
+    if call.window and call.bounds.keys:
+        return _efficient_on_whole_examples(call, query, key, value)
     groups = query.shape[1] // key.shape[1]
     parts = (part[None] for part in (query, key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)))
     return _Efficient.apply(call, *parts)[0]
+
+
+def _efficient_on_whole_examples(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """The kernel misplaces a window if there are more keys than queries. So it gets the shared queries too."""
+    offsets, keys = call.bounds.offsets, call.bounds.keys
+    assert keys
+    whole = efficient(replace(call, bounds=keys.bounds), gathered(query, keys.index), key, value)
+    tokens = torch.arange(len(query), dtype=offsets.dtype, device=offsets.device)
+    following = torch.searchsorted(offsets, tokens, right=True)
+    return gathered(whole, keys.bounds.offsets[following] - offsets[following] + tokens)
 
 
 class _Efficient(torch.autograd.Function):

@@ -24,6 +24,7 @@ def arguments(key_size, value_size):
 @pytest.mark.parametrize(
     ("kernel", "size"), [("flash", 64), ("flash", 128), ("flash", 256), ("cudnn", 64), ("cudnn", 128)]
 )
+@pytest.mark.ampere
 def test_usual_heads_are_taken(kernel, size):
     call, *qkv = arguments(size, size)
     assert relative_error(lambda *x: attention.KERNELS[kernel](call, *x), lambda *x: varlen.plain(call, *x), qkv) < 0.03
@@ -36,6 +37,7 @@ def test_other_heads_are_unsupported(kernel, sizes):
         attention.KERNELS[kernel](*arguments(*sizes))
 
 
+@pytest.mark.ampere
 def test_cudnn_is_refused_once_algorithms_must_be_deterministic():
     attention.KERNELS["cudnn"](*arguments(64, 64))
     torch.use_deterministic_algorithms(True)
@@ -53,10 +55,12 @@ def test_applying_flash_to_such_a_model_is_unsupported(name, changes):
 
 
 @pytest.mark.parametrize("name", ["llama", "phimoe", "qwen2_moe", "qwen3_5_text"])
+@pytest.mark.ampere
 def test_the_probes_find_no_leak_where_there_is_none(name):
     assert under(tiny_model(name).cuda(), "flash", "packed", "bf16").attends_by_bounds
 
 
+@pytest.mark.ampere
 def test_a_leak_is_found_in_bf16():
     with pytest.raises(Unsupported, match="packed examples leak"):
         under(tiny_model("lfm2").cuda(), "flash", "packed", "bf16")

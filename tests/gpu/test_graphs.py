@@ -15,7 +15,7 @@ from sweeper.errors import Unsupported
 from sweeper.options.graphs import replayer as graphs
 from sweeper.records import Example
 
-pytestmark = pytest.mark.filterwarnings("ignore:The winner was found for another job")
+pytestmark = [pytest.mark.ampere, pytest.mark.filterwarnings("ignore:The winner was found for another job")]
 SHAPE = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 256, "initializer_range": 0.02}
 EAGER = {"precision": {"dtype": "bf16"}, "attention": {"backend": "flash"}, "fusion": {"triton": True}}
 EAGER |= {"budget": {"tokens": 4096}, "checkpointing": {"mode": "none"}}

@@ -25,12 +25,14 @@ def attention_error(kernel, lengths, window=None, cap=None, size=64):
 
 
 @pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.ampere
 def test_flash_attention(window):
     assert attention_error(varlen.flash, [700, 129, 64, 1], window) < BF16_ERROR
 
 
 @pytest.mark.parametrize("lengths", [[2600, 2049, 300, 7], [2112], [2048, 2048], [900, 30]])
 @pytest.mark.parametrize("size", [32, 64])  # on Hopper, short sequences go to flash, and to our kernel
+@pytest.mark.ampere
 def test_cudnn_attention(lengths, size):
     assert attention_error(cudnn.attend, lengths, size=size) < BF16_ERROR
 
@@ -41,6 +43,7 @@ def test_the_flash_attention_packages(package):
     assert attention_error(partial(varlen.flash_package, package), [700, 129], 100, 5.0) < BF16_ERROR
 
 
+@pytest.mark.ampere
 def test_attention_across_a_bound_would_be_seen():
     def leaky(call, *qkv):
         return varlen.flash(varlen.Call(varlen.Bounds([829], GPU), call.scale, None, None, 0.0), *qkv)

@@ -19,6 +19,7 @@ def test_an_optimizer_steps_and_resumes_bit_for_bit(name):
     assert_steps_alike(pytest.importorskip("bitsandbytes").optim.AdamW8bit if name == "8-bit" else make, "cuda")
 
 
+@pytest.mark.ampere
 def test_offloaded_inputs_give_the_same_gradient_in_less_memory(lab):
     def measure(mode):
         training, _ = lab.build(*MODEL, "batching=packed", "fusion=all", "deterministic=true", f"offload={mode}")

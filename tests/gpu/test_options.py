@@ -51,6 +51,7 @@ def plain_gradient(model, examples):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.ampere
 def test_an_option_acts_matches_the_plain_model_and_is_undone(lab, name, monkeypatch):
     overrides, package, proof, tolerance = CASES[name]
     pytest.importorskip(package)

@@ -23,6 +23,7 @@ def two():
     ],
     ids=["full", "lora", "offload"],
 )
+@pytest.mark.ampere
 def test_two_ranks_are_equivalent(lab, two, overrides, cells, proof):
     found = rows(ranks.sweep(lab, two, *COMMON, *overrides.split()))
     assert [cell.verdict for cell in found] == ["equivalent"] * cells, [cell.reason for cell in found]

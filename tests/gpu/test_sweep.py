@@ -18,6 +18,7 @@ SHORT = *MODEL, "data=short", "step_tokens=2000", "adapter.rank=16", "adapter.dr
 GRAPHED = "batching=packed", "fusion=triton", "checkpointing=none", "budget=4k", "graphs=cuda"
 
 
+@pytest.mark.ampere
 def test_the_tuned_setup_is_equivalent(tmp_path):
     quick = "step_tokens=8192", "timing.steps=1", "timing.seconds=0", "timing.rematch_seconds=0"
     baseline = (f"baseline.{option}" for option in TUNED)  # which saves a cell and its twin
@@ -32,6 +33,7 @@ def test_the_tuned_setup_is_equivalent(tmp_path):
     assert 0 < cell.peak_memory_gb < 10
 
 
+@pytest.mark.ampere
 def test_a_searched_cell_with_graphs_is_equivalent_and_has_a_profile(lab, monkeypatch):
     monkeypatch.setattr("sweeper.plan.search.CLEAR_LOSS", 1e3)  # other tests share the GPU
     eager = (prefix + option for option in GRAPHED[:-1] for prefix in ("", "baseline."))
@@ -44,6 +46,7 @@ def test_a_searched_cell_with_graphs_is_equivalent_and_has_a_profile(lab, monkey
     assert min(shares[Bound.matmuls], shares[Bound.memory]) > 0
 
 
+@pytest.mark.ampere
 def test_the_pool_of_graphs_counts_in_the_peak(lab):
     training, steps = lab.build(*SHORT, *GRAPHED)
     run_worst = partial(training.run_worst_batches, steps)
@@ -55,6 +58,7 @@ def test_the_pool_of_graphs_counts_in_the_peak(lab):
     assert memory.training_peak(training, run_worst).allocated_gb == pytest.approx(uncounted_gb + pooled_gb, rel=0.05)
 
 
+@pytest.mark.ampere
 def test_a_cell_with_graphs_gives_its_pool_back_while_it_waits_on_the_host(lab):
     losses = []
     for offload in (False, True):
@@ -67,6 +71,7 @@ def test_a_cell_with_graphs_gives_its_pool_back_while_it_waits_on_the_host(lab):
     assert losses[1] == pytest.approx(losses[0], rel=1e-3)
 
 
+@pytest.mark.ampere
 def test_the_count_of_kept_activations_is_what_the_gpu_allocates(lab):
     training, steps = lab.build(*SHORT, *GRAPHED[:2], "model.shape.num_hidden_layers=8", "checkpointing=full")
     counted_gb = memory.kept_gb_per_token(training, longest := steps.lengths[-1])

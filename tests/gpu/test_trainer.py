@@ -11,6 +11,7 @@ from transformers import Trainer, TrainerCallback
 
 from sweeper.cell import memory
 from sweeper.options.patch import process_restored
+from sweeper.shadow.room import Room
 
 pytest.importorskip("liger_kernel")
 
@@ -40,6 +41,7 @@ def test_a_loss_of_the_users_keeps_the_model_options(tmp_path):
     assert "Liger's cross entropy only" in ours.applied.left_out["kernels"]
 
 
+@pytest.mark.ampere
 @pytest.mark.parametrize("trainer", [Trainer, Halving])
 @pytest.mark.parametrize(
     "arguments",
@@ -81,7 +83,10 @@ def test_tf32_acts_only_inside_a_step(tmp_path):
     assert (ours.update - stock.update).norm() > 1e-4 * stock.update.norm()
 
 
-def test_a_step_that_really_runs_out_of_memory_is_run_again(tmp_path):
+@pytest.mark.parametrize("is_foreseen", [False, True])
+def test_a_step_that_does_not_fit_is_fitted_or_run_again(tmp_path, monkeypatch, is_foreseen):
+    if not is_foreseen:
+        monkeypatch.setattr(Room, "fitted", lambda room, setup, *_: setup)
     deep = replace(
         JOB, model=lambda: adapted(bare("qwen3", **SHAPE | {"num_hidden_layers": 16, "intermediate_size": 2048}))
     )
@@ -93,7 +98,8 @@ def test_a_step_that_really_runs_out_of_memory_is_run_again(tmp_path):
         ours = deep.run(tmp_path, setup)
     finally:
         memory.cap(math.inf)
-    assert any("run again, under a leaner setup" in text for text in ours.warned), ours.warned
+    said = "To fit a micro-batch" if is_foreseen else "run again, under a leaner setup"
+    assert any(said in text for text in ours.warned), ours.warned
     assert (ours.update - expected).norm() < BF16 * expected.norm()
 
 

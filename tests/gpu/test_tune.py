@@ -3,6 +3,7 @@
 import sys
 from functools import partial
 
+import pytest
 import torch
 from jobs import Job, adapted, bare, token_rows
 
@@ -20,6 +21,7 @@ def model():
 JOB = Job(model, rows=partial(token_rows, 24, 600), arguments=ARGUMENTS)
 
 
+@pytest.mark.ampere
 def test_the_tuned_setup_is_equivalent_and_all_of_it_runs(tmp_path):
     from command import OUT, report_in, run
     from lab import row
@@ -43,6 +45,18 @@ def test_the_tuned_setup_is_equivalent_and_all_of_it_runs(tmp_path):
     assert "graphs=cuda" in done.stderr
     assert "without CUDA graphs" not in done.stderr
     assert "no current CUDA context" not in done.stderr
+
+
+@pytest.mark.ampere
+def test_a_search_proves_the_predicted_setup_in_the_job_of_its_reference(tmp_path):
+    from command import OUT, report_in, run
+    from tuning import QUICK
+
+    done = run("tune", OUT, *QUICK, "--", sys.executable, __file__, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert len(list(tmp_path.glob("out/jobs/*"))) == 1, done.stderr
+    cells = report_in(tmp_path / "out").cells
+    assert any("fusion=triton" in cell.overrides and cell.verdict == "equivalent" for cell in cells), done.stdout
 
 
 if __name__ == "__main__":

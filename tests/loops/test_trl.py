@@ -50,7 +50,7 @@ def test_our_step_takes_the_balancing_loss_of_each_of_the_trainers_batches(budge
 
 @pytest.mark.newest
 def test_another_balancing_loss_is_noticed_however_small_its_coefficient(tmp_path, monkeypatch):
-    monkeypatch.setattr("sweeper.loops.trainer.balancing.Balancing.share", lambda self, row: 0)
+    monkeypatch.setattr("sweeper.loops.trainer.balancing.Balancing.share", lambda *_: 0)
     ours, _ = sft(model=experts, arguments={"router_aux_loss_coef": 1e-6}).compare(tmp_path)
     assert "the loss is off by" in ours.applied.left_out["budget"]
 

@@ -37,7 +37,6 @@ def advice_on(attempt, words):
     [
         (T4, "batching=packed attention=flash"),
         (T4, "batching=packed attention=triton"),
-        (T4, "fusion=triton"),
         (T4, "kernels=liger-all"),
         (H100, "batching=packed attention=cudnn"),
         (H100, "batching=packed attention=cudnn deterministic=true"),

@@ -16,7 +16,7 @@ GRAPHED = {"precision": {"dtype": "bf16"}, "attention": {"backend": "flash"}, "g
     ("groups", "facts", "cause"),
     [
         ({"batching": {"layout": "padded"}}, {}, "needs batching=packed"),
-        ({"attention": {"backend": "cudnn"}}, {}, "needs flash attention"),
+        ({"attention": {"backend": "cudnn"}}, {}, "needs sdpa, flash or"),
         ({"compile": {"mode": "layers"}}, {}, "compiled layers"),
         ({"kernels": {"patch": "mine.patch"}}, {}, "a patch's Python"),
         ({}, {"experts": True}, "routing of experts"),

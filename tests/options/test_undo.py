@@ -16,6 +16,7 @@ MODEL_OPTIONS = [
     *(f"kernels.patch=patches.{name}" for name in ("honest_norm", "honest_loss")),
     "attention=eager",
     "tiling.tokens=20",
+    "batching=packed prefix=shared",
     "compile=layers fusion=loss",
     EVERYTHING,
 ]

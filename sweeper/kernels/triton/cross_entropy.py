@@ -72,7 +72,8 @@ def _metrics(logits, targets, entropy, correct, width, BLOCK: tl.constexpr):
     largest, total, weighted, ahead = float("-inf"), 0.0, 0.0, 0
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        values = tl.load(logits + columns, columns < width, -1e30).to(tl.float32)
+        values = tl.load(logits + columns, columns < width, 0.0).to(tl.float32)
+        values = tl.where(columns < width, values, -1e30)  # in fp16 that would be infinite, and times zero, NaN
         new_largest = tl.maximum(largest, tl.max(values))
         rescale, weights = tl.exp(largest - new_largest), tl.exp(values - new_largest)
         total = total * rescale + tl.sum(weights)

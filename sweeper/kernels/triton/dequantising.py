@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sweeper.kernels.frozen import Quantized
 
-VALUES, WARPS = 2048, 4  # of one program
+VALUES, WARPS = 4096, 4  # of one program
 
 
 @dataclass(frozen=True)
