@@ -1,6 +1,7 @@
 """Which of the known forms a model's part has. Families are made of few: Gemma's norm is also Qwen3.5's."""
 
 import inspect
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -20,6 +21,7 @@ MERGED, GATED = "phi3.Phi3Attention", "qwen3_5.Qwen3_5Attention"
 WITHOUT_NORMS = "llama.LlamaAttention", "mistral.MistralAttention", "qwen2.Qwen2Attention", MERGED
 WITH_NORMS = "qwen3.Qwen3Attention", "gemma3.Gemma3Attention", GATED
 ROPES = "llama.apply_rotary_pos_emb", "phi3.apply_rotary_pos_emb", "qwen3_5.apply_rotary_pos_emb"
+SLOW_TO_IMPORT = ("qwen3_5",)  # it imports fla, so only its own models are compared with it
 MLPS = {  # the names of the activation, and of the projections
     "llama.LlamaMLP": ("act_fn", ("gate_proj", "up_proj", "down_proj")),
     "phi3.Phi3MLP": ("activation_fn", ("gate_up_proj", "down_proj")),
@@ -116,11 +118,12 @@ def _is_known_forward(forward: Any, names: tuple[str, ...]) -> bool:
     return same_code(forward, *(each.forward for each in _known(*names)))
 
 
-@cache
 def _known(*names: str) -> list[Any]:
     """Those of transformers' classes and functions that the installed version has."""
     found = []
     for family, _, name in (each.partition(".") for each in names):
-        with suppress(ModuleNotFoundError, AttributeError):
-            found.append(getattr(import_module(f"transformers.models.{family}.modeling_{family}"), name))
+        module = f"transformers.models.{family}.modeling_{family}"
+        if family not in SLOW_TO_IMPORT or module in sys.modules:
+            with suppress(AttributeError):
+                found.append(getattr(import_module(module), name))
     return found
