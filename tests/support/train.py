@@ -161,6 +161,22 @@ def unseeded_batches(rows):
     return padded([row | {"input_ids": np.random.default_rng().permutation(row["input_ids"]).tolist()} for row in rows])
 
 
+class Regressor(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(3, 1)
+
+    def forward(self, pixel_values, labels):
+        return {"loss": (self.linear(pixel_values.mean((2, 3)))[:, 0] - labels).square().mean()}
+
+
+def misleading():
+    """A model that trains, although its config does not describe it."""
+    model = adapted()
+    model.get_base_model().get_output_embeddings = lambda: 1 / 0
+    return model
+
+
 def own_loop(trainer):
     trainer.model(**padded(token_rows(2))).loss.backward()
     torch.optim.SGD(trainer.model.parameters()).step()
@@ -188,6 +204,8 @@ KINDS = {name: lambda job=job: job for name, job in OWN_STEPS.items()} | {
     "images": partial(
         Job, lambda: tf.ViTForImageClassification(tf.ViTConfig(**VISION)), rows=image_rows, collator=None
     ),
+    "plain module": partial(Job, Regressor, rows=image_rows, collator=None),
+    "misleading": partial(Job, misleading),
     "stream": partial(Job, rows=lambda: Dataset.from_list(token_rows()).to_iterable_dataset()),
     "model_init": partial(Job, lambda: None, keywords=lambda _: {"model_init": lambda: adapted()}),
     "QLoRA": partial(Job, lambda: adapted(in_4_bits())),

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -32,6 +33,7 @@ from sweeper.records.script import Script
 from sweeper.records.survey import Survey
 from sweeper.runtime import ranks
 from sweeper.runtime.sources import imported_sources
+from sweeper.shadow.check import attempt
 from sweeper.shadow.install import unwrapped
 from sweeper.shadow.precision import NARROW_DTYPES, as_written
 from sweeper.workloads.model import facts_of
@@ -91,7 +93,9 @@ def survey(started: Started, columns: dict[str, Any]) -> Result:
     found = Survey(script, facts, path, describing.adapter_of(trainer.model), lengths, step_tokens, notes)
     found.prefix_gain = min(ranks.gather(prefix_gain([batch.inputs for batch in scan.first_step], not own_step)))
     found.has_dropout = has_dropout(model)
-    found.likely = _likely_winner(trainer, found, job.cell.limit_gb)
+    why = attempt(partial(_predict_winner, trainer, found, job.cell.limit_gb))
+    if why:
+        found.notes.append(f"No setup could be predicted, so a search starts from its first move: {why}.")
     return Result("ok", survey=found)
 
 
@@ -100,13 +104,13 @@ def repeat(started: Started) -> Result:
     return Result("ok")
 
 
-def _likely_winner(trainer: Any, found: Survey, limit_gb: float | None) -> Move | None:
+def _predict_winner(trainer: Any, found: Survey, limit_gb: float | None) -> None:
     plain, script = Choice.plain(), found.script
     job = describing.facts_for_search(trainer, plain.setup, [], limit_gb)
     job.room.rebatches &= not script.own_step
     job.unsplittable = found.lengths.longest if job.room.rebatches else script.largest_batch_tokens
     likely = describing.likely_winner(trainer, job, plain)
-    return Move(list(PREDICTED), likely) if likely else None
+    found.likely = Move(list(PREDICTED), likely) if likely else None
 
 
 def _try_step(loop: ScriptLoop, batches: list[Batch]) -> tuple[str | None, bool]:

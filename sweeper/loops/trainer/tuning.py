@@ -28,7 +28,7 @@ from sweeper.runtime import ranks
 from sweeper.search import prediction
 from sweeper.search.job import JobFacts, matmul_rate
 from sweeper.search.search import Neighbour, Search, Step
-from sweeper.shadow.check import release_memory
+from sweeper.shadow.check import attempt, release_memory
 from sweeper.shadow.recovery import Backup
 
 
@@ -47,6 +47,7 @@ class TuningRun(Run):
         self._meter = Meter(trainer.args.device)
         self._metering = ExitStack()
         self._is_searching = True
+        self._has_given_up = False
         self._is_deterministic = trainer.args.full_determinism or torch.are_deterministic_algorithms_enabled()
         self._batches: list[Any] = []  # of the present step
         self._graphs_before = 0
@@ -74,8 +75,7 @@ class TuningRun(Run):
 
     def _training_step(self, own: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         if self._fetched and self._is_searching:
-            self.start()
-            self._count(self._fetched)
+            self._begin_step()
         if not self._runs_as_written:
             if self._fetched and self._is_searching:
                 self._take_trials_setup()
@@ -83,9 +83,25 @@ class TuningRun(Run):
         self._training.steps += bool(self._fetched)
         self._fetched = []
         arguments = send_to_device((inputs, num_items_in_batch), self.trainer.args.device)
-        if self.search.trial is self.search.leader:
+        if self._has_given_up or self.search.trial is self.search.leader:
             return own(model, *arguments)
         return self._try_as_written(own, model, *arguments)
+
+    def _begin_step(self) -> None:
+        """A model or a batch that cannot even be described must not end the run."""
+
+        def describe() -> None:
+            self.start()
+            self._count(self._fetched)
+
+        why = ranks.agreed(attempt(describe))
+        if why:
+            self._has_given_up = True
+            self._is_searching = False
+            self._finish_steps()
+            self._training.applied = []
+            self._training.left_out = {"the search": why}
+            self.applied.say(f"The script runs as it is written, since sweeper cannot size its job: {why}.")
 
     def _try_as_written(self, own: Callable[..., Any], model: Any, inputs: Any, divisor: Any) -> Any:
         """If the script turns out not to fit, the leader takes the rest of the step, on the trainer's own batches."""
@@ -115,7 +131,7 @@ class TuningRun(Run):
 
     @property
     def _runs_as_written(self) -> bool:
-        return bool(self.steps) and not self.search.trial.choice
+        return self._has_given_up or (bool(self.steps) and not self.search.trial.choice)
 
     def _first_setup(self) -> Setup:
         trainer, tuning = self.trainer, self.tuning
@@ -124,14 +140,12 @@ class TuningRun(Run):
         self._identity = describing.identity(trainer, job, (tuning, self._is_deterministic))
         job.unsplittable = max(ranks.gather(Sizes.of(self._fetched).unsplittable(job.room.rebatches)))
         job.prefix_gains = [min(ranks.gather(prefix_gain(self._fetched, job.room.rebatches)))]
-        tuned = remembered.recall(self._identity) or Tuned(
-            [Trial(describing.likely_winner(trainer, job, tuning.choice))]
-        )
+        tuned = remembered.recall(self._identity)
+        tuned = tuned or Tuned([Trial(describing.likely_winner(trainer, job, tuning.choice))])
         self.search = Search(tuned, self._neighbours, tuning.select.min_gain)
         choice = self.search.leader.choice or tuning.choice.with_named("budget=8k")
-        self._fitting = Fitting(
-            replace(self.winner, setup=choice.setup, overrides=choice.overrides), trainer.model, self.applied.say
-        )
+        winner = replace(self.winner, setup=choice.setup, overrides=choice.overrides)
+        self._fitting = Fitting(winner, trainer.model, self.applied.say)
         return choice.setup
 
     def _neighbours(self, leader: Trial, step_s: float, steps_left: int) -> list[Neighbour]:

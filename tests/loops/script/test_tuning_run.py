@@ -86,8 +86,13 @@ def test_a_training_that_ends_before_its_search_says_so(tmp_path):
     assert report_in(tmp_path / "out").unfinished
 
 
-def test_a_model_that_no_option_takes_runs_as_written(tmp_path):
-    assert "the script as written" in assert_trains_the_same(tmp_path, "images", LONG)
+@pytest.mark.parametrize("kind", ["images", "plain module"])
+def test_a_model_that_no_option_takes_runs_as_written(tmp_path, kind):
+    assert "the script as written" in assert_trains_the_same(tmp_path, kind, LONG)
+
+
+def test_so_does_one_that_cannot_be_sized(tmp_path):
+    assert "cannot size its job" in assert_trains_the_same(tmp_path, "misleading")
 
 
 def test_it_steps_down_on_a_card_that_the_script_just_fits(tmp_path):
@@ -103,7 +108,9 @@ def test_a_folder_that_holds_a_file_of_the_same_name_is_refused_before_the_comma
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["DPO of one layer", "QLoRA", "experts", "stream", "model_init", "tokens", "seq2seq"])
+@pytest.mark.parametrize(
+    "kind", ["DPO of one layer", "QLoRA", "experts", "stream", "model_init", "tokens", "seq2seq", "vision-language"]
+)
 def test_other_kinds_of_script_train_the_same(tmp_path, kind):
     assert_trains_the_same(tmp_path, kind, json.dumps({"max_steps": 8}))
 
