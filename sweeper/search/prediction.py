@@ -173,6 +173,7 @@ def _with_budget(choice: Choice, budget: int, job: JobFacts) -> Choice:
     choice = choice.with_named("checkpointing=partial")
     if keepable >= budget and job.room.rebatches:
         return choice
+    keepable = min(keepable, max(BUDGETS[-1], 4 * job.unsplittable))  # no batch is likely to have more
     threshold = int(2 ** (int(math.log2(keepable) * 4) / 4))  # so that a little more or less memory changes nothing
     return choice.with_option("checkpointing", Checkpointing(CheckpointMode.partial, threshold))
 

@@ -47,7 +47,8 @@ def test_a_rank_that_is_killed_or_raises_on_the_other_node_ends_only_its_cell(cl
     assert (killed.status, killed.reason.startswith("rank 1: killed by SIGKILL")) == ("oom", True), killed.log_tail
     assert "launcher.mem_gb" in killed.reason
     assert (raised.status, raised.reason.startswith("ValueError")) == ("crashed", True)
-    assert "the token is ****" in (tmp_path / "my out" / raised.log).read_text()
+    logs = (tmp_path / "my out" / raised.log).parent.glob("log*.txt")
+    assert any("the token is ****" in log.read_text() for log in logs)
     cluster.assert_nothing_is_left()
     assert not [
         path for path in tmp_path.glob("my out/**/*") if path.is_file() and SECRET.encode() in path.read_bytes()

@@ -1,9 +1,8 @@
 """Which cells of a folder are kept, and which run again."""
 
 import pytest
-from lab import InProcess
 
-from sweeper.launch.stages import stage
+from sweeper.cell import measure
 
 
 def test_a_later_stage_takes_up_what_an_older_sweep_left_in_the_folder(lab):
@@ -20,13 +19,16 @@ def test_a_later_stage_takes_up_what_an_older_sweep_left_in_the_folder(lab):
 
 @pytest.mark.parametrize(("crowded", "runs"), [((), 1), (("candidate",), 3), (("baseline", "candidate"), 1)])
 @pytest.mark.slow
-def test_a_move_is_timed_again_if_other_work_came_since_its_parent(lab, crowded, runs):
-    lab.plan("+experiment=auto", "search.moves=[[batching\\=packed]]", "launcher.retries=2")
-    ran = []
-    while cell_ids := stage(lab.folder, lab.manifest):
-        InProcess(lab.folder).submit(cell_ids)
-        for cell in lab.manifest.cells:
-            if cell.id in cell_ids and cell.competes:
-                lab.retime(cell.id, 1, crowded=cell.roles[0] in crowded)
-                ran.append(cell.roles[0])
+def test_a_move_is_timed_again_if_other_work_came_since_its_parent(lab, monkeypatch, crowded, runs):
+    ran, own = [], measure.measure
+
+    def measured(job, *arguments):
+        result = own(job, *arguments)
+        if job.cell.competes:
+            result.speed.crowded = job.cell.roles[0] in crowded
+            ran.append(job.cell.roles[0])
+        return result
+
+    monkeypatch.setattr(measure, "measure", measured)
+    lab.sweep("+experiment=auto", "search.moves=[[batching\\=packed]]", "launcher.retries=2")
     assert ran == ["baseline", *["candidate"] * runs]

@@ -70,7 +70,7 @@ def test_the_search_tries_it_and_keeps_it_if_it_gains(own):
     own.plan("model=llama", "+experiment=auto", "search.budgets=[1k]", "step_tokens=100")
     with torch.compiler.set_stance("force_eager"):  # which spares the time of the move compile=layers
         while cell_ids := stage(own.folder, own.manifest):
-            InProcess(own.folder).submit(cell_ids)
+            InProcess(own.folder, goes_on=False).submit(cell_ids)
             for cell in own.manifest.cells:
                 if cell.id in cell_ids and own.folder.cell(cell.id).read_result().speed:
                     own.retime(cell.id, 1 if cell.choice.setup.plugins else 4)

@@ -66,8 +66,9 @@ class InProcess:
 
     poll_s = 0
 
-    def __init__(self, folder, reuse=False):
-        self.folder, self.reuse = folder, reuse
+    def __init__(self, folder, reuse=False, goes_on=True):
+        """Without `goes_on`, each job is one cell, so that a test can change its result before the next is planned."""
+        self.folder, self.reuse, self.goes_on = folder, reuse, goes_on
 
     def submit(self, cell_ids):
         for cell_id in cell_ids:
@@ -76,7 +77,7 @@ class InProcess:
             if (shared := self.reuse and shared_copy(job)) and shared.exists():
                 shutil.copytree(shared, place.path, dirs_exist_ok=True)
                 continue
-            if job.goes_on:
+            if job.goes_on and self.goes_on:
                 self._go_on(job)
                 continue
             finish(place, result := worker.run(job, self.folder))
