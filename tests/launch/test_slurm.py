@@ -1,9 +1,12 @@
 """Sweeps on a real SLURM cluster with fake GPUs and no sacct."""
 
+import sys
+
 import pytest
 from cluster import HANGS, SLURM, sandbox, scripts
 from command import report_in, run, start, wait_for
 from lab import head_start, row
+from tuning import TRAIN
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]
 
@@ -112,3 +115,15 @@ def test_a_refusal_by_slurm_is_bad_input(login):
     assert done.returncode == 2
     assert "invalid partition" in done.stderr.lower()
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("detach", [False, True])
+def test_the_cells_of_a_search_for_a_script_are_one_job(cluster, login, tmp_path, detach):
+    options = [word for word in SLURM if word.startswith(("launcher", "hydra", "device", "timing"))]
+    done = login("tune", *options, f"launcher.detach={detach}", "--", sys.executable, TRAIN, "plain")
+    assert done.returncode == 0, done.stderr
+    cluster.drain()
+    workload = report_in(tmp_path / "my out")
+    assert (bool(workload.winner), workload.unfinished) == (True, None)
+    assert sum(cell.status == "ok" for cell in workload.cells) >= 3
+    assert sum("afterany" not in text for text in scripts(tmp_path)) == 1
