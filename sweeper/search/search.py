@@ -103,9 +103,11 @@ class Search:
             return
         self._challenger = None
         self.current = self.tuned.leader
-        if not steps_left or (len(self.leader.seconds) < FEWEST_OF_FIRST and self._taken < MOST_TAKEN):
+        has_begun = any(len(trial.seconds) >= FEWEST_OF_FIRST for trial in self.tuned.trials)
+        is_timed = len(self.leader.seconds) >= FEWEST_OF_FIRST or self._taken >= MOST_TAKEN
+        if not (is_timed or (has_begun and not steps_left)):
             return
-        neighbour = self._most_promising(steps_left)
+        neighbour = self._most_promising(steps_left) if steps_left else None
         if not neighbour:
             self.settle()
             return

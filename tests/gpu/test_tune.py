@@ -52,7 +52,7 @@ def test_a_search_proves_the_predicted_setup_in_the_job_of_its_reference(tmp_pat
     from command import OUT, report_in, run
     from tuning import QUICK
 
-    done = run("tune", OUT, *QUICK, "--", sys.executable, __file__, cwd=tmp_path)
+    done = run("tune", OUT, *QUICK, "launcher.retries=0", "--", sys.executable, __file__, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert len(list(tmp_path.glob("out/jobs/*"))) == 1, done.stderr
     cells = report_in(tmp_path / "out").cells

@@ -120,7 +120,9 @@ def test_a_refusal_by_slurm_is_bad_input(login):
 @pytest.mark.parametrize("detach", [False, True])
 def test_the_cells_of_a_search_for_a_script_are_one_job(cluster, login, tmp_path, detach):
     options = [word for word in SLURM if word.startswith(("launcher", "hydra", "device", "timing"))]
-    done = login("tune", *options, f"launcher.detach={detach}", "--", sys.executable, TRAIN, "plain")
+    done = login(
+        "tune", *options, "launcher.retries=0", f"launcher.detach={detach}", "--", sys.executable, TRAIN, "plain"
+    )
     assert done.returncode == 0, done.stderr
     cluster.drain()
     workload = report_in(tmp_path / "my out")

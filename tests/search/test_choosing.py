@@ -71,3 +71,8 @@ def test_steps_of_other_sizes_and_a_pause_do_not_mislead():
     seconds = [0.1 + count / 5000 for count in tokens]
     seconds[3] += 2
     assert step_time(Trial(None, tokens=tokens, seconds=seconds), 1500).seconds == pytest.approx(0.4, rel=0.02)
+
+
+@pytest.mark.parametrize(("steps", "settles"), [(2, False), (9, True)])
+def test_a_comparison_ends_with_the_run(steps, settles):
+    assert simulate([0.3, 0.291], steps, cost_s=0.001)[0].tuned.settled is settles

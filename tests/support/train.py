@@ -77,6 +77,19 @@ def dated_rows():
     return [{key: [*now.encode(), *ids] for key, ids in row.items()} for row in token_rows()]
 
 
+def slow_when_packed():
+    model = adapted()
+    norm = model.get_base_model().model.norm
+
+    class Slow(type(norm)):
+        def forward(self, hidden):
+            time.sleep(0.3 * (len(hidden) == 1))
+            return super().forward(hidden)
+
+    norm.__class__ = Slow
+    return model
+
+
 def experts():
     shape = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     return adapted(bare("qwen3_moe", **shape), target_modules=["q_proj", "v_proj"])
@@ -206,6 +219,7 @@ KINDS = {name: lambda job=job: job for name, job in OWN_STEPS.items()} | {
     ),
     "plain module": partial(Job, Regressor, rows=image_rows, collator=None),
     "misleading": partial(Job, misleading),
+    "slow when packed": partial(Job, slow_when_packed, rows=lambda: token_rows(24, 8)),
     "stream": partial(Job, rows=lambda: Dataset.from_list(token_rows()).to_iterable_dataset()),
     "model_init": partial(Job, lambda: None, keywords=lambda _: {"model_init": lambda: adapted()}),
     "QLoRA": partial(Job, lambda: adapted(in_4_bits())),

@@ -11,6 +11,8 @@ from sweeper.records import Folder, files
 
 pytestmark = pytest.mark.slow
 
+NO_RETRIES = "launcher.retries=0"  # a cell that met other work on the cores would get a job of its own
+
 
 def fingerprints(folder):
     found = Folder(folder)
@@ -24,11 +26,11 @@ def fingerprints(folder):
 )
 def test_each_cell_computes_to_the_bit_what_it_does_in_a_process_of_its_own(tmp_path, monkeypatch, kind, arguments):
     arguments = kind, json.dumps(arguments)
-    assert tune(tmp_path, TRAIN, arguments=arguments, out="shared") == 0
+    assert tune(tmp_path, TRAIN, NO_RETRIES, arguments=arguments, out="shared") == 0
     assert not list(tmp_path.glob("shared/superseded/*"))
     assert len(list(tmp_path.glob("shared/cells/*/log.txt"))) == 1
     monkeypatch.setattr("sweeper.launch.stages.can_share_worker", lambda *_: False)
-    assert tune(tmp_path, TRAIN, arguments=arguments, out="apart") == 0
+    assert tune(tmp_path, TRAIN, NO_RETRIES, arguments=arguments, out="apart") == 0
     shared, apart = (fingerprints(tmp_path / name) for name in ("shared", "apart"))
     common = shared.keys() & apart.keys()
     assert len(common) >= 3
@@ -41,7 +43,7 @@ def test_a_trainer_that_may_keep_state_is_started_for_each_cell(tmp_path):
 
 
 def test_from_the_command_line_it_is_one_job_and_a_killed_driver_loses_none_of_its_cells(tmp_path):
-    done = run("tune", OUT, *QUICK, "--", sys.executable, TRAIN, "plain", cwd=tmp_path)
+    done = run("tune", OUT, *QUICK, NO_RETRIES, "--", sys.executable, TRAIN, "plain", cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert len(list(tmp_path.glob("out/jobs/*"))) == 1
     assert "as written: ok" in done.stderr

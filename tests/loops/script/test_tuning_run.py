@@ -47,6 +47,14 @@ def test_it_trains_the_same_and_writes_a_folder_that_every_command_takes(tmp_pat
     assert run(tmp_path, TRAIN, "plain", LONG)[0] == 0
 
 
+def test_a_script_that_no_setup_beats_runs_as_written_and_its_folder_says_so(tmp_path):
+    assert "the script as written, which no setup beat" in assert_trains_the_same(tmp_path, "slow when packed", LONG)
+    report = report_in(tmp_path / "out")
+    assert report.winner == report.baseline
+    assert main(["export", str(tmp_path / "out"), "--to", "trainer"]) == 0
+    assert "runs unchanged" in run(tmp_path, TRAIN, "plain")[1]
+
+
 def test_without_a_name_the_folder_is_the_latest(tmp_path):
     assert run(tmp_path, TRAIN, "plain", LONG, out=None)[0] == 0
     assert report_in(tmp_path / "outputs/LATEST").winner
