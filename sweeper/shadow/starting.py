@@ -19,9 +19,10 @@ def quickly(model: Any, setup: Setup) -> Iterator[None]:
             gc.freeze()
             stack.callback(gc.unfreeze)
         device, inner = install.device_of(model), install.unwrapped(model)
-        if setup.fusion.triton and device.type == "cuda" and install.reads_tokens(inner):
+        layers = install.LoadedModel().layers(inner)
+        if setup.fusion.triton and device.type == "cuda" and layers and install.reads_tokens(inner):
             from sweeper.models import rehearsal
 
             dtypes = list(dict.fromkeys([torch.float32, setup.precision.torch_dtype]))
-            stack.enter_context(rehearsal.compiling(inner, install.LoadedModel().layers(inner)[0], dtypes, device))
+            stack.enter_context(rehearsal.compiling(inner, layers[0], dtypes, device))
         yield
