@@ -119,8 +119,8 @@ def _other_options(job: JobFacts, leader: Trial, step_s: float) -> Iterator[Neig
     choice, setup = leader.choice, leader.choice.setup
     depth = job.context.model.layers / 32
     checked_s = (BUILD_S + CHECK_S) * depth
-    for group in leader.left_out.keys() & {"fusion", "attention"}:
-        if not leader.left_out[group].endswith(" only)"):
+    for group in ("attention", "fusion"):  # in one order, so that all ranks break a tie alike
+        if group in leader.left_out and not leader.left_out[group].endswith(" only)"):
             for form in setup.options[group].lesser_forms():
                 yield Neighbour(choice.with_option(group, form), GAINS["lesser form"], checked_s)
     if not setup.prefix.active and (shared := with_shared_prefixes(choice, job)) is not choice:
