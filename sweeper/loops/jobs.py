@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import cache, partial
 
 from sweeper import user_code
@@ -19,7 +18,6 @@ COMPILATION_RECORDS = 10_000  # dynamo keeps only the last 64, and a cell warns 
 
 def measure(job: Job, folder: Folder, rank: Rank | None = None) -> Result:
     """The result of the job's cell, whatever goes wrong in it."""
-    job = replace(job, goes_on=False)
     return _attempt(job, partial(_in_command if job.prepared.workload.command else _here, job, folder, rank))
 
 
@@ -38,9 +36,7 @@ def one_after_another(folder: Folder) -> Iterator[Callable[[Job], Result]]:
         def here(job: Job) -> Result:
             with process.as_if_new():
                 result = _attempt(job, partial(_here, job, folder, None))
-            result.goes_on = (
-                result.status != "crashed" and not job.cell.choice.setup.compiled and process.gives_memory_back()
-            )
+            result.goes_on = job.leaves_process_usable(result.status) and process.gives_memory_back()
             return result
 
         yield lambda job: _attempt(job, partial(in_command, job)) if job.prepared.workload.command else here(job)

@@ -88,6 +88,13 @@ class Export:
     loading: dict[str, Any] = field(default_factory=dict)  # keywords of from_pretrained
 
 
+def refuse_first(what: str, obstacles: Mapping[str, object]) -> None:
+    """Raise `Unsupported` for the first obstacle that holds. Each key continues a sentence that `what` begins."""
+    for why, holds in obstacles.items():
+        if holds:
+            raise Unsupported(f"{what} {why}")
+
+
 def sentences(*texts: object) -> str | None:
     """Join those of the texts that apply into one gap."""
     return " ".join(text for text in texts if text and isinstance(text, str)) or None

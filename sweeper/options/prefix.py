@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from sweeper.errors import Unsupported
 from sweeper.options.attention import PACKAGES, Backend
-from sweeper.options.base import Change, Context, Option
+from sweeper.options.base import Change, Context, Option, refuse_first
 
 PrefixMode = StrEnum("PrefixMode", "none shared")
 WITH_DROPOUT = "prefix.with_dropout"
@@ -37,6 +37,10 @@ class Prefix(Option):
     def active(self) -> bool:
         return self.mode is PrefixMode.shared
 
+    def is_worth_sharing(self, gain: float, has_dropout: bool) -> bool:
+        """Whether a search should share prefixes. `gain` is a step's tokens over those that would be computed."""
+        return gain >= WORTH_SHARING and (self.with_dropout or not has_dropout)
+
     def replacing(self, previous: Self) -> Self:
         return replace(self, with_dropout=self.with_dropout or previous.with_dropout)
 
@@ -53,9 +57,7 @@ class Prefix(Option):
             "cannot fork the state of a recurrence or a convolution": model.linear_attention or model.convolves,
             "cannot serve a patch, which may read a row as one example after another": setup.kernels.patch,
         }
-        why = next((why for why, holds in obstacles.items() if holds), None)
-        if why:
-            raise Unsupported(f"prefix=shared {why}")
+        refuse_first("prefix=shared", obstacles)
 
     def install(self, target: Any, change: Change) -> None:
         from sweeper.models import dropout, independence

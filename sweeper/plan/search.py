@@ -14,7 +14,7 @@ from sweeper.judge.results import StudyResults
 from sweeper.options.base import Bound
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.options.compile import COMPILE_S
-from sweeper.options.prefix import WORTH_SHARING, Prefix
+from sweeper.options.prefix import Prefix
 from sweeper.plan import bounds, fitting, layouts
 from sweeper.plan.cells import make_cell
 from sweeper.records import Cell, Choice, Move, SearchSpace, Speed, WorkloadReport
@@ -123,8 +123,7 @@ class _Search:
         """
         prepared = self.prepared
         if _shares_prefixes(move):
-            is_kept_off = prepared.has_dropout and not self.choice.setup.prefix.with_dropout
-            return prepared.prefix_gain >= WORTH_SHARING and not is_kept_off
+            return self.choice.setup.prefix.is_worth_sharing(prepared.prefix_gain, prepared.has_dropout)
         script, speed, gain = prepared.script, self._speed(self.leader), bounds.likely_gain(move, shares)
         if not (script and speed) or gain is None or self.space.minutes:
             return True

@@ -212,6 +212,10 @@ class Job:
     files: Files = field(default_factory=Files)
     goes_on: bool = False  # its worker then measures the search's next cells, for as long as it can
 
+    def leaves_process_usable(self, status: str) -> bool:
+        """Whether another cell may follow one that ended so. A crash, and the compiler, leave state behind."""
+        return status != "crashed" and not self.cell.choice.setup.compiled
+
 
 def migrate(node: Any) -> Any:
     """Upgrade the content of a sweep.json or a cell's config.yaml from format 1, which split a choice's overrides."""

@@ -1,6 +1,6 @@
 """The setup that is likely to win, and what each of its neighbours is likely to gain and to cost.
 
-The constants are rough figures from an H100. They decide only what is tried: a timing decides what is kept.
+The constants are rough estimates for an H100. They decide only what is tried: a timing decides what is kept.
 """
 
 import math
@@ -14,7 +14,7 @@ from sweeper.options.budget import Budget
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.options.compile import COMPILE_S
 from sweeper.options.precision import Dtype
-from sweeper.options.prefix import WORTH_SHARING, Prefix, PrefixMode
+from sweeper.options.prefix import PrefixMode
 from sweeper.options.setup import Setup
 from sweeper.records import Choice
 from sweeper.records.trainings import Trial
@@ -49,9 +49,10 @@ def first_options(given: Choice, job: JobFacts) -> Choice:
 
 def with_shared_prefixes(choice: Choice, job: JobFacts) -> Choice:
     """The choice with them, if the steps so far have enough to share, and they can run."""
-    shared = _sharing(choice)
-    if job.prefix_gain < WORTH_SHARING or (job.has_dropout and not shared.setup.prefix.with_dropout):
+    prefix = choice.setup.prefix
+    if not prefix.is_worth_sharing(job.prefix_gain, job.has_dropout):
         return choice
+    shared = choice.with_named("prefix=shared").with_option("prefix", replace(prefix, mode=PrefixMode.shared))
     return shared if _is_open(Neighbour(shared, gain=1, cost_s=0), choice, job) else choice
 
 
@@ -143,11 +144,6 @@ def _other_options(job: JobFacts, leader: Trial, step_s: float) -> Iterator[Neig
     if not (job.room.has_fused_layers or setup.kernels.liger or setup.graphs.active):
         compiled = choice.with_named("compile=layers", "fusion=all")
         yield Neighbour(compiled, GAINS["compile"], checked_s + COMPILE_S)
-
-
-def _sharing(choice: Choice) -> Choice:
-    with_dropout = choice.setup.prefix.with_dropout
-    return choice.with_named("prefix=shared").with_option("prefix", Prefix(PrefixMode.shared, with_dropout))
 
 
 def _is_open(neighbour: Neighbour, leader: Choice, job: JobFacts) -> bool:

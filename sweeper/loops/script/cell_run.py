@@ -142,8 +142,8 @@ class CellTakeover:
             self.job = self.folder.cell(cell_id).read_job() if cell_id else self.job
             with snapshot.restoring() if snapshot else nullcontext():
                 result = _attempt(measure)
-            can_go_on = snapshot and result.status != "crashed" and not self.job.cell.choice.setup.compiled
-            result.goes_on = bool(snapshot and can_go_on and snapshot.is_as_before())
+            if snapshot and self.job.leaves_process_usable(result.status):
+                result.goes_on = snapshot.is_as_before()
             self._reply(result)
         process.exit_now()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from sweeper.errors import Unsupported
 from sweeper.options.attention import PACKAGES, Backend
-from sweeper.options.base import Bound, Change, Context, Option
+from sweeper.options.base import Bound, Change, Context, Option, refuse_first
 
 GraphKind = StrEnum("GraphKind", "none cuda")
 
@@ -38,8 +38,7 @@ class Graphs(Option):
             "cannot capture linear attention, which reads the examples' bounds on the host": model.linear_attention,
             "cannot capture a RoPE that depends on a batch's length": model.rope_switch,
         }
-        if why := next((why for why, holds in obstacles.items() if holds), None):
-            raise Unsupported(f"graphs=cuda {why}")
+        refuse_first("graphs=cuda", obstacles)
 
     def install(self, target: Any, change: Change) -> None:
         from sweeper.models.structure import backbone
