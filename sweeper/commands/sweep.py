@@ -18,7 +18,7 @@ from sweeper.launch.driver import Launcher, advance_detached, drive, prepare
 from sweeper.launch.forkserver import ForkServer
 from sweeper.launch.local import LocalLauncher, early_fork_server, visible_gpus
 from sweeper.launch.slurm import SlurmLauncher
-from sweeper.launch.survey import prepare_commands
+from sweeper.launch.survey import prepare_commands, refusal
 from sweeper.plan import requests, secrets
 from sweeper.plan.cells import carry_over, plan_study
 from sweeper.plan.command_line import reading
@@ -151,6 +151,10 @@ def _run(
 
 
 def _finish(folder: Folder, manifest: Manifest, verbose: bool) -> Outcome:
+    for study in manifest.studies:
+        why = outputs.gather(folder, study).why_not_repeatable()
+        if why:
+            raise refusal(study.prepared, why, folder.cell(study.cells[0].id).log)
     outcome = conclude(folder, manifest, verbose)
     tracking.track(folder, manifest.settings.tracker)
     return outcome

@@ -32,6 +32,15 @@ def lower_than(precision: Precision, machine: Machine) -> list[Precision]:
     return [LOWER["bf16"], LOWER["tf32"]] if has_tf32 else [LOWER["bf16"]]
 
 
+def advice_on_autocast(precision: Precision) -> list[str]:
+    if not precision.keeps_wide_weights:
+        return []
+    return [
+        f"The script has no autocast, so the weights that it trains multiply in fp32, outside the fused kernels. "
+        f"precision={precision.dtype} lifts that."
+    ]
+
+
 def gains(results: StudyResults, report: WorkloadReport) -> dict[str, float]:
     """By the option's name: the speed of its latest preview, as a multiple of the winner's."""
     winner = report.winner and results.by_cell[report.winner].speed
@@ -49,7 +58,7 @@ def advice_on_copies(results: StudyResults, report: WorkloadReport) -> Iterator[
     if not (script and winner and script.frozen_fp32_gb) or winner.is_script:
         return
     precision = winner.setup.precision
-    if precision.dtype is not Dtype.fp32 and not precision.pure:
+    if precision.mixed:
         saved_gb = script.frozen_fp32_gb * (1 if precision.copies else 0.5)
         yield (
             f"The script keeps its frozen weights in fp32, and they stay so. Loading the model in {precision.dtype} "

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from sweeper.config import Timing
 from sweeper.records import Cell, Distances, Result, Study, files
+from sweeper.records.script import NOT_REPEATED
 
 PENDING = Result("pending")
 AT_STAKE = 0.1  # of a script's run: the most that choosing the wrong one of two close leaders is taken to cost
@@ -19,8 +20,9 @@ class StudyResults:
     def __post_init__(self) -> None:
         self._by_setup: dict[str, list[Cell]] = {}
         for cell in self.study.cells:
-            if cell.is_judged:
-                self._by_setup.setdefault(files.value_digest(cell.choice.setup), []).append(cell)
+            setup = cell.choice.setup
+            if cell.is_judged and setup == setup.twin():
+                self._by_setup.setdefault(files.value_digest(setup.twin_as_run()), []).append(cell)
 
     def result(self, cell: Cell) -> Result:
         return self.by_cell.get(cell.id, PENDING)
@@ -42,7 +44,7 @@ class StudyResults:
 
     def twins(self, cell: Cell) -> list[Cell]:
         """The cells that can serve as this one's fp32 twin, those already measured first."""
-        found = self._by_setup.get(files.value_digest(cell.choice.setup.twin()), [])
+        found = self._by_setup.get(files.value_digest(cell.choice.setup.twin_as_run()), [])
         return sorted(found, key=lambda twin: twin.id not in self.distances)
 
     def retimings(self, cell_ids: list[str]) -> list[Result]:
@@ -64,6 +66,11 @@ class StudyResults:
         if not (script and speeds):
             return math.inf
         return AT_STAKE * script.steps * script.step_tokens * script.ranks / max(speeds)
+
+    def why_not_repeatable(self) -> str | None:
+        """Why a command cannot be tuned, if the reference has found that it differs from start to start."""
+        reason = self.result(self.study.cells[0]).reason
+        return reason if reason in NOT_REPEATED.values() else None
 
     def out_of_time(self) -> bool:
         """Whether a search has used up `search.minutes`."""

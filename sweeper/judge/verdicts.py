@@ -54,7 +54,7 @@ def _check(row: CellReport, cell: Cell, results: StudyResults, check: Check) -> 
         return
     exact = cell.choice.setup == cell.choice.setup.twin()
     row.errors = summarise(distances(cell), check, exact)
-    if "yardstick" in cell.roles:
+    if cell.roles == ["yardstick"]:
         return
 
     failures: list[Failure] = []
@@ -74,7 +74,7 @@ def _check(row: CellReport, cell: Cell, results: StudyResults, check: Check) -> 
     if check.min_cosine is not None and not exact:
         failures += equivalence.direction(distances(cell), check.min_cosine)
     elif not exact:
-        yardstick = results.study.find("yardstick")
+        yardstick = results.study.yardstick
         assert yardstick, "planning adds one whenever a cell is not its own twin"
         if not (why_unchecked := _why_unchecked(yardstick, results, "the yardstick")):
             failures += equivalence.rounding(distances(cell), distances(yardstick), check)

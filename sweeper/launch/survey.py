@@ -71,6 +71,9 @@ def prepare_commands(order: PrepareRequest, output: Path, vault: Vault) -> list[
         scratch = Folder(Path(name))
         scratch.write_vault(vault)
         surveyed = [_survey(scratch, draft, order.settings, order.cwd) for draft in prepare_in(scratch, order)]
+        for request, prepared in zip(order.requests, surveyed, strict=True):
+            if order.dry_run or not request.search:  # a search has one job, whose start shows the same
+                _require_repeatable(scratch, prepared, order.settings, order.cwd)
         if any(choice.setup.plugins for request in order.requests for choice in request.choices):
             surveyed = prepare_in(scratch, replace(order, surveyed=surveyed))
         return [(prepared, scratch.read_steps(prepared.id)) for prepared in surveyed]
@@ -95,11 +98,17 @@ def _survey(scratch: Folder, draft: Prepared, settings: Settings, cwd: str) -> P
     steps = scratch.read_steps(draft.id)
     prepared = _completed(draft, first, steps)
     scratch.write_steps(prepared.id, steps)
-    say(console(stderr=True), "Starting it again, to see that it builds the same weights and batches")
-    _require_ok(scratch, prepared, second := _run(scratch, prepared, settings, cwd, ranks))
     assert prepared.script
-    prepared.script.survey_s = (first.total_s or 0) + (second.total_s or 0)
+    prepared.script.survey_s = first.total_s or 0
     return prepared
+
+
+def _require_repeatable(scratch: Folder, prepared: Prepared, settings: Settings, cwd: str) -> None:
+    assert prepared.script
+    say(console(stderr=True), "Starting it again, to see that it builds the same weights and batches")
+    second = _run(scratch, prepared, settings, cwd, prepared.script.ranks)
+    _require_ok(scratch, prepared, second)
+    prepared.script.survey_s += second.total_s or 0
 
 
 def _completed(draft: Prepared, result: Result, steps: Steps) -> Prepared:
@@ -158,12 +167,14 @@ def _require_ok(scratch: Folder, prepared: Prepared, result: Result) -> None:
     log = scratch.cell(_cell_id(prepared)).log
     was_denied = result.status == "crashed" and DENIED.search(f"{result.reason} {logs.tail(log)}")
     next_step = AFTER_DENIAL.get(prepared.guard) if was_denied else None
-    lines = [
-        f"`{shlex.join(prepared.workload.command)}` cannot be tuned: {(result.reason or result.status).rstrip('.')}.",
-        next_step or NEXT_STEPS.get(result.status),
-        f"Its log is {_kept(log, prepared.workload.command)}",
-    ]
-    raise BadInput("\n".join(filter(None, lines)))
+    kept = _kept(log, prepared.workload.command)
+    raise refusal(prepared, result.reason or result.status, kept, next_step or NEXT_STEPS.get(result.status))
+
+
+def refusal(prepared: Prepared, cause: str, log: Path, next_step: str | None = None) -> BadInput:
+    command = shlex.join(prepared.workload.command)
+    lines = [f"`{command}` cannot be tuned: {cause.rstrip('.')}.", next_step, f"Its log is {log}"]
+    return BadInput("\n".join(filter(None, lines)))
 
 
 def _kept(log: Path, command: list[str]) -> Path:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from sweeper.errors import BadInput, warn
-from sweeper.options.precision import Dtype
 from sweeper.options.setup import Setup
 from sweeper.runtime import ranks
 
@@ -25,7 +24,7 @@ class Applied:
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The winner's autocast, for a script that wants it outside the training step too."""
-        mixed = self._precision.dtype is not Dtype.fp32 and not self._precision.pure
+        mixed = self._precision.mixed
         return torch.autocast(self._device.type, self._precision.torch_dtype if mixed else None, enabled=mixed)
 
     def undo(self) -> None:

@@ -16,7 +16,7 @@ from sweeper.kernels.triton.dropout import HashedProjection
 from sweeper.kernels.varlen import BOUNDS
 from sweeper.models import families
 from sweeper.models.attention import VARLEN
-from sweeper.models.lora import FusedLinear, Operands, joint_operands, sole_adapter
+from sweeper.models.lora import FusedLinear, Operands, joint_operands, sole_adapter, would_narrow
 from sweeper.models.recognition import Bypassed
 
 NO_NORM = None, norm.Norm(0.0)
@@ -181,7 +181,11 @@ class Experts(Part):
         matrices = (
             experts.Matrices(getattr(base, key), *adapters.get(key, ())) for key in ("gate_up_proj", "down_proj")
         )
-        dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+        dtype = x.dtype
+        if torch.is_autocast_enabled(x.device.type):
+            dtype = torch.get_autocast_dtype(x.device.type)
+        elif would_narrow(dtype, *(a.dtype for a, _ in adapters.values())):
+            return None
         return experts.fused(x.to(dtype), chosen, shares, *matrices).to(x.dtype)
 
 

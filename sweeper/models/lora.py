@@ -74,6 +74,11 @@ def sole_adapter(layer: Any) -> str | None:
     return names[0] if plain and not layer.lora_variant and not layer.lora_bias[names[0]] else None
 
 
+def would_narrow(dtype: torch.dtype, *others: torch.dtype | None) -> bool:
+    """Whether any of the others has more bits. Without autocast, a kernel in `dtype` would lower its precision."""
+    return any(other and other.itemsize > dtype.itemsize for other in others)
+
+
 def _is_bare(module: nn.Module) -> bool:
     """Whether bypassing this module's call would skip nothing, such as a hook or a user's patch."""
     return not has_hooks(module) and "forward" not in vars(module)
@@ -162,7 +167,10 @@ class FusedLinear(nn.Module, lora.LoraLayer):
         if rate == 1 or any(weight is not None and weight.requires_grad for weight in base._parameters.values()):
             return None
         tensors: list[Any] = [self.projection.taking(self.frozen_weight(base)), base.bias, down.weight, up.weight]
-        if torch.is_autocast_enabled(device) and tensors[0].dtype != torch.get_autocast_dtype(device):
+        if torch.is_autocast_enabled(device):
+            if tensors[0].dtype != torch.get_autocast_dtype(device):
+                return None
+        elif would_narrow(tensors[0].dtype, down.weight.dtype, vars(base).get("compute_dtype")):
             return None
         return Operands(self.projection(self.scaling[name], rate), tensors[2].shape[0], tensors)
 

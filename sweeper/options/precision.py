@@ -21,13 +21,24 @@ TORCH_NAMES: dict[Dtype | None, str] = {Dtype.fp32: "float32", Dtype.bf16: "bflo
 @dataclass
 class Precision(Option):
     named_by = "dtype"
-    export_covers = ("dtype", "pure", "tf32", "fp8", "copies")
+    export_covers = ("dtype", "pure", "tf32", "fp8", "copies", "autocast")
 
     dtype: Dtype | None = None  # of frozen weights and of autocast
     pure: bool = False  # trainable weights take that dtype too, and autocast is off
     tf32: bool = False
     fp8: bool = False  # the layers' matmuls, through torchao
     copies: bool = True  # a user's frozen fp32 weights get 16-bit copies; without, autocast casts them on each use
+    autocast: bool = True  # without it, a user's weights compute in the dtypes that they have
+
+    @property
+    def mixed(self) -> bool:
+        """Whether the model runs under autocast."""
+        return self.dtype is not Dtype.fp32 and self.autocast and not self.pure
+
+    @property
+    def keeps_wide_weights(self) -> bool:
+        """Whether trainable fp32 weights multiply in fp32, beside frozen ones in 16 bits."""
+        return self.dtype is not Dtype.fp32 and not (self.autocast or self.pure)
 
     @property
     def exact(self) -> bool:
@@ -42,7 +53,7 @@ class Precision(Option):
     @property
     def training_arguments(self) -> dict[str, bool]:
         """False values too: defaults differ between trainers, and `torch_compile` turns TF32 on unless told not to."""
-        return {name: self.dtype == name and not self.pure for name in ("bf16", "fp16")} | {"tf32": self.tf32}
+        return {name: self.dtype == name and self.mixed for name in ("bf16", "fp16")} | {"tf32": self.tf32}
 
     def resolve(self, context: Context) -> Self:
         narrow = Dtype.fp16 if context.machine.before_ampere else Dtype.bf16
@@ -64,7 +75,7 @@ class Precision(Option):
             context.require_gpu("fp8", "torchao")
             if context.workload.quantization.active:
                 raise Unsupported("torchao's fp8 layers cannot read 4-bit weights")
-        if self.dtype is Dtype.fp16 and self.pure:
+        if self.dtype is Dtype.fp16 and self.pure and self.autocast:
             raise Unsupported("pure fp16 has no fp32 gradients for loss scaling to work on")
 
     def twin(self) -> Self:
@@ -115,14 +126,14 @@ class Precision(Option):
             self._cast(target, frozen_too=not target.upcast_frozen)
         elif self.dtype is Dtype.fp32:
             upcast_narrow_weights(target.model)
-        change.on_undo(quantized.compute_in(target.model, self.torch_dtype))
-        mixed = self.dtype is not Dtype.fp32 and not self.pure
+        if self.autocast:
+            change.on_undo(quantized.compute_in(target.model, self.torch_dtype))
         # In full fine-tuning, autocast's cache would be a second copy of the model, even with every layer checkpointed.
         target.caches_casts = not (target.causal_lm and _mostly_trains(target.model))
-        dtype = self.torch_dtype if mixed else None
-        target.autocast = partial(torch.autocast, device, dtype, mixed, cache_enabled=target.caches_casts)
+        dtype = self.torch_dtype if self.mixed else None
+        target.autocast = partial(torch.autocast, device, dtype, self.mixed, cache_enabled=target.caches_casts)
         target.scaler = torch.amp.GradScaler(device, enabled=self.dtype is Dtype.fp16)
-        if layers := quantized.layers_of(target.model):
+        if self.autocast and (layers := quantized.layers_of(target.model)):
             change.proofs.append(f"precision: {len(layers)} layers of 4 bits are dequantised to {self.dtype}")
         if self.fp8:
             change.proofs.append(f"precision: {_convert_to_fp8(target.layers)} linear layers compute in fp8")

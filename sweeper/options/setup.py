@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, Self
 
-from sweeper.options.attention import Attention
+from sweeper.options.attention import LIKE_FLASH, Attention, Backend
 from sweeper.options.base import Context, Option
 from sweeper.options.batching import Batching, LayoutKind
 from sweeper.options.budget import Budget
@@ -82,6 +82,13 @@ class Setup:
         """The same setup in fp32, for the logic check."""
         plugins = {group: plugin.twin() for group, plugin in self.plugins.items()}
         return replace(self, plugins=plugins, **{group: getattr(self, group).twin() for group in SETUP_GROUPS})
+
+    def twin_as_run(self) -> Self:
+        """One twin for all setups whose twins compute alike: torch's and our attention kernels have one fp32 form."""
+        twin = self.twin()
+        if twin.attention.backend in LIKE_FLASH:
+            return replace(twin, attention=Attention(Backend.flash))
+        return twin
 
     def require_support(self, context: Context) -> None:
         for option in self.options.values():

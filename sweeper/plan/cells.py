@@ -71,9 +71,18 @@ def _add_yardstick(study: Study, to_come: Sequence[Choice] = ()) -> None:
     choices = [cell.choice for cell in study.cells if cell.is_judged]
     choices += [choice.resolved(study.prepared) for choice in to_come]
     rounded = any(choice.setup != choice.setup.twin() for choice in choices)
-    if rounded and not study.find("yardstick"):
-        layout = study.cells[0].choice.setup.parallel  # the reference's
-        study.cells.insert(1, _plain("yardstick", Dtype.bf16, layout, study.request, study.prepared))
+    if not rounded or study.yardstick:
+        return
+    baseline, command = study.find("baseline"), study.prepared.script
+    if baseline and command and command.is_plain_bf16:
+        baseline.roles.append("yardstick")
+    else:
+        study.cells.insert(1, make_yardstick(study))
+
+
+def make_yardstick(study: Study) -> Cell:
+    layout = study.cells[0].choice.setup.parallel  # the reference's
+    return _plain("yardstick", Dtype.bf16, layout, study.request, study.prepared)
 
 
 def make_retiming(cells: list[Cell], study_results: StudyResults, timing: Timing) -> Cell:

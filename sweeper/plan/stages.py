@@ -7,19 +7,22 @@ from sweeper.judge import precisions, too_large
 from sweeper.judge.results import StudyResults
 from sweeper.judge.study import assess_all, judge
 from sweeper.plan import search
-from sweeper.plan.cells import make_cell, make_retiming, make_sizing
-from sweeper.records import Cell, CellReport, Study, WorkloadReport
+from sweeper.plan.cells import make_cell, make_retiming, make_sizing, make_yardstick
+from sweeper.records import FAILED, Cell, CellReport, Study, WorkloadReport
 from sweeper.records.report import Unfinished
 
 
 def next_stage(results: StudyResults, settings: Settings) -> list[Cell]:
     """The cells to run next, some of which may be new to the study. Empty once the workload is settled."""
     study, rows = results.study, assess_all(results, settings)
-    if study.in_run:
+    if study.in_run or results.why_not_repeatable():
         return []
     pending = [cell for cell in study.cells if rows[cell.id].status == "pending"]
     if study.prepared.replayed and rows[study.cells[0].id].status != "ok":
         return [cell for cell in pending if "reference" in cell.roles]
+    yardstick = study.yardstick
+    if yardstick and yardstick.competes and rows[yardstick.id].status in (*FAILED, "unsupported"):
+        return [make_yardstick(study)]  # which can make do with less memory
     if ready := [cell for cell in pending if not cell.after or rows[cell.after].logic == "passed"]:
         return ready
 

@@ -123,6 +123,11 @@ class Study:
     def is_search(self) -> bool:
         return bool(self.request.search and not self.request.control_of)
 
+    @property
+    def yardstick(self) -> Cell | None:
+        """A script's baseline may serve as it. If that fails, a later cell takes its place."""
+        return next((cell for cell in reversed(self.cells) if "yardstick" in cell.roles), None)
+
     def add(self, cells: list[Cell]) -> list[Cell]:
         """Append those that are new, and return them."""
         known = {cell.id for cell in self.cells}

@@ -8,6 +8,13 @@ CENSUS = "ranks.txt"  # in a survey's folder: how many ranks the command's launc
 NEEDS_ALL_RANKS = (
     "it shards its model, so a cell needs a GPU for each of its processes. Tune it on a node that has them"
 )
+NOT_REPEATED = {
+    what: (
+        f"it builds different {what} each time, although Python, NumPy and torch are seeded, so no two cells could be "
+        "compared. Look for a generator that seeds itself, such as np.random.default_rng() or a seed from the clock"
+    )
+    for what in ("weights", "batches")
+}
 
 
 @dataclass
@@ -35,6 +42,7 @@ class Script:
     survey_s: float = 0  # that it took to find all this
     ranks: int = 1  # of its processes, those that run in a cell: one is enough for DDP, but not for FSDP
     frozen_fp32_gb: float = 0  # of its frozen weights, those of which a 16-bit setup makes copies
+    is_plain_bf16: bool = False  # as it is written, it computes what the yardstick would
 
 
 @dataclass

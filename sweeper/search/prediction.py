@@ -56,6 +56,13 @@ def with_shared_prefixes(choice: Choice, job: JobFacts) -> Choice:
     return shared if _is_open(Neighbour(shared, gain=1, cost_s=0), choice, job) else choice
 
 
+def with_graphs(choice: Choice, job: JobFacts) -> Choice:
+    """The choice with them, if its micro-batches are too small to keep the GPU busy, and they can run."""
+    replayed = choice.with_named("graphs=cuda")
+    is_small = _micro_batch(choice.setup, job) < job.busy_tokens
+    return replayed if is_small and _is_open(Neighbour(replayed, gain=1, cost_s=0), choice, job) else choice
+
+
 def sized(choice: Choice, job: JobFacts) -> Choice:
     """The choice with the budget and the checkpointing that suit the free memory."""
     wanted = max(LEAST_GPU_BUDGET, 1.5 * job.busy_tokens) if job.context.on_gpu else CPU_BUDGET

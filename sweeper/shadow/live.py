@@ -172,7 +172,7 @@ class Live:
 
 def _frozen_copies(model: nn.Module, precision: Precision) -> dict[Tensor, Tensor]:
     """Copies of the frozen weights that the precision wants in another dtype. A pure one takes them as they are."""
-    if precision.pure or not precision.copies:
+    if precision.pure or not (precision.copies and precision.autocast):
         return {}
     dtypes = precision.weight_dtypes(model, install.device_of(model))
     return {

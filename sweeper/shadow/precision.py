@@ -21,7 +21,7 @@ def as_written(model: nn.Module, autocast: Dtype | None) -> Precision:
     stored = next((NARROW_DTYPES[weight.dtype] for weight in weights if weight.dtype in NARROW_DTYPES), None)
     if stored:
         trains_narrow = all(weight.dtype in NARROW_DTYPES for weight in weights if weight.requires_grad)
-        return Precision(stored, pure=trains_narrow and any(weight.requires_grad for weight in weights))
+        return Precision(stored, pure=trains_narrow and any(weight.requires_grad for weight in weights), autocast=False)
     on_gpu = any(weight.is_cuda for weight in weights)
     return Precision(Dtype.fp32, tf32=on_gpu and switches.read()["matmul_tf32"])
 

@@ -24,7 +24,7 @@ from sweeper.shadow.sharding import is_sharded
 
 USABLE_SHARE = 0.9  # of a device; the allocator strands some of the rest
 # The values that a layer with LoRA keeps of a token: so many of the hidden size, and so many of the MLP's width.
-KEPT = {"plain": (19, 4), "Liger": (11, 3), "ours": (11, 2)}
+KEPT = {"plain": (19, 4), "Liger": (11, 3), "ours": (11, 2), "wide adapters": (25, 5)}
 LEAST_BUDGET = 1024  # tokens; smaller micro-batches save next to nothing
 
 
@@ -70,7 +70,11 @@ class Room:
 
     def _kept_bytes(self, setup: Setup) -> float:
         kind = "Liger" if setup.kernels.liger else "plain"
-        of_hidden, of_mlp = KEPT["ours" if setup.fusion.triton and self.has_fused_layers else kind]
+        if setup.precision.keeps_wide_weights:
+            kind = "wide adapters"
+        elif setup.fusion.triton and self.has_fused_layers:
+            kind = "ours"
+        of_hidden, of_mlp = KEPT[kind]
         values = of_hidden * self.model.hidden + of_mlp * self.model.mlp_width
         return max(1, values * self.model.layers * _value_bytes(setup))
 

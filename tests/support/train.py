@@ -101,9 +101,9 @@ def own_accelerator():
     return Job(arguments={"bf16": True})
 
 
-def small_card():
+def small_card(dtype=torch.float32):
     """A model that runs out of memory on more than 120 positions at once."""
-    model = adapted()
+    model = adapted(bare().to(dtype))
     norm = model.get_base_model().model.norm
 
     class Limited(type(norm)):
@@ -223,12 +223,14 @@ KINDS = {name: lambda job=job: job for name, job in OWN_STEPS.items()} | {
     "stream": partial(Job, rows=lambda: Dataset.from_list(token_rows()).to_iterable_dataset()),
     "model_init": partial(Job, lambda: None, keywords=lambda _: {"model_init": lambda: adapted()}),
     "QLoRA": partial(Job, lambda: adapted(in_4_bits())),
+    "in bf16": partial(Job, lambda: adapted(bare().bfloat16())),
     "experts": partial(Job, experts),
     "own accelerator": own_accelerator,
     "noisy": noisy,
     "one long example": partial(Job, watched, rows=lambda: Dataset.from_list(one_long_row())),
     "dated": partial(Job, rows=dated_rows),
     "small card": partial(Job, small_card),
+    "small card in bf16": partial(Job, partial(small_card, torch.bfloat16)),
     "slow loader": partial(Job, collator=slowly),
     "no training": partial(Job, then=lambda _: sys.exit()),
     "failing": partial(Job, then=lambda _: Path("missing.jsonl").read_text()),

@@ -21,6 +21,7 @@ CHOICE_NUMBERS, FEWEST_STEPS = 10**8, 4
 SCAN_S = 5  # after those, more are read for this long, for the run's mean size
 # Batches in the first checked step and in the later one. Most scripts wait for the host, so each costs as much.
 MOST_CHECKED, MOST_CHECKED_LATER = 8, 3
+ENOUGH_CHECKED, ENOUGH_TOKENS = 4, 4096  # so many batches do, once they hold so many tokens
 
 
 @dataclass
@@ -71,6 +72,7 @@ class Scan:
         by_size = sorted(self.items, key=lambda item: self.batches[item.index].padded)
         others = [item for item in self.items if item is not by_size[-1]]
         check = self._until([by_size[-1], *others][:MOST_CHECKED], check_tokens)
+        check = check[: max(ENOUGH_CHECKED, len(self._until(check, ENOUGH_TOKENS)) + 1)]
         later = self._until(by_size[:MOST_CHECKED_LATER], check_tokens // LATER_SHARE)
         return Steps(check, later, self._typical(timed_steps), [])
 

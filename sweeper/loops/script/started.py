@@ -17,11 +17,7 @@ from sweeper.loops.script.replay import LogProbs
 from sweeper.loops.script.setups import Placement
 from sweeper.loops.trainer.steps import models_of
 from sweeper.records import Folder, Job, Steps
-
-NOT_REPEATED = (
-    "it builds different {} each time, although Python, NumPy and torch are seeded, so no two cells could be compared. "
-    "Look for a generator that seeds itself, such as np.random.default_rng() or a seed from the clock"
-)
+from sweeper.records.script import NOT_REPEATED
 
 
 @dataclass
@@ -39,7 +35,7 @@ class Started:
         """The workload's steps, as batches. They must be what the survey saw."""
         assert self.job.prepared.script
         if self.weights != self.job.prepared.script.weights:
-            raise Unsupported(NOT_REPEATED.format("weights"))
+            raise Unsupported(NOT_REPEATED["weights"])
         steps = self.folder.read_steps(self.job.prepared.id)
         groups = [steps.check, steps.later, *steps.timed]
         wanted = {item.index: item for group in groups for item in group}
@@ -47,7 +43,7 @@ class Started:
             numbered = enumerate(islice(batches, max(wanted) + 1))
             found = {index: batch for index, batch in numbered if index in wanted}
         if any(index not in found or found[index].as_item(index).digest != wanted[index].digest for index in wanted):
-            raise Unsupported(NOT_REPEATED.format("batches"))
+            raise Unsupported(NOT_REPEATED["batches"])
         self.seen.update(wanted)
         checked, later, *timed = ([found[item.index] for item in group] for group in groups)
         return Steps(checked, later, timed, steps.lengths)

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from sweeper.config import STEP_TOKENS, TIMED_STEPS, Lengths, ModelFacts
 from sweeper.errors import BadInput, Unsupported, is_out_of_memory, summary
 from sweeper.hook import WORLD_SIZE
+from sweeper.judge.precisions import advice_on_autocast
 from sweeper.kernels.shards import local
 from sweeper.loops.script.batches import Batch
 from sweeper.loops.script.longest import find_longest
@@ -27,19 +28,22 @@ from sweeper.loops.trainer.sizes import prefix_gain
 from sweeper.loops.trainer.steps import autocast_of, models_of, shards
 from sweeper.models.dropout import has_dropout
 from sweeper.models.structure import checkpoints_itself
+from sweeper.options.compile import graph_count
+from sweeper.options.precision import Dtype
 from sweeper.options.setup import Setup
 from sweeper.records import Choice, Item, Move, Result, files
 from sweeper.records.script import Script
 from sweeper.records.survey import Survey
 from sweeper.runtime import ranks
 from sweeper.runtime.sources import imported_sources
+from sweeper.search import prediction
 from sweeper.shadow.check import attempt
 from sweeper.shadow.install import unwrapped
 from sweeper.shadow.precision import NARROW_DTYPES, as_written
 from sweeper.workloads.model import facts_of
 
 LABELS = ("dir", "name", "hub", "token", "project", "trackio")  # in arguments that may differ between two starts
-PREDICTED = ("precision", "batching", "attention", "fusion", "kernels", "checkpointing", "budget")
+PREDICTED = ("precision", "batching", "attention", "fusion", "kernels", "checkpointing", "budget", "graphs")
 LOST_SHARE = 0.1  # of the trainable weights: if more cannot take an update, the user is warned
 
 
@@ -84,6 +88,7 @@ def survey(started: Started, columns: dict[str, Any]) -> Result:
         ranks=ranks.count(),
         frozen_fp32_gb=describing.frozen_fp32_gb(trainer),
     )
+    script.is_plain_bf16 = _is_plain_bf16(trainer, script)
     seen = [length for batch in scan.batches for length in batch.lengths]
     lengths = Lengths(fmean(seen), max(seen + (longest.lengths if longest else [])))
     step_tokens = largest if own_step else max(largest, math.ceil(script.step_tokens))
@@ -110,7 +115,24 @@ def _predict_winner(trainer: Any, found: Survey, limit_gb: float | None) -> None
     job.room.rebatches &= not script.own_step
     job.unsplittable = found.lengths.longest if job.room.rebatches else script.largest_batch_tokens
     likely = describing.likely_winner(trainer, job, plain)
-    found.likely = Move(list(PREDICTED), likely) if likely else None
+    if likely:
+        job.lengths = [found.lengths.longest]
+        job.step_tokens = [math.ceil(script.step_tokens)]
+        found.likely = Move(list(PREDICTED), prediction.with_graphs(likely, job))
+
+
+def _is_plain_bf16(trainer: Any, script: Script) -> bool:
+    """Whether making the yardstick of it would cast no weight, and take no speed-up off."""
+    precision = script.precision
+    in_bf16 = precision.dtype is Dtype.bf16 and not (precision.keeps_wide_weights or script.frozen_fp32_gb)
+    if not in_bf16 or shards(trainer) or trainer.args.use_liger_kernel or graph_count():
+        return False
+    return all(
+        isinstance(model, PreTrainedModel)
+        and model.config._attn_implementation in ("sdpa", "eager")
+        and not getattr(model, "use_kernels", False)
+        for model in map(unwrapped, models_of(trainer))
+    )
 
 
 def _try_step(loop: ScriptLoop, batches: list[Batch]) -> tuple[str | None, bool]:
@@ -190,6 +212,7 @@ def _stamp(started: Started) -> str:
 
 
 def _notes(trainer: Any, script: Script) -> Iterator[str]:
+    yield from advice_on_autocast(script.precision)
     if callbacks := users_callbacks(trainer):
         yield f"Cells call no callback, so the figures lack what {', '.join(callbacks)} may take or change."
     if trainer.args.eval_strategy != "no" or trainer.args.save_strategy != "no":

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from sweeper.config import Adapter, AdapterKind, DeviceKind, Lengths, Model, Workload
+from sweeper.judge.precisions import advice_on_autocast
 from sweeper.loops.trainer import fitting, stock
 from sweeper.loops.trainer.steps import autocast_of, models_of, shards
 from sweeper.models.dropout import has_dropout
 from sweeper.models.flops import step_flops
 from sweeper.models.structure import checkpoints_itself
 from sweeper.options.precision import Dtype
-from sweeper.options.prefix import Prefix, dropout_advice
+from sweeper.options.prefix import dropout_advice
 from sweeper.options.setup import Setup
 from sweeper.records import Choice, Prepared, files
 from sweeper.records.script import Script
@@ -82,8 +83,8 @@ def identity(trainer: Any, job: JobFacts, chosen: object) -> str:
     return files.digest(type(model).__name__, weights, batches, device, script, str(args.optim), chosen)
 
 
-def workload_of(trainer: Any, job: JobFacts, name: str, own_step: str | None, prefix: Prefix) -> Prepared:
-    """With the sizes of the steps that the search has seen."""
+def workload_of(trainer: Any, job: JobFacts, name: str, own_step: str | None, setup: Setup) -> Prepared:
+    """With the sizes of the steps that the search has seen. `setup` has the user's own choices."""
     args, model = trainer.args, install.unwrapped(trainer.model)
     trained = [weight for weight in trainer.model.parameters() if weight.requires_grad]
     script = Script(
@@ -111,7 +112,8 @@ def workload_of(trainer: Any, job: JobFacts, name: str, own_step: str | None, pr
     facts = replace(job.context.model, unit="tokens" if job.largest_batch else "examples")
     here = machine.of_process(DeviceKind(args.device.type), args.device)
     lengths = Lengths(fmean(job.lengths), max(job.lengths))
-    notes = dropout_advice(job.prefix_gain) if job.has_dropout and not prefix.with_dropout else []
+    notes = dropout_advice(job.prefix_gain) if job.has_dropout and not setup.prefix.with_dropout else []
+    notes += [] if setup.precision.dtype else advice_on_autocast(job.precision)
     return Prepared(name[:10], workload, facts, here, "", lengths, notes, script=script)
 
 

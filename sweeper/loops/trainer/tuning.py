@@ -251,7 +251,7 @@ class TuningRun(Run):
             search.time_of(script).seconds / step_s if script else prediction.estimated_gain(self.job, leader, step_s)
         )
         training.workload = describing.workload_of(
-            self.trainer, self.job, self._identity, self.steps.cause, self.tuning.choice.setup.prefix
+            self.trainer, self.job, self._identity, self.steps.cause, self.tuning.choice.setup
         )
         if self.job.precision.dtype is Dtype.fp32 and not (self.winner.asks_for_precision or tuned.lower_precisions):
             lower = lower_than(self.job.precision, training.workload.machine)

@@ -11,6 +11,23 @@ from tuning import TRAIN, TUNED, make_winner, python, run, tune
 from sweeper.cli import main
 from sweeper.records import Folder
 
+NOTING_MATMULS = """
+import torch
+import train
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Noting(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten.mm.default and args[0].shape[1] == 4:  # the adapters' rank
+            print("The adapters multiplied in", args[0].dtype)
+        return function(*args, **(kwargs or {}))
+
+
+with Noting():
+    train.main("in bf16")
+"""
+
 
 def apart_under_run(home, *arguments):
     updates = []
@@ -60,3 +77,26 @@ def test_the_search_drops_the_16_bit_copies_when_memory_is_short(tmp_path):
     assert tune(tmp_path, TRAIN, *search, *limits, arguments=["plain", json.dumps({"bf16": True})]) == 1
     cell = row(report_in(tmp_path / "out"), "precision.copies=false", "checkpointing=full")
     assert (cell.verdict, cell.options["precision"]) == ("equivalent", "bf16")
+
+
+@pytest.mark.parametrize("overrides", [[], ["precision=bf16"]])
+def test_fp32_adapters_on_bf16_weights_multiply_in_fp32_unless_autocast_is_asked_for(overrides, tmp_path):
+    script = tmp_path / "noting.py"
+    script.write_text(NOTING_MATMULS)
+    status, output = run(tmp_path, script, out=None, overrides=["fusion=all", *overrides])
+    assert status == 0, output
+    assert ("The adapters multiplied in torch.bfloat16" in output) == bool(overrides)
+    assert ("precision=bf16 lifts that" in " ".join(output.split())) != bool(overrides)
+
+
+def test_a_plain_bf16_script_is_its_own_yardstick(tmp_path):
+    assert tune(tmp_path, TRAIN, *TUNED, arguments=["in bf16", json.dumps({"bf16": True})]) == 0
+    report = report_in(tmp_path / "out")
+    assert [cell.id for cell in report.cells if "yardstick" in cell.roles] == [report.baseline]
+    assert (row(report).verdict, report.cell(report.baseline).verdict) == ("equivalent", "equivalent")
+
+
+def test_it_gets_another_yardstick_if_it_runs_out_of_memory(tmp_path):
+    assert tune(tmp_path, TRAIN, *TUNED, arguments=["small card in bf16", json.dumps({"bf16": True})]) == 0
+    report = report_in(tmp_path / "out")
+    assert (report.cell(report.baseline).status, report.winner) == ("oom", row(report).id)

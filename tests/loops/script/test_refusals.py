@@ -72,3 +72,11 @@ def test_a_strict_run_ends_if_it_must_leave_out_a_part(tmp_path):
     status, output = run(tmp_path, TRAIN, "DPO", out=".", strict=True)
     assert (status, "Parts of the winner are left out" in output) == (2, True)
     assert not (tmp_path / "update.pt").exists()
+
+
+def test_a_search_refuses_a_script_that_does_not_repeat_itself_in_its_first_cell(tmp_path, capfd):
+    assert tune(tmp_path, TRAIN, arguments=["unseeded weights"]) == 2
+    said = capfd.readouterr().err
+    assert "builds different weights each time" in said
+    assert "Starting it again" not in said
+    assert [path.parent.name.partition("-")[0] for path in tmp_path.glob("out/cells/*/result.json")] == ["reference"]
