@@ -27,6 +27,8 @@ LauncherKind = StrEnum("LauncherKind", "local slurm")
 TrackerKind = StrEnum("TrackerKind", "none mlflow wandb")
 DeviceKind = StrEnum("DeviceKind", "auto cuda cpu")
 
+# The values that a layer with LoRA keeps of a token: so many of the hidden size, and so many of the MLP's width.
+KEPT_WITH_LORA = {"plain": (19, 4), "Liger": (11, 3), "ours": (11, 2), "wide adapters": (25, 5)}
 STEP_TOKENS = {DeviceKind.cuda: 32_768, DeviceKind.cpu: 1_024}
 TIMED_STEPS = {DeviceKind.cuda: 4, DeviceKind.cpu: 2}
 
@@ -265,6 +267,11 @@ class ModelFacts:
         """Its size in 4 bits. The embedding, the head and any experts are not quantised, and take `width` bytes."""
         whole = self.parameters if self.experts else min(self.parameters, 2 * self.vocabulary * self.hidden)
         return (NF4_BYTES * (self.parameters - whole) + width * whole) / 1e9
+
+    def kept_values(self, layers: str) -> int:
+        """Of one token, with no layer checkpointed. `layers` is a key of `KEPT_WITH_LORA`."""
+        of_hidden, of_mlp = KEPT_WITH_LORA[layers]
+        return (of_hidden * self.hidden + of_mlp * self.mlp_width) * self.layers
 
     def fp32_activations_gb(self, tokens: int, kept: int = 0) -> float:
         """A generous estimate for a micro-batch, of which all but `kept` tokens are checkpointed."""

@@ -25,8 +25,8 @@ Zeros = Callable[..., Tensor]
 
 
 @contextmanager
-def compiling(model: Any, layer: Any, dtypes: list[torch.dtype], device: torch.device) -> Iterator[None]:
-    """The threads run beside the block, and end with it: no CUDA graph can be captured while they run."""
+def compiling(model: Any, layer: Any, dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+    """For this dtype and for fp32. The threads end with the block: no CUDA graph can be captured while they run."""
     launches: list[Callable[[Zeros], None]] = []
     if families.is_norm(first := getattr(layer, "input_layernorm", None) or layer):
         launches.append(partial(_norm, first, None))
@@ -42,9 +42,9 @@ def compiling(model: Any, layer: Any, dtypes: list[torch.dtype], device: torch.d
     if isinstance(head := model.get_output_embeddings(), nn.Linear):
         launches += [partial(_loss, head.out_features), partial(_metrics, head.out_features)]
     with ThreadPoolExecutor(THREADS) as pool:
-        for dtype in dtypes:
+        for each in dict.fromkeys([torch.float32, dtype]):
             for launch in launches:
-                pool.submit(_rehearse, launch, dtype, device)  # an error would come again in the real launch
+                pool.submit(_rehearse, launch, each, device)  # an error would come again in the real launch
         yield
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from sweeper.config import KEPT_WIDTHS
+from sweeper.config import KEPT_WIDTHS, AdapterKind
 from sweeper.judge.results import StudyResults
 from sweeper.options.attention import Attention
 from sweeper.options.budget import Budget
@@ -13,6 +13,7 @@ from sweeper.options.setup import Setup
 from sweeper.records import Cell, CellReport, Prepared, files
 
 BUSY_TOKENS = 8192  # a micro-batch of this size keeps any GPU busy
+SAFE_SHARE = 0.95  # of the limit, for a prediction that no measurement has corrected
 
 
 def largest_step(prepared: Prepared) -> int:
@@ -46,6 +47,18 @@ def whole_step_tokens(sizes: list[int], cell: Cell, results: StudyResults, limit
     return size if memory.allocated_gb + more_gb <= limit_gb else None
 
 
+def busy_tokens_when_fused(sizes: list[int], cell: Cell, results: StudyResults, limit_gb: float | None) -> int | None:
+    """The most of these token counts that our fused LoRA layers should have room to keep, if that keeps a GPU busy."""
+    prepared, memory = results.study.prepared, results.result(cell).memory
+    is_lora = prepared.workload.adapter.kind is not AdapterKind.full
+    if _kept(cell.choice.setup) or not (is_lora and memory and memory.resting_gb and limit_gb):
+        return None
+    gb_per_token = 2 * prepared.model.kept_values("ours") / 1e9
+    room_gb = SAFE_SHARE * limit_gb - memory.resting_gb
+    useful = _useful(sizes, largest_step(prepared))
+    return max((size for size in useful if size >= BUSY_TOKENS and size * gb_per_token <= room_gb), default=None)
+
+
 def largest_fitting(
     sizes: list[int], leader: Cell, seen: list[tuple[Cell, CellReport]], results: StudyResults, limit_gb: float | None
 ) -> int | None:
@@ -67,7 +80,9 @@ def largest_fitting(
         kept = [_kept(cell.choice.setup) for cell, row in seen if row.peak_memory_gb and not row.exceeds(limit_gb)]
         fitting += [size for size in useful if size <= max([useful[0], *kept])]
     largest = max((size for size in fitting if size < ceiling), default=None)
-    return None if largest in peaks and largest == _kept(leader.choice.setup) else largest
+    kept_now = _kept(leader.choice.setup)
+    has_them = largest and kept_now in peaks and largest <= kept_now and peaks[kept_now] <= limit_gb
+    return None if has_them or (largest in peaks and largest == kept_now) else largest
 
 
 def _useful(sizes: list[int], step_tokens: int) -> list[int]:

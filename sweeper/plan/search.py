@@ -139,12 +139,12 @@ class _Search:
         """If these are the first two moves, make both at once: packing alone would be the search's slowest cell.
 
         Returns whether they gained clearly. If not, one may hurt, so they come singly; the second reuses this cell.
-        Where the next move would surely end all checkpointing, the three are tried together before that.
+        Where the next move is likely to end all checkpointing, the three are tried together before that.
         """
         first_two = self._first_two_moves()
         if not first_two or self._too_large(self.leader):
             return False
-        both, budget = self.choice.moved(first_two[0]).moved(first_two[1]), self._budget_for_whole_step()
+        both, budget = self.choice.moved(first_two[0]).moved(first_two[1]), self._budget_without_checkpointing()
         if budget and self._try_combined(_partly_checkpointed(both).moved(budget), expected_gain=RECOMPUTE_COST):
             return True
         return self._try_combined(both)
@@ -162,7 +162,7 @@ class _Search:
             self.choice, self.leader = start, before
         return self.leader is not before
 
-    def _budget_for_whole_step(self) -> Move | None:
+    def _budget_without_checkpointing(self) -> Move | None:
         """The budget at which the next move would end all checkpointing, if that is predicted to fit.
 
         None on a CPU, where larger micro-batches can be slower, and for a script, whose peak says little about ours.
@@ -170,7 +170,8 @@ class _Search:
         on_gpu = self.prepared.machine.kind is DeviceKind.cuda
         if self.space.moves[2:3] != ["memory"] or self.prepared.script or not on_gpu:
             return None
-        size = fitting.whole_step_tokens(list(self.budgets), self.leader, self.results, self.limit_gb)
+        known = list(self.budgets), self.leader, self.results, self.limit_gb
+        size = fitting.whole_step_tokens(*known) or fitting.busy_tokens_when_fused(*known)
         return self.budgets[size] if size else None
 
     def _lower_budget_until_it_fits(self) -> list[Move]:

@@ -23,8 +23,6 @@ from sweeper.shadow import install
 from sweeper.shadow.sharding import is_sharded
 
 USABLE_SHARE = 0.9  # of a device; the allocator strands some of the rest
-# The values that a layer with LoRA keeps of a token: so many of the hidden size, and so many of the MLP's width.
-KEPT = {"plain": (19, 4), "Liger": (11, 3), "ours": (11, 2), "wide adapters": (25, 5)}
 LEAST_BUDGET = 1024  # tokens; smaller micro-batches save next to nothing
 
 
@@ -74,9 +72,7 @@ class Room:
             kind = "wide adapters"
         elif setup.fusion.triton and self.has_fused_layers:
             kind = "ours"
-        of_hidden, of_mlp = KEPT[kind]
-        values = of_hidden * self.model.hidden + of_mlp * self.model.mlp_width
-        return max(1, values * self.model.layers * _value_bytes(setup))
+        return max(1, self.model.kept_values(kind) * _value_bytes(setup))
 
     def _working_bytes(self, setup: Setup, batch_tokens: int) -> float:
         """What a micro-batch needs with every layer checkpointed: each layer's input, one layer at work, and logits."""

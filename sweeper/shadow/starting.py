@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
-
 from sweeper.options.setup import Setup
 from sweeper.shadow import install
 
@@ -23,6 +21,5 @@ def quickly(model: Any, setup: Setup) -> Iterator[None]:
         if setup.fusion.triton and device.type == "cuda" and layers and install.reads_tokens(inner):
             from sweeper.models import rehearsal
 
-            dtypes = list(dict.fromkeys([torch.float32, setup.precision.torch_dtype]))
-            stack.enter_context(rehearsal.compiling(inner, layers[0], dtypes, device))
+            stack.enter_context(rehearsal.compiling(inner, layers[0], setup.precision.torch_dtype, device))
         yield

@@ -108,6 +108,14 @@ def test_with_room_for_a_whole_step_the_first_move_ends_checkpointing_too(search
     assert (winner.budget_tokens, winner.graphs.active) == (4096, True)
 
 
+def test_with_room_for_a_busy_micro_batch_it_times_no_fused_setup_that_checkpoints_all(search):
+    world = Profiled(launches_s=0)
+    world.fixed_gb, world.resting_gb, world.gb_per_token = 9, 9, 0.002
+    search(world, 50)
+    assert [setup.checkpointing.name for setup in world.timed] == ["full", "partial", "partial"]
+    assert world.roles.count("twin") == 1  # cuDNN shares that of flash
+
+
 def test_the_gain_from_ending_checkpointing_hides_no_loss_from_fusion(search, kind_world):
     kind_world.packed, kind_world.fused = 0.7, 1.1
     _, winner = search(kind_world, 72, step=2000, longest=380)

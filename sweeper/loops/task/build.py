@@ -1,6 +1,6 @@
 """From a job to a model that is ready for its first step."""
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -65,7 +65,8 @@ def build(job: Job, cleanup: ExitStack | None = None) -> TaskLoop:
     if parallel.shards:  # only now, since FSDP replaces the weights that were traced
         origins.require_whole_tensors()
         applied.install({"parallel": parallel})
-    seed_trainable(model, workload.seed, workload.opened_std, origins, saved=bool(workload.adapter.path))
+    with _compiling_kernels(applied):
+        seed_trainable(model, workload.seed, workload.opened_std, origins, saved=bool(workload.adapter.path))
     loop = _kind_of_loop(applied)(applied, workload, origins)
     loop.initial_weights = weights
     return loop
@@ -76,6 +77,15 @@ def build_rank(job: Job, rank: Rank | None, cleanup: ExitStack | None = None) ->
     if rank and job.cell.choice.setup.parallel.active:
         init_process_group(rank, job.prepared.machine.kind)
     return build(job, cleanup)
+
+
+def _compiling_kernels(applied: AppliedSetup) -> AbstractContextManager[None]:
+    setup = applied.setup
+    if not setup.fusion.triton or setup.parallel.active:
+        return nullcontext()
+    from sweeper.models import rehearsal
+
+    return rehearsal.compiling(applied.model, applied.layers[0], setup.precision.torch_dtype, applied.device)
 
 
 def _kind_of_loop(applied: AppliedSetup) -> type[TaskLoop]:
