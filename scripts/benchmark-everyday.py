@@ -4,6 +4,8 @@ run     `sweeper run --`, which tunes as it trains
 again   `sweeper run DIR`, under the winner of that run
 tune    `sweeper tune`
 setups  likely setups, one after another on the steps of one training
+
+Other options, such as --steps=120, go to everyday_job.py.
 """
 
 import argparse
@@ -22,21 +24,23 @@ import transformers
 from sweeper.config import Check
 from sweeper.loops.trainer.run import Run
 from sweeper.loops.trainer.sizes import row_lengths
-from sweeper.records import Choice, Winner
+from sweeper.plan.run_overrides import of_tuning
+from sweeper.records import Winner
 from sweeper.records.trainings import Trial
 from sweeper.step_times import step_time
 
-COMMON = "batching=packed fusion=triton checkpointing=partial attention=flash"
+COMMON = "batching=packed fusion=triton checkpointing=partial"
+KEPT = "fusion.dequantised=32"
 SETUPS = {
     "qlora": [
         "budget=8k",
         "budget=8k graphs=cuda",
-        "budget=2k graphs=cuda",
-        "budget=8k attention=triton graphs=cuda",
-        "budget=2k attention=triton graphs=cuda",
-        "budget=8k attention=triton",
-        "budget=8k attention=sdpa graphs=cuda",
-        "budget=8k kernels=liger graphs=cuda",
+        f"budget=8k graphs=cuda {KEPT}",
+        f"budget=2k graphs=cuda {KEPT}",
+        f"budget=8k attention=triton graphs=cuda {KEPT}",
+        f"budget=8k attention=triton {KEPT}",
+        f"budget=8k attention=sdpa graphs=cuda {KEPT}",
+        f"budget=8k kernels=liger graphs=cuda {KEPT}",
     ],
     "gemma": [
         "budget=12k",
@@ -93,11 +97,13 @@ class Tour(transformers.TrainerCallback):
         return time.perf_counter()
 
 
-def time_setups(job, options):
+def time_setups(job, options, arguments):
     names = SETUPS[options.job]
-    common = COMMON if everyday_job.ON_GPU else f"{COMMON} fusion=all"
-    choices = [Choice.plain().with_named(*f"{common} {name}".split()) for name in names]
-    trainer = everyday_job.make_trainer(job, options.models, len(names) * MOST_STEPS, options.tiny)
+    common = COMMON if everyday_job.ON_GPU else COMMON.replace("triton", "all")
+    attention = {name: "" if "attention=" in name else "attention=flash" for name in names}
+    choices = [of_tuning(f"{common} {attention[name]} {name}".split())[0].choice for name in names]
+    arguments = everyday_job.parser().parse_args([*arguments, "--steps", str(len(names) * MOST_STEPS)])
+    trainer, _ = everyday_job.make_trainer(job, arguments)
     trainer.add_callback(tour := Tour(trainer, choices))
     with tour.run.attached():
         trainer.train()
@@ -126,19 +132,17 @@ def main():
     parser.add_argument("job", choices=everyday_job.JOBS)
     parser.add_argument("rows", nargs="*", default=["run", "again", "tune", "setups"])
     parser.add_argument("--models", type=lambda path: Path(path).resolve(), default="outputs/everyday-models")
-    parser.add_argument("--steps", default="600")
-    parser.add_argument("--tiny", action="store_true", help="a small model and short examples, for a CPU")
-    options = parser.parse_intermixed_args()
+    parser.add_argument("--set", nargs="*", default=[], metavar="OVERRIDE", help="for `run`")
+    options, of_job = parser.parse_known_intermixed_args()
     job = everyday_job.JOBS[options.job]
-    command = [sys.executable, everyday_job.__file__, options.job, str(options.models), "--steps", options.steps]
-    command += ["--tiny"] * options.tiny
+    command = [sys.executable, everyday_job.__file__, options.job, str(options.models), *of_job]
     if not everyday_job.folder_of(job, options.models).exists():
         subprocess.run(command, check=True)
-    words = {"run": ["run", "hydra.sweep.dir=run"], "again": ["run", "run"], "tune": ["tune"]}
+    words = {"run": ["run", "hydra.sweep.dir=run", *options.set], "again": ["run", "run"], "tune": ["tune"]}
     with tempfile.TemporaryDirectory() as home:
         for row in options.rows:
             if row == "setups":
-                time_setups(job, options)
+                time_setups(job, options, command[2:])
             else:
                 time_command(row, words[row], command, home)
 

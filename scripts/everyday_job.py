@@ -1,23 +1,28 @@
 """Fine-tuning jobs as people write them, on seeded weights of real shapes. It does not use sweeper to train.
 
-    python scripts/everyday_job.py JOB MODELS [--steps N] [--tiny]
+    python scripts/everyday_job.py JOB MODELS [OPTIONS]
 
 The first call saves the job's model under MODELS, and only later ones train. No batch comes twice.
 """
 
 import argparse
 import json
+import math
+import sys
 import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+
+if "--unsloth" in sys.argv:  # it patches the other libraries as they are imported
+    import unsloth
 
 import numpy as np
 import torch
 import transformers
 import trl
 from datasets import Dataset
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 
 from sweeper.models.byte_tokenizer import byte_tokenizer
 
@@ -26,10 +31,17 @@ LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 
 GEMMA_4B = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10_240, "num_hidden_layers": 34}
 GEMMA_4B |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "vocab_size": 262_208}
 GEMMA_4B |= {"sliding_window": 1024}
+QWEN_2B = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "vocab_size": 151_936}
+QWEN_2B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+VISION = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16}
+VISION |= {"deepstack_visual_indexes": [5, 11, 17]}
+TINY_VISION = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "deepstack_visual_indexes": [0]}
+START, END, IMAGE, VIDEO, FIRST_WORD = 3, 4, 5, 6, 7
+PATCH_VALUES = 3 * 2 * 16 * 16
 TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16, "vocab_size": 260}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-BATCH, ACCUMULATION = 2, 4
+BATCH, STEP = 2, 8  # examples
 ON_GPU = torch.cuda.is_available()
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 
@@ -41,34 +53,66 @@ class Job:
     median: int  # of its examples' lengths, which are log-normal
     longest: int
     system_prompt: int = 0  # unlabelled tokens that come before each example
+    has_pairs: bool = False  # of answers to each example, for DPO
+
+    @property
+    def has_images(self):
+        return self.shape["model_type"] == "qwen3_vl"
 
 
 JOBS = {
     "qlora": Job(LLAMA_8B, in_4_bits=True, median=170, longest=2048),
     "gemma": Job(GEMMA_4B, in_4_bits=False, median=750, longest=4096),
     "agent": Job(LLAMA_8B, in_4_bits=True, median=250, longest=800, system_prompt=1200),
+    "dpo": Job(LLAMA_8B, in_4_bits=True, median=300, longest=1024, has_pairs=True),
+    "vlm": Job({"model_type": "qwen3_vl"}, in_4_bits=False, median=120, longest=512),
 }
 
 
 class Clock(transformers.TrainerCallback):
-    def __init__(self):
-        self.ends = []
+    """Notes the ends of the first step, of the first half, and of the last."""
+
+    def __init__(self, last):
+        self.last = last
+        self.ends = {}
 
     def on_step_end(self, args, state, control, **_):
-        if ON_GPU and state.global_step in (1, state.max_steps // 2, state.max_steps):
-            torch.cuda.synchronize()
-        self.ends.append(time.time())
+        control.should_training_stop |= state.global_step == self.last
+        if state.global_step in (1, self.last // 2, self.last):
+            if ON_GPU:
+                torch.cuda.synchronize()
+            self.ends[state.global_step] = time.time()
 
 
 def folder_of(job, models):
     return models / job.shape["model_type"]
 
 
+def auto_class(job):
+    return transformers.AutoModelForImageTextToText if job.has_images else transformers.AutoModelForCausalLM
+
+
+def tokenizer():
+    made = byte_tokenizer()
+    made.add_special_tokens({"pad_token": "<pad>"})
+    return made
+
+
+def config_of(job, tiny):
+    if not job.has_images:
+        return transformers.AutoConfig.for_model(**job.shape | (TINY if tiny else {}), max_position_embeddings=32_768)
+    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [4, 2, 2] if tiny else [24, 20, 20]}
+    text = (TINY if tiny else QWEN_2B) | {"rope_parameters": rope | {"mrope_interleaved": True}}
+    vision = (TINY_VISION if tiny else VISION) | {"out_hidden_size": text["hidden_size"]}
+    tokens = {"vision_start_token_id": START, "vision_end_token_id": END, "image_token_id": IMAGE}
+    parts = {"text_config": text, "vision_config": vision, "tie_word_embeddings": True}
+    return transformers.Qwen3VLConfig(**parts, **tokens, video_token_id=VIDEO)
+
+
 def save_model(job, models, tiny):
-    config = transformers.AutoConfig.for_model(**job.shape | (TINY if tiny else {}), max_position_embeddings=32_768)
     transformers.set_seed(0)
     with torch.device("cuda" if ON_GPU else "cpu"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE)
+        model = auto_class(job).from_config(config_of(job, tiny), dtype=DTYPE)
     if job.in_4_bits:
         nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": DTYPE}
         quantization = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4)
@@ -76,65 +120,138 @@ def save_model(job, models, tiny):
             model.save_pretrained(whole)
             model = type(model).from_pretrained(whole, quantization_config=quantization, dtype=DTYPE)
     model.save_pretrained(folder_of(job, models))
+    processor = tokenizer()
+    if job.has_images:
+        images, videos = transformers.Qwen2VLImageProcessor(), transformers.Qwen3VLVideoProcessor()
+        processor = transformers.Qwen3VLProcessor(images, processor, videos)
+    processor.save_pretrained(folder_of(job, models))
 
 
 def examples(job, count, vocabulary, shrink):
+    """Yields each with its size in tokens. A pair's prompt counts twice."""
     random = np.random.default_rng(0)
-    prompt = random.integers(3, vocabulary, job.system_prompt // shrink).tolist()
-    lengths = np.minimum(job.median * random.lognormal(0, 0.65, count), job.longest) // shrink
-    for length in np.maximum(lengths, 4).astype(int):
-        ids = random.integers(3, vocabulary, length).tolist()
-        yield {"input_ids": prompt + ids, "labels": [-100] * len(prompt) + ids}
+
+    def length(median, longest):
+        return max(4, int(min(median * random.lognormal(0, 0.65), longest)) // shrink)
+
+    def words(count):
+        return random.integers(FIRST_WORD, vocabulary, count).tolist()
+
+    def text(count):
+        return bytes(random.integers(ord("a"), ord("z"), count, np.uint8)).decode()
+
+    prompt = words(job.system_prompt // shrink)
+    for _ in range(count):
+        own = length(job.median, job.longest)
+        if job.has_pairs:
+            chosen, rejected = length(200, 512), length(160, 512)
+            yield {"prompt": text(own), "chosen": text(chosen), "rejected": text(rejected)}, 2 * own + chosen + rejected
+            continue
+        row = {}
+        if job.has_images:
+            height, width = np.maximum(1, random.integers(8, 21, 2) // shrink).tolist()
+            prompt = [START, *[IMAGE] * (height * width), END]
+            row["grid"] = [1, 2 * height, 2 * width]
+        ids = words(own)
+        yield row | {"input_ids": prompt + ids, "labels": [-100] * len(prompt) + ids}, len(prompt) + own
 
 
-def make_trainer(job, models, steps, tiny):
+def with_images():
+    pad = transformers.DataCollatorForSeq2Seq(tokenizer())
+    pixels = torch.randn(STEP * 40 * 40, PATCH_VALUES)
+
+    def collate(rows):
+        batch = dict(pad([{key: row[key] for key in ("input_ids", "labels")} for row in rows]))
+        batch["mm_token_type_ids"] = (batch["input_ids"] == IMAGE).long()
+        batch["image_grid_thw"] = torch.tensor([row["grid"] for row in rows])
+        return batch | {"pixel_values": pixels[: sum(math.prod(row["grid"]) for row in rows)]}
+
+    return collate
+
+
+def load(job, options):
+    """The model, and the keywords with which a trainer adds its adapters if it has none."""
+    folder, dtype = folder_of(job, options.models), torch.float16 if options.fp16 else DTYPE
+    lora = {"r": 16, "lora_alpha": 16, "target_modules": TARGETS}
+    if options.unsloth:
+        fast = unsloth.FastVisionModel if job.has_images else unsloth.FastLanguageModel
+        saving = {"use_gradient_checkpointing": "unsloth" if options.checkpointing else False}
+        model, _ = fast.from_pretrained(
+            str(folder), max_seq_length=32_768, dtype=dtype, load_in_4bit=job.in_4_bits, **saving
+        )
+        return fast.get_peft_model(model, **lora, **saving), {}
+    model = auto_class(job).from_pretrained(folder, dtype=dtype)
+    if job.has_images or options.fp16:  # TRL would cast a 4-bit model's adapters to bf16
+        return get_peft_model(model, LoraConfig(**lora)), {}
+    return model, {"peft_config": LoraConfig(**lora, task_type="CAUSAL_LM")}
+
+
+def make_trainer(job, options):
+    """Returns it with the tokens of each of its steps."""
     transformers.set_seed(0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder_of(job, models), dtype=DTYPE)
-    rows = examples(job, steps * BATCH * ACCUMULATION, model.config.vocab_size, 16 if tiny else 1)
-    arguments = trl.SFTConfig(
-        output_dir="trained/everyday",
-        per_device_train_batch_size=BATCH,
-        gradient_accumulation_steps=ACCUMULATION,
-        gradient_checkpointing=True,
-        num_train_epochs=1,
-        learning_rate=2e-5,
-        optim="adamw_8bit" if job.in_4_bits else "adamw_torch_fused",
-        max_length=None,
-        bf16=ON_GPU,
-        save_strategy="no",
-        logging_steps=100,
-        disable_tqdm=True,
-    )
-    return trl.SFTTrainer(
-        model=model,
-        args=arguments,
-        train_dataset=Dataset.from_list(list(rows)),
-        processing_class=byte_tokenizer(),
-        peft_config=LoraConfig(r=16, lora_alpha=16, target_modules=TARGETS, task_type="CAUSAL_LM"),
-    )
+    model, adapters = load(job, options)
+    vocabulary = model.config.get_text_config().vocab_size
+    rows, sizes = zip(*examples(job, options.steps * STEP, vocabulary, 16 if options.tiny else 1), strict=True)
+    arguments = {
+        "output_dir": "trained/everyday",
+        "per_device_train_batch_size": options.batch,
+        "gradient_accumulation_steps": STEP // options.batch,
+        "gradient_checkpointing": options.checkpointing,
+        "train_sampling_strategy": "sequential",
+        "num_train_epochs": 1,
+        "learning_rate": 2e-5,
+        "optim": "adamw_8bit" if job.in_4_bits else "adamw_torch_fused",
+        "bf16": ON_GPU and not options.fp16,
+        "fp16": options.fp16,
+        "save_strategy": "no",
+        "logging_steps": 10,
+        "disable_tqdm": True,
+    }
+    data = Dataset.from_list(list(rows))
+    if job.has_images:
+        config = transformers.TrainingArguments(**arguments, remove_unused_columns=False)
+        trainer = transformers.Trainer(model, config, with_images(), data)
+    else:
+        kind, config = (trl.DPOTrainer, trl.DPOConfig) if job.has_pairs else (trl.SFTTrainer, trl.SFTConfig)
+        config = config(**arguments, max_length=None)
+        trainer = kind(model=model, args=config, train_dataset=data, processing_class=tokenizer(), **adapters)
+    trainer.remove_callback(transformers.PrinterCallback)
+    for weight in trainer.model.parameters():
+        if options.fp16 and weight.requires_grad:
+            weight.data = weight.data.float()
+    return trainer, np.reshape(sizes, (-1, STEP)).sum(1)
+
+
+def parser():
+    made = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    made.add_argument("job", choices=JOBS)
+    made.add_argument("models", type=Path)
+    made.add_argument("--steps", type=int, default=600)
+    made.add_argument("--stop", type=int, help="end after so many of those steps")
+    made.add_argument("--batch", type=int, default=BATCH, help=f"examples in a micro-batch; a step has {STEP}")
+    made.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, default=True)
+    made.add_argument("--fp16", action="store_true")
+    made.add_argument("--unsloth", action="store_true", help="load the model with Unsloth")
+    made.add_argument("--tiny", action="store_true", help="a small model and short examples, for a CPU")
+    return made
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("job", choices=JOBS)
-    parser.add_argument("models", type=Path)
-    parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--tiny", action="store_true", help="a small model and short examples, for a CPU")
-    options = parser.parse_args()
+    options = parser().parse_args()
     job = JOBS[options.job]
     if not folder_of(job, options.models).exists():
         save_model(job, options.models, options.tiny)
         return
-    trainer = make_trainer(job, options.models, options.steps, options.tiny)
-    trainer.add_callback(clock := Clock())
+    trainer, step_tokens = make_trainer(job, options)
+    last = options.stop or options.steps
+    trainer.add_callback(clock := Clock(last))
     began = time.time()
-    trainer.train()
-    half = options.steps // 2
-    mean_tokens = np.mean(list(map(len, trainer.train_dataset["input_ids"]))) * BATCH * ACCUMULATION
+    loss = trainer.train().training_loss
     figures = {
-        "first step, s": clock.ends[0] - began,
-        "tokens/s in the second half": mean_tokens * (options.steps - half) / (clock.ends[-1] - clock.ends[half - 1]),
+        "first step, s": clock.ends[1] - began,
+        "tokens/s in the second half": step_tokens[last // 2 : last].sum() / (clock.ends[last] - clock.ends[last // 2]),
         "peak GB": torch.cuda.max_memory_allocated() / 1e9 if ON_GPU else 0,
+        "mean loss": loss,
     }
     print(json.dumps(figures))
 

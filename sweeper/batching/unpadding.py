@@ -16,7 +16,7 @@ from sweeper.batching.inputs import layout_inputs
 from sweeper.batching.layout import BOUNDARY_KEYS, Layout, NotUnderstood
 from sweeper.kernels.gathering import gathered
 from sweeper.kernels.varlen import to_device
-from sweeper.models import structure
+from sweeper.models import structure, vision
 from sweeper.options.base import Change, Option
 
 UNUSED_KEYS = {"num_items_in_batch", "length", *BOUNDARY_KEYS}  # a backbone is handed them, and needs none of them
@@ -75,6 +75,8 @@ class Unpadding(Option):
             kwargs["use_cache"] = False  # as transformers' checkpointing does: a recomputed layer would fill it twice
         inputs = dict(zip(["input_ids"], args, strict=False)) | kwargs
         inputs = {key: value for key, value in inputs.items() if value is not None}
+        if target.setup.packed and target.attends_by_bounds and structure.has_other_towers(target.model):
+            inputs = vision.per_token_inputs(inputs)
         may_pack = target.setup.packed and self.allowed is not Packing.none and not _fills_cache(backbone, kwargs)
 
         self.layout = layout = None
@@ -83,7 +85,7 @@ class Unpadding(Option):
             if len(args) > 1:
                 raise NotUnderstood("the backbone is given several positional inputs")
             if target.setup.packed or target.on_layout or self.watches:
-                self.layout = layout = _layout_of(inputs)
+                self.layout = layout = layout_of(inputs)
             if layout and may_pack and (self.allowed is Packing.all or not layout.has_padding):
                 packed = _PackedCall(inputs, layout, target)
         except NotUnderstood as why:
@@ -110,7 +112,9 @@ class Unpadding(Option):
             if isinstance(output, Tensor) and output.requires_grad and is_per_token(output, layout):
                 output.register_hook(partial(self._read, layout))
 
-    def _read(self, layout: Layout, gradient: Tensor) -> None:
+    def _read(self, layout: Layout, gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
         largest = gradient.reshape(layout.size, -1).abs().amax(1)
         on_padding = largest.index_fill(0, to_device(layout.tokens, gradient.device), 0)
         # After an overflow in fp16 the padding's gradient is NaN, which is not greater than zero.
@@ -190,7 +194,7 @@ def is_per_token(output: Tensor, layout: Layout) -> bool:
     return output.shape[:2] == layout.shape or output.shape[:1] == (layout.size,)
 
 
-def _layout_of(inputs: dict[str, Any]) -> Layout:
+def layout_of(inputs: dict[str, Any]) -> Layout:
     main = inputs.get("input_ids", inputs.get("inputs_embeds"))
     if not isinstance(main, Tensor) or main.ndim < 2:
         raise NotUnderstood("the backbone is given no tokens")

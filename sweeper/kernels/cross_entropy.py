@@ -70,13 +70,13 @@ class _KnownGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, gradients: list[Tensor], scale: Tensor | None, *_: Tensor) -> Tensor:
-        ctx.gradients = gradients
+        ctx.save_for_backward(*gradients)
         ctx.scale = scale
         return value.clone()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
+        is_retained = torch._C._autograd._get_current_graph_task_keep_graph()
         # In fp32, since a factor rounded to bf16 would bias every gradient of the step alike.
         factor = upstream if ctx.scale is None else upstream / ctx.scale
-        return None, None, None, *(gradient.float().mul_(factor) for gradient in gradients)
+        return None, None, None, *(each.to(torch.float32, copy=is_retained).mul_(factor) for each in ctx.saved_tensors)

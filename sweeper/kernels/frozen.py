@@ -6,6 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+KEPT = "sweeper_kept"  # the attribute of a `QuantState` that holds its `Kept`
+
+
+@dataclass
+class Kept:
+    """A dequantised matrix that stays, with a checksum of the packed values behind each part of it."""
+
+    matrix: Tensor | None = None  # until its first use
+    checksums: Tensor | None = None
+
 
 @dataclass(frozen=True)
 class Quantized:
@@ -23,6 +33,9 @@ class Quantized:
 
         return dequantize_4bit(self.packed, self.state)
 
+    def for_backward(self) -> "Weight":
+        return self
+
 
 Weight = Tensor | Quantized
 
@@ -33,7 +46,7 @@ def dense(weight: Weight) -> Tensor:
 
 def save(ctx: Any, *items: Weight | None) -> None:
     """`save_for_backward`, for 4-bit weights too, which stay packed."""
-    ctx.quantized = {index: item for index, item in enumerate(items) if isinstance(item, Quantized)}
+    ctx.quantized = {index: item.for_backward() for index, item in enumerate(items) if isinstance(item, Quantized)}
     ctx.save_for_backward(*(None if isinstance(item, Quantized) else item for item in items))
 
 

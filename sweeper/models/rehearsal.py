@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sweeper.kernels.frozen import KEPT, Kept
 from sweeper.kernels.triton import cross_entropy, dequantising, mlp, norm, rope
 from sweeper.kernels.triton.dropout import HashedProjection
 from sweeper.models import families, quantized
@@ -38,7 +39,7 @@ def compiling(model: Any, layer: Any, dtype: torch.dtype, device: torch.device) 
     if parts := families.gated_mlp(getattr(layer, "mlp", layer)):
         adapters = getattr(parts.projections[-1], "lora_A", {})
         launches += [partial(_mlp, each.out_features, parts.is_gelu) for each in adapters.values()]
-    launches += [partial(_dequantise, each) for each in quantized.layers_of(layer)[:1]]
+    launches += [partial(_dequantise, each, kept) for each in quantized.layers_of(layer)[:1] for kept in (False, True)]
     if isinstance(head := model.get_output_embeddings(), nn.Linear):
         launches += [partial(_loss, head.out_features), partial(_metrics, head.out_features)]
     with ThreadPoolExecutor(THREADS) as pool:
@@ -83,9 +84,10 @@ def _mlp(rank: int, gelu: bool, zeros: Zeros) -> None:
         _backward(mlp.fused(zeros(ROWS, ROWS), HashedProjection(1.0, 0.0), *matrices * 3, gelu=gelu))
 
 
-def _dequantise(layer: Any, zeros: Zeros) -> None:
+def _dequantise(layer: Any, is_kept: bool, zeros: Zeros) -> None:
     state = copy(layer.weight.quant_state)
     state.dtype, state.shape = zeros(1).dtype, torch.Size([1, state.blocksize])
+    setattr(state, KEPT, Kept() if is_kept else None)
     dequantising.Fused(layer.weight, state).dense()
 
 

@@ -9,11 +9,17 @@ from torch import Tensor, nn
 
 from sweeper.errors import Unsupported
 from sweeper.kernels import varlen
+from sweeper.libraries import package_of
 
 
 def backbone(model: Any) -> Any:
     """The model without its head. Asked directly, some models would return a head that is called `decoder`."""
     return model.base_model.get_decoder() if hasattr(model, "get_decoder") else model
+
+
+def has_other_towers(model: Any) -> bool:
+    """Whether its backbone is only the text tower of a multimodal model."""
+    return model.config.get_text_config() is not model.config
 
 
 @torch.no_grad()
@@ -112,6 +118,18 @@ def drop_hub_kernels(model: Any) -> None:
     """Return to transformers' own layers. With Hub kernels, each `train()` or `eval()` resets the layers' `forward`."""
     if getattr(model, "use_kernels", False):
         model.use_kernels = False
+
+
+def asks_for_input_gradient(hook: object) -> bool:
+    """Whether it is the hook that transformers adds to the embeddings whenever its checkpointing is switched on."""
+    return package_of(hook) in ("transformers", "peft") and "make_inputs_require_grad" in getattr(hook, "__name__", "")
+
+
+def drop_input_gradients(model: nn.Module) -> None:
+    """Only reentrant checkpointing needs them. They cost a frozen vision tower a whole backward pass."""
+    for module in model.modules():
+        for key in [key for key, hook in module._forward_hooks.items() if asks_for_input_gradient(hook)]:
+            del module._forward_hooks[key]
 
 
 def checkpoints_itself(model: Any) -> bool:

@@ -7,6 +7,7 @@ from enum import StrEnum, auto
 from functools import partial
 from typing import Any, Self
 
+from sweeper.config import Check
 from sweeper.errors import Unsupported
 from sweeper.kernels import CUDNN_SHORTEST
 from sweeper.options.base import Bound, Change, Context, Destination, Export, Option, Target
@@ -99,7 +100,7 @@ class Attention(Option):
     def install(self, target: Target, change: Change) -> None:
         if not target.causal_lm:
             return
-        from sweeper.models import attention
+        from sweeper.models import attention, structure, vision
 
         model, dtype = target.model, target.setup.precision.torch_dtype
         by_bounds = self.backend in VARLEN_KERNELS or (target.setup.packed and self.backend is Backend.sdpa)
@@ -127,6 +128,8 @@ class Attention(Option):
             kernel = attention.EFFICIENT if self.backend is Backend.sdpa and needs_one_call else str(self.backend)
             varlen = attention.Varlen(kernel, dtype, target.checks, _read_windows(target))
             target.keywords, target.attends_by_bounds = {attention.VARLEN: varlen}, True
+            if structure.has_other_towers(model):
+                change.proofs += vision.speed_up_towers(model, dtype, target.device, Check.stand_in_tolerance)
         if self.backend is Backend.cudnn and dtype.itemsize == 2:
             change.prove_step = partial(_prove_cudnn, varlen)  # the probe is too short for cuDNN
         change.around_probe = partial(self._probing, target, varlen, change.proofs)

@@ -43,12 +43,14 @@ class Batching(Option):
     def install(self, target: Target, change: Change) -> None:
         if not (target.causal_lm or self.layout is LayoutKind.packed):
             return
-        from sweeper.models import independence, recurrent
+        from sweeper.models import independence, recurrent, structure, vision
 
         packed = self.layout is LayoutKind.packed
         if packed and recurrent.has_gated_delta(target.model):
             recurrent.respect_bounds(target.model)
             change.proofs.append("batching: linear attention restarts its state at each example")
+        if packed and structure.has_other_towers(target.model):
+            vision.accept_per_token_inputs(structure.backbone(target.model))
         require = independence.require_packable if packed else independence.require_causal
         with target.autocast():
             require(target.model, target.device, target.keywords)

@@ -82,10 +82,13 @@ class Checkpointing(Option):
 
     def install(self, target: Target, change: Change) -> None:
         """Wraps the layers itself: transformers' switch is all or nothing, and is silently off under `eval()`."""
-        from sweeper.models.structure import checkpoints_itself, switch_own_checkpointing
+        from sweeper.models import structure
+        from sweeper.models.traversal import foreign_hooks
 
-        if target.causal_lm and checkpoints_itself(target.model):
-            switch_own_checkpointing(target.model, on=False)
+        if target.causal_lm and structure.checkpoints_itself(target.model):
+            structure.switch_own_checkpointing(target.model, on=False)
+            if not foreign_hooks(target.model):  # which may want those gradients
+                structure.drop_input_gradients(target.model)
         checkpointer = Checkpointer(self.mode, self.threshold or target.setup.budget_tokens, len(target.layers))
         for index, layer in enumerate(target.layers):
             layer.forward = partial(checkpointer.forward, target, index, layer.forward)

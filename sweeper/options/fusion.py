@@ -4,7 +4,9 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from functools import partial
-from typing import Any, Self
+from typing import Annotated, Any, Self
+
+from msgspec import Meta
 
 from sweeper.config import AdapterKind, Check
 from sweeper.errors import Unsupported
@@ -27,6 +29,9 @@ class Fusion(Option):
     lora: LoraPath = LoraPath.peft
     triton: bool = False  # our own kernels: in the layers' parts that they fit, and in the fused loss and LoRA
     casts: bool = False  # a trainable matrix is cast for each matmul, so that no 16-bit copy of it is kept
+    dequantised: Annotated[int, Meta(ge=0)] = (
+        0  # so many layers keep their 4-bit weights in 16 bits too; needs `triton`
+    )
 
     @property
     def of_loss_or_lora(self) -> bool:
@@ -48,13 +53,20 @@ class Fusion(Option):
             context.require_own_loop("fused casts")
         if self.optimizer:
             context.require_autograd("the fused optimizer")
+        if self.dequantised and not (self.triton and self.lora is LoraPath.fused):
+            raise Unsupported("only fusion=triton can keep layers dequantised")
         if self.triton:
             context.require_gpu("fusion=triton", "triton")
             if context.setup.compiled or context.setup.checkpointing.name == "selective":
                 raise Unsupported("neither compile nor selective checkpointing can see into our Triton kernels")
 
     def lesser_forms(self) -> list[Self]:
-        return [replace(self, loss=False), replace(self, triton=False), replace(self, triton=False, loss=False)]
+        in_torch = replace(self, triton=False, dequantised=0)
+        return [replace(self, loss=False), in_torch, replace(in_torch, loss=False)]
+
+    def twin(self) -> Self:
+        """The kept matrices are the same to the bit, and would take twice the memory in fp32."""
+        return replace(self, dequantised=0)
 
     def export(self, to: Destination) -> Export:
         # axolotl turns its own LoRA kernels on unless told not to, and no cell has checked those.
@@ -139,6 +151,29 @@ class Fusion(Option):
             raise Unsupported("no part of this model computes as our Triton kernels do; try fusion=all")
         if self.lora is LoraPath.fused:
             change.proofs += _prove_dropout(target)
+        if self.dequantised:
+            self._keep_dequantised(target, change)
+
+    def _keep_dequantised(self, target: Target, change: Change) -> None:
+        from sweeper.kernels.frozen import KEPT, Kept
+        from sweeper.models import quantized
+
+        layers = target.layers[-self.dequantised :]
+        states = [quantized.weight_of(each).state for layer in layers for each in quantized.layers_of(layer)]
+        if not states:
+            raise Unsupported("the model has no 4-bit layer to keep dequantised")
+        kept = [Kept() for _ in states]
+        for state, each in zip(states, kept, strict=True):
+            setattr(state, KEPT, each)
+            change.on_undo(delattr, state, KEPT)
+
+        def release() -> None:
+            for each in kept:
+                each.matrix = each.checksums = None
+
+        change.release = release
+        target.kept_bytes = lambda: sum(each.matrix.nbytes for each in kept if each.matrix is not None)
+        change.proofs.append(f"fusion: {len(states)} matrices of {len(layers)} layers stay dequantised")
 
 
 def _prove_calls(calls: Counter[str]) -> list[str]:

@@ -45,6 +45,8 @@ class Target:
     attends_by_bounds: bool = False  # attention needs a batch's bounds, and reads no mask
     sharing: Any = None  # the `Sharing`, if examples that begin alike may share those tokens
     fused_cross_entropy: Callable[..., Any] | None = None  # to take the head's gradient in the forward pass
+    own_loss: Any = None  # the `OwnLoss`, with which someone else's step gets the fused loss
+    merging: Any = None  # the `Merging`, with which it gets full micro-batches
     external_loss: Callable[[dict[str, Any], int], Any] | None = None  # from inputs and the step's labels
     on_logits: Callable[[Any, Any], None] | None = None  # sees each chunk of logits, with its targets
     on_layout: Callable[[Any, Any], None] | None = None  # sees the Layout and the ids of each batch that is computed
@@ -53,6 +55,7 @@ class Target:
     checkpoints: bool = False  # layers may be checkpointed, each in the context that `around_checkpoint` gives
     around_checkpoint: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # is given the layer's input
     replays: bool = False  # the backbone is replayed from CUDA graphs, so a hook inside it would switch that off
+    kept_bytes: Callable[[], int] = int  # of the 4-bit matrices that it keeps dequantised
     fused_optimizer: bool = False
     sharded_optimizer: bool = False
     ddp: Any = None  # calls `loss`, and reduces the gradients

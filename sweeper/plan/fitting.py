@@ -27,7 +27,7 @@ def execution(setup: Setup, prepared: Prepared) -> str:
     script, longest = prepared.script, prepared.lengths.longest
     if script:
         longest = script.largest_batch_tokens if script.own_step else longest
-        step_tokens = longest if script.own_step else script.accumulation * script.largest_batch_tokens
+        step_tokens = longest if script.keeps_its_batches else script.accumulation * script.largest_batch_tokens
     elif setup.packed:
         step_tokens = largest_step(prepared)
     else:

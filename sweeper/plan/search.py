@@ -177,7 +177,7 @@ class _Search:
     def _lower_budget_until_it_fits(self) -> list[Move]:
         """Returns the budgets that did not fit, ascending. The longest example goes alone, so below it none helps."""
         given_up: list[Move] = []
-        keeps_its_batches = self.prepared.script and self.prepared.script.own_step
+        keeps_its_batches = self.prepared.script and self.prepared.script.keeps_its_batches
         for budget in [] if keeps_its_batches else reversed(self.space.budgets):
             now = self.leader.choice.setup.budget_tokens
             if self._too_large(self.leader) and now > max(self._tokens(budget), self.prepared.lengths.longest):

@@ -231,8 +231,8 @@ class Winner:
 
     @property
     def measured_with_own_step(self) -> bool:
-        """Whether its memory was measured on a trainer's own batches, without the token budget."""
-        return "budget" in self.left_out
+        """Whether its memory was measured on a trainer's own batches, and not on a rebatched step."""
+        return "budget" in self.left_out or bool(self.script and self.script.own_step)
 
 
 @dataclass

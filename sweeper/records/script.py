@@ -42,7 +42,13 @@ class Script:
     survey_s: float = 0  # that it took to find all this
     ranks: int = 1  # of its processes, those that run in a cell: one is enough for DDP, but not for FSDP
     frozen_fp32_gb: float = 0  # of its frozen weights, those of which a 16-bit setup makes copies
+    merges: bool = False  # under its own step, its batches can be computed together
     is_plain_bf16: bool = False  # as it is written, it computes what the yardstick would
+
+    @property
+    def keeps_its_batches(self) -> bool:
+        """Whether no token budget can change what the model computes at once."""
+        return bool(self.own_step) and not self.merges
 
 
 @dataclass

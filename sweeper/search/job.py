@@ -26,6 +26,7 @@ class JobFacts:
     compiles: bool  # the script does
     has_dropout: bool
     accumulation: int
+    merges: bool  # the trainer's own batches can be computed together
     copies_bytes: int  # of the frozen fp32 weights, in 16 bits
     busy_tokens: int  # the fewest in a micro-batch that keep the device busy
     suits_liger: bool
@@ -38,6 +39,11 @@ class JobFacts:
     prefix_gains: list[float] = field(default_factory=list)  # of the steps so far: see `sizes.prefix_gain`
     largest_batch: int = 0  # of the trainer's so far, with its padding; 0 if they hold no tokens
     unsplittable: int = 1  # the most tokens so far that a setup cannot divide among micro-batches
+
+    @property
+    def fills_budget(self) -> bool:
+        """Whether a pass through the layers can take the examples of several of the trainer's batches."""
+        return self.room.rebatches or self.merges
 
     @property
     def prefix_gain(self) -> float:

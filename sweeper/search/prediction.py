@@ -20,12 +20,10 @@ from sweeper.records import Choice
 from sweeper.records.trainings import Trial
 from sweeper.search.job import JobFacts
 from sweeper.search.search import FEWEST, Neighbour
-from sweeper.shadow.room import LEAST_BUDGET, kept_tokens
+from sweeper.shadow.room import KEPT_SHARE, LEAST_BUDGET, kept_tokens
 
 BUDGETS = (1024, 2048, 3072, 4096, 6144, 8192, 12_288, 16_384, 32_768, 49_152)
 CPU_BUDGET, LEAST_GPU_BUDGET = 2048, 8192  # where memory allows; larger micro-batches gain next to nothing
-KEPT_SHARE = {True: 0.9, False: 0.5}  # of what is predicted to fit, by whether a step can always be run again
-
 MATMUL_EFFICIENCY = 0.7  # of a busy GPU's step, against a large matmul
 RECOMPUTING = 1.45  # times a step's time, with every layer checkpointed
 UNFUSED = {True: 1.35, False: 1.0}  # the same without our fusions, by whether it is on a GPU
@@ -35,6 +33,8 @@ ATTENTION_TILE = 128  # flash attention computes a shorter example as one of thi
 GAINS = {"cudnn": 0.35, "triton": 0.5, "budget": 0.06, "compile": 0.15, "lesser form": 0.15}
 BUILD_S, CHECK_S, GRAPHS_S = 3, 6, 4  # for a model of 32 layers
 CAPTURED_STEPS = 30  # all captures of CUDA graphs together take about as long as so many eager steps
+DEQUANTISING_TOKENS = 140  # dequantising a layer for a pass takes as long as computing so many tokens
+LEAST_GAIN = 0.03
 MAY_BE_AS_FAST = 1.5  # below this estimated gain, the script itself is timed
 CURIOSITY = 0.01  # of the rest of the run: what a measured gain is worth, over an estimated one
 
@@ -77,7 +77,24 @@ def sized(choice: Choice, job: JobFacts) -> Choice:
         whole = [size for size in sizes[1:] if _keepable(choice.setup, size, job) >= size]
         fitting = [size for size in sizes if _keepable(choice.setup, size, job) >= 0]
         budget = max(whole or fitting, default=LEAST_BUDGET)
-    return _with_budget(choice, budget, job)
+    return _with_dequantised_layers(_with_budget(choice, budget, job), job)
+
+
+def _with_dequantised_layers(choice: Choice, job: JobFacts) -> Choice:
+    """As many as fit in the memory that a full micro-batch leaves, if that should gain enough to be worth it."""
+    setup, room = choice.setup, job.room
+    if "fusion" in job.pinned or not (setup.fusion.triton and room.has_fused_layers and room.quantized_weights):
+        return choice
+    tokens = max(setup.budget_tokens, job.unsplittable)
+    forms = (replace(setup.fusion, dequantised=count) for count in range(job.context.model.layers, 0, -1))
+    fusion = next((each for each in forms if _keepable(replace(setup, fusion=each), tokens, job) >= tokens), None)
+    if not fusion or setup.precision.keeps_wide_weights:
+        return choice
+    gain = DEQUANTISING_TOKENS / _micro_batch(setup, job) * fusion.dequantised / job.context.model.layers
+    if gain < LEAST_GAIN:
+        return choice
+    choice = choice.with_option("fusion", fusion)
+    return _with_budget(choice, setup.budget_tokens, job)
 
 
 def neighbours(job: JobFacts, leader: Trial, step_s: float, steps_left: int) -> list[Neighbour]:
@@ -157,7 +174,7 @@ def _is_open(neighbour: Neighbour, leader: Choice, job: JobFacts) -> bool:
     """Whether it can run here, keeps what the user has chosen, and may gain enough to be kept."""
     assert neighbour.choice
     setup = neighbour.choice.setup
-    if any(setup.options[group] != leader.setup.options[group] for group in job.pinned) or neighbour.gain < 0.03:
+    if any(setup.options[group] != leader.setup.options[group] for group in job.pinned) or neighbour.gain < LEAST_GAIN:
         return False
     try:
         setup.require_support(replace(job.context, setup=setup, longest=max(job.lengths, default=0)))
@@ -198,7 +215,7 @@ def _script_fits(job: JobFacts) -> bool:
 def _micro_batch(setup: Setup, job: JobFacts) -> int:
     """The tokens of the mean one."""
     tokens = _computed_tokens(setup, job)
-    count = math.ceil(tokens / setup.budget_tokens) if job.room.rebatches else job.accumulation
+    count = math.ceil(tokens / setup.budget_tokens) if job.fills_budget else job.accumulation
     return max(1, round(tokens / count))
 
 

@@ -3,18 +3,23 @@
 import inspect
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sweeper.batching.layout import Layout, NotUnderstood
+from sweeper.batching.merging import without_features
 from sweeper.batching.shortening import short_inputs
-from sweeper.batching.unpadding import Packing, is_per_token
+from sweeper.batching.unpadding import Packing, is_per_token, layout_of
 from sweeper.cell.sketch import sketch
 from sweeper.kernels import noise
+from sweeper.records import IGNORED
 from sweeper.shadow.observing import Backward, Outputs, Subject
+from sweeper.workloads.applied import AppliedSetup
 
 MOST_TOKENS, FEWEST_TOKENS = 256, 32  # in a row of the trial
 
@@ -49,34 +54,75 @@ def signature(inputs: Mapping[str, Any], packs: bool) -> Signature:
 class CallTrial:
     inputs: dict[str, Any]
     packing: Packing
+    fuses_loss: bool = False  # the model's own loss may be fused
+    merges: bool = False  # batches may be merged, and so the trial has two
     most_tokens: int = MOST_TOKENS
 
     def run(self, subject: Subject, backward: Backward) -> Outputs:
-        device = subject.applied.device
-        inputs = {key: _private(value, device) for key, value in short_inputs(self.inputs, self.most_tokens).items()}
-        with subject.unpadding.handling(self.packing if subject.is_twin else Packing.none, watches=True):
-            result = subject.root.forward(**inputs)
-        layout = subject.unpadding.layout
-
+        device, merging = subject.applied.device, subject.applied.merging
+        batches = [short_inputs(self.inputs, self.most_tokens)]
+        if self.merges:
+            batches.append(_padded(_another(short_inputs(self.inputs, self.most_tokens // 2))))
+        batches = [_private(batch, device) for batch in batches]
+        merges = self.merges and merging and "budget" in subject.groups
         outputs = Outputs({})
-        total = torch.zeros((), device=device)
-        for name, tensor in tensors_in(result, "its output"):
-            real = _without_padding(tensor, layout)
-            outputs.real[name] = sketch(name, real.detach().float())
-            outputs.whole[name] = outputs.real[name] if real is tensor else sketch(name, tensor.detach().float())
-            if real.requires_grad:
-                upstream = noise.normal(name, real.shape, 1 / math.sqrt(real.numel()), real.device)
-                total = total + (real * upstream).sum().to(device)
-        if not outputs.real:
-            raise NotUnderstood("the model returns no tensor")
-        backward(total)
-        for key, value in inputs.items():
+        for index, inputs in enumerate(batches):
+            with ExitStack() as stack:
+                packing = self.packing if subject.is_twin else Packing.none
+                stack.enter_context(subject.unpadding.handling(packing, watches=True))
+                stack.enter_context(fusing(subject.applied, inputs) if self.fuses_loss else nullcontext())
+                stack.enter_context(merging.among(batches, index, 0) if merges else nullcontext())
+                result = subject.root.forward(**inputs)
+            layout = subject.unpadding.layout
+            if self.merges:
+                layout = layout_of(inputs)
+                result = without_features(result)
+            backward(_observe(result, "its second output" if index else "its output", layout, outputs, device))
+        if merges and not merging.finish():
+            raise NotUnderstood("the gradients of merged batches do not reach the weights")
+        for key, value in batches[0].items():
             if isinstance(value, Tensor) and value.grad is not None:
                 outputs.input_gradients[f"its input {key}"] = value.grad
         return outputs
 
     def smaller(self) -> "CallTrial | None":
         return replace(self, most_tokens=FEWEST_TOKENS) if self.most_tokens > FEWEST_TOKENS else None
+
+
+def fusing(applied: AppliedSetup, inputs: Mapping[str, Any]) -> AbstractContextManager[None]:
+    """The block of a call, in which the model's own loss is fused if it has one."""
+    return applied.own_loss.fusing() if applied.own_loss and inputs.get("labels") is not None else nullcontext()
+
+
+def _observe(result: Any, name: str, layout: Layout | None, outputs: Outputs, device: torch.device) -> Tensor:
+    """Add the result's sketches to `outputs`. Returns a loss that gives each of its tensors a seeded gradient."""
+    tensors = dict(tensors_in(result, name))
+    if not tensors:
+        raise NotUnderstood("the model returns no tensor")
+    total = torch.zeros((), device=device)
+    for key, tensor in tensors.items():
+        real = _without_padding(tensor, layout)
+        outputs.real[key] = sketch(key, real.detach().float())
+        outputs.whole[key] = outputs.real[key] if real is tensor else sketch(key, tensor.detach().float())
+        if real.requires_grad:
+            upstream = noise.normal(key, real.shape, 1 / math.sqrt(real.numel()), real.device)
+            total = total + (real * upstream).sum().to(device)
+    return total
+
+
+def _another(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Inputs that are as valid as these, and differ from them: the rows in reverse order, or else other images."""
+    tensors = {key: value for key, value in inputs.items() if isinstance(value, Tensor) and value.ndim}
+    if len({len(tensor) for tensor in tensors.values()}) == 1:
+        return inputs | {key: tensor.flip(0) for key, tensor in tensors.items()}
+    return inputs | {key: tensor.flip(0) for key, tensor in tensors.items() if tensor.is_floating_point()}
+
+
+def _padded(inputs: dict[str, Any]) -> dict[str, Any]:
+    """With more padding on the right. Merging pads batches that had none."""
+    shape = inputs["attention_mask"].shape
+    per_token = {key: value for key, value in inputs.items() if isinstance(value, Tensor) and value.shape == shape}
+    return inputs | {key: F.pad(each, (0, 3), value=IGNORED * ("labels" in key)) for key, each in per_token.items()}
 
 
 def tensors_in(value: object, name: str) -> Iterator[tuple[str, Tensor]]:

@@ -1,7 +1,7 @@
 """Sending the calls that a training step makes of the user's model to its shadow."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sweeper.batching.examples import has_labels_on_padding
 from sweeper.batching.layout import NotUnderstood
+from sweeper.batching.merging import Merging
 from sweeper.batching.shortening import short_inputs
 from sweeper.batching.unpadding import Packing
 from sweeper.kernels.generators import Generators
@@ -49,6 +50,10 @@ class Dispatcher:
         self.trusts_loss = False  # it is a library's, which reads no padding unless that has labels
         self.can_run_again = False  # the loop can repeat a micro-batch whose loss turns out to have read the padding
         self.calls = 0
+        self.may_merge = False  # the loop's micro-batches, which nothing but a library's code comes between
+        self._merged: tuple[Sequence[Any], int] = (), 0  # the batches that are computed together, and the present one
+        self._mergings: set[Merging] = set()  # of each shadow that has taken part in them
+        self._place = 0  # of the next call in its micro-batch
         self._detaching = DetachWatch()
         self._as_written: str | None = None  # why the latest call did not go to the shadow
         self.has_run = False
@@ -74,8 +79,10 @@ class Dispatcher:
         return self.trusts_loss or (self.padding is Padding.unread and self.can_run_again)
 
     @contextmanager
-    def dispatching(self) -> Iterator[None]:
-        """The block of one micro-batch of the script's own step."""
+    def dispatching(self, batches: Sequence[Any] = (), index: int = 0) -> Iterator[None]:
+        """The block of one micro-batch of the script's own step. It may be one of `batches`, which are merged."""
+        self._merged = batches, index
+        self._place = 0
         may_misread = self._packs and not self.trusts_loss and self.padding is not Padding.read
         with self.shadow.active(), self._detaching.watching(may_misread):
             self._stand_in = StandIn(self.shadow.model, self._call)
@@ -83,6 +90,12 @@ class Dispatcher:
                 yield
             finally:
                 self._stand_in.remove()
+
+    def finish_merging(self) -> bool:
+        """Call after the last of the merged batches. Returns whether all their gradients have reached the weights."""
+        self._merged = (), 0
+        mergings, self._mergings = self._mergings, set()
+        return all([merging.finish() for merging in mergings])  # noqa: C419
 
     def lost_padding_was_read(self) -> bool:
         """Call after a micro-batch's backward pass. Returns whether its loss has read padding that was not computed."""
@@ -109,6 +122,10 @@ class Dispatcher:
     def _packs(self) -> bool:
         return self.shadow.setup.packed and "batching" in self.shadow.groups
 
+    @property
+    def merges(self) -> bool:
+        return self.may_merge and self._packs and "budget" in self.shadow.groups
+
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
         forward = partial(self._forward, args, kwargs)
@@ -120,6 +137,7 @@ class Dispatcher:
                 generators = Generators(install.device_of(self.shadow.model))
                 return recovering([self.shadow], forward, generators.restore, "A forward pass")
         finally:
+            self._place += 1
             self._stand_in = StandIn(self.shadow.model, self._call)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -140,7 +158,15 @@ class Dispatcher:
         shadow.used = self.has_run = True
         packing = self._packing(found) if may_pack else Packing.none
         watches = may_pack and found.shows_padding and self.padding is not Padding.read
-        with live.applied.autocast(), live.unpadding.handling(packing, watches):
+        merging = live.applied.merging if packing is Packing.all and self._can_merge(inputs) else None
+        if merging:
+            self._mergings.add(merging)
+        with (
+            live.applied.autocast(),
+            live.unpadding.handling(packing, watches),
+            nullcontext() if shadow.in_place else calls.fusing(live.applied, inputs),
+            merging.among(*self._merged, self._place) if merging else nullcontext(),
+        ):
             outputs = live.root.forward(*args, **kwargs)
         live.mirror.push()
         live.mirror.pin(tensor for _, tensor in calls.tensors_in(outputs, ""))
@@ -159,7 +185,8 @@ class Dispatcher:
 
     def _verdict(self, inputs: dict[str, Any], may_pack: bool) -> Findings:
         shadow = self.shadow
-        kind = (may_pack, *calls.signature(inputs, may_pack))
+        merges = may_pack and self._can_merge(inputs)
+        kind = (may_pack, merges, *calls.signature(inputs, may_pack and not merges))
         found = shadow.verdict(kind)
         if not shadow.in_place:
             return found or self._admit(kind, inputs, _longest(inputs), may_pack)
@@ -175,7 +202,15 @@ class Dispatcher:
         return next(filter(None, failures), found)
 
     def _admit(self, kind: object, inputs: dict[str, Any], longest: int, may_pack: bool) -> Findings:
-        return self.shadow.admit(kind, calls.CallTrial(inputs, Packing.all if may_pack else Packing.none), longest)
+        packing = Packing.all if may_pack else Packing.none
+        trial = calls.CallTrial(
+            inputs, packing, fuses_loss=not self.shadow.in_place, merges=may_pack and self._can_merge(inputs)
+        )
+        return self.shadow.admit(kind, trial, longest)
+
+    def _can_merge(self, inputs: dict[str, Any]) -> bool:
+        ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+        return self.merges and isinstance(ids, Tensor) and isinstance(mask, Tensor) and ids.shape == mask.shape
 
     def _packing(self, found: Findings) -> Packing:
         if not found.removed_padding:

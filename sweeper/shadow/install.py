@@ -11,12 +11,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedModel
 
 from sweeper.batching.inputs import collate
+from sweeper.batching.merging import Merging
 from sweeper.batching.unpadding import Unpadding
 from sweeper.config import DeviceKind, Machine, ModelFacts, Workload
 from sweeper.errors import Unsupported
 from sweeper.kernels import card
 from sweeper.kernels.shards import Shard, local
 from sweeper.models import structure
+from sweeper.models.own_loss import OwnLoss
 from sweeper.models.trace import PROBE_TOKENS
 from sweeper.models.traversal import parameters_of
 from sweeper.options.base import Context, Depth, Option, Target
@@ -130,6 +132,11 @@ def install(
         applied.install(options)
     unpadding = Unpadding()
     applied.apply("unpadding", unpadding)
+    if isinstance(applied.model, PreTrainedModel) and reads_tokens(applied.model):
+        applied.merging = Merging()
+        applied.apply("merging", applied.merging)
+        if applied.fused_cross_entropy and applied.model.get_output_embeddings():
+            applied.own_loss = OwnLoss(applied.model, applied.fused_cross_entropy, applied.loss_chunk)
     return applied, unpadding
 
 

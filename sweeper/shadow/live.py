@@ -125,7 +125,7 @@ class Live:
     @property
     def extra_bytes(self) -> int:
         """The memory that it holds between steps, beside the model's own."""
-        return self.applied.pooled_bytes + sum(copy.nbytes for copy in self.copies.values())
+        return self.applied.pooled_bytes + self.applied.kept_bytes() + sum(copy.nbytes for copy in self.copies.values())
 
     @contextmanager
     def probing(self) -> Iterator[None]:

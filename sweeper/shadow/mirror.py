@@ -14,6 +14,7 @@ from transformers import PretrainedConfig
 from sweeper.libraries import is_users, package_of
 from sweeper.models.dropout import is_rate
 from sweeper.models.edits import Edit, Missing, own_objects
+from sweeper.models.structure import asks_for_input_gradient
 from sweeper.models.traversal import hook_tables, modules_of, parameters_of
 from sweeper.shadow import stand_in, watching
 from sweeper.shadow.copying import HOOK_TABLES, ModelCopy, Rebinder, is_mirrored_container
@@ -39,6 +40,9 @@ class Mirror:
         self._weights = list(parameters_of(model))
         self._frozen = [weight for weight in self._weights if not weight.requires_grad]
         self._classes = list(dict.fromkeys(type(module) for module in self._modules))
+        self._asked_for_gradients = {
+            module for module in self._modules if any(map(asks_for_input_gradient, module._forward_hooks.values()))
+        }
         self._outline = self._read_outline()
 
         owners = [*model_copy.modules, *model_copy.configs] if model_copy else own_objects(model)
@@ -138,6 +142,8 @@ class Mirror:
     def _is_immaterial(self, edit: Edit) -> bool:
         if edit.place[0] == "_parameters":
             return not self.copy  # FSDP exchanges weights for their gathered forms
+        if asks_for_input_gradient(edit.after) and edit.owner in self._asked_for_gradients:
+            return True  # TRL's preference trainers add one more for every batch
         if edit.place[0] in HOOK_TABLES:
             return edit.owner is self.model  # those have run by the time that a call gets to us
         return stand_in.behind(edit.before) is stand_in.behind(edit.after)

@@ -43,6 +43,7 @@ class Subject:
     applied: AppliedSetup
     unpadding: Unpadding
     is_twin: bool  # otherwise it has no option, and shows what the script computes
+    groups: Collection[str] = ()  # that the twin is to show, with those that do nothing in it by themselves
 
     def as_written(self) -> AbstractContextManager[None]:
         """The block in which the model is called on batches as the script has them."""
@@ -105,6 +106,7 @@ class Bench:
     def twin(self, trial: Trial, setup: Setup, groups: Collection[str]) -> Observation:
         """The trial under the fp32 form of these groups, in which they act on short batches too."""
         with self._subject(*_twin_of(setup, groups), is_twin=True) as (model_copy, subject):
+            subject.groups = groups
             return self._observe(trial, model_copy, subject, nullcontext(), seed=0, scale=1)
 
     def proofs(self, setup: Setup, groups: Collection[str]) -> list[str]:

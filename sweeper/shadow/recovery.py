@@ -32,6 +32,11 @@ class Backup:
             self.copies = torch._foreach_mul(list(self.gradients.values()), 1)
 
     @property
+    def is_lasting(self) -> bool:
+        """Whether it stays complete through a backward pass."""
+        return bool(self.copies) or not self.gradients
+
+    @property
     def is_complete(self) -> bool:
         return bool(self.copies) or self.versions == [gradient._version for gradient in self.gradients.values()]
 

@@ -12,7 +12,7 @@ import torch
 from sweeper.config import LAYER_WIDTHS, ModelFacts
 from sweeper.kernels import card
 from sweeper.kernels.shards import local
-from sweeper.models import families
+from sweeper.models import families, quantized
 from sweeper.models.traversal import parameters_of
 from sweeper.options.budget import Budget
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
@@ -23,6 +23,8 @@ from sweeper.shadow import install
 from sweeper.shadow.sharding import is_sharded
 
 USABLE_SHARE = 0.9  # of a device; the allocator strands some of the rest
+KEPT_SHARE = {True: 0.9, False: 0.5}  # of what is predicted to fit, by whether a step can always be run again
+
 LEAST_BUDGET = 1024  # tokens; smaller micro-batches save next to nothing
 
 
@@ -35,6 +37,7 @@ class Room:
     rebatches: bool  # otherwise the trainer sizes the micro-batches, and its loss has all their logits at once
     has_fused_layers: bool = False  # `fusion=triton` fits the model's layers
     can_run_again: bool = True  # a micro-batch that runs out of memory
+    quantized_weights: int = 0  # in one layer
 
     @classmethod
     def beside(cls, model: Any, optimizer: Any, rebatches: bool, limit_gb: float | None) -> Self:
@@ -46,15 +49,35 @@ class Room:
         device = install.device_of(model)
         spare_bytes = usable_bytes(device, limit_gb) - held_bytes(device) - to_come
         facts = install.context_of(model, Setup()).model
-        return cls(spare_bytes, facts, rebatches, _has_fused_layers(model), rebatches and not is_sharded(model))
+        room = cls(spare_bytes, facts, rebatches, _has_fused_layers(model), rebatches and not is_sharded(model))
+        for layer in install.LoadedModel().layers(install.unwrapped(model))[:1]:
+            room.quantized_weights = sum(quantized.elements(each.weight) for each in quantized.layers_of(layer))
+        return room
 
     def keepable_tokens(self, setup: Setup, batch_tokens: int) -> int:
         """How many tokens of a micro-batch can do without checkpointing. Negative if it does not fit at all."""
-        return int((self.spare_bytes - self._working_bytes(setup, batch_tokens)) // self._kept_bytes(setup))
+        spare_bytes = self.spare_bytes - self.dequantised_bytes(setup) - self._working_bytes(setup, batch_tokens)
+        return int(spare_bytes // self._kept_bytes(setup))
+
+    def mergeable_tokens(self, setup: Setup, batch_tokens: int, can_run_again: bool) -> int:
+        """How many tokens the layers can take at once, beside the head's work on a trainer's batch of this size."""
+        spare_bytes = self.spare_bytes - self.dequantised_bytes(setup) - self._working_bytes(setup, batch_tokens)
+        if setup.checkpointing.mode is CheckpointMode.full:
+            per_token = max(1, self.model.hidden * _value_bytes(setup) * (self.model.layers + LAYER_WIDTHS))
+            most = setup.budget_tokens
+        else:
+            per_token = int(self._kept_bytes(setup))
+            most = kept_tokens(setup, setup.budget_tokens)  # merging must not cause recomputing
+        return min(most, int(KEPT_SHARE[can_run_again] * spare_bytes / per_token))
+
+    def dequantised_bytes(self, setup: Setup) -> int:
+        return setup.fusion.dequantised * self.quantized_weights * _value_bytes(setup)
 
     def fitted(self, setup: Setup, step_tokens: int, longest: int) -> Setup:
         """The setup, or the nearest that fits a step of this size. `longest` is the most that cannot be split."""
         budget = min(setup.budget_tokens, step_tokens)
+        if setup.fusion.dequantised and self.keepable_tokens(setup, max(budget, longest)) < max(budget, longest):
+            setup = replace(setup, fusion=replace(setup.fusion, dequantised=0))
         while self.rebatches and budget > max(LEAST_BUDGET, longest) and self.keepable_tokens(setup, budget) < 0:
             budget = max(LEAST_BUDGET, budget // 2)
             setup = replace(setup, budget=Budget(budget))

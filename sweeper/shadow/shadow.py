@@ -355,7 +355,9 @@ def _as_checked(setup: Setup) -> Setup:
     """The setup without all that makes no difference to its start-up check."""
     plain = Setup()
     checkpointing = setup.checkpointing.on_short_batches()
-    return replace(setup, budget=plain.budget, graphs=plain.graphs, checkpointing=checkpointing)
+    return replace(
+        setup, fusion=setup.fusion.twin(), budget=plain.budget, graphs=plain.graphs, checkpointing=checkpointing
+    )
 
 
 def _agreed(found: Findings, together: bool) -> Findings:
@@ -368,8 +370,10 @@ def _agreed(found: Findings, together: bool) -> Findings:
 
 
 def _leanest(setup: Setup) -> Setup:
-    """The setup without all that trades memory for speed."""
+    """The setup without what trades memory for speed."""
     lean = replace(setup, precision=replace(setup.precision, copies=False), graphs=Graphs())
+    if setup.fusion.dequantised:  # which gains least for its memory
+        return replace(setup, fusion=replace(setup.fusion, dequantised=0))
     if setup.checkpointing.mode is not CheckpointMode.full:
         return replace(lean, checkpointing=Checkpointing(CheckpointMode.full))
     if lean == setup and setup.budget_tokens > LEAST_BUDGET:

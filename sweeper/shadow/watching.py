@@ -1,6 +1,6 @@
 """Finding what has changed in some modules and configs, quickly enough to ask at every call of a model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from enum import Enum
 from itertools import chain
 from typing import Any
@@ -20,18 +20,28 @@ class Watch:
     """Compares attributes, children, weights and hooks by identity. It does not read the values of tensors."""
 
     def __init__(self, owners: Iterable[Any]) -> None:
+        by_class: dict[type, list[Any]] = {}  # switching an adapter changes all modules of a few classes, and no others
+        for owner in owners:
+            by_class.setdefault(type(owner), []).append(owner)
+        self._groups = list(map(_Group, by_class.values()))
+
+    def changes(self) -> list[Edit]:
+        """What has changed since the last call."""
+        return [edit for group in self._groups for edit in group.changes()]
+
+
+class _Group:
+    def __init__(self, owners: Iterable[Any]) -> None:
         self._records = [_Record(owner) for owner in owners]
         self._gather()
 
     def changes(self) -> list[Edit]:
-        """What has changed since the last call."""
         if not any(self._empty) and same_objects(list(chain.from_iterable(self._views)), self._seen):
             return []
         found: list[Edit] = []
-        for index, record in enumerate(self._records):
+        for record in self._records:
             if not same_objects(list(chain.from_iterable(record.views)), record.seen):
-                found += record.edits()
-                self._records[index] = _Record(record.owner)
+                found += record.update()
         self._gather()
         return found
 
@@ -49,17 +59,38 @@ class _Record:
         self.owner = owner
         self.tables = _tables(owner)
         self.copies = {place: table.copy() for place, table in self.tables.items()}
-        self.views = [table.values() if isinstance(table, dict) else table for table in self.tables.values()]
-        self.seen = list(chain.from_iterable(self.views))
+        self._look()
 
-    def edits(self) -> Iterator[Edit]:
+    def update(self) -> list[Edit]:
+        """Returns what has changed, and takes that as the new state."""
+        found = []
         for place, table in self.tables.items():
             before = self.copies[place]
+            if not (table or before):
+                continue
             if isinstance(table, dict):
-                for key, was, now in edits.differences(before, table):
-                    yield Edit(self.owner, (*place, key), was, now)
+                changed = [
+                    Edit(self.owner, (*place, key), was, now) for key, was, now in edits.differences(before, table)
+                ]
             elif not same_objects(list(before), list(table)):
-                yield Edit(self.owner, (*place, Whole.contents), before, table.copy())
+                changed = [Edit(self.owner, (*place, Whole.contents), before, table.copy())]
+            else:
+                continue
+            if changed:
+                found += changed
+                self.copies[place] = table.copy()
+        for edit in found:
+            if len(edit.place) == 1:  # an attribute, which may hold another table now
+                self.tables.pop(edit.place, None)
+                if _is_table(self.owner, edit.place[0], edit.after):
+                    self.tables[edit.place] = edit.after
+                    self.copies[edit.place] = edit.after.copy()
+        self._look()
+        return found
+
+    def _look(self) -> None:
+        self.views = [table.values() if isinstance(table, dict) else table for table in self.tables.values()]
+        self.seen = list(chain.from_iterable(self.views))
 
 
 def read(owner: Any, place: Place) -> Any:
@@ -88,6 +119,10 @@ def _tables(owner: Any) -> dict[Place, Any]:
         return {(name,): attributes[name] for name in ("_modules", "_parameters")}
     tables: dict[Place, Any] = {(): attributes}
     for name, value in attributes.items():
-        if name in MEMBER_TABLES or name in HOOK_TABLES or is_mirrored_container(owner, value):
+        if _is_table(owner, name, value):
             tables[name,] = value
     return tables
+
+
+def _is_table(owner: Any, name: str, value: Any) -> bool:
+    return name in MEMBER_TABLES or name in HOOK_TABLES or is_mirrored_container(owner, value)

@@ -6,7 +6,9 @@ from functools import partial
 
 import pytest
 import torch
-from jobs import Job, adapted, bare, token_rows, tokenizer, winner
+import trl_jobs
+import vision
+from jobs import Job, adapted, bare, in_4_bits, live_shadows, token_rows, tokenizer, winner
 from transformers import Trainer, TrainerCallback
 
 from sweeper.cell import memory
@@ -37,8 +39,30 @@ def test_plain_lora_leaves_nothing_out_and_generates_afterwards(tmp_path):
 
 def test_a_loss_of_the_users_keeps_the_model_options(tmp_path):
     ours, _ = replace(JOB, trainer=Halving).compare(tmp_path, winner(**TUNED), BF16)
-    assert ours.applied.left_out.keys() == {"budget", "fusion", "kernels"}, ours.applied.left_out
-    assert "Liger's cross entropy only" in ours.applied.left_out["kernels"]
+    assert ours.applied.left_out.keys() == {"budget"}, ours.applied.left_out
+
+
+REPLAYED = {"precision": {"dtype": "bf16"}, "attention": {"backend": "flash"}, "fusion": {"triton": True}}
+REPLAYED |= {"budget": {"tokens": 4096}, "graphs": {"kind": "cuda"}}
+
+
+@pytest.mark.ampere
+def test_a_vision_language_model_is_packed_merged_and_replayed(tmp_path):
+    job = vision.job(head_size=64, use_cpu=False, gradient_checkpointing=True, learning_rate=0.01)
+    ours, _ = job.compare(tmp_path, replace(winner(**REPLAYED), left_out={"budget": "as after `tune`"}), 2 * BF16)
+    assert (ours.applied.left_out, ours.warned) == ({}, [])
+    assert any("take all images in one call" in proof for proof in ours.applied.proofs)
+
+
+@pytest.mark.ampere
+def test_dpo_on_kept_matrices_is_merged_and_replayed_from_few_graphs(tmp_path):
+    arguments = {"use_cpu": False, "gradient_checkpointing": True, "max_steps": 6, "learning_rate": 0.01}
+    job = trl_jobs.job("DPO", trl_jobs.PAIRS, model=lambda: adapted(in_4_bits(bare(**SHAPE))), arguments=arguments)
+    setup = winner(**REPLAYED | {"fusion": {"triton": True, "dequantised": 1}, "prefix": {"mode": "shared"}})
+    with live_shadows() as built:
+        ours, _ = job.compare(tmp_path, replace(setup, left_out={"budget": "as after `tune`"}), 4 * BF16)
+    assert ours.applied.left_out.keys() == {"fusion"}, ours.applied.left_out
+    assert built[-1].applied.changes["graphs"].captures() < 16
 
 
 @pytest.mark.ampere

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from sweeper.errors import Unsupported
 from sweeper.kernels import card, cross_entropy, cudnn, lora, short_attention, varlen
 from sweeper.kernels.checks import relative_error
+from sweeper.kernels.frozen import KEPT, Kept
 
 pytest.importorskip("triton")
 from sweeper.kernels.triton import attention, dequantising, experts, mlp, norm, rope
@@ -206,3 +207,19 @@ def test_dequantising_gives_the_bits_of_bitsandbytes(dtype, shape, block, kind, 
     tolerance = 0 if kind == "nf4" else 1e-6 + torch.finfo(dtype).eps  # its kernel for fp4 has a table of its own
     expected = functional.dequantize_4bit(packed, state)
     torch.testing.assert_close(dequantising.Fused(packed, state).dense(), expected, rtol=tolerance, atol=0)
+
+
+@pytest.mark.parametrize("written", ["packed", "absmax", None])
+def test_a_kept_matrix_follows_any_write_to_its_source(dtype, written):
+    functional = pytest.importorskip("bitsandbytes.functional")
+    packed, state = functional.quantize_4bit(randn(dtype, TOKENS, 192), quant_type="nf4", compress_statistics=True)
+    setattr(state, KEPT, Kept())
+    weight = dequantising.Fused(packed, state)
+    first = weight.dense()
+    first[0, 0] = 7  # which stays only if that part is not written again
+    if written:
+        {"packed": packed, "absmax": state.absmax}[written].data.view(-1)[1] ^= 16
+    expected = functional.dequantize_4bit(packed, state)
+    expected[0, 0] = expected[0, 0] if written else 7
+    assert weight.dense() is first is weight.for_backward()
+    assert torch.equal(first, expected)

@@ -22,7 +22,7 @@ def test_plain_lora_in_sft_leaves_nothing_out_and_logs_the_same(arguments, tmp_p
 @pytest.mark.slow
 def test_another_objective_trains_the_same_with_the_model_options(name, tmp_path):
     ours, stock = OWN_STEPS[name].compare(tmp_path)
-    assert ours.applied.left_out.keys() == {"budget", "fusion"}, ours.applied.left_out
+    assert ours.applied.left_out.keys() == {"fusion"}, ours.applied.left_out
     assert "fused loss only" in ours.applied.left_out["fusion"]
     for entry, expected in zip(ours.state.log_history[:3], stock.state.log_history[:3], strict=True):
         if expected.get("rewards/margins") == 0 and "DPO" in name:  # policy and reference tie, up to rounding
@@ -32,7 +32,7 @@ def test_another_objective_trains_the_same_with_the_model_options(name, tmp_path
 
 def test_the_rounding_of_long_sums_leaves_no_option_out(tmp_path):
     trainer = long_pairs().run(tmp_path, winner(), max_steps=1)
-    assert trainer.applied.left_out.keys() == {"budget", "fusion"}, trainer.applied.left_out
+    assert trainer.applied.left_out.keys() == {"fusion"}, trainer.applied.left_out
     assert "fused loss only" in trainer.applied.left_out["fusion"]
 
 
@@ -52,7 +52,7 @@ def test_our_step_takes_the_balancing_loss_of_each_of_the_trainers_batches(budge
 def test_another_balancing_loss_is_noticed_however_small_its_coefficient(tmp_path, monkeypatch):
     monkeypatch.setattr("sweeper.loops.trainer.balancing.Balancing.share", lambda *_: 0)
     ours, _ = sft(model=experts, arguments={"router_aux_loss_coef": 1e-6}).compare(tmp_path)
-    assert "the loss is off by" in ours.applied.left_out["budget"]
+    assert "the loss is off by" in ours.applied.left_out["fusion"]
 
 
 @pytest.mark.newest

@@ -264,6 +264,8 @@ class ScriptLoop(Loop):
             raise Unsupported("checkpointing=above needs sweeper to form the batches; try checkpointing=partial")
         # A small batch goes first, so that the others meet gradients that are already there.
         self.backward([[steps.later[0], worst, *padded]])
+        if self.steps and self.steps.merges:
+            self.backward([_fullest_step([*seen, worst], script.accumulation, applied.budget)])
         examples = sorted(self.examples_in([*seen, worst]), key=len) if self.rebatches else []
         fullest = applied.worst_batches(examples, script.accumulation * worst.padded) if examples else []
         if self.steps and self.rebatches and self.steps.shadow.in_place:
@@ -291,7 +293,7 @@ class ScriptLoop(Loop):
         """Where the trainer's batches stay as they are, one of them stands for a step."""
         script = self.job.prepared.script
         assert script
-        size = script.accumulation if self.rebatches else 1
+        size = script.accumulation if self.rebatches or (self.steps and self.steps.merges) else 1
         return self.unseen(count, size), script.new_shapes * script.accumulation / size
 
     def all_weights(self) -> list[Tensor]:
@@ -372,6 +374,12 @@ class ScriptLoop(Loop):
         may_split = script and not (self._run or cell.timing or script.own_step or cell.ranks > 1)
         examples = self.examples_in([batch]) if may_split and batch.padded > self.applied.budget else []
         return [Batch.of(collated_like(batch.inputs, [example])) for example in examples] or [batch]
+
+
+def _fullest_step(batches: list[Batch], accumulation: int, budget: int) -> list[Batch]:
+    """Copies of the batch of which the most tokens can be merged."""
+    steps = ([batch] * max(1, min(accumulation, budget // len(batch))) for batch in batches)
+    return max(steps, key=lambda step: sum(map(len, step)) * (len(step) > 1))
 
 
 @contextmanager

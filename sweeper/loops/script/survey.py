@@ -88,15 +88,20 @@ def survey(started: Started, columns: dict[str, Any]) -> Result:
         ranks=ranks.count(),
         frozen_fp32_gb=describing.frozen_fp32_gb(trainer),
     )
+    script.merges = scan.accumulation > 1 and stock.can_merge_batches(
+        trainer, list(loop.weights.values()), shards(trainer)
+    )
     script.is_plain_bf16 = _is_plain_bf16(trainer, script)
     seen = [length for batch in scan.batches for length in batch.lengths]
     lengths = Lengths(fmean(seen), max(seen + (longest.lengths if longest else [])))
-    step_tokens = largest if own_step else max(largest, math.ceil(script.step_tokens))
+    step_tokens = largest if script.keeps_its_batches else max(largest, math.ceil(script.step_tokens))
     facts = replace(_facts(model), stamp=_stamp(started), unit="tokens" if scan.batches[0].shapes else "examples")
     path = getattr(getattr(model, "config", None), "name_or_path", None) or None
     notes = list(_notes(trainer, script))
     found = Survey(script, facts, path, describing.adapter_of(trainer.model), lengths, step_tokens, notes)
-    found.prefix_gain = min(ranks.gather(prefix_gain([batch.inputs for batch in scan.first_step], not own_step)))
+    found.prefix_gain = min(
+        ranks.gather(prefix_gain([batch.inputs for batch in scan.first_step], not script.keeps_its_batches))
+    )
     found.has_dropout = has_dropout(model)
     why = attempt(partial(_predict_winner, trainer, found, job.cell.limit_gb))
     if why:
@@ -114,10 +119,10 @@ def _predict_winner(trainer: Any, found: Survey, limit_gb: float | None) -> None
     job = describing.facts_for_search(trainer, plain.setup, [], limit_gb)
     job.room.rebatches &= not script.own_step
     job.unsplittable = found.lengths.longest if job.room.rebatches else script.largest_batch_tokens
+    job.lengths = [found.lengths.longest]
+    job.step_tokens = [math.ceil(script.step_tokens)]
     likely = describing.likely_winner(trainer, job, plain)
     if likely:
-        job.lengths = [found.lengths.longest]
-        job.step_tokens = [math.ceil(script.step_tokens)]
         found.likely = Move(list(PREDICTED), prediction.with_graphs(likely, job))
 
 

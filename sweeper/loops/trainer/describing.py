@@ -50,6 +50,7 @@ def facts_for_search(trainer: Any, setup: Setup, pinned: list[str], limit_gb: fl
         compiles=bool(trainer.args.torch_compile) or uncompiled(trainer.model) is not trainer.model,
         has_dropout=has_dropout(model),
         accumulation=trainer.args.gradient_accumulation_steps,
+        merges=stock.can_merge_batches(trainer, trained, shards(trainer)),
         copies_bytes=0 if precision.dtype is Dtype.fp32 else int(frozen_fp32_gb(trainer) * 1e9 / 2),
         busy_tokens=busy_tokens(install.LoadedModel().layers(model), device) if room.model.layers else 0,
         suits_liger=on_gpu and bool(room.model.layers) and not room.has_fused_layers and suits_liger(model),

@@ -1,6 +1,6 @@
 """Choosing and taking each optimizer step of a trainer: rebatched by us, or the trainer's own on the shadows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from operator import attrgetter
@@ -13,6 +13,7 @@ from torch import Tensor
 from sweeper.batching.layout import NotUnderstood
 from sweeper.loops.trainer import balancing, rebatched, stock
 from sweeper.loops.trainer.fitting import Fitting
+from sweeper.loops.trainer.grouping import Group, groups_of
 from sweeper.loops.trainer.metrics import REBATCHED_METRICS, TokenMetrics, saved_metrics
 from sweeper.loops.trainer.sizes import Sizes
 from sweeper.models.structure import checkpoints_itself
@@ -33,6 +34,7 @@ from sweeper.shadow.sharding import is_sharded
 REBATCHED = "a rebatched step"  # the kind of work that the shadow is checked on
 NO_LABELS = "a step has no labelled token"
 HEAD_IS_SHARDED = "FSDP gathers the head only inside the model's forward pass"
+UNEVEN_CALLS = "the step does not call the model alike for each batch"
 LOSS_PARTS = {"fusion": "the fused loss", "kernels": "Liger's cross entropy"}  # of groups whose other parts still run
 
 TrainerStep = Callable[[Any, Any, Any], Tensor]  # the trainer's own `training_step`
@@ -71,6 +73,9 @@ class Steps:
         self.refused = refused
         self._say = terms.say
         self._batches: list[Any] = []  # of the present optimizer step, if it is rebatched
+        self._groups: list[Group] = []  # of those that are left, if it is not
+        self._unmergeable: str | None = None  # why the trainer's batches have turned out to be
+        self._mergeable: tuple[Setup, int, int] | None = None  # a setup, a batch's size, and the room for a group
         self._examples: rebatched.Step = []
         self._weights: list[Tensor] = []  # that may get a gradient
         self._metric_names: set[str] = set()
@@ -93,12 +98,19 @@ class Steps:
         found = dict(self.refused)
         for dispatcher in reversed(self.dispatchers):
             found |= dispatcher.shadow.failed | dispatcher.left_out
+        found.pop("budget", None)  # if batches cannot be merged, a rebatched step still has it
         return found
 
     @property
     def has_used_shadow(self) -> bool:
         """Whether the latest steps have run under the setup, and not as the script wrote them."""
         return bool(self.shadow.live) and (self.rebatches or self.dispatchers[0].has_run)
+
+    @property
+    def merges(self) -> bool:
+        """Whether the model computes the trainer's own batches together, as far as the token budget allows."""
+        merging = self.shadow.live and self.shadow.live.applied.merging
+        return bool(self.dispatchers[0].merges and merging and not merging.refusal)
 
     @property
     def awaits_check(self) -> bool:
@@ -133,6 +145,7 @@ class Steps:
         if self.metrics:
             self.metrics.flush()
         self._batches = []
+        self._groups = []
         if any(ranks.gather(self.extra_bytes)):
             self.release()
 
@@ -164,7 +177,8 @@ class Steps:
             self._exclude(self._needing_our_batches(str(self.cause)))
         elif odd != NO_LABELS:
             self._say(f"The trainer takes a step itself, without the winner's token budget and fused loss: {odd}.")
-        self._prepare_dispatch()
+        self._prepare_dispatch(len(batches))
+        self._groups = self._merged(batches) if self.dispatchers[0].merges and not self._batches else []
 
     def take(self, own: TrainerStep, model: Any, inputs: Any, divisor: Any) -> Tensor:
         """What the trainer's `training_step` would do for one batch, and return."""
@@ -206,8 +220,7 @@ class Steps:
         if not (fitting and self._weights) or shadow.stopped or (not rebatches and self._needing_a_budget(always=True)):
             return
 
-        room = partial(Room.beside, shadow.model, self.trainer.optimizer, rebatches, self.winner.memory_limit_gb)
-        self.switch(fitting.setup_for(Sizes.of(batches), shadow.setup, rebatches, room))
+        self.switch(fitting.setup_for(Sizes.of(batches), shadow.setup, rebatches, partial(self._room, rebatches)))
 
     def _read(self, batches: list[Any]) -> str | None:
         """Returns why this step's batches cannot be rebatched, if so."""
@@ -276,47 +289,92 @@ class Steps:
         return loss
 
     def _trainer_step(self, own: TrainerStep, model: Any, inputs: Any, divisor: Any) -> Tensor:
-        trainer = self.trainer
-        device = trainer.args.device
-        calls = self.dispatchers[0].calls
+        group = self._group_of(inputs)
+        first = self.dispatchers[0]
+        calls = first.calls
+        if not group.taken:
+            self._back_up(group)
+        index = group.taken
+        backup = group.backup
+        is_repeat = False
 
         def attempt() -> Tensor:
-            with ExitStack() as stack:
-                for dispatcher in self.dispatchers:
-                    stack.enter_context(dispatcher.dispatching())
-                return own(model, *send_to_device((inputs, divisor), device))
-
-        backup = None
-        restore_metrics = saved_metrics(trainer)
-        if self._can_run_again:
-            at_stake = self.dispatchers[0].is_watching and not self.dispatchers[0].trusts_loss
-            backup = Backup(self._weights, device, required=at_stake)
+            batches = () if is_repeat else group.batches
+            for earlier in group.batches[: index * is_repeat]:
+                with self.trainer.accelerator.no_sync(model):
+                    self._dispatched(own, model, earlier, divisor)
+            return self._dispatched(own, model, inputs, divisor, batches, index)
 
         def restore() -> None:
+            nonlocal is_repeat
             assert backup
             backup.restore()
-            restore_metrics()
+            group.restore_metrics()
+            self._finish_merging()
+            is_repeat = True
+            self._groups = [Group([batch]) for each in self._groups for batch in each.batches[each.taken :]]
+            group.batches = group.batches[: index + 1]
 
+        group.taken += 1
         if backup and self.can_repeat_batches:
             loss = recovering(self.shadows, attempt, restore, "A micro-batch", lambda: backup.is_complete)
         else:
             loss = attempt()
-        if self.dispatchers[0].calls == calls:
-            self.dispatchers[0].note_as_written("the step does not call the model's `forward`")
-        if not self.shadow.setup.packed:
+        if first.calls == calls:
+            first.note_as_written("the step does not call the model's `forward`")
+        if group.taken < len(group.batches) or not self.shadow.setup.packed:
             return loss
-
-        misread = any([dispatcher.lost_padding_was_read() for dispatcher in self.dispatchers])  # noqa: C419
-        if not any(ranks.gather(misread)):
+        why = self._why_wrong()
+        if not why:
             return loss
-        for dispatcher in self.dispatchers:
-            dispatcher.padding = Padding.read
         if not all(ranks.gather(bool(backup and backup.is_complete))):
-            self._say(f"One micro-batch had a wrong loss, and cannot be run again: {READS_PADDING}.")
+            self._say(f"One micro-batch had a wrong loss, and cannot be run again: {why}.")
             return loss
-        self._say(f"A micro-batch is run again with its padding, which the rest keep too: {READS_PADDING}.")
+        how = "with its padding, which the rest keep too" if why == READS_PADDING else "alone, as the rest will be"
+        self._say(f"A micro-batch is run again {how}: {why}.")
         restore()
         return attempt()
+
+    def _dispatched(
+        self, own: TrainerStep, model: Any, inputs: Any, divisor: Any, merged: Sequence[Any] = (), index: int = 0
+    ) -> Tensor:
+        with ExitStack() as stack:
+            for dispatcher in self.dispatchers:
+                stack.enter_context(dispatcher.dispatching(merged, index))
+            return own(model, *send_to_device((inputs, divisor), self.trainer.args.device))
+
+    def _group_of(self, inputs: Any) -> Group:
+        """The next of the step's groups, unless this is not the batch that was expected."""
+        self._groups = [group for group in self._groups if group.taken < len(group.batches)]
+        if self._groups and self._groups[0].batches[self._groups[0].taken] is inputs:
+            return self._groups[0]
+        return Group([inputs])
+
+    def _back_up(self, group: Group) -> None:
+        """Batches are merged only if they could be run again."""
+        first = self.dispatchers[0]
+        group.restore_metrics = saved_metrics(self.trainer)
+        if self._can_run_again:
+            at_stake = first.is_watching and not first.trusts_loss
+            group.backup = Backup(self._weights, self.trainer.args.device, required=at_stake)
+        if len(group.batches) > 1 and not (group.backup and group.backup.is_lasting):
+            self._groups[1:1] = [Group([batch]) for batch in group.batches[1:]]
+            del group.batches[1:]
+
+    def _finish_merging(self) -> bool:
+        return all([dispatcher.finish_merging() for dispatcher in self.dispatchers])  # noqa: C419
+
+    def _why_wrong(self) -> str | None:
+        """After a group's last batch: why its gradient is not the script's, on any rank. That is then avoided."""
+        misread = any([dispatcher.lost_padding_was_read() for dispatcher in self.dispatchers])  # noqa: C419
+        why = None if self._finish_merging() else UNEVEN_CALLS
+        why = ranks.agreed(READS_PADDING if misread else why)
+        if why == READS_PADDING:
+            for dispatcher in self.dispatchers:
+                dispatcher.padding = Padding.read
+        elif why:
+            self._unmergeable = why
+        return why
 
     @property
     def _can_run_again(self) -> bool:
@@ -327,13 +385,30 @@ class Steps:
     def _has_patched_loss(self) -> bool:
         return bool(self.shadow.live and self.shadow.live.applied.external_loss)
 
-    def _prepare_dispatch(self) -> None:
+    def _prepare_dispatch(self, batches: int) -> None:
         if self._batches and not self.shadow.in_place:
             return
         is_librarys = not any(stock.users_code(self.trainer))
+        accumulates = max(batches, self.trainer.args.gradient_accumulation_steps) > 1
+        may_merge = accumulates and not (self.rebatches or self._unmergeable)
+        may_merge = may_merge and stock.can_merge_batches(self.trainer, self._weights, self.shadow.in_place)
         for dispatcher in self.dispatchers:
             dispatcher.trusts_loss = is_librarys
             dispatcher.can_run_again = self._can_run_again
+            dispatcher.may_merge = may_merge
+
+    def _merged(self, batches: list[Any]) -> list[Group]:
+        shadow, largest = self.shadow, max(ranks.gather(Sizes.of(batches).batch))
+        if not self._mergeable or self._mergeable[0] != shadow.setup or self._mergeable[1] < largest:
+            room = self._room(rebatches=False).mergeable_tokens(shadow.setup, largest, self.can_repeat_batches)
+            self._mergeable = shadow.setup, largest, min(ranks.gather(room))
+        return groups_of(batches, self._mergeable[2], "prefix" in shadow.groups)
+
+    def _room(self, rebatches: bool) -> Room:
+        """For a setup that would take the place of the present one."""
+        room = Room.beside(self.shadow.model, self.trainer.optimizer, rebatches, self.winner.memory_limit_gb)
+        room.spare_bytes += self.shadow.live.applied.kept_bytes() if self.shadow.live else 0
+        return room
 
     def _train_mode(self) -> None:
         """As the trainer's own step does for each batch. That is slow, and needless if no flag has moved."""
@@ -370,9 +445,17 @@ class Steps:
         if self.cause:
             why = self.cause
             live = self.shadow.live
-            if setup.packed:
-                groups = [group for group in groups if group != "batching"]
-            elif live and live.applied.attends_by_bounds:
+            kept = {"batching"} if setup.packed else set()
+            refusal = self.dispatchers[0].merges and live and live.applied.merging and live.applied.merging.refusal
+            if self.merges:
+                kept.add("budget")
+            elif refusal:
+                why = f"{why}, and {refusal}"
+            own_loss = live and live.applied.own_loss
+            if own_loss and own_loss.has_fused and not own_loss.logits_are_read:
+                kept.update(LOSS_PARTS)
+            groups = [group for group in groups if group not in kept]
+            if live and live.applied.attends_by_bounds and not setup.packed:
                 groups.append("attention")
         elif self.shadow.in_place:
             why = HEAD_IS_SHARDED

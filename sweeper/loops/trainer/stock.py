@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from sweeper.libraries import is_users, module_of
@@ -15,7 +15,7 @@ from sweeper.loops.trainer.wrapping import unwrapped_method
 from sweeper.models.structure import rope_switch
 from sweeper.options.setup import Setup
 from sweeper.shadow.copying import uncompiled, without_autocast
-from sweeper.shadow.install import unwrapped
+from sweeper.shadow.install import reads_tokens, unwrapped
 from sweeper.shadow.patching import patch_on
 
 # All that Trainer.training_step calls of its own class, and what feeds it.
@@ -75,6 +75,15 @@ def why_trainer_step(trainer: Any, setup: Setup, weights: list[Tensor], sharded:
     if rope_switch(unwrapped(trainer.model)):
         return "the model's RoPE depends on a batch's length"
     return None
+
+
+def can_merge_batches(trainer: Any, weights: list[Tensor], sharded: bool) -> bool:
+    """Whether nothing could see that a micro-batch's gradient comes late, or that its forward pass came early."""
+    if any(users_code(trainer)) or hooks_gradients(weights) or "lomo" in trainer.args.optim or sharded:
+        return False
+    model = unwrapped(trainer.model)
+    offloads = getattr(trainer.args, "activation_offloading", False)
+    return isinstance(model, PreTrainedModel) and reads_tokens(model) and not (offloads or rope_switch(model))
 
 
 def loss_settings(trainer: Any) -> list[object]:

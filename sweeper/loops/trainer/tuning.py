@@ -91,8 +91,9 @@ class TuningRun(Run):
         """A model or a batch that cannot even be described must not end the run."""
 
         def describe() -> None:
-            self.start()
-            self._count(self._fetched)
+            before = self.steps
+            if self.start() is before:  # the first step is counted as its setup is predicted
+                self._count(self._fetched)
 
         why = ranks.agreed(attempt(describe))
         if why:
@@ -138,8 +139,7 @@ class TuningRun(Run):
         limit_gb = tuning.select.memory_gb
         self.job = job = describing.facts_for_search(trainer, tuning.choice.setup, tuning.pinned, limit_gb)
         self._identity = describing.identity(trainer, job, (tuning, self._is_deterministic))
-        job.unsplittable = max(ranks.gather(Sizes.of(self._fetched).unsplittable(job.room.rebatches)))
-        job.prefix_gains = [min(ranks.gather(prefix_gain(self._fetched, job.room.rebatches)))]
+        self._count(self._fetched)
         tuned = remembered.recall(self._identity)
         tuned = tuned or Tuned([Trial(describing.likely_winner(trainer, job, tuning.choice))])
         self.search = Search(tuned, self._neighbours, tuning.select.min_gain)
@@ -161,7 +161,7 @@ class TuningRun(Run):
         lengths = [length for batch in batches for length in row_lengths(batch)]
         lengths = lengths or [1] * sum(find_batch_size(batch) or 1 for batch in batches)
         lengths, sizes = max(ranks.gather((lengths, Sizes.of(batches))), key=lambda each: sum(each[0]))
-        job.prefix_gains.append(min(ranks.gather(prefix_gain(batches, job.room.rebatches))))
+        job.prefix_gains.append(min(ranks.gather(prefix_gain(batches, job.fills_budget))))
         job.lengths += lengths
         job.step_tokens.append(max(1, sum(lengths)))
         job.padded_tokens.append(max(sizes.step, job.step_tokens[-1]))

@@ -13,7 +13,7 @@ from sweeper.kernels import noise
 from sweeper.kernels.checks import distance
 from sweeper.kernels.generators import Generators
 from sweeper.kernels.graph import Function, Graph, gradients
-from sweeper.options.graphs.state import State
+from sweeper.models.state import State
 
 # Both run the same kernels, of which some sum in no fixed order. Other dropout masks move a gradient by about 0.3.
 TOLERANCE = 0.05

@@ -6,7 +6,7 @@ from jobs import adapted
 from peft import LoraConfig
 from torch import nn
 
-from sweeper.options.graphs.state import State
+from sweeper.models.state import State
 
 CHANGES = {
     "eval": lambda model, layer: model.eval(),

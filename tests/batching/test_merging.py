@@ -1,0 +1,110 @@
+"""A trainer's own batches, computed together."""
+
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+import vision
+from jobs import Job, adapted, bare, batch_shapes, logged, winner
+from transformers import Trainer
+from trl_jobs import OWN_STEPS
+
+from sweeper.batching import merging
+from sweeper.models.state import State
+
+ROOMY = winner(budget={"tokens": 2000})
+THREE = {"gradient_accumulation_steps": 3, "per_device_train_batch_size": 2}
+SMOOTHED = Job(arguments={"label_smoothing_factor": 0.1} | THREE)  # so the trainer keeps its step
+
+
+def passes_of_a_step(job, folder, setup):
+    """Of the base model, in a step after the first."""
+    counts = []
+    for steps in (1, 2):
+        with batch_shapes() as shapes:
+            job.run(folder, setup, max_steps=steps)
+        counts.append(len(shapes))
+    return counts[1] - counts[0]
+
+
+@pytest.mark.parametrize(("budget", "passes"), [(2000, 1), (40, 3)])
+def test_a_step_takes_as_few_passes_as_the_budget_allows(budget, passes, tmp_path):
+    setup = winner(budget={"tokens": budget})
+    ours, _ = SMOOTHED.compare(tmp_path, setup)
+    assert "budget" not in ours.applied.left_out
+    assert passes_of_a_step(SMOOTHED, tmp_path, setup) == passes
+
+
+def test_batches_of_one_example_are_merged_too(tmp_path):
+    job = Job(arguments=SMOOTHED.arguments | {"per_device_train_batch_size": 1})
+    job.compare(tmp_path, ROOMY)
+    assert passes_of_a_step(job, tmp_path, ROOMY) == 1
+
+
+@pytest.mark.newest
+def test_dpo_with_checkpointing_has_two_states_and_two_passes(tmp_path):
+    job = OWN_STEPS["DPO"]
+    with patch.object(merging, "State", wraps=State) as states:
+        job.run(tmp_path, ROOMY, max_steps=1, gradient_checkpointing=True)
+        after_one = states.call_count
+        ours = job.run(tmp_path, ROOMY, gradient_checkpointing=True)
+    assert states.call_count == 2 * after_one
+    stock = job.run(tmp_path, gradient_checkpointing=True)
+    assert (ours.update - stock.update).norm() < 1e-4 * stock.update.norm()
+    assert logged(ours, "logps/chosen") == pytest.approx(logged(stock, "logps/chosen"), rel=1e-5)
+    assert passes_of_a_step(job, tmp_path, ROOMY) == 2
+
+
+def test_a_step_of_the_users_own_sees_each_gradient_in_time(tmp_path):
+    class Clipping(Trainer):
+        def training_step(self, *args, **kwargs):
+            loss = super().training_step(*args, **kwargs)
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 0.01)
+            return loss
+
+    ours, _ = Job(trainer=Clipping).compare(tmp_path, ROOMY)
+    assert "budget" in ours.applied.left_out
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_after_running_out_of_memory_no_batchs_gradient_is_lost(where, tmp_path):
+    owner, name = (merging._Pass, "outputs_of") if where == "forward" else (merging._WithEarlierGradients, "backward")
+    own, failures = getattr(owner, name), []
+
+    def failing(first, *args):
+        is_real = len(getattr(first, "merged_pass", first).slicers) == 3
+        if is_real and not failures and (where == "backward" or args[0] == 1):
+            failures.append(True)
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return own(first, *args)
+
+    with patch.object(owner, name, failing):
+        ours, _ = SMOOTHED.compare(tmp_path, ROOMY)
+    assert failures
+    assert any("run again" in text for text in ours.warned)
+
+
+def test_a_fault_in_merging_leaves_only_that_out(tmp_path):
+    with patch.object(merging._Pass, "_keep", lambda *_: None):
+        ours, _ = SMOOTHED.compare(tmp_path, ROOMY)
+    assert "is off by" in ours.applied.left_out["budget"]
+    assert "batching" not in ours.applied.left_out
+
+
+@pytest.mark.newest
+def test_the_router_logits_of_each_batch_are_its_own(tmp_path):
+    shape = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "output_router_logits": True}
+    job = Job(lambda: adapted(bare("qwen3_moe", **shape), target_modules=["q_proj"]), arguments=SMOOTHED.arguments)
+    assert "budget" not in job.compare(tmp_path, ROOMY)[0].applied.left_out
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize(
+    ("model_type", "targets"), [("qwen3_vl", ["q_proj", "up_proj"]), ("qwen3_vl", ["qkv"]), ("qwen2_5_vl", ["q_proj"])]
+)
+def test_a_vision_language_model_leaves_nothing_out(model_type, targets, tmp_path):
+    job = vision.job(model_type, targets, gradient_checkpointing=True)
+    ours, _ = job.compare(tmp_path, replace(ROOMY, left_out={"budget": "as in a winner of `tune`"}))
+    assert ours.applied.left_out == {}
+    assert any("take all images in one call" in proof for proof in ours.applied.proofs)

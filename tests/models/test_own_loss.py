@@ -1,0 +1,61 @@
+"""The fused loss inside a model's own forward pass, whatever is done with its logits afterwards."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from jobs import bare, padded, token_rows
+
+from sweeper.kernels import cross_entropy
+from sweeper.models.own_loss import OwnLoss
+
+USES = {
+    "none": lambda out: out.loss,
+    "only the shape": lambda out: out.loss * out.logits.float().detach().shape[-1],
+    "a z-loss": lambda out: out.loss + out.logits.logsumexp(-1).square().mean(),
+    "a slice, cast first": lambda out: out.loss + out.logits.double()[:, :-1].square().mean(),
+    "in place": lambda out: out.logits.div_(2).square().mean() + out.logits[0, 0, 0],
+    "an accuracy": lambda out: out.loss * out.logits.argmax(-1).float().mean(),
+    "a list": lambda out: out.loss * out.logits.tolist()[0][0][0],
+    "an array": lambda out: out.loss * float(out.logits.detach().numpy().max()),
+    "a pickle": lambda out: out.loss * pickle.loads(pickle.dumps(out.logits.detach())).max(),
+    "a copy": lambda out: out.loss * copy.deepcopy(out.logits.detach()).max(),
+}
+
+
+def outcome(model, use, **inputs):
+    loss = use(model(**padded(token_rows(3)) | inputs))
+    first = torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
+    again = torch.autograd.grad(loss, list(model.parameters()))
+    return [loss, *first, *again]
+
+
+@pytest.mark.parametrize("name", USES)
+@pytest.mark.parametrize("inputs", [{}, {"num_items_in_batch": 500}])
+def test_it_gives_the_models_own_results(name, inputs):
+    torch.manual_seed(0)
+    model = bare()
+    own_loss = OwnLoss(model, cross_entropy.plain, chunk=16)
+    with own_loss.fusing():
+        found = outcome(model, USES[name], **inputs)
+    torch.testing.assert_close(found, outcome(model, USES[name], **inputs), rtol=1e-4, atol=1e-4)
+    assert (own_loss.has_fused, own_loss.logits_are_read) == (True, name not in ("none", "only the shape"))
+
+
+def test_a_model_that_caps_its_logits_keeps_its_own_loss():
+    model = bare("gemma2", head_dim=8, final_logit_softcapping=0.5)
+    own_loss = OwnLoss(model, cross_entropy.plain, chunk=16)
+    with own_loss.fusing():
+        found = outcome(model, USES["none"])
+    torch.testing.assert_close(found, outcome(model, USES["none"]))
+    assert not own_loss.has_fused
+
+
+@pytest.mark.parametrize("count", [None, 5])
+def test_a_batch_without_labels_has_the_models_own_loss_and_gradient(count):
+    model = bare()
+    inputs = {"labels": torch.full_like(padded(token_rows(3))["labels"], -100), "num_items_in_batch": count}
+    with OwnLoss(model, cross_entropy.plain, chunk=16).fusing():
+        found = outcome(model, USES["none"], **inputs)
+    torch.testing.assert_close(found, outcome(model, USES["none"], **inputs), equal_nan=True)
