@@ -22,8 +22,8 @@ import torch
 import transformers
 
 from sweeper.config import Check
+from sweeper.loops.sizes import row_lengths
 from sweeper.loops.trainer.run import Run
-from sweeper.loops.trainer.sizes import row_lengths
 from sweeper.plan.run_overrides import of_tuning
 from sweeper.records import Winner
 from sweeper.records.trainings import Trial

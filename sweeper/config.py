@@ -261,6 +261,8 @@ class ModelFacts:
     experts: bool = False
     autograd: bool = True
     unit: str = "tokens"
+    reads_tokens: bool = True  # it is a transformers model of text
+    has_feature_maps: bool = False  # it has 2-D convolutions
     mlp_width: int = 0  # of the values that a token has inside an MLP, or inside all its experts
 
     def quantized_gb(self, width: int) -> float:

@@ -22,7 +22,7 @@ from sweeper.models.state import State
 from sweeper.options.base import Change, Option
 
 Inputs = Mapping[str, Any]
-MOST_STATES = 8  # that the model is followed through; a preference trainer's has two
+MOST_STATES = 8  # of the model, that are remembered; a preference trainer's has two
 
 
 class Merging(Option):
@@ -51,6 +51,8 @@ class Merging(Option):
             yield
         finally:
             self._batches = ()
+        if not index and place in self._passes:  # only now, since transformers fills some things in on first use
+            self._passes[place].call.state = self._state()
 
     def finish(self) -> bool:
         """Call after the last batch's backward pass. Returns whether all gradients have reached the weights."""
@@ -67,7 +69,8 @@ class Merging(Option):
             if not self._index:
                 merged = _Merged([{name: batch.get(key) for name, key in call.keys.items()} for batch in batches])
                 self._passes[self._place] = _Pass(call, merged, forward(**inputs | merged.inputs))
-            call.state = self._state()  # after the pass, in which transformers may add hooks of its own
+            else:
+                call.state = self._state()
         except NotUnderstood as why:
             self.refusal = str(why)
             return forward(*args, **kwargs)
@@ -78,12 +81,10 @@ class Merging(Option):
 
     def _state(self) -> State:
         known = next((state for state in self._states if state.holds()), None)
-        if known:
-            return known
-        if len(self._states) == MOST_STATES:
-            raise NotUnderstood("the model changes from one batch to the next")
-        self._states.append(State(self._parts))
-        return self._states[-1]
+        if not known:
+            known = State(self._parts)
+            self._states = [known, *self._states[: MOST_STATES - 1]]
+        return known
 
 
 def without_features(outputs: Any) -> Any:

@@ -16,7 +16,7 @@ from sweeper.batching.inputs import layout_inputs
 from sweeper.batching.layout import BOUNDARY_KEYS, Layout, NotUnderstood
 from sweeper.kernels.gathering import gathered
 from sweeper.kernels.varlen import to_device
-from sweeper.models import structure, vision
+from sweeper.models import encoders, structure, vision
 from sweeper.options.base import Change, Option
 
 UNUSED_KEYS = {"num_items_in_batch", "length", *BOUNDARY_KEYS}  # a backbone is handed them, and needs none of them
@@ -75,7 +75,7 @@ class Unpadding(Option):
             kwargs["use_cache"] = False  # as transformers' checkpointing does: a recomputed layer would fill it twice
         inputs = dict(zip(["input_ids"], args, strict=False)) | kwargs
         inputs = {key: value for key, value in inputs.items() if value is not None}
-        if target.setup.packed and target.attends_by_bounds and structure.has_other_towers(target.model):
+        if target.causal_lm and structure.has_other_towers(target.model):
             inputs = vision.per_token_inputs(inputs)
         may_pack = target.setup.packed and self.allowed is not Packing.none and not _fills_cache(backbone, kwargs)
 
@@ -95,8 +95,9 @@ class Unpadding(Option):
             ids = inputs["input_ids"].cpu().numpy()
             target.on_layout(*((packed.row, ids.take(packed.sources)) if packed else (layout, ids)))
         if packed:
-            with target.batch_of(packed.row.size):
+            with target.batch_of(packed.row.size), encoders.pooling_afterwards(backbone) as pooled:
                 outputs = tree_map_only(Tensor, packed.padded_again, forward(**packed.inputs))
+            outputs = pooled(outputs)
             self.packed = True
             self.removed |= packed.layout.has_padding
         else:
@@ -129,6 +130,8 @@ class _PackedCall:
             raise NotUnderstood("the backbone is asked for more than hidden states of tokens")
         if not (target.attends_by_bounds or layout.counts_from_zero):
             raise NotUnderstood("this attention finds the examples by their positions, which do not count from zero")
+        if given.keys() & {vision.POSITIONS, vision.FEATURES} and not target.attends_by_bounds:
+            raise NotUnderstood("this attention finds the examples by their positions, which have three dimensions")
         given = {
             key: value for key, value in given.items() if key not in {"attention_mask", "position_ids", *UNUSED_KEYS}
         }

@@ -143,13 +143,15 @@ def _what_was_applied(training: Training) -> str:
     for group, why in training.left_out.items():
         by_cause.setdefault(why, []).append(group)
     left_out = "; ".join(f"{', '.join(groups)} ({why})" for why, groups in by_cause.items())
+    if training.obstacle:
+        return f"Warning: nothing was applied, since {training.obstacle}."
     if training.applied:
         line = f"{training.trainer} took {training.steps:,} steps with {shlex.join(training.applied)}."
     elif training.steps:
         line = f"Warning: nothing was applied to {training.trainer}, which took its steps as written."
     else:
         line = f"Warning: nothing was applied to {training.trainer}, which took no step."
-    return f"{line} Left out: {left_out}." if left_out else line
+    return " ".join([line, *[f"Left out: {left_out}."] * bool(left_out), *training.notes])
 
 
 def _what_was_found(training: Training, folder: RunFolder) -> str:
@@ -158,6 +160,7 @@ def _what_was_found(training: Training, folder: RunFolder) -> str:
     sentences = [
         f"{training.trainer} took {training.steps:,} steps, {how} {training.outcome}.",
         *(training.workload.notes if training.workload else ()),
+        *training.notes,
         wording.estimated_precisions(training.tuned.lower_precisions),
         f"Output: {folder.folder.path}" if folder.folder else None,
     ]
@@ -168,7 +171,7 @@ def _why_not(notes: Path) -> str:
     if (notes / hook.OBSTACLE).exists():
         return (notes / hook.OBSTACLE).read_text()
     if (notes / hook.TORCH).exists():
-        return "the command did not call the train() of a transformers Trainer"
+        return "the command did not step a torch optimizer twice"
     if (notes / hook.OLD_PYTHON).exists():
         return f"{(notes / hook.OLD_PYTHON).read_text()}, and sweeper needs 3.11 or newer"
     return (

@@ -18,7 +18,7 @@ IGNORE_ROW = 1e9  # as a log-sum-exp, it makes every probability of its row zero
 
 
 def attend(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    if call.window or call.dropout:
+    if call.window or call.dropout or not call.causal:
         return flash(call, query, key, value)
     require("cudnn", call, query, key, value)  # whatever the lengths, so that a short probe is refused too
     require("flash", call, query, key, value)
@@ -27,7 +27,11 @@ def attend(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 def count_long(call: Call) -> int:
     """How many leading sequences cuDNN takes."""
-    return 0 if call.window or call.dropout else len(call.bounds.lengths) - len(call.bounds.short.lengths)
+    return (
+        0
+        if call.window or call.dropout or not call.causal
+        else len(call.bounds.lengths) - len(call.bounds.short.lengths)
+    )
 
 
 class _LongByCudnn(torch.autograd.Function):

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 from typing import Any
@@ -18,9 +18,19 @@ class Graph:
     """Graphs may share a memory pool, as long as none replays while another of them is `pending`."""
 
     def __init__(
-        self, function: Function, inputs: Sequence[Tensor], weights: Sequence[Tensor], pool: Any, scratch: Tensor
+        self,
+        function: Function,
+        inputs: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        pool: Any,
+        scratch: Tensor,
+        buffers: Iterable[Tensor] = (),
     ) -> None:
-        """Capture `function(inputs)`, which reads the leaves `weights`. `scratch` has room for their gradients."""
+        """Capture `function(inputs)`, which reads the leaves `weights`. `scratch` has room for their gradients.
+
+        `buffers` are those that the function may write, as a batch norm does.
+        """
+        self._buffers = list(buffers)
         self._inputs = [each.detach().clone().requires_grad_(each.requires_grad) for each in inputs]
         self._forward, self._backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         self._call: Callable[[], Any] = _nothing  # the autograd node of the latest replay, until its backward pass
@@ -40,6 +50,14 @@ class Graph:
     def __call__(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Sequence[Tensor]:
         """`weights` share their storage with those that were captured, and get the gradients."""
         return _Replay.apply(self, *inputs, *weights)
+
+    def _recompute(self, random_state: Tensor) -> None:
+        """The backward pass overwrites the activations, so a retained graph needs its forward pass again."""
+        values = [buffer.clone() for buffer in self._buffers]
+        torch.cuda.set_rng_state(random_state)
+        self._forward.replay()
+        for buffer, before in zip(self._buffers, values, strict=True):
+            buffer.data.copy_(before)
 
     def _capture_backward(self, outputs: Sequence[Tensor], weights: Sequence[Tensor], scratch: Tensor) -> None:
         torch.rand((), device=outputs[0].device)  # torch hands the generator's state only to a graph that advances it
@@ -78,18 +96,22 @@ class _Replay(torch.autograd.Function):
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
         graph = ctx.graph
         if graph._call() is not ctx:
-            raise RuntimeError("graphs=cuda allows one backward pass for each forward pass, even with retain_graph.")
-        graph._call = _nothing
+            raise RuntimeError("Trying to backward through the graph a second time, without retain_graph=True.")
         for static, given in zip(graph._upstreams, upstreams, strict=True):
             if static is not None:
                 static.copy_(given)
         random_state = torch.cuda.get_rng_state()
         torch.cuda.set_rng_state(ctx.random_state)  # so that recomputed layers draw the forward pass's dropout masks
         graph._backward.replay()
-        torch.cuda.set_rng_state(random_state)
         parts = iter(_unflatten_dense_tensors(graph._to_weights.clone(), graph._shapes))
         to_weights = [next(parts) if used else None for used in graph._used]
-        return None, *(None if each is None else each.clone() for each in graph._to_inputs), *to_weights
+        to_inputs = [None if each is None else each.clone() for each in graph._to_inputs]
+        if torch._C._autograd._get_current_graph_task_keep_graph():
+            graph._recompute(ctx.random_state)
+        else:
+            graph._call = _nothing
+        torch.cuda.set_rng_state(random_state)
+        return None, *to_inputs, *to_weights
 
 
 def _nothing() -> None:

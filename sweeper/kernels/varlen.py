@@ -1,4 +1,4 @@
-"""Causal attention within each sequence of a flattened batch. Its tensors are (tokens, heads, head size)."""
+"""Attention within each sequence of a flattened batch. Its tensors are (tokens, heads, head size)."""
 
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -120,6 +120,14 @@ class Call:
     window: int | None  # counts the token itself
     cap: float | None
     dropout: float
+    causal: bool = True  # otherwise a token sees both ways, and a window reaches as far in each
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """How many tokens it sees to its left and to its right. -1 is all."""
+        if not self.window:
+            return -1, -1
+        return self.window - 1, 0 if self.causal else self.window - 1
 
 
 def plain(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -139,8 +147,8 @@ def flash_takes(key_size: int, value_size: int) -> bool:
 def flash(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     require("flash", call, query, key, value)
     # The operator behind torch.nn.attention.varlen, which in torch 2.11 takes no dropout.
-    window = {"window_size_left": call.window - 1, "window_size_right": 0} if call.window else {}
-    arguments = *extent(call.bounds), call.dropout, True, False
+    window = dict(zip(("window_size_left", "window_size_right"), call.reach, strict=True)) if call.window else {}
+    arguments = *extent(call.bounds), call.dropout, call.causal, False
     return aten._flash_attention_forward(query, key, value, *arguments, scale=call.scale, **window)[0]
 
 
@@ -152,11 +160,26 @@ def efficient(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """torch's memory-efficient kernel, which takes fp32 and, unlike `plain`, needs no lengths on the host."""
     if call.cap:
         raise Unsupported("memory-efficient attention has no soft cap on its scores")
+    if call.window and not call.causal:
+        return _masked(call, query, key, value)
     if call.window and call.bounds.keys:
         return _efficient_on_whole_examples(call, query, key, value)
     groups = query.shape[1] // key.shape[1]
     parts = (part[None] for part in (query, key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)))
     return _Efficient.apply(call, *parts)[0]
+
+
+def _masked(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """A window to both sides, which that kernel takes only as a mask of the whole row."""
+    assert call.window
+    starts, ends = call.bounds.by_token
+    tokens = torch.arange(len(query), device=query.device)
+    seen = (tokens >= starts[:, None]) & (tokens < ends[:, None]) & ((tokens - tokens[:, None]).abs() < call.window)
+    groups = query.shape[1] // key.shape[1]
+    key, value = (heads_first(part.repeat_interleave(groups, 1)) for part in (key, value))
+    return tokens_first(
+        F.scaled_dot_product_attention(heads_first(query), key, value, seen, call.dropout, scale=call.scale)
+    )
 
 
 def _efficient_on_whole_examples(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -175,7 +198,7 @@ class _Efficient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *qkv: Tensor) -> Tensor:
         ctx.call, ctx.options = call, {"scale": call.scale, "window_size": call.window}
-        arguments = *qkv, None, *extent(call.bounds), call.dropout, CAUSAL_MASK, True
+        arguments = *qkv, None, *extent(call.bounds), call.dropout, CAUSAL_MASK * call.causal, True
         output, *state, _, _ = aten._efficient_attention_forward(*arguments, **ctx.options)
         ctx.save_for_backward(*qkv, output, *state)
         return output
@@ -184,15 +207,24 @@ class _Efficient(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         *qkv, output, log_sums, seed, offset = ctx.saved_tensors
         state = log_sums, ctx.call.dropout, seed, offset
-        arguments = upstream.contiguous(), *qkv, None, output, *extent(ctx.call.bounds), *state, CAUSAL_MASK, False
+        arguments = (
+            upstream.contiguous(),
+            *qkv,
+            None,
+            output,
+            *extent(ctx.call.bounds),
+            *state,
+            CAUSAL_MASK * ctx.call.causal,
+            False,
+        )
         return None, *aten._efficient_attention_backward(*arguments, **ctx.options)[:3]
 
 
 def flash_package(package: str, call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    options = {"window_size": (call.window - 1, 0) if call.window else (-1, -1), "softcap": call.cap or 0.0}
+    options = {"window_size": call.reach, "softcap": call.cap or 0.0}
     options |= {"dropout_p": call.dropout} if call.dropout else {}
     attend = import_module(package).flash_attn_varlen_func
-    output = attend(query, key, value, *extent(call.bounds), softmax_scale=call.scale, causal=True, **options)
+    output = attend(query, key, value, *extent(call.bounds), softmax_scale=call.scale, causal=call.causal, **options)
     return output[0] if isinstance(output, tuple) else output
 
 
@@ -231,9 +263,12 @@ def _plain_sequence(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Te
     length = key.shape[2]
     earlier = length - query.shape[2]  # keys of a shared prefix
     if not (call.cap or earlier) and length <= (call.window or length):
-        return F.scaled_dot_product_attention(query, key, value, None, call.dropout, is_causal=True, scale=call.scale)
+        return F.scaled_dot_product_attention(
+            query, key, value, None, call.dropout, is_causal=call.causal, scale=call.scale
+        )
     seen = query.new_ones((query.shape[2], length), dtype=torch.bool)
-    seen = seen.tril(earlier).triu(earlier + 1 - (call.window or length))
+    width = call.window or length
+    seen = seen.tril(earlier if call.causal else width - 1).triu(earlier + 1 - width)
     if not call.cap:
         return F.scaled_dot_product_attention(query, key, value, seen, call.dropout, scale=call.scale)
     scores = torch.tanh(query @ key.mT * (call.scale / call.cap)) * call.cap

@@ -225,6 +225,10 @@ def apply(model: Any, winner: WinnerOrPath, add_adapter: Callable[[Any], Any] | 
     return applied
 
 
+def is_in_use() -> bool:
+    return bool(_IN_USE)
+
+
 def _own_loss(model: nn.Module, examples: list[Example], step_labels: int) -> Tensor:
     """The examples' share of the step's loss, from the model's own `forward(labels=...)` on one at a time."""
     device = install.device_of(model)

@@ -16,7 +16,7 @@ from sweeper.kernels import card, cudnn, short_attention, varlen
 from sweeper.kernels.checks import Kernel, KernelChecks
 from sweeper.kernels.gathering import gathered
 from sweeper.kernels.varlen import BOUNDS, Bounds, DeviceBounds
-from sweeper.models.masks import Windows
+from sweeper.models.masks import Window, Windows
 
 IMPLEMENTATION = "sweeper_sdpa"  # our entry in transformers' registry; only a model that is set to it is affected
 UNGROUPED = "sweeper_sdpa_ungrouped"  # the same, for a GPU on which flash cannot run
@@ -45,8 +45,9 @@ class Varlen:
         """`heads` are the query, key and value. They and the output are (tokens, heads, head size)."""
         size = heads[0].shape[2]
         # Only a module that a patch has brought is unknown.
-        window, cap = self.windows.get(module, options.get("sliding_window")), options.get("softcap")
-        call = varlen.Call(bounds, options.get("scaling") or size**-0.5, window, cap, options.get("dropout") or 0.0)
+        window, causal = self.windows.get(module, Window(options.get("sliding_window")))
+        scale, dropout = options.get("scaling") or size**-0.5, options.get("dropout") or 0.0
+        call = varlen.Call(bounds, scale, window, options.get("softcap"), dropout, causal)
         if options.get("s_aux") is not None or options.get("position_bias") is not None:
             raise Unsupported(
                 f"{self.backend} takes no attention sinks or biases here; try batching=padded attention=eager"
@@ -54,7 +55,9 @@ class Varlen:
         flat = [part.to(self.dtype) for part in heads]
         if bounds.keys:
             flat[1:] = (gathered(part, bounds.keys.index) for part in flat[1:])
-        if self.dtype is torch.float32 and isinstance(bounds, DeviceBounds):
+        in_one_call = self.backend == EFFICIENT and varlen.efficient_takes(call, *flat)
+        if self.dtype is torch.float32 and (isinstance(bounds, DeviceBounds) or in_one_call):
+            self.calls[EFFICIENT] += 1
             return varlen.efficient(call, *flat)
         suits = self.backend != EFFICIENT or isinstance(bounds, DeviceBounds) or varlen.efficient_takes(call, *flat)
         if self.backend not in KERNELS or self.dtype is torch.float32 or not suits:

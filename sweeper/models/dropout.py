@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from sweeper.models.held_numbers import Held
+from sweeper.models.traversal import modules_of
 
 RATE_WORDS = ("drop", "jitter", "stochasticdepth")  # in an attribute's name, or in the class name of one called `p`
 PER_ELEMENT_WORDS = ("dropout", "pdrop", "jitter")
@@ -62,7 +63,7 @@ def rates_of(model: Any) -> list[Rate]:
 
 def has_dropout(model: Any) -> bool:
     """Whether a module holds a rate above zero. A config may hold rates that nothing uses."""
-    values = ((module, *each) for module in model.modules() for each in vars(module).items())
+    values = ((module, *each) for module in modules_of(model) for each in vars(module).items())
     return any(isinstance(value, float) and value and is_rate(module, name) for module, name, value in values)
 
 

@@ -4,7 +4,7 @@ Variable-length kernels take a window and no mask, and several families state th
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +16,16 @@ from sweeper.models.structure import run_backbone
 from sweeper.models.trace import PROBE_TOKENS
 
 IMPLEMENTATION = "sweeper_sdpa_masks"  # in transformers' registry; a model is set to it for one forward pass
-WINDOW = "sweeper_window"  # an attribute of a mask that is shown to be causal, and the keyword that records a window
+WINDOW = "sweeper_window"  # an attribute of a mask whose form is known, and the keyword that records a window
 FAR = 2**20  # a position past any window
 
-Windows = dict[nn.Module, int | None]  # by attention module; None: it sees every earlier token
+
+class Window(NamedTuple):
+    size: int | None  # counts the token itself; None: it has no end
+    causal: bool = True
+
+
+Windows = dict[nn.Module, Window]  # by attention module
 
 
 def read_windows(model: Any, device: torch.device) -> Windows:
@@ -37,21 +43,27 @@ def read_windows(model: Any, device: torch.device) -> Windows:
 
 def _labelled_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **kwargs: Any) -> Tensor:
     """The model's mask, labelled with its window if that describes it."""
-    mask = sdpa_mask(mask_function=mask_function, **kwargs | {"allow_is_causal_skip": False})
+    unskipped = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    mask = sdpa_mask(mask_function=mask_function, **kwargs | unskipped)
     # transformers vmaps the overlays that a model writes itself, and those may hold only the probe's positions.
-    if mask is not None and not kwargs.get("use_vmap") and _is_causal(mask_function, local_size, mask.device):
-        setattr(mask, WINDOW, local_size)
+    if mask is not None and not kwargs.get("use_vmap"):
+        forms = Window(local_size), Window(local_size and local_size + 1, causal=False)
+        window = next((each for each in forms if _describes(each, mask_function, mask.device)), None)
+        if window:
+            setattr(mask, WINDOW, window)
     return mask
 
 
-def _is_causal(mask_function: Callable[..., Tensor], window: int | None, device: torch.device) -> bool:
-    """Whether two queries far beyond the probe see just their `window` latest keys. A chunk's queries cannot both."""
-    if mask_function is causal_mask_function and not window:  # nothing is laid over it
-        return True
-    keys = torch.arange(2 * window + 2 if window else FAR, device=device)
-    queries, first = keys[-3:-1, None], keys[:1]
+def _describes(window: Window, mask_function: Callable[..., Tensor], device: torch.device) -> bool:
+    """Whether two queries far beyond the probe see just the keys in that window. A chunk's queries cannot both."""
+    if mask_function is causal_mask_function:  # nothing is laid over it
+        return window == Window(None)
+    size = window.size or FAR
+    keys = torch.arange(4 * size if window.size else FAR, device=device)
+    queries, first = keys[len(keys) // 2 :][:2, None], keys[:1]
     distance = queries - keys
-    return bool((mask_function(first, first, queries, keys) == (distance >= 0) & (distance < (window or FAR))).all())
+    expected = (distance.abs() < size) & ((distance >= 0) | (not window.causal))
+    return bool((mask_function(first, first, queries, keys) == expected).all())
 
 
 def _record(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any = None, **kwargs: Any) -> Any:
@@ -59,7 +71,7 @@ def _record(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: 
     if WINDOW in kwargs and not (
         hasattr(mask, WINDOW) and kwargs[WINDOW](module, getattr(mask, WINDOW)) == getattr(mask, WINDOW)
     ):
-        problem = f"the mask of {type(module).__name__} is neither causal nor a sliding window"
+        problem = f"the mask of {type(module).__name__} is not causal, whole or a sliding window"
         raise Unsupported(
             f"{problem}, which is all that variable-length attention takes; try batching=padded attention=eager"
         )

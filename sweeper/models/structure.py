@@ -17,6 +17,11 @@ def backbone(model: Any) -> Any:
     return model.base_model.get_decoder() if hasattr(model, "get_decoder") else model
 
 
+def reads_tokens(model: nn.Module) -> bool:
+    """Whether it is a transformers model of text. Any other gets only the options that need to know nothing of it."""
+    return getattr(model, "main_input_name", None) == "input_ids"
+
+
 def has_other_towers(model: Any) -> bool:
     """Whether its backbone is only the text tower of a multimodal model."""
     return model.config.get_text_config() is not model.config

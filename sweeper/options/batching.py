@@ -5,6 +5,7 @@ from enum import StrEnum, auto
 from typing import Any, NamedTuple, Self
 
 from sweeper.config import Count
+from sweeper.errors import Unsupported
 from sweeper.options import budget as splitting
 from sweeper.options.attention import VARLEN_KERNELS
 from sweeper.options.base import Change, Context, Depth, Destination, Export, Option, Target
@@ -39,11 +40,13 @@ class Batching(Option):
         if self.layout is LayoutKind.packed:
             context.require_causal_lm("packing")
             context.require_own_loop("packing")
+            if not context.model.reads_tokens:
+                raise Unsupported("packing is for a transformers model that reads token ids")
 
     def install(self, target: Target, change: Change) -> None:
         if not (target.causal_lm or self.layout is LayoutKind.packed):
             return
-        from sweeper.models import independence, recurrent, structure, vision
+        from sweeper.models import encoders, independence, recurrent, structure, vision
 
         packed = self.layout is LayoutKind.packed
         if packed and recurrent.has_gated_delta(target.model):
@@ -51,6 +54,8 @@ class Batching(Option):
             change.proofs.append("batching: linear attention restarts its state at each example")
         if packed and structure.has_other_towers(target.model):
             vision.accept_per_token_inputs(structure.backbone(target.model))
+        if packed:
+            encoders.count_positions_as_its_own(structure.backbone(target.model))
         require = independence.require_packable if packed else independence.require_causal
         with target.autocast():
             require(target.model, target.device, target.keywords)

@@ -4,10 +4,12 @@ import math
 import os
 from collections.abc import Callable, Sized
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from sweeper.config import Count
 from sweeper.options.base import Change, Context, Depth, Destination, Export, Option, Target
+from sweeper.options.target import noop
 from sweeper.options.view import SetupView
 
 CPU_BUDGET = 512
@@ -50,12 +52,11 @@ class Budget(Option):
     def install(self, target: Target, change: Change) -> None:
         assert self.tokens, "planning fills in the budget"
         target.budget = self.tokens
-        if target.device.type == "cuda":
-            _expand_segments(change, target.device)
+        change.on_undo(expand_segments(target.device))
 
 
-def _expand_segments(change: Change, device: Any) -> None:
-    """Let CUDA's allocator grow its segments, unless the user has chosen otherwise.
+def expand_segments(device: Any) -> Callable[[], None]:
+    """Let CUDA's allocator grow its segments, unless the user has chosen otherwise. Returns the undo.
 
     Micro-batches differ in size, and in fixed segments that strands a quarter of the memory within a few steps.
     """
@@ -64,16 +65,18 @@ def _expand_segments(change: Change, device: Any) -> None:
     from sweeper.kernels import card
 
     settings = next((os.environ[name] for name in ALLOCATOR_VARIABLES if name in os.environ), "")
-    if "expandable_segments" not in settings and "backend" not in settings and card.has_virtual_memory(device):
-        others = f"{settings}," if settings else ""
+    is_chosen = "expandable_segments" in settings or "backend" in settings
+    if device.type != "cuda" or is_chosen or not card.has_virtual_memory(device):
+        return noop
+    others = f"{settings}," if settings else ""
 
-        def count(difference: int) -> None:
-            global _expanding
-            _expanding += difference
-            torch._C._accelerator_setAllocatorSettings(f"{others}expandable_segments:{_expanding > 0}")
+    def count(difference: int) -> None:
+        global _expanding
+        _expanding += difference
+        torch._C._accelerator_setAllocatorSettings(f"{others}expandable_segments:{_expanding > 0}")
 
-        count(1)
-        change.on_undo(count, -1)
+    count(1)
+    return partial(count, -1)
 
 
 def _largest_that_fits(context: Context) -> int:

@@ -1,10 +1,10 @@
-"""compile: each layer through torch.compile."""
+"""compile: each layer, or the whole model, through torch.compile."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 from sweeper.errors import Unsupported
@@ -13,8 +13,14 @@ from sweeper.options.base import Bound, Change, Context, Destination, Export, Op
 # Past its limit, dynamo would go on in eager mode with only a line in the log. Scales and epsilons never change.
 DYNAMO = {"recompile_limit": 64, "fail_on_recompile_limit_hit": True, "specialize_float": True}
 WRAPPERS = {"new_forward"}  # transformers' wrapper of an attention module, whose own forward is compiled all the same
-CompileMode = StrEnum("CompileMode", "none layers autotune")
-IN_TORCH = {CompileMode.layers: "default", CompileMode.autotune: "max-autotune-no-cudagraphs"}
+CompileMode = StrEnum("CompileMode", "none layers autotune model")
+IN_TORCH = {
+    CompileMode.layers: "default",
+    CompileMode.autotune: "max-autotune-no-cudagraphs",
+    CompileMode.model: "default",
+}
+# A script's own backward pass can be neither repeated nor refused. So it must not compile, and may retain its graph.
+AUTOGRAD = {"force_non_lazy_backward_lowering": True, "donated_buffer": False}
 COMPILE_S = 60  # about what compiling a model's layers takes, from cold caches
 
 
@@ -32,6 +38,8 @@ class Compile(Option):
     def require_support(self, context: Context) -> None:
         if self.active:
             context.require_own_loop("compiled layers")
+        if self.mode is CompileMode.model and context.model.reads_tokens and not context.workload.own_task:
+            raise Unsupported("a model of text is compiled by layer, since its batches differ; try compile=layers")
 
     def export(self, to: Destination) -> Export:
         settings: dict[str, Any] = {"torch_compile": self.active}
@@ -48,10 +56,16 @@ class Compile(Option):
     def install(self, target: Target, change: Change) -> None:
         import torch
 
-        from sweeper.models.structure import expert_blocks
+        from sweeper.models.structure import expert_blocks, reads_tokens
 
         for block in expert_blocks(target.model).values():  # their shapes depend on the data
             block.forward = torch.compiler.disable(block.forward)
+        if self.mode is CompileMode.model or not (target.owns_weights or reads_tokens(target.model)):
+            parts = [target.model] if self.mode is CompileMode.model else target.layers
+            for part in parts:
+                part.forward = _ForAnyLoop(part.forward, IN_TORCH[self.mode], dynamic=None)
+            require_graphs(f"{len(parts)} modules", change)
+            return
         for layer in target.layers:  # they share their code, so it is compiled once
             compiled = Compiled(layer.forward, IN_TORCH[self.mode])
             layer.forward = partial(_in_training, compiled) if target.has_autograd else compiled
@@ -59,16 +73,25 @@ class Compile(Option):
 
 
 class Compiled:
-    """A function that is compiled for any shape, and called under our dynamo settings."""
+    """A function that is called under our dynamo settings. With `dynamic=None`, it expects its shapes to stay."""
 
-    def __init__(self, function: Callable[..., Any], mode: str = "default") -> None:
+    def __init__(self, function: Callable[..., Any], mode: str = "default", dynamic: bool | None = True) -> None:
         import torch
 
         self.function = function
-        self.compiled = torch.compile(function, dynamic=True, mode=mode)
+        self.compiled = torch.compile(function, dynamic=dynamic, mode=mode)
+        update_wrapper(self, function, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return strictly(self.compiled, *args, **kwargs)
+
+
+class _ForAnyLoop(Compiled):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        import torch._functorch.config
+
+        with torch._functorch.config.patch(AUTOGRAD):
+            return super().__call__(*args, **kwargs)
 
 
 def strictly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

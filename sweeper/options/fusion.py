@@ -29,6 +29,7 @@ class Fusion(Option):
     lora: LoraPath = LoraPath.peft
     triton: bool = False  # our own kernels: in the layers' parts that they fit, and in the fused loss and LoRA
     casts: bool = False  # a trainable matrix is cast for each matmul, so that no 16-bit copy of it is kept
+    channels_last: bool = False  # convolutions take their inputs in the layout that cuDNN computes in
     dequantised: Annotated[int, Meta(ge=0)] = (
         0  # so many layers keep their 4-bit weights in 16 bits too; needs `triton`
     )
@@ -39,7 +40,7 @@ class Fusion(Option):
 
     @property
     def active(self) -> bool:
-        return self.of_loss_or_lora or self.optimizer or self.casts
+        return self.of_loss_or_lora or self.optimizer or self.casts or self.channels_last
 
     @property
     def depth(self) -> Depth:
@@ -53,6 +54,8 @@ class Fusion(Option):
             context.require_own_loop("fused casts")
         if self.optimizer:
             context.require_autograd("the fused optimizer")
+        if self.channels_last and not context.model.has_feature_maps:
+            raise Unsupported("the model has no 2-D convolution to act on")
         if self.dequantised and not (self.triton and self.lora is LoraPath.fused):
             raise Unsupported("only fusion=triton can keep layers dequantised")
         if self.triton:
@@ -63,6 +66,10 @@ class Fusion(Option):
     def lesser_forms(self) -> list[Self]:
         in_torch = replace(self, triton=False, dequantised=0)
         return [replace(self, loss=False), in_torch, replace(in_torch, loss=False)]
+
+    def replacing(self, previous: Self) -> Self:
+        """A move to channels-last keeps the other fusions."""
+        return replace(previous, channels_last=True) if self.channels_last else self
 
     def twin(self) -> Self:
         """The kept matrices are the same to the bit, and would take twice the memory in fp32."""
@@ -88,6 +95,10 @@ class Fusion(Option):
             self._install_lora(target, change)
         if self.casts:
             self._install_casts(target, change)
+        if self.channels_last:
+            from sweeper.models.channels_last import compute_channels_last
+
+            change.proofs.append(f"fusion: {compute_channels_last(target.model)} convolutions compute channels-last")
         if self.triton:
             self._install_triton(target, change)
         if self.loss and not target.fused_cross_entropy:
@@ -97,7 +108,7 @@ class Fusion(Option):
             change.proofs.append(f"loss: the head's gradient is made in the forward pass, with {kind} cross entropy")
 
     def _install_lora(self, target: Target, change: Change) -> None:
-        from sweeper.models import lora
+        from sweeper.models import lora, structure
 
         layers, uncast = lora.plain_layers(target.model), lora.drop_input_casts(target.model)
         if not (layers or self.loss or self.optimizer or self.triton):
@@ -111,7 +122,8 @@ class Fusion(Option):
             lora.fuse(layer, in_place, self._projection)
         count = sum(layer.in_place for layer in layers)
         change.proofs.append(f"fusion: {len(layers)} LoRA layers, of which {count} add in place")
-        change.around_probe = partial(lora.finding_siblings, target.model, change.proofs)
+        if structure.reads_tokens(target.model):  # no other model can be probed
+            change.around_probe = partial(lora.finding_siblings, target.model, change.proofs)
 
     def _install_casts(self, target: Target, change: Change) -> None:
         from sweeper.models.recasting import recast_on_use

@@ -43,6 +43,7 @@ class Script:
     ranks: int = 1  # of its processes, those that run in a cell: one is enough for DDP, but not for FSDP
     frozen_fp32_gb: float = 0  # of its frozen weights, those of which a 16-bit setup makes copies
     merges: bool = False  # under its own step, its batches can be computed together
+    owns_loop: bool = False  # it has no transformers Trainer, and so may not say how many steps it has
     is_plain_bf16: bool = False  # as it is written, it computes what the yardstick would
 
     @property

@@ -51,6 +51,8 @@ class Training:
     steps: int = 0
     applied: list[str] = field(default_factory=list)  # the overrides that its latest step ran under
     left_out: dict[str, str] = field(default_factory=dict)  # by group: why
+    obstacle: str | None = None  # why it runs as it is written, from its start
+    notes: list[str] = field(default_factory=list)
     # These two are of a run that tunes itself, once it has taken a step.
     workload: Prepared | None = None
     tuned: Tuned | None = None
@@ -64,7 +66,7 @@ class Training:
             if failure:
                 return f"the script as written, since no setup could be applied ({failure})"
             if len(self.tuned.trials) == 1:
-                return "the script as written, since sweeper's options are for a transformers model that reads tokens"
+                return "the script as written, since it compiles its model itself"
             return "the script as written, which no setup beat (measured)"
         how = "measured" if self.tuned.is_measured else "estimated"
         return f"{shlex.join(self.applied)}, at {self.tuned.gain:.2f}x the script's speed ({how})"

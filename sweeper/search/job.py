@@ -1,6 +1,7 @@
 """What the search knows of a job before it has timed anything."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from statistics import harmonic_mean
@@ -14,6 +15,20 @@ from sweeper.shadow import switches
 from sweeper.shadow.room import Room
 
 MATRIX_SIZES = {"cuda": 4096, "cpu": 256}
+
+
+@dataclass
+class Blocks:
+    """What matters of any module's structure."""
+
+    are_alike: bool  # its layers are copies of one block, which is compiled once
+    has_lora: bool
+
+    @classmethod
+    def of(cls, model: Any, layers: list[Any]) -> "Blocks":
+        shapes = Counter(tuple(weight.shape for weight in layer.parameters()) for layer in layers)
+        has_lora = any(hasattr(module, "lora_A") for module in model.modules())
+        return cls(len(layers) > 1 and len(shapes) == 1, has_lora)
 
 
 @dataclass
@@ -33,12 +48,18 @@ class JobFacts:
     flops_per_token: float  # of the matmuls, without attention
     attention_flops: float  # per pair of tokens in an example
     flops_per_s: float  # of a large matmul on this device
+    blocks: Blocks
     lengths: list[int] = field(default_factory=list)  # of the examples so far
     step_tokens: list[int] = field(default_factory=list)  # of the steps so far, and with their padding
     padded_tokens: list[int] = field(default_factory=list)
     prefix_gains: list[float] = field(default_factory=list)  # of the steps so far: see `sizes.prefix_gain`
     largest_batch: int = 0  # of the trainer's so far, with its padding; 0 if they hold no tokens
     unsplittable: int = 1  # the most tokens so far that a setup cannot divide among micro-batches
+
+    @property
+    def is_of_text(self) -> bool:
+        """Whether the model is one of transformers' that reads tokens, which most options are for."""
+        return self.context.model.reads_tokens and bool(self.context.model.layers)
 
     @property
     def fills_budget(self) -> bool:

@@ -6,6 +6,7 @@ The constants are rough estimates for an H100. They decide only what is tried: a
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 
 from sweeper.errors import Unsupported
@@ -18,6 +19,7 @@ from sweeper.options.prefix import PrefixMode
 from sweeper.options.setup import Setup
 from sweeper.records import Choice
 from sweeper.records.trainings import Trial
+from sweeper.search import any_module
 from sweeper.search.job import JobFacts
 from sweeper.search.search import FEWEST, Neighbour
 from sweeper.shadow.room import KEPT_SHARE, LEAST_BUDGET, kept_tokens
@@ -34,6 +36,8 @@ GAINS = {"cudnn": 0.35, "triton": 0.5, "budget": 0.06, "compile": 0.15, "lesser 
 BUILD_S, CHECK_S, GRAPHS_S = 3, 6, 4  # for a model of 32 layers
 CAPTURED_STEPS = 30  # all captures of CUDA graphs together take about as long as so many eager steps
 DEQUANTISING_TOKENS = 140  # dequantising a layer for a pass takes as long as computing so many tokens
+MICRO_BATCH_TOKENS = 250  # one more micro-batch costs as much as so many tokens
+STEP_SPREAD = 1.2  # a budget should hold steps that are this much larger than those so far
 LEAST_GAIN = 0.03
 MAY_BE_AS_FAST = 1.5  # below this estimated gain, the script itself is timed
 CURIOSITY = 0.01  # of the rest of the run: what a measured gain is worth, over an estimated one
@@ -59,7 +63,7 @@ def with_shared_prefixes(choice: Choice, job: JobFacts) -> Choice:
 def with_graphs(choice: Choice, job: JobFacts) -> Choice:
     """The choice with them, if its micro-batches are too small to keep the GPU busy, and they can run."""
     replayed = choice.with_named("graphs=cuda")
-    is_small = _micro_batch(choice.setup, job) < job.busy_tokens
+    is_small = job.is_of_text and _micro_batch(choice.setup, job) < job.busy_tokens
     return replayed if is_small and _is_open(Neighbour(replayed, gain=1, cost_s=0), choice, job) else choice
 
 
@@ -72,12 +76,18 @@ def sized(choice: Choice, job: JobFacts) -> Choice:
     if job.copies_bytes and _keepable(choice.setup, budget, job) < budget:
         choice = choice.with_option("precision", replace(choice.setup.precision, copies=False))
     if "budget" not in job.pinned and job.room.rebatches:
-        # Smaller micro-batches cost less than recomputing, as long as they are not tiny.
-        sizes = [size for size in BUDGETS if size <= budget]
-        whole = [size for size in sizes[1:] if _keepable(choice.setup, size, job) >= size]
-        fitting = [size for size in sizes if _keepable(choice.setup, size, job) >= 0]
-        budget = max(whole or fitting, default=LEAST_BUDGET)
+        fitting = [size for size in BUDGETS if size <= budget and _keepable(choice.setup, size, job) >= 0]
+        if _keepable(choice.setup, budget, job) < budget:
+            budget = min(reversed(fitting), key=partial(_cost_per_token, choice.setup, job), default=LEAST_BUDGET)
     return _with_dequantised_layers(_with_budget(choice, budget, job), job)
+
+
+def _cost_per_token(setup: Setup, job: JobFacts, budget: int) -> float:
+    """Under a budget that memory is short for. A smaller one recomputes less, and takes more micro-batches."""
+    tokens = STEP_SPREAD * _computed_tokens(setup, job)
+    micro_batch = tokens / math.ceil(tokens / budget)
+    recomputed = max(0, 1 - _keepable(setup, budget, job) / micro_batch)
+    return (1 + (RECOMPUTING - 1) * recomputed) * (1 + MICRO_BATCH_TOKENS / micro_batch)
 
 
 def _with_dequantised_layers(choice: Choice, job: JobFacts) -> Choice:
@@ -100,7 +110,10 @@ def _with_dequantised_layers(choice: Choice, job: JobFacts) -> Choice:
 def neighbours(job: JobFacts, leader: Trial, step_s: float, steps_left: int) -> list[Neighbour]:
     if not leader.choice:
         return []
-    found = [each for each in _other_options(job, leader, step_s) if _is_open(each, leader.choice, job)]
+    others = (
+        _other_options(job, leader, step_s) if job.is_of_text else any_module.neighbours(leader.choice, job, step_s)
+    )
+    found = [each for each in others if _is_open(each, leader.choice, job)]
     as_written_s = step_s * estimated_gain(job, leader, step_s)
     if _script_fits(job):
         cost_s = (FEWEST + 1) * (as_written_s - step_s) + COMPILE_S * job.compiles
@@ -115,7 +128,7 @@ def neighbours(job: JobFacts, leader: Trial, step_s: float, steps_left: int) -> 
 
 def estimated_gain(job: JobFacts, leader: Trial, step_s: float) -> float:
     """Of the leader on the script, from the work that it saves: padding, recomputation, kernels and launches."""
-    if not leader.choice:
+    if not (leader.choice and job.is_of_text):
         return 1
     setup = leader.choice.setup
     ratio = 1.0
@@ -206,6 +219,8 @@ def _keepable(setup: Setup, batch_tokens: int, job: JobFacts) -> int:
 
 
 def _script_fits(job: JobFacts) -> bool:
+    if not job.is_of_text:  # then no setup has saved memory
+        return True
     mode = CheckpointMode.full if job.checkpoints else CheckpointMode.none
     setup = Setup(job.precision, checkpointing=Checkpointing(mode))
     batch_tokens = 2 * max(job.padded_tokens) // job.accumulation

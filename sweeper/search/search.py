@@ -89,6 +89,11 @@ class Search:
         self._choose(steps_left)
         self._has_switched = self.current != before
 
+    def reopen(self) -> None:
+        """Look for neighbours again, since the run has turned out to be longer."""
+        self.tuned.settled = False
+        self._has_switched = True
+
     def settle(self) -> None:
         self.current = self.tuned.leader
         self._challenger = None

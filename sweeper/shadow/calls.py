@@ -62,7 +62,8 @@ class CallTrial:
         device, merging = subject.applied.device, subject.applied.merging
         batches = [short_inputs(self.inputs, self.most_tokens)]
         if self.merges:
-            batches.append(_padded(_another(short_inputs(self.inputs, self.most_tokens // 2))))
+            pad_id = getattr(subject.applied.model.config.get_text_config(), "pad_token_id", None) or 0
+            batches.append(_padded(_another(short_inputs(self.inputs, self.most_tokens // 2)), pad_id))
         batches = [_private(batch, device) for batch in batches]
         merges = self.merges and merging and "budget" in subject.groups
         outputs = Outputs({})
@@ -73,10 +74,8 @@ class CallTrial:
                 stack.enter_context(fusing(subject.applied, inputs) if self.fuses_loss else nullcontext())
                 stack.enter_context(merging.among(batches, index, 0) if merges else nullcontext())
                 result = subject.root.forward(**inputs)
-            layout = subject.unpadding.layout
-            if self.merges:
-                layout = layout_of(inputs)
-                result = without_features(result)
+            layout = layout_of(inputs) if merges and not merging.refusal else subject.unpadding.layout
+            result = without_features(result) if self.merges else result
             backward(_observe(result, "its second output" if index else "its output", layout, outputs, device))
         if merges and not merging.finish():
             raise NotUnderstood("the gradients of merged batches do not reach the weights")
@@ -118,11 +117,12 @@ def _another(inputs: dict[str, Any]) -> dict[str, Any]:
     return inputs | {key: tensor.flip(0) for key, tensor in tensors.items() if tensor.is_floating_point()}
 
 
-def _padded(inputs: dict[str, Any]) -> dict[str, Any]:
+def _padded(inputs: dict[str, Any], pad_id: int) -> dict[str, Any]:
     """With more padding on the right. Merging pads batches that had none."""
     shape = inputs["attention_mask"].shape
     per_token = {key: value for key, value in inputs.items() if isinstance(value, Tensor) and value.shape == shape}
-    return inputs | {key: F.pad(each, (0, 3), value=IGNORED * ("labels" in key)) for key, each in per_token.items()}
+    fillers = {"input_ids": pad_id, "labels": IGNORED, "shift_labels": IGNORED}
+    return inputs | {key: F.pad(each, (0, 3), value=fillers.get(key, 0)) for key, each in per_token.items()}
 
 
 def tensors_in(value: object, name: str) -> Iterator[tuple[str, Tensor]]:

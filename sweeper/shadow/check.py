@@ -111,6 +111,8 @@ class _Comparison:
         setup, found = self.setup, {}
         if self.true.written:
             harmless = set(SAFE_WITH_STATE)
+            if not install.reads_tokens(install.unwrapped(self.bench.model)):
+                harmless.add("graphs")  # which then replay the writes to buffers, and refuse any other
             if not setup.fusion.of_loss_or_lora:
                 harmless.add("fusion")
             if not (setup.kernels.liger or setup.kernels.fla):  # a patch is on the model already

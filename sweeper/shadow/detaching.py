@@ -24,13 +24,13 @@ class DetachWatch(TorchFunctionMode):
     def watching(self, wanted: bool) -> Iterator[None]:
         """Switch it on or off for a block."""
         was_on = self._is_on
-        self._switch(wanted)
+        self.switch(wanted)
         try:
             yield
         finally:
-            self._switch(was_on)
+            self.switch(was_on)
 
-    def _switch(self, on: bool) -> None:
+    def switch(self, on: bool) -> None:
         if on and not self._is_on:
             self.__enter__()
         elif self._is_on and not on:

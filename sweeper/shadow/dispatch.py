@@ -1,9 +1,10 @@
 """Sending the calls that a training step makes of the user's model to its shadow."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from enum import Enum, auto
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from sweeper.batching.merging import Merging
 from sweeper.batching.shortening import short_inputs
 from sweeper.batching.unpadding import Packing
 from sweeper.kernels.generators import Generators
+from sweeper.models.dropout import has_dropout
 from sweeper.options.precision import Dtype
 from sweeper.runtime import ranks
 from sweeper.shadow import calls, install
@@ -27,6 +29,7 @@ from sweeper.shadow.stand_in import StandIn
 
 LABELS_ON_PADDING = "tokens under a zero in the mask have labels"
 READS_PADDING = "the loss may read the outputs at padded positions, which packing does not compute"
+MOST_REPLAYED = 1024  # passes without gradients, any of which the script may repeat with the same random numbers
 
 
 class Padding(Enum):
@@ -49,7 +52,9 @@ class Dispatcher:
         self.padding = Padding.unknown
         self.trusts_loss = False  # it is a library's, which reads no padding unless that has labels
         self.can_run_again = False  # the loop can repeat a micro-batch whose loss turns out to have read the padding
+        self.relies_on_watching = False  # it cannot, and padding is removed all the same once it is seen to be unread
         self.calls = 0
+        self._replayed_draws: deque[list[bytes]] = deque(maxlen=MOST_REPLAYED)
         self.may_merge = False  # the loop's micro-batches, which nothing but a library's code comes between
         self._merged: tuple[Sequence[Any], int] = (), 0  # the batches that are computed together, and the present one
         self._mergings: set[Merging] = set()  # of each shadow that has taken part in them
@@ -58,6 +63,7 @@ class Dispatcher:
         self._as_written: str | None = None  # why the latest call did not go to the shadow
         self.has_run = False
         self.has_packed = False
+        self.has_merged = False
         self._keeps_padding: str | None = None  # why a batch has
 
     @property
@@ -76,7 +82,7 @@ class Dispatcher:
         """Whether the next micro-batch may lose its padding before it is known that its loss does not read it."""
         if not self._packs or self.padding is Padding.read:
             return False
-        return self.trusts_loss or (self.padding is Padding.unread and self.can_run_again)
+        return self.trusts_loss or (self.padding is Padding.unread and (self.can_run_again or self.relies_on_watching))
 
     @contextmanager
     def dispatching(self, batches: Sequence[Any] = (), index: int = 0) -> Iterator[None]:
@@ -90,6 +96,38 @@ class Dispatcher:
                 yield
             finally:
                 self._stand_in.remove()
+
+    @contextmanager
+    def dispatching_one_call(self) -> Iterator[None]:
+        """The block of a call in a loop that the script owns. Its loss is watched until `end_of_loss`."""
+        self.end_of_loss()
+        with self.shadow.active(is_whole=False):
+            self._stand_in = StandIn(self.shadow.model, self._call)
+            try:
+                yield
+            finally:
+                self._stand_in.remove()
+        self._detaching.switch(self._packs and self.padding is Padding.unknown and torch.is_grad_enabled())
+
+    def end_of_loss(self) -> None:
+        self._detaching.switch(False)
+
+    def must_draw_as_written(self) -> bool:
+        """Whether the present call may be one of a pair with the same dropout masks, as in caching gradients.
+
+        The first has no gradients, and the second begins from the same state of the generators.
+        """
+        model, with_gradients = self.shadow.model, torch.is_grad_enabled()
+        if not (model.training and self._has_dropout) or (with_gradients and not self._replayed_draws):
+            return False
+        state = Generators(install.device_of(model)).of_torch
+        if not with_gradients:
+            self._replayed_draws.append(state)
+        return state in self._replayed_draws
+
+    @cached_property
+    def _has_dropout(self) -> bool:
+        return has_dropout(self.shadow.model)
 
     def finish_merging(self) -> bool:
         """Call after the last of the merged batches. Returns whether all their gradients have reached the weights."""
@@ -142,7 +180,7 @@ class Dispatcher:
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         shadow = self.shadow
-        if kwargs.get("past_key_values") is not None:  # it is generating
+        if kwargs.get("past_key_values") is not None or self.must_draw_as_written():  # the first is generating
             return shadow.model.forward(*args, **kwargs)
         shadow.refresh()
         try:
@@ -161,6 +199,7 @@ class Dispatcher:
         merging = live.applied.merging if packing is Packing.all and self._can_merge(inputs) else None
         if merging:
             self._mergings.add(merging)
+            self.has_merged = True
         with (
             live.applied.autocast(),
             live.unpadding.handling(packing, watches),
@@ -171,7 +210,8 @@ class Dispatcher:
         live.mirror.push()
         live.mirror.pin(tensor for _, tensor in calls.tensors_in(outputs, ""))
         self._note_packing(live.unpadding.refusal if may_pack else LABELS_ON_PADDING)
-        gives_fp32 = shadow.terms.autocast or live.plan.script_precision.dtype is Dtype.fp32
+        is_upcast = shadow.terms.autocast and shadow.terms.upcasts_outputs
+        gives_fp32 = is_upcast or live.plan.script_precision.dtype is Dtype.fp32
         is_narrow = live.applied.setup.precision.dtype is not Dtype.fp32
         return convert_to_fp32(outputs) if gives_fp32 and is_narrow else outputs
 

@@ -19,8 +19,9 @@ from sweeper.kernels import card
 from sweeper.kernels.shards import Shard, local
 from sweeper.models import structure
 from sweeper.models.own_loss import OwnLoss
+from sweeper.models.structure import reads_tokens as reads_tokens
 from sweeper.models.trace import PROBE_TOKENS
-from sweeper.models.traversal import parameters_of
+from sweeper.models.traversal import modules_of, parameters_of
 from sweeper.options.base import Context, Depth, Option, Target
 from sweeper.options.patch import models_own_loss
 from sweeper.options.setup import ORDER, PLUGINS, Setup
@@ -30,6 +31,8 @@ from sweeper.workloads.applied import AppliedSetup
 from sweeper.workloads.causal_lm import CausalLM
 from sweeper.workloads.model import facts_of
 from sweeper.workloads.task import Task
+
+CORE_SHARE = 0.75  # of a wrapper's weights
 
 
 class LoadedModel(CausalLM):
@@ -49,10 +52,6 @@ class LoadedModel(CausalLM):
         forward_examples(target, [PROBE_TOKENS])
 
 
-def reads_tokens(model: nn.Module) -> bool:
-    return getattr(model, "main_input_name", None) == "input_ids"
-
-
 def forward_examples(target: Target, lengths: list[int]) -> None:
     """Run the backbone on made-up examples of these lengths. Each differs from the others after its first half."""
     examples = []
@@ -67,6 +66,21 @@ def unwrapped(model: Any) -> Any:
     """The transformers model inside the wrappers of PEFT and torch.compile."""
     model = uncompiled(model)
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def core_of(model: nn.Module) -> nn.Module:
+    """The model; or if it is a user's wrapper around one transformers model of text, that one with its adapters."""
+
+    def size(module: nn.Module) -> int:
+        return sum(weight.numel() for weight in parameters_of(module))
+
+    def is_core(module: nn.Module) -> bool:
+        return isinstance(unwrapped(module), PreTrainedModel)
+
+    inner = next(filter(is_core, modules_of(model)), None)
+    if inner is None or is_core(model) or not reads_tokens(unwrapped(inner)) or size(inner) < CORE_SHARE * size(model):
+        return model
+    return inner
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -91,9 +105,11 @@ def only(setup: Setup, groups: Collection[str]) -> Setup:
 
 def context_of(model: nn.Module, setup: Setup, is_twin: bool = False) -> Context:
     inner, device = unwrapped(model), device_of(model)
-    facts = ModelFacts("")
+    facts = ModelFacts("", parameters=sum(weight.numel() for weight in parameters_of(model)))
     if isinstance(inner, PreTrainedModel) and hasattr(inner.config.get_text_config(), "num_hidden_layers"):
         facts = facts_of(inner)
+    facts.reads_tokens = reads_tokens(inner)
+    facts.has_feature_maps = any(isinstance(module, nn.Conv2d) for module in modules_of(model))
     machine = Machine(DeviceKind.cuda if device.type == "cuda" else DeviceKind.cpu)
     machine.before_ampere = card.is_before_ampere(device)
     return Context(setup, Workload(), facts, machine, in_cell=True, is_twin=is_twin)

@@ -59,7 +59,7 @@ class Live:
         self.root: Any = self.model
         patched = patch_on(model)
         if not self.in_place:
-            if not plan.facts.get("upcast_frozen"):
+            if install.reads_tokens(install.unwrapped(model)) and not plan.facts.get("upcast_frozen"):
                 self.copies = _frozen_copies(self.model, plan.setup.precision)
             self._model_copy = ModelCopy(model, self.copies, self._shared_hook, patched.hooks)
             self.root = self._model_copy.root
@@ -97,11 +97,12 @@ class Live:
             switches.write(self._switches)
         self.is_on = True
 
-    def switch_off(self) -> None:
+    def switch_off(self, ends_micro_batch: bool = True) -> None:
         if not self.is_on:
             return
         self.is_on = False
-        self.mirror.end_micro_batch()
+        if ends_micro_batch:
+            self.mirror.end_micro_batch()
         if self.in_place:
             self._edits.revert()
         if self._switches:

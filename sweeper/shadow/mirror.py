@@ -21,7 +21,7 @@ from sweeper.shadow.copying import HOOK_TABLES, ModelCopy, Rebinder, is_mirrored
 from sweeper.shadow.watching import Watch
 
 # Options may have read any other key of a config as they were applied. Saving a model writes most of these.
-UNREAD_CONFIG_KEYS = {"use_cache", "dtype", "architectures", "transformers_version", "_name_or_path"}
+UNREAD_CONFIG_KEYS = {"use_cache", "problem_type", "dtype", "architectures", "transformers_version", "_name_or_path"}
 HOOK_FLAGS = ("_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs")
 
 
@@ -79,7 +79,8 @@ class Mirror:
     def push(self) -> None:
         """Write what the shadow's forward pass has set, such as `self.aux_loss` or a rebound buffer, to the model."""
         for edit in self._on_copy.changes():
-            if not _is_structure(edit):
+            is_options = isinstance(edit.owner, PretrainedConfig) and edit.place[0] not in UNREAD_CONFIG_KEYS
+            if not (_is_structure(edit) or is_options):
                 self._pass_on(edit, self._originals[id(edit.owner)])
 
     def accept(self) -> None:
@@ -178,13 +179,13 @@ def _is_structure(edit: Edit) -> bool:
 
 
 def _possible_writers(model_copy: ModelCopy) -> list[Any]:
-    """The modules whose attributes a forward pass may set. torch's and PEFT's layers never set their own."""
+    """What a forward pass may set attributes of. torch's and PEFT's layers never set their own."""
     modules = model_copy.modules
     code = [*modules, *(module.forward for module in modules)]
     code += [hook for module in modules for table in hook_tables(module) for hook in table.values()]
     if any(map(is_users, code)):
-        return modules
-    return [module for module in modules if package_of(module) == "transformers"]
+        return [*modules, *model_copy.configs]
+    return [*(module for module in modules if package_of(module) == "transformers"), *model_copy.configs]
 
 
 def _equal(before: object, after: object) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from sweeper.config import Check
-from sweeper.options.budget import Budget
+from sweeper.options.budget import Budget, expand_segments
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.options.graphs import Graphs
 from sweeper.options.precision import Dtype, Precision
@@ -40,6 +40,7 @@ class Terms:
     asks_for_precision: bool = True  # otherwise the script's own is kept
     autocast: Dtype | None = None  # that the script runs its model under
     facts: dict[str, Any] = field(default_factory=dict)  # fields of `Target`, which a cell sets
+    upcasts_outputs: bool = True  # the script's autocast is accelerate's, which does; torch's does not
 
 
 @dataclass
@@ -101,8 +102,11 @@ class Shadow:
         return replace(precision.as_written(self.model, self.terms.autocast), copies=self.setup.precision.copies)
 
     @contextmanager
-    def active(self) -> Iterator[None]:
-        """The block of a training step, outside of which no option has any effect."""
+    def active(self, is_whole: bool = True) -> Iterator[None]:
+        """The block of a training step, outside of which no option has any effect.
+
+        Unless it `is_whole`, it has only a forward or a backward pass of a micro-batch that goes on.
+        """
         self._depth += 1
         try:
             if self.live:
@@ -110,10 +114,10 @@ class Shadow:
             yield
         finally:
             self._depth -= 1
-            if self.live and self._depth:
+            if self.live and not self._depth:
+                self.live.switch_off(ends_micro_batch=is_whole)
+            elif self.live and is_whole:
                 self.live.mirror.end_micro_batch()
-            elif self.live:
-                self.live.switch_off()
 
     def refresh(self, together: bool = False) -> None:
         """Follow the model, or forget all checks if it has changed too much. With `together`, all ranks do alike."""
@@ -170,7 +174,10 @@ class Shadow:
                 bench.leaves = private_leaves(self.model)
                 found = check(bench, trial, setup, self.groups, self.terms.limits, rebatches)
 
+        # In a fixed segment, any small tensor that outlives the check would keep gigabytes of it reserved.
+        stop_expanding = expand_segments(install.device_of(self.model))
         why = attempt(compare)
+        stop_expanding()
         bench.leaves = {}
         found = _agreed(Findings(failure=why) if why else found, together or self.in_place)
         if not found.failure:

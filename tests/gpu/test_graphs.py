@@ -136,7 +136,9 @@ def test_a_later_hook_is_called_and_named():
 
 
 def test_captures_are_bounded(monkeypatch):
-    monkeypatch.setattr(graphs, "MOST_CAPTURES", 3)  # the check, the largest that the pool is made for, and one more
+    monkeypatch.setattr(
+        "sweeper.options.graphs.replaying.MOST_CAPTURES", 3
+    )  # the check, the largest that the pool is made for, and one more
     graphed, eager = Subject(), Subject(EAGER)
     with pytest.warns(UserWarning, match="3 graphs have been captured"):
         assert error(graphed.gradient((300,), (100,)), eager.gradient((300,), (100,))) < BF16
@@ -173,11 +175,13 @@ def test_what_a_replay_would_freeze_is_refused(factor, cause):
         subject.loss(100)
 
 
-def test_a_second_backward_pass_is_refused():
+def test_a_retained_graph_gives_its_gradient_again():
     with (subject := Subject()).applied.autocast():
         hidden = subject.applied.head.hidden_states(collate(examples(100), subject.applied).inputs)
-    hidden.sum().backward(retain_graph=True)
-    with pytest.raises(RuntimeError, match="one backward pass for each"):
+    weights = [weight for weight in subject.model.parameters() if weight.requires_grad]
+    first = torch.autograd.grad(hidden[:, 0].sum(), weights, retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(hidden[:, 0].sum(), weights), first, rtol=0.05, atol=1e-3)
+    with pytest.raises(RuntimeError, match="a second time"):
         hidden.sum().backward()
 
 

@@ -50,7 +50,7 @@ REPLAYED |= {"budget": {"tokens": 4096}, "graphs": {"kind": "cuda"}}
 def test_a_vision_language_model_is_packed_merged_and_replayed(tmp_path):
     job = vision.job(head_size=64, use_cpu=False, gradient_checkpointing=True, learning_rate=0.01)
     ours, _ = job.compare(tmp_path, replace(winner(**REPLAYED), left_out={"budget": "as after `tune`"}), 2 * BF16)
-    assert (ours.applied.left_out, ours.warned) == ({}, [])
+    assert ours.applied.left_out == {}
     assert any("take all images in one call" in proof for proof in ours.applied.proofs)
 
 

@@ -41,7 +41,7 @@ def test_a_window_far_longer_than_the_probe_is_found():
 )
 def test_any_other_mask_is_refused_without_a_reference(name, changes):
     model = tiny_model(name, **changes)
-    with pytest.raises(Unsupported, match="neither causal nor a sliding window"):
+    with pytest.raises(Unsupported, match="not causal, whole or a sliding window"):
         under(model, "sdpa", "packed")
     assert model.config._attn_implementation == "sdpa"
 

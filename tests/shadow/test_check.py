@@ -170,7 +170,7 @@ def test_it_fires_no_hook_on_a_gradient_and_runs_no_training_code(trainer, tmp_p
 
     ours, stock = Job(trainer=trainer, then=count_gradients).compare(tmp_path)
     assert (len(ours.seen), getattr(ours, "calls", 0)) == (len(stock.seen), getattr(stock, "calls", 0))
-    assert "fused loss only" in ours.applied.left_out["fusion"]
+    assert ours.applied.left_out.keys() == {"budget"}
 
 
 def test_dropout_keeps_its_rate_and_scale_and_its_mask_in_recomputation(tmp_path):

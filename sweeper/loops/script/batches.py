@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from transformers import set_seed
 
+from sweeper.loops.sizes import row_lengths, token_shapes
 from sweeper.loops.trainer.overheads import on_host
-from sweeper.loops.trainer.sizes import row_lengths, token_shapes
 from sweeper.records import Item
 from sweeper.runtime import ranks
 from sweeper.workloads.digest import digest

@@ -31,8 +31,8 @@ from sweeper.loops.script.epochs import Epoch
 from sweeper.loops.script.longest import longest_batches
 from sweeper.loops.script.replay import LogProbs
 from sweeper.loops.script.setups import Placement
+from sweeper.loops.sizes import token_rows
 from sweeper.loops.trainer import balancing, rebatched, stock
-from sweeper.loops.trainer.sizes import token_rows
 from sweeper.loops.trainer.steps import Steps as TrainerSteps
 from sweeper.loops.trainer.steps import models_of, shards
 from sweeper.loops.trainer.wrapping import unwrapped_method

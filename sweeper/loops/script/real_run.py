@@ -1,12 +1,13 @@
-"""`sweeper run`, inside the user's command: each trainer trains under the winner, or tunes itself."""
+"""`sweeper run`, inside the user's command: each training runs under the winner, or tunes itself."""
 
+import os
 import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -18,6 +19,10 @@ from sweeper.records import Winner, files, group_of
 from sweeper.records.trainings import Training, Tuning
 from sweeper.runtime.process import before_import, share_caches
 
+if TYPE_CHECKING:
+    from sweeper.loops.watched.discovery import Sighting
+    from sweeper.loops.watched.watcher import Listener, Watcher
+
 HAS_MIXIN = "the script applies a winner itself, through sweeper's mixin. Use it or this command, not both"
 
 
@@ -25,8 +30,12 @@ HAS_MIXIN = "the script applies a winner itself, through sweeper's mixin. Use it
 class RealRunTakeover:
     plan: Winner | Tuning
     order: RealRun
+    watcher: "Watcher" = field(init=False)
 
     def after_torch(self) -> None:
+        from sweeper.loops.watched.watcher import Watcher
+
+        self.watcher = Watcher(self._begin)
         if isinstance(self.plan, Winner):
             prepare_process(self.plan.setup)
         else:
@@ -47,21 +56,42 @@ class RealRunTakeover:
         from sweeper.loops.trainer.run import Run
         from sweeper.loops.trainer.tuning import TuningRun
 
-        name = f"{TRAINING}{time.time_ns()}"
-
-        def note(training: Training) -> None:
-            if trainer.is_world_process_zero():
-                self.order.note(name, files.to_json(training))
-
+        is_main = trainer.is_world_process_zero()
         run: Run
         if isinstance(self.plan, Tuning):
-            run = TuningRun(trainer, self.plan, self.order.strict, note)
+            run = TuningRun(trainer, self.plan, self.order.strict, self._new_note(is_main))
         else:
-            run = Run(trainer, self.plan, self.order.strict, note=note)
-            if trainer.is_world_process_zero():
-                print(f"sweeper: training with {_described(self.plan)}", file=sys.stderr)
-        with _exiting(), run.attached():
+            run = Run(trainer, self.plan, self.order.strict, note=self._new_note(is_main))
+        self._introduce(is_main)
+        self.watcher.end_training()
+        with _exiting(), self.watcher.suspended(), run.attached():
             return own_train(*args, **keywords)
+
+    def _begin(self, sighting: "Sighting") -> "Listener | None":
+        from sweeper.loops import plain
+        from sweeper.loops.watched import run
+        from sweeper.runtime import ranks
+
+        if plain.is_in_use():
+            sighting.obstacle = "it applies a winner itself, through sweeper.apply"
+        with _exiting():
+            listener = run.begin(self.watcher, sighting, self.plan, self.order.strict, self._new_note(not ranks.own()))
+        self._introduce(bool(listener) and not ranks.own())
+        return listener
+
+    def _new_note(self, is_main: bool) -> Callable[[Training], None]:
+        name = f"{TRAINING}{time.time_ns()}"
+        process = os.getpid()  # a data loader's worker may collect its copy of a run
+
+        def note(training: Training) -> None:
+            if is_main and os.getpid() == process:
+                self.order.note(name, files.to_json(training))
+
+        return note
+
+    def _introduce(self, is_main: bool) -> None:
+        if is_main and isinstance(self.plan, Winner):
+            print(f"sweeper: training with {_described(self.plan)}", file=sys.stderr)
 
 
 def _described(winner: Winner) -> str:

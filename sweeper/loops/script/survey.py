@@ -4,18 +4,18 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from statistics import fmean
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
-from sweeper.config import STEP_TOKENS, TIMED_STEPS, Lengths, ModelFacts
-from sweeper.errors import BadInput, Unsupported, is_out_of_memory, summary
+from sweeper.config import STEP_TOKENS, TIMED_STEPS, Lengths
+from sweeper.errors import Unsupported, is_out_of_memory, summary
 from sweeper.hook import WORLD_SIZE
 from sweeper.judge.precisions import advice_on_autocast
 from sweeper.kernels.shards import local
+from sweeper.loops import describing
 from sweeper.loops.script.batches import Batch
 from sweeper.loops.script.longest import find_longest
 from sweeper.loops.script.loop import GENERATES, ScriptLoop
@@ -23,27 +23,23 @@ from sweeper.loops.script.replay import LogProbs
 from sweeper.loops.script.scan import Scan
 from sweeper.loops.script.silence import users_callbacks
 from sweeper.loops.script.started import Started
-from sweeper.loops.trainer import describing, stock
-from sweeper.loops.trainer.sizes import prefix_gain
-from sweeper.loops.trainer.steps import autocast_of, models_of, shards
+from sweeper.loops.sizes import prefix_gain
+from sweeper.loops.trainer import stock
+from sweeper.loops.trainer.outline import outline_of
+from sweeper.loops.trainer.steps import cores_of, models_of, shards
 from sweeper.models.dropout import has_dropout
-from sweeper.models.structure import checkpoints_itself
 from sweeper.options.compile import graph_count
 from sweeper.options.precision import Dtype
 from sweeper.options.setup import Setup
-from sweeper.records import Choice, Item, Move, Result, files
+from sweeper.records import Item, Result, files
 from sweeper.records.script import Script
 from sweeper.records.survey import Survey
 from sweeper.runtime import ranks
 from sweeper.runtime.sources import imported_sources
-from sweeper.search import prediction
-from sweeper.shadow.check import attempt
 from sweeper.shadow.install import unwrapped
-from sweeper.shadow.precision import NARROW_DTYPES, as_written
-from sweeper.workloads.model import facts_of
+from sweeper.shadow.precision import NARROW_DTYPES
 
 LABELS = ("dir", "name", "hub", "token", "project", "trackio")  # in arguments that may differ between two starts
-PREDICTED = ("precision", "batching", "attention", "fusion", "kernels", "checkpointing", "budget", "graphs")
 LOST_SHARE = 0.1  # of the trainable weights: if more cannot take an update, the user is warned
 
 
@@ -65,65 +61,44 @@ def survey(started: Started, columns: dict[str, Any]) -> Result:
     if not ranks.own():
         started.folder.write_steps(job.prepared.id, steps)
 
-    model, largest = unwrapped(trainer.model), max(*shares, longest.padded if longest else 1)
-    script = Script(
-        trainer=type(trainer).__name__,
+    model, largest = unwrapped(cores_of(trainer)[0]), max(*shares, longest.padded if longest else 1)
+    outline = outline_of(trainer, Setup())
+    script = outline.as_script(
         weights=started.weights,
-        trainable=sum(weight.numel() for weight in loop.weights.values()),
-        precision=as_written(trainer.model, autocast_of(trainer)),
-        trains_in_16_bits=any(weight.dtype in NARROW_DTYPES for weight in loop.weights.values()),
-        checkpointing=isinstance(model, PreTrainedModel) and checkpoints_itself(model),
-        batch_size=args.per_device_train_batch_size,
-        accumulation=scan.accumulation,
         processes=processes,
         steps=run_steps,
         step_tokens=step_batches * fmean(map(len, scan.batches)) / ranks.count(),
         largest_batch_tokens=largest,
         new_shapes=scan.new_shapes(run_steps * step_batches),
         loader_s=scan.loader_s,
-        loader_workers=getattr(loader, "num_workers", 0),
         own_step=own_step,
         replays=bool(own_step and has_log_probs),
         warnings=warnings,
         ranks=ranks.count(),
-        frozen_fp32_gb=describing.frozen_fp32_gb(trainer),
     )
-    script.merges = scan.accumulation > 1 and stock.can_merge_batches(
-        trainer, list(loop.weights.values()), shards(trainer)
-    )
+    script.loader_workers = getattr(loader, "num_workers", 0)
     script.is_plain_bf16 = _is_plain_bf16(trainer, script)
     seen = [length for batch in scan.batches for length in batch.lengths]
     lengths = Lengths(fmean(seen), max(seen + (longest.lengths if longest else [])))
     step_tokens = largest if script.keeps_its_batches else max(largest, math.ceil(script.step_tokens))
-    facts = replace(_facts(model), stamp=_stamp(started), unit="tokens" if scan.batches[0].shapes else "examples")
-    path = getattr(getattr(model, "config", None), "name_or_path", None) or None
+    facts = replace(
+        describing.facts_of_model(model), stamp=_stamp(started), unit="tokens" if scan.batches[0].shapes else "examples"
+    )
     notes = list(_notes(trainer, script))
-    found = Survey(script, facts, path, describing.adapter_of(trainer.model), lengths, step_tokens, notes)
+    found = Survey(
+        script, facts, describing.path_of(model), describing.adapter_of(trainer.model), lengths, step_tokens, notes
+    )
     found.prefix_gain = min(
         ranks.gather(prefix_gain([batch.inputs for batch in scan.first_step], not script.keeps_its_batches))
     )
     found.has_dropout = has_dropout(model)
-    why = attempt(partial(_predict_winner, trainer, found, job.cell.limit_gb))
-    if why:
-        found.notes.append(f"No setup could be predicted, so a search starts from its first move: {why}.")
+    describing.predict_winner(outline, found, job.cell.limit_gb)
     return Result("ok", survey=found)
 
 
 def repeat(started: Started) -> Result:
     started.fetch_steps()
     return Result("ok")
-
-
-def _predict_winner(trainer: Any, found: Survey, limit_gb: float | None) -> None:
-    plain, script = Choice.plain(), found.script
-    job = describing.facts_for_search(trainer, plain.setup, [], limit_gb)
-    job.room.rebatches &= not script.own_step
-    job.unsplittable = found.lengths.longest if job.room.rebatches else script.largest_batch_tokens
-    job.lengths = [found.lengths.longest]
-    job.step_tokens = [math.ceil(script.step_tokens)]
-    likely = describing.likely_winner(trainer, job, plain)
-    if likely:
-        found.likely = Move(list(PREDICTED), prediction.with_graphs(likely, job))
 
 
 def _is_plain_bf16(trainer: Any, script: Script) -> bool:
@@ -196,15 +171,6 @@ def _lost_updates(loop: ScriptLoop) -> Iterator[str]:
             f"The script trains weights in 16 bits, where an update of {rate:g} is rounded away for {share:.0%} of "
             "them. Every setup keeps that. To train them all, load the trainable weights in fp32."
         )
-
-
-def _facts(model: Any) -> ModelFacts:
-    if isinstance(model, PreTrainedModel):
-        try:
-            return facts_of(model)
-        except BadInput as error:
-            raise Unsupported(f"its {type(model).__name__} is not one stack of layers") from error
-    return ModelFacts("", parameters=sum(weight.numel() for weight in model.parameters()))
 
 
 def _stamp(started: Started) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from sweeper.batching import prefixes
-from sweeper.loops.trainer.sizes import token_rows, token_shapes
+from sweeper.loops.sizes import token_rows, token_shapes
 from sweeper.options.target import noop
 from sweeper.runtime import ranks
 from sweeper.shadow.recovery import Backup

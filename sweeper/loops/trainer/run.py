@@ -10,19 +10,17 @@ from accelerate.utils import send_to_device
 from transformers.training_args import OptimizerNames
 
 from sweeper.errors import Unsupported, is_out_of_memory
-from sweeper.loops.applied import Applied
-from sweeper.loops.differences import warn_of_differences
-from sweeper.loops.trainer import fitting, overheads
-from sweeper.loops.trainer.fitting import Fitting
+from sweeper.loops.running import Running
+from sweeper.loops.trainer import overheads
 from sweeper.loops.trainer.refusals import refuse_layout
-from sweeper.loops.trainer.steps import Steps, autocast_of, models_of, shards
+from sweeper.loops.trainer.steps import Steps, autocast_of, cores_of, models_of, shards
 from sweeper.loops.trainer.wrapping import require, wrapped
 from sweeper.options.offload.optimizer import OffloadedOptimizer, offloaded
 from sweeper.options.precision import Dtype
 from sweeper.options.setup import Setup
-from sweeper.records import Choice, Winner, group_of
+from sweeper.records import Winner
 from sweeper.records.trainings import Training
-from sweeper.shadow import install, precision
+from sweeper.shadow import install
 from sweeper.shadow.patching import apply_patch, patch_on
 from sweeper.shadow.room import held_bytes, usable_bytes
 from sweeper.shadow.shadow import Terms
@@ -32,7 +30,7 @@ from sweeper.shadow.sharding import NEEDS_WHOLE_WEIGHTS
 PRIVATE_NAMES = ("_get_num_items_in_batch",)
 
 
-class Run:
+class Run(Running):
     def __init__(
         self,
         trainer: Any,
@@ -41,22 +39,14 @@ class Run:
         cell_facts: dict[str, Any] | None = None,
         note: Callable[[Training], None] = lambda _: None,
     ) -> None:
-        """`cell_facts` are fields of `Target`. In a cell a failure is a result, and so nothing is run again.
-
-        `note` is told what is applied, whenever that changes, and at the end.
-        """
+        """`cell_facts` are fields of `Target`. In a cell a failure is a result, and so nothing is run again."""
+        super().__init__(type(trainer).__name__, winner, trainer.args.device, strict, note)
         self.trainer = trainer
-        self.winner = winner
-        self.applied = Applied(winner.setup, trainer.args.device, strict)
         self.steps: Steps | None = None  # made at the first step, when the model is where it will train
         self._cell_facts = cell_facts
         self._refused: dict[str, str] = {}  # the groups that failed before the first step, and why
         self._offloaded: OffloadedOptimizer | None = None
         self._fetched: list[Any] = []
-        self._fitting: Fitting | None = None  # a cell measures its setup as it is
-        self._note = note
-        self._in_use: Setup | None = None  # as the note has it
-        self._training = Training(type(trainer).__name__)
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -102,60 +92,19 @@ class Run:
         self.steps = Steps(trainer, self.winner, terms, self._refused, recovers=self._cell_facts is None)
         return self.steps
 
-    def report(self) -> None:
-        assert self.steps
-        self.applied.proofs = self.steps.shadow.proofs
-        left_out = self.steps.left_out
-        if self._offloaded and "offload" in left_out:
-            self._offloaded.wanted = False
-        self.applied.report(left_out, self._expected(left_out))
-        in_use = self.steps.shadow.setup if self.steps.has_used_shadow else None
-        if in_use is not self._in_use or left_out != self._training.left_out:
-            self._in_use = in_use
-            self._training.applied = self._overrides_of(self._choice().as_setup(in_use), left_out) if in_use else []
-            self._training.left_out = left_out
-            self._note(self._training)
-
-    def _expected(self, left_out: dict[str, str]) -> dict[str, str]:
-        """Of the groups that are left out, those that need no warning."""
-        return self.winner.left_out
-
-    def _overrides_of(self, choice: Choice, left_out: dict[str, str]) -> list[str]:
-        """Those that act, at least in part."""
-        groups = {
-            group for group in install.groups_of(choice.setup) if left_out.get(group, " only)").endswith(" only)")
-        }
-        if not self.winner.asks_for_precision:
-            groups.discard("precision")
-        return [word for word in choice.overrides if group_of(word) in groups]
-
-    def _choice(self) -> Choice:
-        """The setup that it set out with, as it was spelt."""
-        return Choice(self.winner.setup, self.winner.overrides)
-
     def _first_setup(self) -> Setup:
-        """The winner's, as far as this device and this model take it."""
-        winner, model = self.winner, self.trainer.model
-        warn_of_differences(winner, install.unwrapped(model), self.trainer.args)
-        own_precision = precision.as_written(model, autocast_of(self.trainer))
-        setup = fitting.on_device(winner.setup, model, own_precision, winner.asks_for_precision)
-        named = self._choice().options
-        departures = [
-            word for word in fitting.changes(winner, winner.setup, setup).split() if named.get(group_of(word)) != "auto"
-        ]
-        if departures:
-            self.applied.say(f"To run on this device and model, the winner takes {' '.join(departures)}.")
-        self._fitting = Fitting(winner, model, self.applied.say)
-        return setup
+        return self._setup_for(cores_of(self.trainer)[0], autocast_of(self.trainer), self.trainer.args)
 
     def _training_step(self, own: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         steps = self.start()
         fetched, self._fetched = self._fetched, []
         if fetched:
-            self._training.steps += 1
+            self.training.steps += 1
             steps.plan(own, fetched, num_items_in_batch, self._fitting)
         loss = steps.take(own, model, inputs, num_items_in_batch)
-        self.report()
+        self.report(steps)
+        if self._offloaded and "offload" in self.applied.left_out:
+            self._offloaded.wanted = False
         return loss
 
     def _get_batch_samples(self, own: Callable[..., Any], batches: Iterator[Any], count: int, device: Any) -> Any:
@@ -241,7 +190,10 @@ class Run:
         self.steps = None
 
     def _finish(self) -> None:
-        self._note(self._training)
+        if self.steps:
+            self.conclude(self.steps)
+        else:
+            self.note(self.training)
         self._finish_steps()
         if self._offloaded:
             self._offloaded.wanted = False

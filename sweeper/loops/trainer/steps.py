@@ -11,11 +11,11 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 
 from sweeper.batching.layout import NotUnderstood
+from sweeper.loops.fitting import Fitting
+from sweeper.loops.sizes import Sizes
 from sweeper.loops.trainer import balancing, rebatched, stock
-from sweeper.loops.trainer.fitting import Fitting
 from sweeper.loops.trainer.grouping import Group, groups_of
 from sweeper.loops.trainer.metrics import REBATCHED_METRICS, TokenMetrics, saved_metrics
-from sweeper.loops.trainer.sizes import Sizes
 from sweeper.models.structure import checkpoints_itself
 from sweeper.models.traversal import modules_of
 from sweeper.options.base import Depth
@@ -25,7 +25,7 @@ from sweeper.options.setup import Setup
 from sweeper.records import Winner
 from sweeper.runtime import ranks
 from sweeper.shadow.dispatch import READS_PADDING, Dispatcher, Padding
-from sweeper.shadow.install import unwrapped
+from sweeper.shadow.install import core_of, unwrapped
 from sweeper.shadow.recovery import Backup, recovering
 from sweeper.shadow.room import Room, limited
 from sweeper.shadow.shadow import Shadow, Terms
@@ -46,6 +46,11 @@ def models_of(trainer: Any) -> list[Any]:
     return [trainer.model] if reference is None else [trainer.model, reference]
 
 
+def cores_of(trainer: Any) -> list[Any]:
+    """The models that get shadows. FSDP ties its hooks to the whole tree."""
+    return models_of(trainer) if shards(trainer) else list(map(core_of, models_of(trainer)))
+
+
 def autocast_of(trainer: Any) -> Dtype | None:
     """The dtype of the autocast that the trainer runs its model under, if any."""
     mixed = trainer.accelerator.mixed_precision
@@ -63,7 +68,7 @@ class Steps:
         self.trainer = trainer
         self.winner = winner
         self.models = models_of(trainer)
-        self.shadows = [Shadow(model, terms) for model in self.models]
+        self.shadows = [Shadow(model, terms) for model in cores_of(trainer)]
         self.shadow = self.shadows[0]
         self.recovers = recovers and not self.shadow.in_place  # ranks would no longer gather the same weights
         self.dispatchers = [Dispatcher(shadow, self.recovers) for shadow in self.shadows]
@@ -110,7 +115,7 @@ class Steps:
     def merges(self) -> bool:
         """Whether the model computes the trainer's own batches together, as far as the token budget allows."""
         merging = self.shadow.live and self.shadow.live.applied.merging
-        return bool(self.dispatchers[0].merges and merging and not merging.refusal)
+        return bool(self.dispatchers[0].merges and self.dispatchers[0].has_merged and merging and not merging.refusal)
 
     @property
     def awaits_check(self) -> bool:
@@ -134,11 +139,6 @@ class Steps:
         """Take another setup from the next step on. One that is `on_trial` gives way to the last, if it fails."""
         for shadow in self.shadows:
             shadow.switch(setup, on_trial)
-
-    def stay_with(self, setup: Setup) -> None:
-        self.switch(setup)
-        for shadow in self.shadows:
-            shadow.end_trial()
 
     def pause(self) -> None:
         """Before steps that the script takes as it is written, give it the memory that it would have alone."""
@@ -196,9 +196,7 @@ class Steps:
         if not self.recovers:
             return work()
         backup = Backup(self._weights, self.trainer.args.device)
-        return recovering(
-            [self.shadow], partial(self._within_limit, work), backup.restore, "A step", lambda: backup.is_complete
-        )
+        return recovering([self.shadow], work, backup.restore, "A step", lambda: backup.is_complete)
 
     def run_under_fsdp(self, own: TrainerStep, batches: list[Any], divisor: Any) -> Tensor:
         """These micro-batches of examples, each through the trainer's own step."""
@@ -207,13 +205,6 @@ class Steps:
         for batch in rebatched.as_trainers_batches(batches, packed):
             total += self._trainer_step(own, self.trainer.model_wrapped, batch, divisor)
         return total
-
-    def _within_limit(self, work: Callable[[], Tensor]) -> Tensor:
-        """Make a step that would pass the user's limit run out of memory, so that it steps down to a leaner setup."""
-        if self.shadow.stopped:
-            return work()
-        with limited(self.trainer.args.device, self.winner.memory_limit_gb):
-            return work()
 
     def _fit(self, fitting: Fitting | None, batches: list[Any], rebatches: bool) -> None:
         shadow = self.shadow
@@ -276,7 +267,8 @@ class Steps:
         if callable(getattr(trainer.optimizer, "train", None)):  # a schedule-free one holds other weights otherwise
             trainer.optimizer.train()
         metrics = self.metrics and TokenMetrics(trainer)
-        with shadow.active():
+        # A step that would pass the user's limit runs out of memory, and so steps down to a leaner setup.
+        with shadow.active(), limited(trainer.args.device, self.winner.memory_limit_gb):
             assert shadow.live
             shadow.used = True
             loss = rebatched.run(
@@ -430,7 +422,7 @@ class Steps:
 
     def _needing_a_budget(self, always: bool = False) -> dict[str, str]:
         """Where the trainer sizes the micro-batches, its own checkpointing may be what makes them fit."""
-        model, checkpointing = unwrapped(self.trainer.model), self.shadow.setup.checkpointing
+        model, checkpointing = unwrapped(self.shadow.model), self.shadow.setup.checkpointing
         if self.winner.measured_with_own_step or (checkpointing.depends_on_size and not always):
             return {}
         is_on = getattr(model, "supports_gradient_checkpointing", False) and checkpoints_itself(model)

@@ -13,6 +13,7 @@ from sweeper.libraries import is_users, module_of
 from sweeper.loops.trainer import balancing
 from sweeper.loops.trainer.wrapping import unwrapped_method
 from sweeper.models.structure import rope_switch
+from sweeper.models.traversal import hook_tables, modules_of
 from sweeper.options.setup import Setup
 from sweeper.shadow.copying import uncompiled, without_autocast
 from sweeper.shadow.install import reads_tokens, unwrapped
@@ -82,6 +83,9 @@ def can_merge_batches(trainer: Any, weights: list[Tensor], sharded: bool) -> boo
     if any(users_code(trainer)) or hooks_gradients(weights) or "lomo" in trainer.args.optim or sharded:
         return False
     model = unwrapped(trainer.model)
+    hooks = (hook for module in modules_of(model) for table in hook_tables(module) for hook in table.values())
+    if any(map(is_users, hooks)):
+        return False
     offloads = getattr(trainer.args, "activation_offloading", False)
     return isinstance(model, PreTrainedModel) and reads_tokens(model) and not (offloads or rope_switch(model))
 

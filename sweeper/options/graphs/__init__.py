@@ -27,6 +27,8 @@ class Graphs(Option):
             return
         context.require_gpu("graphs=cuda")
         context.require_causal_lm("graphs=cuda")
+        if not context.model.reads_tokens:
+            return
         setup, model = context.setup, context.model
         obstacles = {
             "needs batching=packed": not setup.packed,
@@ -41,11 +43,18 @@ class Graphs(Option):
         refuse_first("graphs=cuda", obstacles)
 
     def install(self, target: Any, change: Change) -> None:
-        from sweeper.models.structure import backbone
+        from sweeper.models.structure import backbone, reads_tokens
+        from sweeper.options.graphs.any_module import ModuleReplayer
         from sweeper.options.graphs.replayer import Replayer
 
-        module = backbone(target.model)
-        module.forward = replayer = Replayer(module, target.budget, target.checks, target.batch_of)
+        replayer: Replayer | ModuleReplayer
+        if reads_tokens(target.model):
+            module = backbone(target.model)
+            replayer = Replayer(module, target.budget, target.checks, target.batch_of)
+        else:
+            module = target.model
+            replayer = ModuleReplayer(module)
+        module.forward = replayer
         target.replays = True
         change.proofs.append("graphs: the backbone is replayed, once a replay has matched an eager pass")
         change.pooled_bytes, change.release = replayer.pooled_bytes, replayer.release

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from sweeper.errors import Unsupported, warn
-from sweeper.loops.trainer.sizes import Sizes
+from sweeper.loops.sizes import Sizes
 from sweeper.options.base import Context, Option
 from sweeper.options.precision import Dtype, Precision
 from sweeper.options.setup import SETUP_GROUPS, Setup

@@ -1,0 +1,109 @@
+"""Finding a script's models: the outermost modules that it calls in one step. It imports nothing but torch."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
+
+from sweeper.libraries import package_of
+
+LIGHTNING = ("lightning", "lightning_fabric", "pytorch_lightning")
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass
+class Called:
+    """How a script calls one module in its step."""
+
+    module: nn.Module
+    autocast: torch.dtype | None  # around its first call
+    is_training: bool  # its mode
+    calls: list[Call] = field(default_factory=list)
+    with_gradients: bool = False
+
+
+@dataclass
+class Sighting:
+    """One whole step, from one update of `optimizers[0]` to its next."""
+
+    optimizers: list[Any]
+    modules: dict[nn.Module, Called] = field(default_factory=dict)
+    updates: int = 0
+    has_ddp: bool = False
+    obstacle: str | None = None  # why it must run as it is written
+
+
+def ambient_autocast() -> torch.dtype | None:
+    kind = next((kind for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)), None)
+    return torch.get_autocast_dtype(kind) if kind else None
+
+
+def differentiates_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the script has asked for an input's own gradient, as a gradient penalty does."""
+    tensors = (each for each in tree_leaves((args, kwargs)) if type(each) is Tensor)
+    return torch.is_grad_enabled() and any(each.requires_grad and each.is_leaf for each in tensors)
+
+
+class Discovery:
+    """Stands in for `nn.Module.__call__`, but not inside a model: a compiler would trace it there."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.sighting = Sighting([optimizer])
+        self._own: Callable[..., Any] = nn.Module.__call__
+        self._thread = threading.get_ident()
+        self._is_over = False
+
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return own(module, *args, **kwargs)
+            return self._call(module, args, kwargs)
+
+        own = self._own
+        self._ours = call
+        self._put(call)
+
+    @property
+    def is_in_model(self) -> bool:
+        return nn.Module.__call__ is self._own
+
+    def end(self) -> Sighting:
+        self._is_over = True
+        self._put(self._own)
+        return self.sighting
+
+    def _call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_recomputed = torch._C._current_graph_task_id() != -1
+        self.sighting.has_ddp |= isinstance(module, DistributedDataParallel)
+        if is_recomputed or threading.get_ident() != self._thread or _only_passes_on(module):
+            return self._own(module, *args, **kwargs)
+        self._note(module, args, kwargs)
+        self._put(self._own)
+        try:
+            return self._own(module, *args, **kwargs)
+        finally:
+            if not self._is_over:
+                self._put(self._ours)
+
+    def _note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        called = self.sighting.modules.get(module)
+        if not called or (torch.is_grad_enabled() and not called.with_gradients):
+            called = Called(module, ambient_autocast(), module.training, with_gradients=torch.is_grad_enabled())
+            self.sighting.modules[module] = called
+        if called.with_gradients == torch.is_grad_enabled():
+            called.calls.append((args, kwargs))
+
+    @staticmethod
+    def _put(call: Callable[..., Any]) -> None:
+        nn.Module.__call__ = call  # type: ignore[method-assign]
+
+
+def _only_passes_on(module: nn.Module) -> bool:
+    """Whether it wraps a model, or is a LightningModule whose `forward` stands for its `training_step` under DDP."""
+    if isinstance(module, DistributedDataParallel) or package_of(module) in LIGHTNING:
+        return True
+    return package_of(vars(module).get("forward")) in LIGHTNING

@@ -1,0 +1,156 @@
+"""`sweeper run` in a loop that the script owns: it trains under the winner, or tunes itself."""
+
+import atexit
+import sys
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from sweeper.errors import BadInput
+from sweeper.loops.describing import Outline
+from sweeper.loops.running import Running
+from sweeper.loops.sizes import Sizes
+from sweeper.loops.tuner import Tuner, open_winner
+from sweeper.loops.watched import horizon, models
+from sweeper.loops.watched.discovery import Sighting
+from sweeper.loops.watched.loaders import Loaders
+from sweeper.loops.watched.models import Model
+from sweeper.loops.watched.steps import WatchedSteps
+from sweeper.loops.watched.watcher import Watcher
+from sweeper.records import Winner
+from sweeper.records.trainings import Training, Tuning
+from sweeper.runtime import ranks
+from sweeper.shadow.check import attempt
+from sweeper.shadow.room import Room
+from sweeper.shadow.shadow import Terms
+
+STEPS_AS_WRITTEN = 2  # in which the loop is found
+
+_SEARCHING: set["WatchedRun"] = set()  # which must outlive their models, to say what they have found
+
+
+def begin(
+    watcher: Watcher, sighting: Sighting, plan: Winner | Tuning, strict: bool, note: Callable[[Training], None]
+) -> "WatchedRun | None":
+    """None if the script must run as it is written, which is then said."""
+    started: list[WatchedRun] = []
+
+    def start() -> str | None:
+        found = models.all_models(sighting)
+        why = models.why_as_written(sighting, found)
+        if not why:
+            started.append(WatchedRun(watcher, sighting, models.worth_a_shadow(found), plan, strict, note))
+        return why
+
+    why = attempt(start)
+    if why and strict:
+        raise BadInput(f"The script cannot be sped up: {why}.")
+    if why:
+        note(Training(models.NAME, obstacle=why))
+        if not ranks.own():
+            print(f"sweeper: the script runs as it is written, since {why}.", file=sys.stderr)
+    return started[0] if started else None
+
+
+class WatchedRun(Running):
+    def __init__(
+        self,
+        watcher: Watcher,
+        sighting: Sighting,
+        found: list[Model],
+        plan: Winner | Tuning,
+        strict: bool,
+        note: Callable[[Training], None],
+    ) -> None:
+        self.outline: Outline = models.outline_of(sighting, found)
+        winner = open_winner(plan) if isinstance(plan, Tuning) else plan
+        super().__init__(self.outline.name, winner, self.outline.device, strict, note)
+        self.training.steps = STEPS_AS_WRITTEN
+        self._edge = sighting.optimizers[0]
+        self._next_look = 0  # the step at which a settled search looks for neighbours again
+        batches = models.first_batches(sighting, found[0])
+        if isinstance(plan, Tuning):
+            self.tuner = Tuner(plan, self.outline, batches, is_deterministic=False)
+        setup = self._setup_for(self.outline.model, self.outline.autocast)
+        terms = Terms(setup, self.applied.say, winner.check, winner.asks_for_precision)
+        self.steps = WatchedSteps(found, terms, watcher.suspended, recovers=True)
+        self._loaders = Loaders(helps=True)
+        self._fit(batches)
+        if self.tuner:
+            _SEARCHING.add(self)
+            self._start_step(self.tuner)
+        self._last_note = weakref.finalize(self, _note_at_the_end, note, self.training, self._loaders)
+        atexit.register(partial(_close, weakref.ref(self)))
+
+    def before_update(self, optimizer: Any) -> None:
+        self.steps.before_update(optimizer)
+
+    def after_update(self, optimizer: Any) -> None:
+        self.steps.after_update()
+        if optimizer is not self._edge:
+            return
+        batches, has_evaluated = self.steps.end_step()
+        self.training.steps += 1
+        tuner = self.tuner
+        if self.steps.is_on:
+            self.report(self.steps)
+        if tuner and tuner.is_searching:
+            self._end_timed_step(tuner, batches, has_evaluated)
+        elif tuner and self.training.steps == self._next_look:
+            tuner.search.reopen()
+        if tuner and tuner.is_searching:
+            self._start_step(tuner)
+        elif ranks.count() == 1:  # ranks may have unequal numbers of steps
+            self._fit(batches)
+
+    def backward(self, run: Callable[[], Any], roots: Any, is_second_order: bool) -> Any:
+        work = partial(self.steps.backward, run, roots, is_second_order)
+        return self.tuner.meter.backward(work) if self.tuner and self.tuner.is_searching else work()
+
+    def close(self) -> None:
+        if self._last_note.alive:
+            self.conclude(self.steps)
+            self._last_note()
+            self.steps.close()
+            _SEARCHING.discard(self)
+
+    def _start_step(self, tuner: Tuner) -> None:
+        if tuner.choice:
+            tuner.take_setup(self.steps)
+        else:
+            self.steps.is_on = False
+        tuner.start_step(self.steps)
+
+    def _end_timed_step(self, tuner: Tuner, batches: list[Any], has_evaluated: bool) -> None:
+        taken = self.training.steps
+        tuner.count(batches)
+        tuner.end_step(self.steps, horizon.steps_left(self.outline.steps, taken), has_evaluated or not batches)
+        if not tuner.is_searching:
+            self.steps.is_on = bool(tuner.choice)
+            self._next_look = 0 if self.outline.steps >= taken else 2 * taken
+            self.conclude(self.steps)
+            tuner.announce(self.training)
+            _SEARCHING.discard(self)
+
+    def _fit(self, batches: list[Any]) -> None:
+        """To batches of this size, which the next step's are taken to have."""
+        shadow = self.steps.shadow
+        if not (self._fitting and batches and self.steps.is_on) or shadow.stopped or not Sizes.of(batches).batch:
+            return
+        room = partial(Room.beside, shadow.model, self.outline.optimizer, False, self.winner.memory_limit_gb)
+        fitted = self._fitting.setup_for(Sizes.of(batches), shadow.setup, False, room)
+        if fitted != shadow.setup:
+            self.steps.switch(fitted)
+
+
+def _close(run: Callable[[], WatchedRun | None]) -> None:
+    alive = run()
+    if alive:
+        alive.close()
+
+
+def _note_at_the_end(note: Callable[[Training], None], training: Training, loaders: Loaders) -> None:
+    loaders.close()
+    training.notes = loaders.notes()
+    note(training)

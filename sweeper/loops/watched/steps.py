@@ -1,0 +1,219 @@
+"""The shadows of a script's models, and which of its calls go to them."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from sweeper.errors import BadInput, is_out_of_memory
+from sweeper.libraries import module_of
+from sweeper.loops.watched import optimizers
+from sweeper.loops.watched.discovery import Call, ambient_autocast, differentiates_inputs
+from sweeper.loops.watched.models import Entry, Model
+from sweeper.options.checkpointing import Checkpointing, CheckpointMode
+from sweeper.options.precision import Dtype
+from sweeper.options.setup import Setup
+from sweeper.options.target import noop
+from sweeper.runtime import ranks
+from sweeper.shadow import install
+from sweeper.shadow.check import release_memory
+from sweeper.shadow.copying import uncompiled
+from sweeper.shadow.dispatch import READS_PADDING, Dispatcher
+from sweeper.shadow.shadow import Shadow, Terms
+
+OWN_LOOP = "the script forms its own batches"
+NOT_OF_TEXT = "it is for a transformers model that reads token ids"
+LATE_SECOND_ORDER = (
+    "The script now takes a double backward pass, which its first steps did not, and its forward pass has run under "
+    "options that have none. Run it without sweeper, or make its second step take one too."
+)
+
+
+class WatchedSteps:
+    cause: str | None = OWN_LOOP
+
+    def __init__(
+        self, models: list[Model], terms: Terms, own_work: Callable[[], AbstractContextManager[None]], recovers: bool
+    ) -> None:
+        """`own_work` is the block of our passes, which are not the script's."""
+        self.models = models
+        self.is_on = True  # otherwise the script runs as it is written
+        self.batches: list[Any] = []  # of the main model, in the present step
+        self.has_evaluated = False  # in the present step
+        self._say = terms.say
+        self._own_work = own_work
+        self._is_inside = False  # one of the models' calls
+        self._finish_update: Callable[[], None] = noop
+        self._fusable: dict[int, bool] = {}
+        self.shadows = [Shadow(model.core, self._terms_of(model, terms)) for model in models]
+        self.shadow = self.shadows[0]
+        self.dispatchers = [Dispatcher(shadow, recovers and not shadow.in_place) for shadow in self.shadows]
+        for dispatcher in self.dispatchers:
+            dispatcher.relies_on_watching = True
+        self._exclude()
+        self._entries = [Entry(model.entry, partial(self._call, index)) for index, model in enumerate(models)]
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        found = {"budget": OWN_LOOP} | self.dispatchers[0].left_out | self.shadow.left_out
+        own_loss = self.shadow.live and self.shadow.live.applied.own_loss
+        if self.shadow.setup.fusion.loss and not (own_loss and own_loss.has_fused and not own_loss.logits_are_read):
+            found.setdefault("fusion", "the script computes its loss from the model's outputs (the fused loss only)")
+        return found
+
+    @property
+    def failed(self) -> dict[str, str]:
+        return self.shadow.failed | self.dispatchers[0].left_out
+
+    @property
+    def has_used_shadow(self) -> bool:
+        return bool(self.shadow.live) and self.dispatchers[0].has_run
+
+    @property
+    def awaits_check(self) -> bool:
+        return not (self.dispatchers[0].left_out or self.shadow.stopped)
+
+    @property
+    def extra_bytes(self) -> int:
+        return sum(shadow.live.extra_bytes for shadow in self.shadows if shadow.live)
+
+    def switch(self, setup: Setup, on_trial: bool = False) -> None:
+        self.is_on = True
+        for model, shadow in zip(self.models, self.shadows, strict=True):
+            shadow.switch(self._form_for(model, setup), on_trial)
+        self._exclude()
+
+    def pause(self) -> None:
+        self.is_on = False
+        if any(ranks.gather(self.extra_bytes)):
+            self.release()
+
+    def release(self) -> None:
+        for shadow in self.shadows:
+            shadow.release()
+
+    def close(self) -> None:
+        self._finish_update()
+        for entry, dispatcher in zip(self._entries, self.dispatchers, strict=True):
+            entry.remove()
+            dispatcher.end_of_loss()
+        for shadow in self.shadows:
+            shadow.end_trial()
+            shadow.release()
+
+    def backward(self, run: Callable[[], Any], roots: Any, is_second_order: bool) -> Any:
+        if is_second_order and self.is_on and _reaches_our_nodes(roots):
+            raise BadInput(LATE_SECOND_ORDER)
+        with ExitStack() as stack:
+            for dispatcher in self.dispatchers:
+                dispatcher.end_of_loss()
+                stack.enter_context(dispatcher.shadow.active(is_whole=False))
+            return run()
+
+    def before_update(self, optimizer: Any) -> None:
+        self._finish_update()  # of a step that has failed
+        self._finish_update = noop
+        if id(optimizer) not in self._fusable:
+            self._fusable[id(optimizer)] = optimizers.can_fuse(optimizer)
+        if self.is_on and self.shadow.setup.fusion.optimizer and self._fusable[id(optimizer)]:
+            self._finish_update = optimizers.fuse(optimizer)
+
+    def after_update(self) -> None:
+        self._finish_update()
+        self._finish_update = noop
+
+    def end_step(self) -> tuple[list[Any], bool]:
+        """Returns the main model's batches in that step, and whether the script has evaluated meanwhile."""
+        for dispatcher in self.dispatchers:
+            dispatcher.end_of_loss()
+            if dispatcher.shadow.live:
+                dispatcher.shadow.live.mirror.end_micro_batch()
+            if dispatcher.lost_padding_was_read():
+                self._say(f"One step had a wrong loss, and the rest keep their padding: {READS_PADDING}.")
+        ended = self.batches, self.has_evaluated
+        self.batches = []
+        self.has_evaluated = False
+        return ended
+
+    def _call(self, index: int, own: Callable[..., Any], call: Call) -> Any:
+        model, dispatcher = self.models[index], self.dispatchers[index]
+        args, kwargs = call
+        if self._is_inside or torch._C._current_graph_task_id() != -1:
+            return own(*args, **kwargs)
+        for each in self.dispatchers:
+            each.end_of_loss()
+        with self._own_work(), ExitStack() as stack:
+            stack.callback(setattr, self, "_is_inside", False)
+            self._is_inside = True
+            if model.trains and not (torch.is_grad_enabled() and model.entry.training == model.is_training):
+                self.has_evaluated |= not model.entry.training
+                if model.entry.training:
+                    dispatcher.must_draw_as_written()
+                return self._evaluate(own, call)
+            if not index:
+                self.batches.append(model.inputs_of(call))
+            if not self.is_on or ambient_autocast() != model.ambient or differentiates_inputs(args, kwargs):
+                return own(*args, **kwargs)
+            with dispatcher.dispatching_one_call():
+                return uncompiled(model.entry)._call_impl(*args, **kwargs)
+
+    def _evaluate(self, own: Callable[..., Any], call: Call) -> Any:
+        """It gets the setup's memory back if it runs out without it."""
+        args, kwargs = call
+        if not self.shadow.live or self.shadow.in_place:
+            return own(*args, **kwargs)
+        try:
+            return own(*args, **kwargs)
+        except Exception as error:
+            if not (is_out_of_memory(error) and self.extra_bytes):
+                raise
+        self.release()
+        release_memory()
+        return own(*args, **kwargs)
+
+    def _terms_of(self, model: Model, terms: Terms) -> Terms:
+        upcasts = model.has_accelerates_autocast and model.core is uncompiled(model.entry)
+        setup = self._form_for(model, terms.setup)
+        return replace(terms, setup=setup, autocast=model.autocast, upcasts_outputs=upcasts)
+
+    def _form_for(self, model: Model, setup: Setup) -> Setup:
+        """A setup is chosen for the main model. Another takes the parts that it has a use for."""
+        if model is self.models[0]:
+            return setup
+        facts = install.context_of(model.core, setup).model
+        fusion = replace(setup.fusion, channels_last=setup.fusion.channels_last and facts.has_feature_maps)
+        if not facts.reads_tokens:
+            fusion = replace(fusion, loss=False, triton=False)
+        checkpointing = setup.checkpointing if model.trains else Checkpointing(CheckpointMode.none)
+        return replace(setup, fusion=replace(fusion, dequantised=0), checkpointing=checkpointing)
+
+    def _exclude(self) -> None:
+        for model, shadow in zip(self.models, self.shadows, strict=True):
+            setup, groups = shadow.setup, {}
+            if not install.reads_tokens(install.unwrapped(model.core)):
+                groups = dict.fromkeys(("attention", "batching"), NOT_OF_TEXT)
+            elif not setup.packed:
+                groups = {"batching": OWN_LOOP}
+            if setup.precision.dtype is Dtype.fp16 and model.autocast is not Dtype.fp16:
+                groups["precision"] = "fp16 needs a GradScaler, which only the script can add"
+            if setup.offload.of_optimizer:
+                groups["offload"] = "the optimizer's state is already on the device when the loop is found"
+            shadow.exclude(groups)
+
+
+def _reaches_our_nodes(roots: Any) -> bool:
+    """Whether a graph has an operation of ours or of the compiler's. None of them has a second derivative."""
+    waiting = [getattr(root, "grad_fn", None) for root in roots]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            function = getattr(node, "_forward_cls", None)
+            if function and module_of(function).startswith(("sweeper.", "torch._functorch", "liger_kernel")):
+                return True
+            waiting += [following for following, _ in node.next_functions]
+    return False

@@ -1,0 +1,39 @@
+"""What encoders such as BERT need in order to run on one packed row."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, update_wrapper
+from typing import Any
+from unittest.mock import patch
+
+from sweeper.kernels.varlen import BOUNDS
+
+
+def count_positions_as_its_own(backbone: Any) -> None:
+    """RoBERTa and its kin count positions from past their padding's id, unless they are given some."""
+    embeddings = getattr(backbone, "embeddings", None)
+    last_unused = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    if last_unused is not None:
+        shifted = partial(_with_offset, last_unused + 1, backbone.forward)
+        backbone.forward = update_wrapper(shifted, backbone.forward, updated=())
+
+
+def _with_offset(offset: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if BOUNDS in kwargs and "position_ids" in kwargs:
+        kwargs["position_ids"] = kwargs["position_ids"] + offset
+    return forward(*args, **kwargs)
+
+
+@contextmanager
+def pooling_afterwards(backbone: Any) -> Iterator[Callable[[Any], Any]]:
+    """A pooler reads each row's first token. Yields the function that runs it on outputs with their rows back."""
+    pooler = backbone._modules.get("pooler")
+    if pooler is None:
+        yield lambda outputs: outputs
+        return
+
+    def pooled(outputs: Any) -> Any:
+        return type(outputs)(**outputs, pooler_output=pooler(outputs[0]))
+
+    with patch.dict(backbone._modules, pooler=None):
+        yield pooled
