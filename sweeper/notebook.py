@@ -1,8 +1,9 @@
 """`sweeper.auto`: what `sweeper run --` does, from one line of a notebook or a script."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import wraps
-from typing import Any
+from functools import cache, partial, wraps
+from typing import TYPE_CHECKING, Any
 
 from sweeper import hook, versions
 from sweeper.commands import run
@@ -10,11 +11,13 @@ from sweeper.commands.run_folder import RunFolder
 from sweeper.records.trainings import Training, Tuning
 from sweeper.runtime.process import share_caches
 
-ASKED = "sweeper_auto"  # the attribute of our `Trainer.train` that holds the latest call's arguments
+if TYPE_CHECKING:
+    from sweeper.loops.watched.discovery import Sighting
+    from sweeper.loops.watched.watcher import Listener
 
 
 def auto(*overrides: str) -> None:
-    """From here on, each `train()` of a transformers Trainer tunes itself, and writes an output folder.
+    """From here on, each training tunes itself, and writes an output folder.
 
     `overrides` are those of `sweeper run`, such as "precision=bf16". A second call replaces the first.
     Under `sweeper run` or `sweeper tune`, the command line decides, and this does nothing.
@@ -22,34 +25,61 @@ def auto(*overrides: str) -> None:
     if hook.current_order():
         return
     versions.require_supported()
-    asked = run.read_tuning(list(overrides), command=[])
+    tuning, folder = run.read_tuning(list(overrides), command=[])
     share_caches()
-    from transformers import Trainer
-
-    if not hasattr(Trainer.train, ASKED):
-        Trainer.train = _tuning(Trainer.train)
-    getattr(Trainer.train, ASKED)[:] = asked
+    takeover = _takeover()
+    takeover.tuning = tuning
+    takeover.folder = folder
 
 
-def _tuning(own_train: Any) -> Any:
-    asked: list[Any] = []
+class _Takeover:
+    tuning: Tuning
+    folder: RunFolder  # each training writes a copy
 
-    @wraps(own_train)
-    def train(trainer: Any, *args: Any, **keywords: Any) -> Any:
+    def __init__(self) -> None:
+        from transformers import Trainer
+
+        from sweeper.loops.watched.watcher import Watcher
+
+        self._watcher = Watcher(self._begin)
+        own_train = Trainer.train
+
+        @wraps(own_train)
+        def train(trainer: Any, *args: Any, **keywords: Any) -> Any:
+            self._watcher.end_training()
+            with self._watcher.suspended():
+                return self._train(trainer, partial(own_train, trainer, *args, **keywords))
+
+        Trainer.train = train
+
+    def _train(self, trainer: Any, own_train: Callable[[], Any]) -> Any:
         from sweeper.loops.trainer.mixin import WinnerMixin
         from sweeper.loops.trainer.tuning import TuningRun
 
         if isinstance(trainer, WinnerMixin):  # which has been given a winner
-            return own_train(trainer, *args, **keywords)
-        tuning: Tuning = asked[0]
-        folder: RunFolder = replace(asked[1])
+            return own_train()
+        folder = replace(self.folder)
         notes: list[Training] = []
         try:
-            with TuningRun(trainer, tuning, strict=False, note=notes.append).attached():
-                return own_train(trainer, *args, **keywords)
+            with TuningRun(trainer, self.tuning, strict=False, note=notes.append).attached():
+                return own_train()
         finally:
             if trainer.is_world_process_zero():
                 run.conclude(notes[-1:], folder)
 
-    setattr(train, ASKED, asked)
-    return train
+    def _begin(self, sighting: "Sighting") -> "Listener | None":
+        """Nothing marks the end of a loop in a notebook, so its folder is written whenever its search settles."""
+        from sweeper.loops.watched.run import begin
+        from sweeper.runtime import ranks
+
+        folder = replace(self.folder)
+        is_main = not ranks.own()
+
+        def note(training: Training) -> None:
+            if is_main and training.tuned and training.tuned.settled:
+                run.write_folder(folder, [training])
+
+        return begin(self._watcher, sighting, self.tuning, strict=False, note=note)
+
+
+_takeover = cache(_Takeover)

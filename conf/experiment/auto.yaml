@@ -23,8 +23,9 @@ search:
     - [memory]
     - [attention=cudnn, attention=triton]  # cuDNN cannot run if every example is short, nor under graphs
     - [attention=cudnn graphs=none]  # a cell of its own only if the leader has graphs
+    - [fusion.channels_last=true]  # for convolutions
     - [plugins]  # each option of the user's own groups
-    - [compile=layers kernels=none, compile=layers kernels=none fusion=all]
+    - [compile=layers kernels=none, compile=layers kernels=none fusion=all, compile=model]
     - [memory]
   # While a setup is over the memory limit, the move `memory` adds these up. Those that cost least speed come first.
   savers:

@@ -19,7 +19,8 @@ class _Pace(NamedTuple):
 
 def estimate(results: StudyResults, baseline: CellReport, winner: CellReport | None, price: float | None) -> Estimate:
     """Everything is unknown unless the workload is a user's command, since only that says how long the run is."""
-    if not (script := results.study.prepared.script):
+    script = results.study.prepared.script
+    if not (script and script.steps):
         return Estimate()
     own, best = (_pace(script, results, row) if row and row.tokens_per_s else None for row in (baseline, winner))
     tuning_s = script.ranks * (script.survey_s + sum(result.total_s or 0 for result in results.by_cell.values()))

@@ -148,7 +148,7 @@ def predict_winner(outline: Outline, found: Survey, limit_gb: float | None) -> N
         job.compiles = False  # a table has rows even for a script that is likely to win
         likely = likely_winner(outline, job, plain)
         assert likely
-        found.likely = Move(list(PREDICTED), prediction.with_graphs(likely, job))
+        found.likely = Move(list(PREDICTED), prediction.with_graphs(likely, job) if job.is_of_text else likely)
 
     why = attempt(predict)
     if why:

@@ -110,7 +110,7 @@ class Tuner:
 
     def start_step(self, steps: Stepping | None) -> None:
         self.meter.start()
-        self._graphs_before = _graphs(steps)
+        self._graphs_before = graphs_of(steps)
 
     def take_setup(self, steps: Stepping) -> None:
         """Call before a step under `choice`."""
@@ -126,7 +126,7 @@ class Tuner:
         seconds, peak = self.meter.stop()
         if self.choice and steps.shadow.live:
             peak += steps.shadow.live.applied.pooled_bytes
-        own = seconds, peak, was_interrupted or _graphs(steps) != self._graphs_before, self._departure(steps)
+        own = seconds, peak, was_interrupted or graphs_of(steps) != self._graphs_before, self._departure(steps)
         everyone, peaks, unusual, departures = zip(*ranks.gather(own), strict=True)
         departure = next(filter(None, departures), None)
         has_stepped_down = departure and search.trial is search.leader and steps.has_used_shadow
@@ -217,7 +217,7 @@ def _stay_with(steps: Stepping, setup: Setup) -> None:
         shadow.end_trial()
 
 
-def _graphs(steps: Stepping | None) -> int:
+def graphs_of(steps: Stepping | None) -> int:
     """That have been compiled or captured so far."""
     lives = [shadow.live for shadow in steps.shadows if shadow.live] if steps else []
     return graph_count() + sum(change.captures() for live in lives for change in live.applied.changes.values())

@@ -30,9 +30,7 @@ class Fusion(Option):
     triton: bool = False  # our own kernels: in the layers' parts that they fit, and in the fused loss and LoRA
     casts: bool = False  # a trainable matrix is cast for each matmul, so that no 16-bit copy of it is kept
     channels_last: bool = False  # convolutions take their inputs in the layout that cuDNN computes in
-    dequantised: Annotated[int, Meta(ge=0)] = (
-        0  # so many layers keep their 4-bit weights in 16 bits too; needs `triton`
-    )
+    dequantised: Annotated[int, Meta(ge=0)] = 0  # so many layers keep their 4-bit weights in 16 bits too
 
     @property
     def of_loss_or_lora(self) -> bool:
@@ -69,7 +67,7 @@ class Fusion(Option):
 
     def replacing(self, previous: Self) -> Self:
         """A move to channels-last keeps the other fusions."""
-        return replace(previous, channels_last=True) if self.channels_last else self
+        return replace(previous, channels_last=True) if self == Fusion(channels_last=True) else self
 
     def twin(self) -> Self:
         """The kept matrices are the same to the bit, and would take twice the memory in fp32."""

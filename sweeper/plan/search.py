@@ -125,7 +125,7 @@ class _Search:
         if _shares_prefixes(move):
             return self.choice.setup.prefix.is_worth_sharing(prepared.prefix_gain, prepared.has_dropout)
         script, speed, gain = prepared.script, self._speed(self.leader), bounds.likely_gain(move, shares)
-        if not (script and speed) or gain is None or self.space.minutes:
+        if not (script and script.steps and speed) or gain is None or self.space.minutes:
             return True
         cost_s = 2 * (self.results.result(self.leader).total_s or 0) + COMPILE_S * move[0].choice.setup.compiled
         return gain * script.steps * script.step_tokens * script.ranks / speed > cost_s

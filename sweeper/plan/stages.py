@@ -136,4 +136,5 @@ def can_share_worker(cell: Cell, study: Study) -> bool:
     has_users_code = setup.runs_user_code or workload.own_task or workload.optimizer._target_
     needs_own_imports = setup.deterministic or prepared.model.linear_attention or prepared.model.convolves
     is_plain = cell.processes == 1 and not (has_users_code or needs_own_imports)
-    return study.is_search and is_plain and roles.issuperset(cell.roles)
+    cannot_go_back = prepared.script and prepared.script.owns_loop
+    return study.is_search and is_plain and not cannot_go_back and roles.issuperset(cell.roles)

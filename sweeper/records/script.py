@@ -30,7 +30,7 @@ class Script:
     batch_size: int
     accumulation: int
     processes: int
-    steps: int  # optimizer steps in the whole run
+    steps: int  # optimizer steps in the whole run; 0 if it does not say
     step_tokens: float  # in the mean step, without padding
     largest_batch_tokens: int  # of a batch of its longest examples, with padding
     new_shapes: float  # the share of the run's batches whose shape no earlier batch had

@@ -107,7 +107,8 @@ class Dispatcher:
                 yield
             finally:
                 self._stand_in.remove()
-        self._detaching.switch(self._packs and self.padding is Padding.unknown and torch.is_grad_enabled())
+        if self._packs and self.padding is Padding.unknown and torch.is_grad_enabled():
+            self._detaching.watch_until_told()
 
     def end_of_loss(self) -> None:
         self._detaching.switch(False)

@@ -211,7 +211,7 @@ CASES = {
     "NEFTune": (Job(arguments={"neftune_noise_alpha": 10}), BUDGET),
     "AdaLoRA": (Job(model=lambda: adapted(kind=AdaLoraConfig, total_step=3, orth_reg_weight=2)), set()),
     "activated LoRA": (Job(model=lambda: adapted(alora_invocation_tokens=[7])), {*BUDGET, "batching", "checkpointing"}),
-    "prompt tuning": (Job(model=prompt_tuned), BUDGET),
+    "prompt tuning": (Job(model=prompt_tuned), set()),
     "a balancing loss": (
         Job(model=lambda: adapted(bare("qwen3_moe", **EXPERTS, output_router_logits=True, router_aux_loss_coef=1.0))),
         set(),
@@ -219,9 +219,9 @@ CASES = {
     "positions with a gap": (Job(**edited(lambda b: {"position_ids": columns(b) + 40 * (columns(b) > 4)})), set()),
     "a hole in the mask": (
         Job(**edited(lambda b: {"attention_mask": b["attention_mask"] * (columns(b) != 6)})),
-        {"batching"},
+        {"budget", "batching"},
     ),
-    "a 4-D mask": (Job(**edited(prompt_sees_itself)), {"batching"}),
+    "a 4-D mask": (Job(**edited(prompt_sees_itself)), {"budget", "batching"}),
     "token types": (Job(model=gpt2, **edited(lambda b: {"token_type_ids": (columns(b) > 4).long()})), set()),
     "token types of zero": (Job(model=gpt2, **edited(lambda b: {"token_type_ids": 0 * columns(b)})), set()),
     "a convolution": (Job(model=lambda: adapted(bare("lfm2", layer_types=["conv", "full_attention"]))), {"batching"}),

@@ -190,11 +190,6 @@ def misleading():
     return model
 
 
-def own_loop(trainer):
-    trainer.model(**padded(token_rows(2))).loss.backward()
-    torch.optim.SGD(trainer.model.parameters()).step()
-
-
 def grpo():
     rewards = {"reward_funcs": lambda completions, **_: [float(len(set(text))) for text in completions]}
     prompts, arguments = [{"prompt": pair["prompt"]} for pair in PAIRS], {"num_generations": 3}
@@ -235,7 +230,6 @@ KINDS = {name: lambda job=job: job for name, job in OWN_STEPS.items()} | {
     "no training": partial(Job, then=lambda _: sys.exit()),
     "failing": partial(Job, then=lambda _: Path("missing.jsonl").read_text()),
     "failing step": partial(Job, collator=lambda rows: padded(rows) | {"labels": torch.zeros(1, 2).long()}),
-    "own loop": partial(Job, then=own_loop),
     "unseeded weights": partial(Job, unseeded_weights),
     "unseeded batches": partial(Job, collator=unseeded_batches),
     "GRPO": grpo,

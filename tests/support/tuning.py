@@ -3,6 +3,7 @@
 The hook, the takeover, the plan and the judge are the real ones. loops/script/test_command_line.py starts real ones.
 """
 
+import atexit
 import gc
 import io
 import multiprocessing
@@ -81,6 +82,7 @@ def _start(command, env, cwd, preexec_fn, starting):
 
 def _as_python(arguments, env):
     os.environ.update(env)
+    atexit._clear()
     startup.install()
     sys.argv = arguments
     try:
@@ -88,6 +90,8 @@ def _as_python(arguments, env):
     except Exception:
         sys.excepthook(*sys.exc_info())
         sys.exit(1)
+    finally:
+        atexit._run_exitfuncs()  # which a forked process would skip
 
 
 def _as_torchrun(arguments, env):

@@ -1,6 +1,7 @@
 """A cell, inside the user's command: the trainer prepares itself as usual, and its first epoch is ours.
 
 From then on the process answers its worker's requests until it is killed, so nothing after `train()` runs.
+A loop that the script owns takes the cell's steps itself, and is stopped after the last of them.
 """
 
 import fcntl
@@ -28,12 +29,8 @@ from sweeper.runtime.sources import imported_sources
 
 if TYPE_CHECKING:
     from sweeper.loops.script.started import Started
-
-OWN_LOOP = (
-    "it steps an optimizer outside the training loop of a transformers Trainer. "
-    "For a loop of your own, sweep its model= and data=, and use sweeper.apply"
-)
-
+    from sweeper.loops.watched.cell import WatchedCell
+    from sweeper.loops.watched.discovery import Sighting
 
 Serve = Callable[["Started"], NoReturn]
 
@@ -54,11 +51,12 @@ class CellTakeover:
         self._seen: set[int] = set()  # the indices of the batches that this process has run
 
     def after_torch(self) -> None:
-        from torch.optim.optimizer import register_optimizer_step_pre_hook
+        from sweeper.loops.watched.holding import Holding
+        from sweeper.loops.watched.watcher import Watcher
 
         self._guarded(versions.require_supported)
-        # A script with a loop of its own would otherwise train to its end before we knew.
-        self.watching = register_optimizer_step_pre_hook(lambda *_: self._give_up(Result("unsupported", OWN_LOOP)))
+        self.holding = Holding()  # its hooks come before the watcher's
+        self.watcher = Watcher(self._begin_own_loop)
         if self.job.goes_on:
             process.share_caches()
         else:
@@ -77,11 +75,22 @@ class CellTakeover:
 
     def train(self, trainer: Any, own_train: Callable[..., Any], /, *_: Any, **keywords: Any) -> NoReturn:
         """A cell starts where a fresh run would, so it resumes no checkpoint."""
+        self.holding.close()
+        self.watcher.close()
         ready_s = time.time() - self.order.start_time
         start = partial(self._start, trainer, partial(own_train, trial=keywords.get("trial")), ready_s)
         self._give_up(
             _attempt(partial(self._go_on, trainer, start) if self.job.goes_on else partial(start, self._serve))
         )
+
+    def _begin_own_loop(self, sighting: "Sighting") -> "WatchedCell":
+        from sweeper.loops.watched.cell import WatchedCell
+
+        self._own_loop = WatchedCell(
+            self.job, self.folder, self.steps, self.watcher, self.holding, self._guarded, self.order.start_time
+        )
+        self._own_loop.begin(sighting)
+        return self._own_loop
 
     def _start(self, trainer: Any, train: Callable[[], Any], ready_s: float, serve: Serve) -> NoReturn:
         """Let the trainer prepare itself under the cell's setup, and call `serve` in place of its first epoch."""
@@ -99,7 +108,6 @@ class CellTakeover:
 
         def first_epoch(epoch: epochs.Epoch) -> NoReturn:
             setups.after_preparing(trainer, self.job, placement)
-            self.watching.remove()
             waited_s = ready_s + time.time() - began
             serve(Started(self.job, self.folder, trainer, epoch, placement, weights, waited_s, self._seen))
 
@@ -170,10 +178,11 @@ class CellTakeover:
             for line in requests:
                 yield msgspec.json.decode(line, type=kind | None)
 
-    def _guarded(self, work: Callable[..., None], *args: Any) -> None:
-        """Run our code in the middle of the script's, which must not get to see an error of ours."""
-        if failure := _attempt(partial(work, *args)):
-            self._give_up(failure)
+    def _guarded(self, work: Callable[..., Result | None], *args: Any) -> None:
+        """Run our code in the middle of the script's, which must not get to see an error of ours, or a result."""
+        result = _attempt(partial(work, *args))
+        if result:
+            self._give_up(result)
 
     def _give_up(self, result: Result) -> NoReturn:
         self._reply(result)

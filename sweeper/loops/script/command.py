@@ -29,9 +29,9 @@ from sweeper.records.script import CENSUS, Turn
 
 POLL_S = 0.2
 QUIET = {"WANDB_MODE": "disabled", "HF_HUB_DISABLE_TELEMETRY": "1"}  # for a script that starts a tracker itself
-NO_TRAINER = (
-    "it ended without calling the train() of a transformers Trainer. Give the command and the flags that train; "
-    "for a loop of your own, sweep its model= and data=, and use sweeper.apply"
+NO_TRAINING = (
+    "it ended without calling the train() of a transformers Trainer, and without the twenty or so optimizer steps "
+    "that a cell takes in any other loop. Give the command and the flags that train"
 )
 UNHOOKED = (
     "one of its processes loaded torch without sweeper's hook, so it would really have trained. The hook comes through "
@@ -131,10 +131,11 @@ def _result_of_ending(code: int, order: hook.CellRun) -> Result:
     if code < 0:
         return result_of_exit(code)
     if not code:
-        return Result("unsupported", NO_TRAINER)
+        return Result("unsupported", NO_TRAINING)
     if not order.error.exists():
         return Result("crashed", f"it failed with exit status {code}")
-    return Result("crashed", f"it failed with {order.error.read_text()}")
+    error = order.error.read_text()
+    return Result("oom" if "OutOfMemoryError" in error else "crashed", f"it failed with {error}")
 
 
 def _lacks_hook(process: psutil.Process, marker: Path) -> bool:

@@ -26,6 +26,7 @@ from sweeper.config import Optimizer
 from sweeper.errors import Unsupported, is_out_of_memory
 from sweeper.kernels import noise
 from sweeper.kernels.shards import local
+from sweeper.loops.commands import require_own_options
 from sweeper.loops.script.batches import Batch
 from sweeper.loops.script.epochs import Epoch
 from sweeper.loops.script.longest import longest_batches
@@ -39,7 +40,6 @@ from sweeper.loops.trainer.wrapping import unwrapped_method
 from sweeper.models.structure import backbone
 from sweeper.options.checkpointing import CheckpointMode
 from sweeper.options.offload.optimizer import steps_weights_apart
-from sweeper.options.setup import Setup
 from sweeper.records import CellFolder, Example, Job, Sketches, Speed, Steps, files
 from sweeper.runtime import ranks
 from sweeper.shadow import install
@@ -307,16 +307,10 @@ class ScriptLoop(Loop):
         return self.ready_s + max(0, self._first_check_s - computing_s)
 
     def left_out(self) -> dict[str, str]:
-        """A cell is named after its options, so one that it asks for must run. A default that cannot is left out."""
         if not self.steps:
             return {}
-        prepared, setup = self.job.prepared, self.job.cell.choice.setup
-        assert prepared.script
-        defaults = {group: option.resolve(prepared.context(setup)) for group, option in Setup().options.items()}
-        defaults["precision"] = prepared.script.precision if self.job.cell.timing else setup.precision
-        for group, why in self.steps.failed.items():
-            if setup.options[group] != defaults.get(group):
-                raise Unsupported(f"{group}: {why}")
+        require_own_options(self.job, self.steps.failed)
+        setup = self.job.cell.choice.setup
         if setup.precision.pure and not self.applied.setup.precision.pure:
             raise Unsupported("the script trains weights in fp32, and they keep their dtype")
         return self.steps.left_out

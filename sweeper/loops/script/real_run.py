@@ -68,12 +68,9 @@ class RealRunTakeover:
             return own_train(*args, **keywords)
 
     def _begin(self, sighting: "Sighting") -> "Listener | None":
-        from sweeper.loops import plain
         from sweeper.loops.watched import run
         from sweeper.runtime import ranks
 
-        if plain.is_in_use():
-            sighting.obstacle = "it applies a winner itself, through sweeper.apply"
         with _exiting():
             listener = run.begin(self.watcher, sighting, self.plan, self.order.strict, self._new_note(not ranks.own()))
         self._introduce(bool(listener) and not ranks.own())

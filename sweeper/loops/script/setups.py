@@ -8,28 +8,27 @@ the yardstick keep the trainer's own step, without the script's speed-ups.
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 import torch
-from accelerate.utils import convert_to_fp32
 
-from sweeper.cell import memory, oom_fallbacks
+from sweeper.cell import oom_fallbacks
 from sweeper.cell.origins import Inventory
 from sweeper.cell.sketch import checksum
 from sweeper.errors import Unsupported
+from sweeper.loops.commands import drop_speed_ups, is_as_written, replace_autocast, require_device
 from sweeper.loops.script.real_run import HAS_MIXIN
 from sweeper.loops.trainer.mixin import WinnerMixin
 from sweeper.loops.trainer.run import Run
 from sweeper.loops.trainer.steps import models_of, shards
 from sweeper.loops.trainer.wrapping import wrapped
-from sweeper.models.structure import checkpoints_itself, drop_hub_kernels, switch_own_checkpointing
 from sweeper.options.precision import Precision
 from sweeper.options.setup import Setup
 from sweeper.records import Job, Winner
 from sweeper.runtime import ranks
 from sweeper.shadow import install
-from sweeper.shadow.copying import uncompiled, without_autocast
+from sweeper.shadow.copying import uncompiled
 from sweeper.shadow.sharding import is_sharded
 from sweeper.workloads.applied import AppliedSetup
 
@@ -43,11 +42,6 @@ class Placement:
     inventory: Inventory | None = None  # of the model before the user's own code in the setup has rearranged it
 
 
-def is_as_written(job: Job) -> bool:
-    """Whether this is a survey or the baseline. Any other cell has a setup to impose."""
-    return "survey" in job.cell.roles or bool(job.cell.choice.is_script and job.cell.timing)
-
-
 def checksum_of(trainer: Any) -> str:
     """Checksum of rank 0's weights; other ranks may not have loaded yet."""
     weights = torch.nn.ModuleList(models_of(trainer)).named_parameters()
@@ -56,15 +50,9 @@ def checksum_of(trainer: Any) -> str:
 
 
 def before_init(trainer: Any, args: Any, job: Job) -> None:
-    machine = job.prepared.machine
     if isinstance(trainer, WinnerMixin):
         raise Unsupported(HAS_MIXIN)
-    if args.device.type != machine.kind:
-        raise Unsupported(
-            f"it trains on the {args.device.type}, and the sweep on {machine.kind}. Set `device` to match"
-        )
-    if machine.capped and machine.memory_gb:
-        memory.cap(machine.memory_gb)
+    require_device(args.device, job)
     if not job.cell.timing:
         args.use_liger_kernel = False
 
@@ -134,9 +122,9 @@ def _prepare(
         applied.upcast_frozen = upcast
         _cast(applied, setup.precision, will_be_sharded=shards(trainer))
         if not trainer.accelerator.native_amp:
-            _replace_autocast(uncompiled(model), applied)
+            replace_autocast(uncompiled(model), applied)
         if not placement.run:
-            _drop_speed_ups(applied)
+            drop_speed_ups(applied)
     return own_loop(**keywords)
 
 
@@ -159,32 +147,6 @@ def _cast(applied: AppliedSetup, precision: Precision, will_be_sharded: bool) ->
             weight.data = weight.data.to(dtype)
         elif weight.requires_grad and weight.element_size() == 2 and precision.exact:
             raise Unsupported("the trainable weights were sharded in 16 bits, before the trainer was given them")
-
-
-def _replace_autocast(model: Any, applied: AppliedSetup) -> None:
-    """Run the model under the cell's autocast, or under none, even if the script has prepared it itself."""
-    forward = without_autocast(model.forward)
-
-    def under_autocast(*args: Any, **kwargs: Any) -> Any:
-        with applied.autocast():
-            return convert_to_fp32(forward(*args, **kwargs))
-
-    if not applied.setup.precision.exact:
-        model.forward = update_wrapper(under_autocast, forward, updated=())
-    elif forward != model.forward:
-        model.forward = forward
-
-
-def _drop_speed_ups(applied: AppliedSetup) -> None:
-    """For the reference and the yardstick: no compilation, Hub kernel or flash attention. A GPU checkpoints."""
-    model = applied.model
-    torch.compiler.set_stance("force_eager")
-    drop_hub_kernels(model)
-    if applied.causal_lm and model.config._attn_implementation != "eager":
-        applied.apply("attention", applied.setup.attention)  # without flash, the mask keeps packed examples apart
-    can_checkpoint = getattr(model, "supports_gradient_checkpointing", False)
-    if applied.device.type == "cuda" and can_checkpoint and not checkpoints_itself(model):
-        switch_own_checkpointing(model, on=True)
 
 
 def _must_upcast(trainer: Any, job: Job) -> bool:

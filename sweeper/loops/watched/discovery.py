@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from sweeper.libraries import package_of
+from sweeper.loops.watched.layouts import Layouts, layouts_of
 
 LIGHTNING = ("lightning", "lightning_fabric", "pytorch_lightning")
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -25,6 +26,7 @@ class Called:
     is_training: bool  # its mode
     calls: list[Call] = field(default_factory=list)
     with_gradients: bool = False
+    layouts: Layouts = field(default_factory=list)  # of its outputs
 
 
 @dataclass
@@ -84,10 +86,12 @@ class Discovery:
         self._note(module, args, kwargs)
         self._put(self._own)
         try:
-            return self._own(module, *args, **kwargs)
+            outputs = self._own(module, *args, **kwargs)
         finally:
             if not self._is_over:
                 self._put(self._ours)
+        self.sighting.modules[module].layouts = layouts_of(outputs)
+        return outputs
 
     def _note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         called = self.sighting.modules.get(module)

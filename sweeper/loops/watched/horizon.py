@@ -1,6 +1,9 @@
 """How many steps a script's loop will take. It need not say, so a search reckons with a multiple of those so far."""
 
 import gc
+import inspect
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
@@ -9,6 +12,9 @@ from sweeper.libraries import package_of
 from sweeper.loops.watched.discovery import LIGHTNING
 
 TIMES_SO_FAR = 4  # so trials that a short run cannot repay cost it a small part of what it has taken
+STEPS = re.compile(r"((max|num|n|total)_)?(train(ing)?_)?(steps|iters|iterations)", re.IGNORECASE)
+EPOCHS = re.compile(r"((max|num|n|total)_)?(train(ing)?_)?epochs", re.IGNORECASE)
+SETTINGS = re.compile(r"args|opts?|options|flags|hparams|cfg|conf(ig)?", re.IGNORECASE)
 
 
 def stated_steps(optimizer: Any) -> int:
@@ -24,6 +30,14 @@ def stated_steps(optimizer: Any) -> int:
         if kinds[kind]:
             found.append(_of_schedule(each, optimizer) if isinstance(each, LRScheduler) else _of_lightning(each))
     return max(found)
+
+
+def guessed_steps(batches_per_step: int, loader_length: int) -> int:
+    """By the names of the script's variables, such as `max_iters` or `args.epochs`. Only a search goes by it."""
+    counts = [(name, value) for name, value in _variables() if type(value) is int and value > 0]
+    epochs = min((value for name, value in counts if EPOCHS.fullmatch(name)), default=0)
+    limits = [value for name, value in counts if STEPS.fullmatch(name)]
+    return min(filter(None, [*limits, epochs * loader_length // max(1, batches_per_step)]), default=0)
 
 
 def steps_left(stated: int, taken: int) -> int:
@@ -42,3 +56,16 @@ def _of_lightning(trainer: Any) -> int:
         return 0
     by_epochs = trainer.num_training_batches / trainer.accumulate_grad_batches * (trainer.max_epochs or -1)
     return int(min((each for each in (trainer.max_steps, by_epochs) if 0 < each < float("inf")), default=0))
+
+
+def _variables() -> Iterator[tuple[str, Any]]:
+    """Of the functions of the script that are now running, with the fields of their settings."""
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_globals.get("__name__") == "__main__":
+            for name, value in (frame.f_globals | dict(frame.f_locals)).items():
+                yield name, value
+                if SETTINGS.fullmatch(name):
+                    fields = value if type(value) is dict else getattr(value, "__dict__", {})
+                    yield from ((str(key), field) for key, field in fields.items())
+        frame = frame.f_back

@@ -6,6 +6,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -54,6 +55,7 @@ class Loaders:
 
     def __init__(self, helps: bool) -> None:
         self.helps = helps
+        self.longest = 0  # in batches, of those that say
         self._usages: WeakKeyDictionary[Any, _Usage] = WeakKeyDictionary()  # by sampler
         self._most_used = _Usage()
         own = _BaseDataLoaderIter.__next__
@@ -77,6 +79,9 @@ class Loaders:
         if not hasattr(sampler, "__weakref__") or isinstance(sampler, _Recording):
             return own(iterator)
         usage = self._usages.setdefault(sampler, _Usage())
+        if not usage.batches:
+            with suppress(TypeError):
+                self.longest = max(self.longest, len(sampler))
         is_observed = usage.batches < OBSERVED and iterator._num_yielded  # a sampler seeds itself in the first
         before = Generators(torch.device("cpu")) if is_observed else None
         began = time.perf_counter()

@@ -9,10 +9,12 @@ from accelerate.state import AcceleratorState
 from torch import nn
 
 from sweeper.batching.layout import NotUnderstood
+from sweeper.loops import plain
 from sweeper.loops.describing import Outline
 from sweeper.loops.tuner import sizes_of
 from sweeper.loops.watched import horizon
 from sweeper.loops.watched.discovery import Call, Called, Sighting
+from sweeper.loops.watched.layouts import Layouts
 from sweeper.models import edits
 from sweeper.models.traversal import modules_of, parameters_of
 from sweeper.options.precision import Dtype
@@ -38,6 +40,7 @@ class Model:
     is_training: bool
     weights: int
     trains: bool
+    layouts: Layouts
 
     @classmethod
     def of(cls, called: Called) -> "Model":
@@ -45,7 +48,8 @@ class Model:
         core = core if is_sharded(core) else install.core_of(core)
         weights = list(parameters_of(core))
         trains = called.with_gradients and any(weight.requires_grad for weight in weights)
-        return cls(called.module, core, called.autocast, called.is_training, sum(map(torch.numel, weights)), trains)
+        count = sum(map(torch.numel, weights))
+        return cls(called.module, core, called.autocast, called.is_training, count, trains, called.layouts)
 
     @property
     def has_accelerates_autocast(self) -> bool:
@@ -113,6 +117,8 @@ def worth_a_shadow(models: list[Model]) -> list[Model]:
 
 
 def why_as_written(sighting: Sighting, models: list[Model]) -> str | None:
+    if plain.is_in_use():
+        return "it applies a winner itself, through sweeper.apply"
     if sighting.obstacle:
         return sighting.obstacle
     if len(sighting.optimizers) > MOST_OPTIMIZERS:

@@ -4,6 +4,7 @@ import atexit
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -67,20 +68,24 @@ class WatchedRun(Running):
         winner = open_winner(plan) if isinstance(plan, Tuning) else plan
         super().__init__(self.outline.name, winner, self.outline.device, strict, note)
         self.training.steps = STEPS_AS_WRITTEN
+        self._watcher = watcher
         self._edge = sighting.optimizers[0]
+        self._last_step = self.outline.steps  # 0 if it is unknown
         self._next_look = 0  # the step at which a settled search looks for neighbours again
         batches = models.first_batches(sighting, found[0])
         if isinstance(plan, Tuning):
             self.tuner = Tuner(plan, self.outline, batches, is_deterministic=False)
         setup = self._setup_for(self.outline.model, self.outline.autocast)
         terms = Terms(setup, self.applied.say, winner.check, winner.asks_for_precision)
-        self.steps = WatchedSteps(found, terms, watcher.suspended, recovers=True)
+        self.steps = WatchedSteps(found, terms, self._own_work, recovers=True)
         self._loaders = Loaders(helps=True)
         self._fit(batches)
         if self.tuner:
             _SEARCHING.add(self)
             self._start_step(self.tuner)
         self._last_note = weakref.finalize(self, _note_at_the_end, note, self.training, self._loaders)
+        self._last_note.atexit = False
+        atexit.register(self._last_note)  # after `close`, if the run is still alive
         atexit.register(partial(_close, weakref.ref(self)))
 
     def before_update(self, optimizer: Any) -> None:
@@ -115,6 +120,10 @@ class WatchedRun(Running):
             self.steps.close()
             _SEARCHING.discard(self)
 
+    def _own_work(self) -> AbstractContextManager[None]:
+        """Through this method the models hold their run, which so lives as long as they do."""
+        return self._watcher.suspended()
+
     def _start_step(self, tuner: Tuner) -> None:
         if tuner.choice:
             tuner.take_setup(self.steps)
@@ -125,10 +134,12 @@ class WatchedRun(Running):
     def _end_timed_step(self, tuner: Tuner, batches: list[Any], has_evaluated: bool) -> None:
         taken = self.training.steps
         tuner.count(batches)
-        tuner.end_step(self.steps, horizon.steps_left(self.outline.steps, taken), has_evaluated or not batches)
+        if not self._last_step and taken == STEPS_AS_WRITTEN + 1:
+            self._last_step = horizon.guessed_steps(len(batches), self._loaders.longest)
+        tuner.end_step(self.steps, horizon.steps_left(self._last_step, taken), has_evaluated or not batches)
         if not tuner.is_searching:
             self.steps.is_on = bool(tuner.choice)
-            self._next_look = 0 if self.outline.steps >= taken else 2 * taken
+            self._next_look = self._last_step + 1 if self._last_step >= taken else 2 * taken
             self.conclude(self.steps)
             tuner.announce(self.training)
             _SEARCHING.discard(self)

@@ -12,6 +12,7 @@ from sweeper.errors import BadInput, is_out_of_memory
 from sweeper.libraries import module_of
 from sweeper.loops.watched import optimizers
 from sweeper.loops.watched.discovery import Call, ambient_autocast, differentiates_inputs
+from sweeper.loops.watched.layouts import in_layouts
 from sweeper.loops.watched.models import Entry, Model
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.options.precision import Dtype
@@ -114,6 +115,8 @@ class WatchedSteps:
             return run()
 
     def before_update(self, optimizer: Any) -> None:
+        for dispatcher in self.dispatchers:
+            dispatcher.end_of_loss()
         self._finish_update()  # of a step that has failed
         self._finish_update = noop
         if id(optimizer) not in self._fusable:
@@ -158,7 +161,7 @@ class WatchedSteps:
             if not self.is_on or ambient_autocast() != model.ambient or differentiates_inputs(args, kwargs):
                 return own(*args, **kwargs)
             with dispatcher.dispatching_one_call():
-                return uncompiled(model.entry)._call_impl(*args, **kwargs)
+                return in_layouts(uncompiled(model.entry)._call_impl(*args, **kwargs), model.layouts)
 
     def _evaluate(self, own: Callable[..., Any], call: Call) -> Any:
         """It gets the setup's memory back if it runs out without it."""
@@ -199,6 +202,8 @@ class WatchedSteps:
                 groups = {"batching": OWN_LOOP}
             if setup.precision.dtype is Dtype.fp16 and model.autocast is not Dtype.fp16:
                 groups["precision"] = "fp16 needs a GradScaler, which only the script can add"
+            if setup.kernels.patch:
+                groups["kernels"] = "a patch must be applied before the optimizer is made"
             if setup.offload.of_optimizer:
                 groups["offload"] = "the optimizer's state is already on the device when the loop is found"
             shadow.exclude(groups)

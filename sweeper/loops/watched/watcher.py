@@ -45,8 +45,16 @@ class Watcher:
         self._is_suspended = False
         self._own_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
         torch.autograd._engine_run_backward = self._backward  # type: ignore[attr-defined,assignment]
-        register_optimizer_step_pre_hook(self._before_update)
-        register_optimizer_step_post_hook(self._after_update)
+        self._hooks = (
+            register_optimizer_step_pre_hook(self._before_update),
+            register_optimizer_step_post_hook(self._after_update),
+        )
+
+    def close(self) -> None:
+        self.end_training()
+        torch.autograd._engine_run_backward = self._own_backward  # type: ignore[attr-defined]
+        for hook in self._hooks:
+            hook.remove()
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
@@ -91,7 +99,7 @@ class Watcher:
         listener = self._listener()
         with self.suspended():
             if self._discovery:
-                self._discover(optimizer)
+                self._discover(optimizer, is_new)
             elif is_new:
                 self._start_with(optimizer)
             elif listener:
@@ -103,7 +111,8 @@ class Watcher:
             self.trainings += 1
             self._discovery = Discovery(optimizer)
 
-    def _discover(self, optimizer: Any) -> None:
+    def _discover(self, optimizer: Any, is_new: bool) -> None:
+        """The optimizer that began last is the step's edge. At an earlier one, a GAN's graph is still in use."""
         assert self._discovery
         sighting = self._discovery.sighting
         sighting.updates += 1
@@ -114,6 +123,9 @@ class Watcher:
             self._listener = weakref.ref(listener) if listener else _nobody
         elif sighting.updates > MOST_UPDATES:
             self._start_with(optimizer)
+        elif is_new:
+            sighting.optimizers.insert(0, optimizer)
+            sighting.modules.clear()
         elif not any(optimizer is each for each in sighting.optimizers):
             sighting.optimizers.append(optimizer)
 

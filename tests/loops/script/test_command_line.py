@@ -92,7 +92,7 @@ OLD_PYTHON = "import sys, runpy; sys.version_info = 3, 10; runpy.run_module('sit
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        ([sys.executable, "-c", "import torch"], "did not call the train() of a transformers Trainer"),
+        ([sys.executable, "-c", "import torch"], "did not step a torch optimizer"),
         (["env", "PYTHONPATH=", sys.executable, "-c", "pass"], "add to that variable instead of replacing it"),
         (["env", sys.executable, "-S", "-c", OLD_PYTHON], "needs 3.11 or newer"),
     ],

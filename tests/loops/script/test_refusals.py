@@ -16,7 +16,6 @@ TUNED = Path(__file__).parents[2] / "released/tuned"
 DEEPSPEED = {"deepspeed": {"zero_optimization": {"stage": 2}}}
 CAUSES = {
     ("no training",): "without calling the train() of a transformers Trainer",
-    ("own loop",): "steps an optimizer outside the training loop",
     ("failing",): "FileNotFoundError: [Errno 2] No such file or directory: 'missing.jsonl'",
     ("failing step",): "ValueError: Expected input batch_size",
     ("GRPO",): "generates text during its step",

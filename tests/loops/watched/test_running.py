@@ -1,0 +1,109 @@
+"""`sweeper run` on scripts that own their loops."""
+
+import os
+
+import own_loops
+import pytest
+import torch
+from own_loops import OWN_LOOP, assert_trains_the_same, take_saved
+from tuning import EXAMPLES, python, run
+
+pytestmark = pytest.mark.usefixtures("nothing_remembered")
+
+LOOPS = ["plain", "scaled", "closure", "ema", "two_optimizers", "gan", "evaluates"]
+ANY_MODULE = "fusion=optimizer", "checkpointing=full"
+OF_TEXT = "batching=packed", "fusion=all", "checkpointing=full"
+OPTIONS = {
+    "gpt2_loop": ANY_MODULE,
+    "accelerate_loop": OF_TEXT,
+    "lightning_images": ("fusion=optimizer", "fusion.channels_last=true"),
+    "diffusion_lora": ("fusion=optimizer", "fusion.lora=fused", "fusion.channels_last=true"),
+    "embeddings": ("batching=packed", "fusion=optimizer"),
+}
+
+
+@pytest.mark.parametrize("kind", LOOPS)
+def test_each_kind_of_loop_trains_the_same(tmp_path, kind):
+    output = assert_trains_the_same(tmp_path, kind, *ANY_MODULE)
+    assert "took 14 steps" in output
+    assert "fusion=optimizer" in output
+    assert ("checkpointing=full" in output) != (kind == "evaluates")  # its batch norm must run only once
+
+
+def test_autocast_in_the_loop_is_kept(tmp_path):
+    assert "checkpointing=full" in assert_trains_the_same(tmp_path, "autocast", *ANY_MODULE, within=1e-3)
+
+
+def test_ranks_under_ddp_train_the_same(tmp_path):
+    assert "checkpointing=full" in assert_trains_the_same(tmp_path, "ddp", *ANY_MODULE, launcher="torchrun")
+
+
+def test_a_script_that_compiles_runs_as_written(tmp_path):
+    assert "as written" in assert_trains_the_same(tmp_path, "compiled", within=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        ("gradient_penalty", "it takes a double backward pass"),
+        ("asks_for_gradients", "it calls torch.autograd.grad"),
+        ("by_hand", "it calls a model's parts by hand"),
+    ],
+)
+def test_what_cannot_be_sped_up_runs_as_written_and_says_why(tmp_path, kind, cause):
+    assert f"runs as it is written, since {cause}" in assert_trains_the_same(tmp_path, kind, within=0)
+    assert run(tmp_path, OWN_LOOP, kind, out=None, strict=True)[0] == 2
+
+
+def test_a_script_without_a_step_is_told_so(tmp_path):
+    status, output = run(tmp_path, OWN_LOOP, "never_steps", out=None)
+    assert status == 0
+    assert "did not step a torch optimizer" in output
+
+
+def test_a_slow_loader_that_draws_random_numbers_keeps_them_and_its_cost_is_said(tmp_path):
+    output = " ".join(assert_trains_the_same(tmp_path, "random_loader").split())
+    assert "of the time for its data loader" in output
+    assert "it draws random numbers" in output
+
+
+def test_the_folder_of_a_run_serves_the_next(tmp_path):
+    assert run(tmp_path, OWN_LOOP, "plain", out=None, overrides=[*ANY_MODULE, "hydra.sweep.dir=out"])[0] == 0
+    assert "sweeper: training with" in assert_trains_the_same(tmp_path, "plain", out="out")
+
+
+@pytest.mark.parametrize("example", own_loops.EXAMPLES)
+def test_an_example_trains_the_same_and_saves_the_same_files(home, example):
+    script = EXAMPLES / f"{example}.py"
+    saved = []
+    for words in ([OWN_LOOP.with_name("untrained.py"), str(script)], [script]):
+        status, output = python(home, *words)
+        assert status == 0, output
+        saved.append(take_saved(home / "trained"))
+    (_, first), (files, plain) = saved
+
+    status, output = run(home, script, out=None, overrides=OPTIONS[example], strict=True)
+
+    assert status == 0, output
+    assert all(word in output for word in OPTIONS[example]), output
+    own_files, own = take_saved(home / "trained")
+    assert own_files == files
+    assert {name: (each.dtype, each.stride()) for name, each in own.items()} == {
+        name: (each.dtype, each.stride()) for name, each in plain.items()
+    }
+    assert _distance(own, plain) < 1e-3 * _distance(plain, first)
+
+
+def _distance(weights, others):
+    return torch.cat([(weights[name] - others[name]).flatten().float() for name in weights]).norm()
+
+
+def test_one_line_of_a_notebook_does_the_same(tmp_path):
+    updates = []
+    for env in (os.environ, os.environ | {"AUTO": "1"}):
+        status, output = python(tmp_path, OWN_LOOP, "in_a_notebook", env=env)
+        assert status == 0, output
+        updates.append(torch.load(tmp_path / "update.pt"))
+    assert output.count("settled on checkpointing=full") == 2
+    assert len(list(tmp_path.glob("outputs/*/*/winner.yaml"))) == 2
+    assert (updates[1] - updates[0]).norm() < 1e-4 * updates[0].norm()

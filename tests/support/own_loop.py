@@ -1,0 +1,229 @@
+"""A script that owns its loop, in the form that its argument names. It saves its weights' change in update.pt."""
+
+import copy
+import os
+import sys
+import time
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+DEVICE = "cuda" if torch.cuda.is_available() and "RANK" not in os.environ else "cpu"
+STEPS, WIDTH = int(os.environ.get("STEPS", 14)), 16
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+
+    def forward(self, hidden):
+        return hidden + self.down(F.gelu(self.up(self.norm(hidden))))
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Block(), Block()])
+
+    def forward(self, hidden):
+        for block in self.blocks:
+            hidden = block(hidden)
+        return hidden
+
+
+def draw():
+    return torch.randn(8, WIDTH).to(DEVICE)
+
+
+def loss_of(model):
+    inputs = draw()
+    return F.mse_loss(model(inputs), inputs.roll(1, 1))
+
+
+def descend(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def plain(model, other):
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(STEPS):
+        descend(optimizer, loss_of(model))
+
+
+def scaled(model, other):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+    scaler = torch.amp.GradScaler(DEVICE)
+    for _ in range(STEPS):
+        for _ in range(3):
+            scaler.scale(loss_of(model) / 3).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        scaler.step(optimizer)
+        scaler.update()
+        schedule.step()
+        optimizer.zero_grad(set_to_none=False)
+
+
+def autocast(model, other):
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(STEPS):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            loss = loss_of(model)
+        descend(optimizer, loss)
+
+
+def closure(model, other):
+    optimizer = torch.optim.LBFGS(model.parameters(), 0.05, max_iter=2)
+    for _ in range(STEPS):
+        inputs = draw()
+
+        def evaluate(inputs=inputs):
+            optimizer.zero_grad()
+            loss = F.mse_loss(model(inputs), inputs.roll(1, 1))
+            loss.backward()
+            return loss
+
+        optimizer.step(evaluate)
+
+
+def ema(model, other):
+    """The average is the teacher, too."""
+    teacher = copy.deepcopy(model).requires_grad_(False)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(STEPS):
+        inputs = draw()
+        descend(optimizer, F.mse_loss(model(inputs), teacher(inputs.roll(1, 1))))
+        for average, weight in zip(teacher.parameters(), model.parameters(), strict=True):
+            average.data.lerp_(weight.data, 0.3)
+    other.load_state_dict(teacher.state_dict())
+
+
+def two_optimizers(model, other):
+    matrices = torch.optim.RMSprop([weight for weight in model.parameters() if weight.ndim == 2], 1e-3)
+    others = torch.optim.AdamW([weight for weight in model.parameters() if weight.ndim < 2])
+    for _ in range(STEPS):
+        loss_of(model).backward()
+        matrices.step()
+        others.step()
+        model.zero_grad()
+
+
+def gan(generator, critic, penalty=None):
+    generating, judging = torch.optim.Adam(generator.parameters()), torch.optim.Adam(critic.parameters())
+    for _ in range(STEPS):
+        fake = generator(draw())
+        loss = F.softplus(critic(fake.detach())).mean() + F.softplus(-critic(draw() + 1)).mean()
+        descend(judging, loss + (penalty(critic) if penalty else 0))
+        descend(generating, F.softplus(-critic(fake)).mean())
+
+
+def gradient_penalty(generator, critic):
+    def penalty(critic):
+        inputs = draw().requires_grad_()
+        return torch.autograd.grad(critic(inputs).sum(), inputs, create_graph=True)[0].square().mean()
+
+    gan(generator, critic, penalty)
+
+
+def asks_for_gradients(model, other):
+    weights = list(model.parameters())
+    optimizer = torch.optim.AdamW(weights)
+    for _ in range(STEPS):
+        for weight, gradient in zip(weights, torch.autograd.grad(loss_of(model), weights), strict=True):
+            weight.grad = gradient
+        optimizer.step()
+
+
+def by_hand(model, other):
+    parts = [part for net in (model, other) for block in net.blocks for part in (block.up, block.down)]
+    optimizer = torch.optim.AdamW([*model.parameters(), *other.parameters()])
+    for _ in range(STEPS):
+        hidden = draw()
+        for part in parts:
+            hidden = part(hidden).tanh()
+        descend(optimizer, hidden.square().mean())
+
+
+def evaluates(model, other):
+    model.blocks.append(nn.BatchNorm1d(WIDTH).to(DEVICE))
+    optimizer = torch.optim.SGD(model.blocks[:2].parameters(), 0.1)
+    for step in range(STEPS):
+        descend(optimizer, loss_of(model.train()))
+        if step % 3 == 0:
+            with torch.no_grad():
+                other.blocks[0].norm.bias += model.eval()(draw()).mean(0)
+    del model.blocks[2]
+
+
+def compiled(model, other):
+    plain(torch.compile(model, backend="aot_eager"), other)
+
+
+def ddp(model, other):
+    torch.distributed.init_process_group("gloo")
+    torch.manual_seed(torch.distributed.get_rank())
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(STEPS):
+        with wrapped.no_sync():
+            loss_of(wrapped).backward()
+        loss_of(wrapped).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+class Augmented(Dataset):
+    def __len__(self):
+        return 2 * STEPS
+
+    def __getitem__(self, index):
+        time.sleep(0.02)
+        return (torch.randn(WIDTH),)
+
+
+def from_loader(model, data):
+    optimizer = torch.optim.AdamW(model.parameters())
+    for (inputs,) in DataLoader(data, 2, shuffle=True):
+        descend(optimizer, model(inputs.to(DEVICE)).square().mean())
+
+
+def random_loader(model, other):
+    from_loader(model, Augmented())
+
+
+def fixed_loader(model, other):
+    from_loader(model, TensorDataset(torch.randn(2 * STEPS, WIDTH)))
+
+
+def unseeded(model, other):
+    torch.seed()
+    plain(model, other)
+
+
+def in_a_notebook(model, other):
+    """Its cell is run twice."""
+    for _ in range(2):
+        if os.environ.get("AUTO"):
+            import sweeper
+
+            sweeper.auto("checkpointing=full")
+        plain(model, other)
+
+
+def never_steps(model, other):
+    loss_of(model).backward()
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    models = nn.ModuleList([Net(), Net()]).to(DEVICE)
+    before = nn.utils.parameters_to_vector(models.parameters()).detach()
+    globals()[sys.argv[1]](*models)
+    if not int(os.environ.get("RANK", 0)):
+        torch.save((nn.utils.parameters_to_vector(models.parameters()) - before).detach().cpu(), "update.pt")
