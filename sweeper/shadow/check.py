@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 import torch
+from transformers import PreTrainedModel
 
 from sweeper.batching.layout import NotUnderstood
 from sweeper.config import Check
 from sweeper.errors import BadInput, Unsupported, is_out_of_memory, summary
 from sweeper.models.dropout import coarse_dropout
+from sweeper.options.checkpointing import CheckpointMode
 from sweeper.options.setup import Setup
 from sweeper.shadow import install
 from sweeper.shadow.observing import Bench, Observation, Trial, difference, output_errors
@@ -109,16 +111,18 @@ class _Comparison:
     def _ruled_out(self, groups: list[str]) -> dict[str, str]:
         """The groups that would change what no comparison of one pass, with dropout off, can show."""
         setup, found = self.setup, {}
+        inner = install.unwrapped(self.bench.model)
         if self.true.written:
             harmless = set(SAFE_WITH_STATE)
-            if not install.reads_tokens(install.unwrapped(self.bench.model)):
+            if not install.reads_tokens(inner):
                 harmless.add("graphs")  # which then replay the writes to buffers, and refuse any other
+            if setup.checkpointing.mode is CheckpointMode.none and not isinstance(inner, PreTrainedModel):
+                harmless.add("checkpointing")  # there it switches nothing off
             if not setup.fusion.of_loss_or_lora:
                 harmless.add("fusion")
             if not (setup.kernels.liger or setup.kernels.fla):  # a patch is on the model already
                 harmless.add("kernels")
             found = {group: _writes(self.true.written) for group in groups if group not in harmless}
-        inner = install.unwrapped(self.bench.model)
         in_layers = {module for layer in install.LoadedModel().layers(inner) for module in layer.modules()}
         modules = dict(self.bench.model.named_modules())
         hooked = next((name for name, _ in self.true.hook_calls if modules.get(name) in in_layers), None)
