@@ -76,6 +76,7 @@ class Tuner:
             outline, tuning.choice.setup, tuning.pinned, tuning.select.memory_gb
         )
         self._identity = describing.identity(outline, (tuning, self.is_deterministic))
+        self.first_step_s = 0.0  # of `first_batches`, if the script has taken that step as it is written
         self._graphs_before = 0
         self._is_main = not ranks.own()  # the script may end its process group before the search concludes
         self._said: str | None = None
@@ -152,9 +153,12 @@ class Tuner:
         step_s = search.time_of(leader).seconds
         script = next((trial for trial in tuned.trials if not trial.choice and trial.seconds), None)
         tuned.is_measured = bool(script and leader.seconds)
-        tuned.gain = (
-            search.time_of(script).seconds / step_s if script else prediction.estimated_gain(self.job, leader, step_s)
-        )
+        if script:
+            tuned.gain = search.time_of(script).seconds / step_s
+        elif self.first_step_s and not self.job.is_of_text:  # its steps are alike
+            tuned.gain = self.first_step_s / step_s
+        else:
+            tuned.gain = prediction.estimated_gain(self.job, leader, step_s)
         asked = self.tuning.choice.setup
         training.workload = describing.workload_of(self.outline, self.job, self._identity, steps.cause, asked)
         if self.job.precision.dtype is Dtype.fp32 and not (asked.precision.dtype or tuned.lower_precisions):

@@ -70,8 +70,11 @@ class Fusion(Option):
         return replace(previous, channels_last=True) if self == Fusion(channels_last=True) else self
 
     def twin(self) -> Self:
-        """The kept matrices are the same to the bit, and would take twice the memory in fp32."""
-        return replace(self, dequantised=0)
+        """The kept matrices are the same to the bit, and would take twice the memory in fp32.
+
+        Another layout rounds otherwise. That flips a few ReLUs, which moves a gradient by more than a twin's may.
+        """
+        return replace(self, dequantised=0, channels_last=False)
 
     def export(self, to: Destination) -> Export:
         # axolotl turns its own LoRA kernels on unless told not to, and no cell has checked those.

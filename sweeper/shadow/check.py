@@ -15,7 +15,7 @@ from sweeper.models.dropout import coarse_dropout
 from sweeper.options.checkpointing import CheckpointMode
 from sweeper.options.setup import Setup
 from sweeper.shadow import install
-from sweeper.shadow.observing import Bench, Observation, Trial, difference, output_errors
+from sweeper.shadow.observing import Bench, Observation, Trial, difference, difference_in_outputs, output_errors
 
 OUT_OF_MEMORY = "out of memory"
 RECOMPUTING = ("checkpointing", "tiling")
@@ -141,6 +141,8 @@ class _Comparison:
     def _compare(self, groups: list[str]) -> str | None:
         own = self.bench.twin(self.trial, self.setup, groups)
         why = difference(own, self.true, self.limits, self.noise)
+        if not why and "fusion" in groups and self.setup.fusion.channels_last:
+            why = difference_in_outputs(self.bench.in_channels_last(self.trial), self.true, self.limits)
         if not why:
             errors = output_errors(own.outputs.whole, self.true.outputs.whole).values()
             same_everywhere = all(error <= self.limits.logic_tolerance for error in errors)

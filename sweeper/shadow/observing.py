@@ -22,6 +22,7 @@ from sweeper.models import structure
 from sweeper.models.dropout import without_dropout
 from sweeper.models.precise_head import precise_head
 from sweeper.options.checkpointing import CheckpointMode
+from sweeper.options.fusion import Fusion
 from sweeper.options.precision import Dtype, Precision
 from sweeper.options.setup import Setup
 from sweeper.records import Sketches, Vector
@@ -109,6 +110,12 @@ class Bench:
             subject.groups = groups
             return self._observe(trial, model_copy, subject, nullcontext(), seed=0, scale=1)
 
+    def in_channels_last(self, trial: Trial) -> Observation:
+        """The trial under that option alone, which a twin lacks."""
+        setup = Setup(Precision(Dtype.fp32), fusion=Fusion(channels_last=True))
+        with self._subject(setup, ["fusion"], is_twin=True) as (model_copy, subject):
+            return self._observe(trial, model_copy, subject, nullcontext(), seed=0, scale=1)
+
     def proofs(self, setup: Setup, groups: Collection[str]) -> list[str]:
         """The proofs that the fp32 form of these groups acts on the model."""
         with self._subject(*_twin_of(setup, groups), is_twin=True) as (_, subject):
@@ -181,9 +188,9 @@ def difference(own: Observation, true: Observation, check: Check, noise: Callabl
         pairs = zip([*true.hook_calls, None], [*own.hook_calls, None], strict=False)
         name, _ = next(expected or found for expected, found in pairs if expected != found)  # type: ignore[misc]
         return f"the hook on `{name}` would see other calls or shapes"
-    for name, error in output_errors(own.outputs.real, true.outputs.real).items():
-        if not error <= check.logic_tolerance:
-            return equivalence.off_by(name, error, check.logic_tolerance)
+    why = difference_in_outputs(own, true, check)
+    if why:
+        return why
 
     found = distances.without(distances.measure(own.gradients, true.gradients, []), check.exclude)
     if not found.names or not any(equivalence.logic(found, check)):
@@ -191,6 +198,13 @@ def difference(own: Observation, true: Observation, check: Check, noise: Callabl
     by_name = distances.rounding_noise(noise().gradients.gradients, true.gradients.gradients)
     found.noise = [by_name.get(name, 0) for name in found.names]
     return next((failure.message for failure in equivalence.logic(found, check)), None)
+
+
+def difference_in_outputs(own: Observation, true: Observation, check: Check) -> str | None:
+    for name, error in output_errors(own.outputs.real, true.outputs.real).items():
+        if not error <= check.logic_tolerance:
+            return equivalence.off_by(name, error, check.logic_tolerance)
+    return None
 
 
 def output_errors(own: dict[str, Vector], true: dict[str, Vector]) -> dict[str, float]:

@@ -363,9 +363,8 @@ def _as_checked(setup: Setup) -> Setup:
     """The setup without all that makes no difference to its start-up check."""
     plain = Setup()
     checkpointing = setup.checkpointing.on_short_batches()
-    return replace(
-        setup, fusion=setup.fusion.twin(), budget=plain.budget, graphs=plain.graphs, checkpointing=checkpointing
-    )
+    fusion = replace(setup.fusion, dequantised=0)
+    return replace(setup, fusion=fusion, budget=plain.budget, graphs=plain.graphs, checkpointing=checkpointing)
 
 
 def _agreed(found: Findings, together: bool) -> Findings:

@@ -1,5 +1,6 @@
 """`graphs=cuda` against the same setup without graphs, in all the ways in which trainers call a model."""
 
+import inspect
 from dataclasses import replace
 from functools import partial
 
@@ -211,7 +212,7 @@ JOB = Job(lambda: adapted(bare("qwen3", **SHAPE)), rows=partial(token_rows, 18, 
 
 
 def replayer_of(live):
-    return live.applied.model.get_decoder().forward.__wrapped__
+    return inspect.unwrap(live.applied.model.get_decoder().forward, stop=lambda each: hasattr(each, "replays"))
 
 
 def test_in_a_trainer(tmp_path):

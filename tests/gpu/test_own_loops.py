@@ -1,18 +1,32 @@
 """Scripts that own their loops, under the options that need a GPU."""
 
+import subprocess
+import sys
+
+import command
 import pytest
-from own_loops import assert_trains_the_same
+import torch
+from own_loops import OWN_LOOP
 
-pytestmark = pytest.mark.usefixtures("nothing_remembered")
-
-
-@pytest.mark.parametrize("kind", ["plain", "scaled", "closure", "ema", "gan", "evaluates"])
-def test_replays_and_the_fused_optimizer_train_the_same(tmp_path, kind):
-    output = assert_trains_the_same(tmp_path, kind, "graphs=cuda", "fusion=optimizer", within=1e-3)
-    assert "graphs=cuda" in output.splitlines()[-1], output
+REPLAYED = ["graphs=cuda", "fusion=optimizer"]
 
 
-@pytest.mark.parametrize("mode", ["layers", "model"])
-def test_so_do_replays_of_compiled_code(tmp_path, mode):
-    output = assert_trains_the_same(tmp_path, "gan", "graphs=cuda", f"compile={mode}", within=1e-3)
-    assert {"graphs=cuda", f"compile={mode}"} <= set(output.splitlines()[-1].replace(",", "").split()), output
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((kind, REPLAYED) for kind in ("scaled", "ema", "gan", "evaluates")),
+        ("gan", [*REPLAYED, "compile=layers"]),
+        ("closure", [*REPLAYED, "compile=model"]),
+    ],
+)
+@pytest.mark.usefixtures("nothing_remembered")
+def test_it_trains_the_same(tmp_path, kind, options):
+    script = [sys.executable, OWN_LOOP, kind]
+    subprocess.run(script, cwd=tmp_path, check=True)
+    plain = torch.load(tmp_path / "update.pt")
+
+    done = command.run("run", "--strict", *options, "--", *script, cwd=tmp_path)
+
+    assert done.returncode == 0, done.stderr
+    assert set(options) <= set(done.stderr.rpartition("ended with")[2].replace(",", "").split()), done.stderr
+    assert (torch.load(tmp_path / "update.pt") - plain).norm() < 1e-3 * plain.norm()

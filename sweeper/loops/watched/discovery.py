@@ -1,6 +1,7 @@
 """Finding a script's models: the outermost modules that it calls in one step. It imports nothing but torch."""
 
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,6 +37,7 @@ class Sighting:
     optimizers: list[Any]
     modules: dict[nn.Module, Called] = field(default_factory=dict)
     updates: int = 0
+    seconds: float = 0
     has_ddp: bool = False
     obstacle: str | None = None  # why it must run as it is written
 
@@ -59,6 +61,7 @@ class Discovery:
         self._own: Callable[..., Any] = nn.Module.__call__
         self._thread = threading.get_ident()
         self._is_over = False
+        self._began = _now()
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
@@ -73,7 +76,13 @@ class Discovery:
     def is_in_model(self) -> bool:
         return nn.Module.__call__ is self._own
 
+    def start_again(self, edge: Any) -> None:
+        self.sighting.optimizers.insert(0, edge)
+        self.sighting.modules.clear()
+        self._began = _now()
+
     def end(self) -> Sighting:
+        self.sighting.seconds = _now() - self._began
         self._is_over = True
         self._put(self._own)
         return self.sighting
@@ -111,3 +120,9 @@ def _only_passes_on(module: nn.Module) -> bool:
     if isinstance(module, DistributedDataParallel) or package_of(module) in LIGHTNING:
         return True
     return package_of(vars(module).get("forward")) in LIGHTNING
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()

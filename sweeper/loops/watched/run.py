@@ -75,6 +75,7 @@ class WatchedRun(Running):
         batches = models.first_batches(sighting, found[0])
         if isinstance(plan, Tuning):
             self.tuner = Tuner(plan, self.outline, batches, is_deterministic=False)
+            self.tuner.first_step_s = sighting.seconds
         setup = self._setup_for(self.outline.model, self.outline.autocast)
         terms = Terms(setup, self.applied.say, winner.check, winner.asks_for_precision)
         self.steps = WatchedSteps(found, terms, self._own_work, recovers=True)

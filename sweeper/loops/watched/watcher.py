@@ -124,8 +124,7 @@ class Watcher:
         elif sighting.updates > MOST_UPDATES:
             self._start_with(optimizer)
         elif is_new:
-            sighting.optimizers.insert(0, optimizer)
-            sighting.modules.clear()
+            self._discovery.start_again(optimizer)
         elif not any(optimizer is each for each in sighting.optimizers):
             sighting.optimizers.append(optimizer)
 
