@@ -27,9 +27,9 @@ def package_of(code: object) -> str:
     return module_of(code).partition(".")[0]
 
 
-def is_users(code: object) -> bool:
+def is_users(code: object, also_known: frozenset[str] = frozenset()) -> bool:
     """Whether it is not a library's, or is a library's decorator around code that is not."""
-    if package_of(code) not in LIBRARIES and not module_of(code).startswith(HUB_KERNELS):
+    if package_of(code) not in LIBRARIES | also_known and not module_of(code).startswith(HUB_KERNELS):
         return True
     decorated = getattr(code, "__dict__", {}).get("__wrapped__")
-    return decorated is not None and is_users(decorated)
+    return decorated is not None and is_users(decorated, also_known)

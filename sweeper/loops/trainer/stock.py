@@ -25,6 +25,7 @@ STEP_METHODS = (
     *("compute_loss_context_manager", "autocast_smart_context_manager", "get_batch_samples", "_get_num_items_in_batch"),
 )
 STOCK_MODULES = ("transformers.trainer", "trl.trainer.sft_trainer")
+PUBLISHED = frozenset({"transformers_modules", "llamafactory", "axolotl", "swift", "sentence_transformers"})
 LOSS_SETTING = re.compile(r"(?!_)\w*(loss_|_loss|smooth|neftune|router)")  # in a public attribute's name
 
 
@@ -125,5 +126,5 @@ def _definitions(owner: Any, name: str) -> Iterator[Any]:
 
 
 def _is_users(code: object) -> bool:
-    """A model's remote code counts as a library's: it is published with the model, and not written for this run."""
-    return is_users(code) and not module_of(code).startswith("transformers_modules")
+    """A model's remote code and a framework count as libraries: they are published, and not written for this run."""
+    return is_users(code, also_known=PUBLISHED)
