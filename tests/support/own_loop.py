@@ -216,6 +216,12 @@ def in_a_notebook(model, other):
         plain(model, other)
 
 
+def broken_library(model, other):
+    sys.modules["sweeper.loops.watched.run"] = None
+    vars(sys.modules.get("sweeper.loops.watched", os)).pop("run", None)
+    plain(model, other)
+
+
 def never_steps(model, other):
     loss_of(model).backward()
 

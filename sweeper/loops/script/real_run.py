@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from sweeper.errors import BadInput
-from sweeper.hook import TRAINING, RealRun
+from sweeper.errors import BadInput, summary
+from sweeper.hook import OBSTACLE, TRAINING, RealRun
 from sweeper.loops.trainer.refusals import refuse_deepspeed
 from sweeper.options.setup import Setup
 from sweeper.records import Winner, files, group_of
@@ -68,9 +68,16 @@ class RealRunTakeover:
             return own_train(*args, **keywords)
 
     def _begin(self, sighting: "Sighting") -> "Listener | None":
-        from sweeper.loops.watched import run
-        from sweeper.runtime import ranks
-
+        try:  # the script itself may have no use for transformers
+            from sweeper.loops.watched import run
+            from sweeper.runtime import ranks
+        except ImportError as error:
+            cause = f"a library that sweeper needs cannot be imported ({summary(error)})"
+            print(f"sweeper: the script runs as it is written, since {cause}.", file=sys.stderr)
+            self.order.note(OBSTACLE, cause)
+            if self.order.strict:
+                raise SystemExit(2) from None
+            return None
         with _exiting():
             listener = run.begin(self.watcher, sighting, self.plan, self.order.strict, self._new_note(not ranks.own()))
         self._introduce(bool(listener) and not ranks.own())

@@ -47,6 +47,7 @@ def test_a_script_that_compiles_runs_as_written(tmp_path):
     [
         ("gradient_penalty", "it takes a double backward pass"),
         ("asks_for_gradients", "it calls torch.autograd.grad"),
+        ("broken_library", "a library that sweeper needs cannot be imported"),
         ("by_hand", "it calls a model's parts by hand"),
     ],
 )
