@@ -229,5 +229,5 @@ def test_in_dpo(tmp_path):
     with live_shadows() as built:
         ours, _ = job.compare(tmp_path, winner(**GRAPHED), 0.08)
     (replayer,) = map(replayer_of, built)
-    assert (replayer.replays, replayer.causes) == (1 + 2 * 6, set())
+    assert (replayer.replays, replayer.causes) == (1 + 2 * 3, set())  # a step's two batches are merged
     assert not {"graphs", "batching"} & ours.applied.left_out.keys()
