@@ -11,6 +11,7 @@ from sweeper.config import DeviceKind, Machine, ModelFacts, Workload
 from sweeper.errors import Unsupported
 from sweeper.kernels import card, cudnn, short_attention, varlen
 from sweeper.models import attention
+from sweeper.models.masks import Window
 from sweeper.models.structure import fits_flash
 from sweeper.options.attention import Attention, Backend
 from sweeper.options.base import Context
@@ -27,18 +28,20 @@ GPU = Context(PACKED, Workload(), ModelFacts(""), Machine(DeviceKind.cuda))
 )
 def test_the_window_is_that_of_the_models_own_mask(name, windows):
     applied = under(tiny_model(name), "sdpa", "packed")
-    assert list(applied.keywords[attention.VARLEN].windows.values()) == windows
+    assert list(applied.keywords[attention.VARLEN].windows.values()) == list(map(Window, windows))
+
+
+def test_a_model_that_sees_both_ways_is_packed_so():
+    applied = under(tiny_model("llama", is_causal=False), "sdpa", "packed")
+    assert set(applied.keywords[attention.VARLEN].windows.values()) == {Window(None, causal=False)}
 
 
 def test_a_window_far_longer_than_the_probe_is_found():
     applied = under(tiny_model("phimoe", sliding_window=131_072), "sdpa", "packed")
-    assert set(applied.keywords[attention.VARLEN].windows.values()) == {131_072}
+    assert set(applied.keywords[attention.VARLEN].windows.values()) == {Window(131_072)}
 
 
-@pytest.mark.parametrize(
-    ("name", "changes"),
-    [("doge", {}), ("llama4_text", {"attention_chunk_size": 8192}), ("llama", {"is_causal": False})],
-)
+@pytest.mark.parametrize(("name", "changes"), [("doge", {}), ("llama4_text", {"attention_chunk_size": 8192})])
 def test_any_other_mask_is_refused_without_a_reference(name, changes):
     model = tiny_model(name, **changes)
     with pytest.raises(Unsupported, match="not causal, whole or a sliding window"):

@@ -34,9 +34,9 @@ def test_state_that_crosses_examples_is_refused_without_a_reference(name, dtype)
         under(tiny_model(name), "eager", "packed", dtype)
 
 
-def test_positions_that_do_not_start_at_zero_are_refused():
+def test_positions_that_the_model_counts_itself_are_refused():
     with pytest.raises(Unsupported, match="other positions"):
-        under(tiny_model("roberta"), "sdpa", "packed")
+        under(tiny_model("bart"), "sdpa", "packed")
 
 
 def test_a_loaded_model_stays_packable_when_a_trainer_switches_its_mode(tmp_path):
