@@ -7,7 +7,7 @@ import time
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-TIMED = 30
+TIMED = 16
 
 
 def main():

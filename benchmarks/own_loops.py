@@ -1,4 +1,4 @@
-"""Time the examples that own their loops, at a real size: benchmarks/own_loops.py [EXAMPLE...] [--rows ROW...]
+"""Time the examples that own their loops, at a real size: python benchmarks/own_loops.py [EXAMPLE...] [--rows ROW...]
 
 script  as it is written
 tuned   its copy in hand_tuned/
@@ -26,7 +26,7 @@ ARGUMENTS = {
     "diffusion_lora": "--data inputs/pictures.pt --batch 4 --epochs 1000 --bf16",
     "embeddings": "--batch 64 --epochs 100 --bf16",
 }
-SHORT_RUN, SEARCHING_RUN = 80, 600  # steps
+SHORT_RUN, SEARCHING_RUN = 100, 600  # steps
 
 
 def write_inputs(folder):
@@ -67,11 +67,11 @@ def write_inputs(folder):
     (folder / "sft.jsonl").write_text("".join(rows))
 
 
-def command_of(example, row):
+def command_of(example, row, overrides):
     script = HERE / f"hand_tuned/tuned_{example}.py" if row in ("tuned", "both") else EXAMPLES / f"{example}.py"
-    prefix, steps = [sys.executable, "-m", "sweeper", "run", "--"], SEARCHING_RUN
-    if row in ("script", "tuned"):
-        prefix, steps = [], SHORT_RUN
+    is_plain = row in ("script", "tuned")
+    prefix = [] if is_plain else [sys.executable, "-m", "sweeper", "run", *overrides, "--"]
+    steps = SHORT_RUN if is_plain or overrides else SEARCHING_RUN
     return [*prefix, sys.executable, str(HERE / "clock.py"), str(steps), str(script), *ARGUMENTS[example].split()]
 
 
@@ -80,6 +80,7 @@ def main():
     parser.add_argument("examples", nargs="*", default=list(ARGUMENTS))
     parser.add_argument("--rows", nargs="*", default=["script", "tuned", "run", "both"])
     parser.add_argument("--home", type=Path, default="outputs/own-loops", help="where the inputs are kept")
+    parser.add_argument("--set", nargs="*", default=[], metavar="OVERRIDE", help="for `run`, which is then shorter")
     options = parser.parse_args()
     if not (options.home / "inputs/sft.jsonl").exists():
         write_inputs(options.home / "inputs")
@@ -88,7 +89,8 @@ def main():
         for row in options.rows:
             with tempfile.TemporaryDirectory() as caches:
                 env = os.environ | {"PYTHONPATH": path, "XDG_CACHE_HOME": caches}
-                output = subprocess.check_output(command_of(example, row), cwd=options.home, env=env, text=True)
+                command = command_of(example, row, options.set)
+                output = subprocess.check_output(command, cwd=options.home, env=env, text=True)
             print(f"{example}, {row}: {output.splitlines()[-1]}")
 
 

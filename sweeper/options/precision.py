@@ -113,10 +113,9 @@ class Precision(Option):
         if device == "cuda" and (self.dtype is Dtype.fp32 or self.tf32):
             matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
             # Reading allow_tf32 raises once anyone, such as transformers, has set fp32_precision.
-            switches = [(matmul, matmul.fp32_precision), (cudnn, cudnn.conv.fp32_precision)]  # type: ignore[attr-defined]
-            for owner, was in switches[:1] if target.keeps_cudnn and not self.tf32 else switches:
+            for owner, was in ((matmul, matmul.fp32_precision), (cudnn, cudnn.conv.fp32_precision)):  # type: ignore[attr-defined]
                 change.on_undo(setattr, owner, "allow_tf32", was == "tf32")
-                owner.allow_tf32 = self.tf32  # type: ignore[attr-defined]
+                owner.allow_tf32 = self.tf32  # type: ignore[union-attr]
         # A script that asks for bf16 gets it emulated, with a setup as without one.
         needs_bf16 = device == "cuda" and self.dtype is Dtype.bf16 and target.timed and target.owns_weights
         if needs_bf16 and card.of(target.device).before_ampere:

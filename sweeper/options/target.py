@@ -29,7 +29,6 @@ class Target:
     owns_weights: bool = True  # if not, they are the user's, and no option may cast or write them
     probes_precision: bool = True  # the precision may run it on made-up tokens, to count its matmuls
     patched: bool = False  # it already has the setup's `kernels.patch`
-    keeps_cudnn: bool = False  # as the script has it, whose fp32 convolutions take TF32 by default
     timed: bool = False  # its speed is measured, so emulated arithmetic will not do
     is_twin: bool = False  # a kernel with no fp32 form may run as its reference implementation
     upcast_frozen: bool = False  # frozen weights stay as they are stored, for lack of room in fp32

@@ -15,6 +15,7 @@ from sweeper.errors import Unsupported
 from sweeper.kernels import generators
 from sweeper.kernels.varlen import CUDNN_SHORTEST
 from sweeper.models.edits import Edit, Edits, own_objects
+from sweeper.models.structure import in_eval_mode
 from sweeper.options.precision import Precision
 from sweeper.options.setup import Setup
 from sweeper.shadow import install, sharding, switches, watching
@@ -148,7 +149,8 @@ class Live:
             return
         lengths = [min(plan.longest, length) for length in KERNEL_CHECK_LENGTHS]
         with applied.autocast():
-            with torch.no_grad(), applied.checks.record():
+            # A kernel draws other dropout masks than its reference does.
+            with torch.no_grad(), in_eval_mode(applied.model), applied.checks.record():
                 install.forward_examples(applied, lengths)
             if applied.replays:  # the first capture raises if the model cannot be replayed
                 install.forward_examples(applied, lengths[1:])

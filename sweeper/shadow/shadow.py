@@ -323,7 +323,6 @@ class Shadow:
         setup = self._setup_of(groups)
         install.require_support(self.model, setup, groups, self.terms.facts.get("is_twin", False))
         facts = self.terms.facts | {"probes_precision": not self._writes_state}
-        facts["keeps_cudnn"] = not facts.get("is_twin")
         plan = Plan(setup, groups, self.script_precision, self._with_head, self._longest, facts)
         self.live = Live(self.model, plan, self.terms.limits)
         self.proofs = [*patch_on(self.model).proofs, *self.live.applied.proofs]

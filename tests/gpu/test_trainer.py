@@ -9,7 +9,7 @@ import torch
 import trl_jobs
 import vision
 from jobs import Job, adapted, bare, in_4_bits, live_shadows, token_rows, tokenizer, winner
-from transformers import Trainer, TrainerCallback
+from transformers import AutoModelForMaskedLM, Trainer, TrainerCallback
 
 from sweeper.cell import memory
 from sweeper.options.patch import process_restored
@@ -144,3 +144,11 @@ def test_sft(offloading, tmp_path):
     job.arguments = JOB.arguments | {"activation_offloading": offloading, "max_length": None}
     ours, _ = job.compare(tmp_path, winner(**TUNED), BF16)
     assert ours.applied.left_out.keys() == ({"budget", "fusion", "kernels"} if offloading else set())
+
+
+@pytest.mark.ampere
+def test_an_encoder_with_attention_dropout_keeps_flash(tmp_path):
+    model = partial(bare, "bert", AutoModelForMaskedLM, **SHAPE, attention_probs_dropout_prob=0.1)
+    job = replace(JOB, model=model, rows=partial(token_rows, 18, 100))
+    ours = job.run(tmp_path, winner(precision={"dtype": "bf16"}, attention={"backend": "flash"}))
+    assert not {"attention", "batching"} & ours.applied.left_out.keys(), ours.applied.left_out

@@ -10,7 +10,7 @@ from tuning import EXAMPLES, python, run
 
 pytestmark = pytest.mark.usefixtures("nothing_remembered")
 
-LOOPS = ["plain", "scaled", "closure", "ema", "two_optimizers", "gan", "evaluates"]
+LOOPS = ["plain", "scaled", "closure", "ema", "two_optimizers", "gan", "evaluates", "fabric"]
 ANY_MODULE = "fusion=optimizer", "checkpointing=full"
 OF_TEXT = "batching=packed", "fusion=all", "checkpointing=full"
 OPTIONS = {
@@ -28,6 +28,23 @@ def test_each_kind_of_loop_trains_the_same(tmp_path, kind):
     assert "took 14 steps" in output
     assert "fusion=optimizer" in output
     assert ("checkpointing=full" in output) != (kind == "evaluates")  # its batch norm must run only once
+
+
+@pytest.mark.parametrize(("seed", "kind"), list(enumerate(["gan", "ema", "scaled", "pooling", "pooling_the_padding"])))
+def test_so_it_does_with_setups_switched_at_random_steps(tmp_path, seed, kind):
+    assert python(tmp_path, OWN_LOOP, kind)[0] == 0
+    plain = torch.load(tmp_path / "update.pt")
+    status, output = run(tmp_path, OWN_LOOP.with_name("switched_loop.py"), str(seed), str(OWN_LOOP), kind, out=None)
+    assert status == 0, output
+    assert output.count(" is under [") > 4
+    assert (torch.load(tmp_path / "update.pt") - plain).norm() < 1e-4 * plain.norm()
+
+
+def test_padding_is_removed_only_if_the_loss_does_not_read_it(tmp_path):
+    assert "batching=packed" in assert_trains_the_same(tmp_path, "pooling", "batching=packed").splitlines()[-1]
+    assert "may read the outputs at padded" in assert_trains_the_same(
+        tmp_path, "pooling_the_padding", "batching=packed"
+    )
 
 
 def test_autocast_in_the_loop_is_kept(tmp_path):
