@@ -33,7 +33,7 @@ from sweeper.loops.watched.steps import WatchedSteps
 from sweeper.loops.watched.watcher import Watcher
 from sweeper.models.dropout import without_dropout
 from sweeper.records import Fingerprints, Folder, Job, Result, Speed, Steps, files
-from sweeper.runtime import machine
+from sweeper.runtime import machine, ranks
 from sweeper.shadow.shadow import Terms
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ Program = Generator[None, None, T]
 
 UNTIMED_STEPS = 5
 LEAST_PASS_S, MOST_TIMES_MORE = 0.25, 8  # on a GPU, quick steps are timed in larger numbers
-SHARDED = "it shards its model in a loop of its own. `sweeper run --` can tune that as it trains"
+SHARDED = "its own loop shards the model, or needs several processes. `sweeper run --` can tune that as it trains"
 
 
 class WatchedCell:
@@ -101,7 +101,7 @@ class WatchedCell:
         if why:
             raise Unsupported(f"{why}, so it could only run as it is written")
         self.outline = outline = models.outline_of(sighting, models.worth_a_shadow(found))
-        if outline.is_sharded:
+        if outline.is_sharded or ranks.count() > 1:
             raise Unsupported(SHARDED)
         commands.require_device(outline.device, job)
         self.beginning = survey.Beginning.of(outline, models.first_batches(sighting, found[0]))
