@@ -9,10 +9,10 @@ from tuning import EXAMPLES, TRAIN, TUNED, assert_run_trains_the_same, make_winn
 
 PADDED = ["fusion=optimizer", "checkpointing=partial", "budget=60"]
 KINDS = {  # the setup, and whether the trainer keeps its own step
-    "KTO": (TUNED, True),
-    "reward": (TUNED, True),
-    "DPO with precomputed references": (TUNED, True),
-    "vision-language": (TUNED, True),
+    "KTO": (TUNED, False),
+    "reward": (TUNED, False),
+    "DPO with precomputed references": (TUNED, False),
+    "vision-language": (TUNED, False),
     "tokens": (PADDED, True),
     "seq2seq": (PADDED, True),
     "images": (PADDED, True),
@@ -25,12 +25,12 @@ KINDS = {  # the setup, and whether the trainer keeps its own step
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.slow
 def test_a_trainer_is_tuned_and_run(kind, tmp_path):
-    setup, own_step = KINDS[kind]
+    setup, keeps_its_batches = KINDS[kind]
     assert tune(tmp_path, TRAIN, *setup, arguments=[kind]) == 0
     report = make_winner(tmp_path / "out")
     cell = row(report)
     assert (cell.id, cell.verdict, cell.logic) == (report.winner, "equivalent", "passed")
-    assert ("budget" in cell.left_out) == own_step
+    assert ("budget" in cell.left_out) == keeps_its_batches
     assert "left out" not in assert_run_trains_the_same(tmp_path, kind)  # beyond what the sweep left out
 
 
