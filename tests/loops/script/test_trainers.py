@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from tuning import EXAMPLES, TRAIN, TUNED, assert_run_trains_the_same, make_winner, python, run, tune
 
 PADDED = ["fusion=optimizer", "checkpointing=partial", "budget=60"]
-KINDS = {  # the setup, and whether the trainer keeps its own step
+KINDS = {  # the setup, and whether the trainer's batches stay as they are
     "KTO": (TUNED, False),
     "reward": (TUNED, False),
     "DPO with precomputed references": (TUNED, False),
