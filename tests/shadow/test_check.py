@@ -94,7 +94,7 @@ def on_each_rank(folder):
         return padded(rows) | ({"use_cache": False} if torch.distributed.get_rank() else {})
 
     ours, _ = Job(collator=odd_on_one_rank, arguments=ddp).compare(folder)
-    assert not ours.applied.left_out  # each rank merges its own batches instead
+    assert ours.applied.left_out == {"fusion": "its batches hold `use_cache` (the fused loss only)"}
 
 
 @pytest.mark.slow
