@@ -5,8 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
-from torch.utils._device import DeviceContext
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 TO_PYTHON = ("tolist", "numpy")
@@ -20,48 +19,26 @@ class DetachWatch(TorchFunctionMode):
         super().__init__()
         self.seen = False
         self._is_on = False
-        self._is_entered = False
-        self._is_called = False  # meanwhile torch has taken it off its stack of modes, and will put it back
 
     @contextmanager
     def watching(self, wanted: bool) -> Iterator[None]:
         """Switch it on or off for a block."""
         was_on = self._is_on
-        self.switch(wanted)
+        self._switch(wanted)
         try:
             yield
         finally:
-            self.switch(was_on)
+            self._switch(was_on)
 
-    def switch(self, on: bool) -> None:
-        self._is_on = on
-        if self._is_called or on == self._is_entered:
-            return
-        modes = _get_current_function_mode_stack()
-        if on:
+    def _switch(self, on: bool) -> None:
+        if on and not self._is_on:
             self.__enter__()
-        else:  # the script may have entered a mode of its own since
-            above = [_pop_mode() for _ in modes[modes.index(self) :]][:-1]
-            for mode in reversed(above):
-                _push_mode(mode)
-        self._is_entered = on
-
-    def watch_until_told(self) -> None:
-        """Inside a block of another mode it cannot, since the end of that block would remove this one instead."""
-        others = (mode for mode in _get_current_function_mode_stack() if mode is not self)
-        if all(isinstance(mode, DeviceContext) for mode in others):
-            self.switch(True)
-        else:
-            self.seen = True
+        elif self._is_on and not on:
+            self.__exit__(None, None, None)
+        self._is_on = on
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._is_called = True
-        try:
-            result = func(*args, **(kwargs or {}))
-        finally:
-            self._is_called = False
-        if not self._is_on:
-            return result
+        result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         if not any(map(_is_activation, tree_leaves((args, kwargs)))) or any(part in name for part in SHAPE_ONLY):
             return result

@@ -52,7 +52,6 @@ class Dispatcher:
         self.padding = Padding.unknown
         self.trusts_loss = False  # it is a library's, which reads no padding unless that has labels
         self.can_run_again = False  # the loop can repeat a micro-batch whose loss turns out to have read the padding
-        self.relies_on_watching = False  # it cannot, and padding is removed all the same once it is seen to be unread
         self.calls = 0
         self._replayed_draws: deque[list[bytes]] = deque(maxlen=MOST_REPLAYED)
         self.may_merge = False  # the loop's micro-batches, which nothing but a library's code comes between
@@ -82,7 +81,7 @@ class Dispatcher:
         """Whether the next micro-batch may lose its padding before it is known that its loss does not read it."""
         if not self._packs or self.padding is Padding.read:
             return False
-        return self.trusts_loss or (self.padding is Padding.unread and (self.can_run_again or self.relies_on_watching))
+        return self.trusts_loss or (self.padding is Padding.unread and self.can_run_again)
 
     @contextmanager
     def dispatching(self, batches: Sequence[Any] = (), index: int = 0) -> Iterator[None]:
@@ -99,19 +98,13 @@ class Dispatcher:
 
     @contextmanager
     def dispatching_one_call(self) -> Iterator[None]:
-        """The block of a call in a loop that the script owns. Its loss is watched until `end_of_loss`."""
-        self.end_of_loss()
+        """The block of a call in a loop that the script owns."""
         with self.shadow.active(is_whole=False):
             self._stand_in = StandIn(self.shadow.model, self._call)
             try:
                 yield
             finally:
                 self._stand_in.remove()
-        if self._packs and self.padding is Padding.unknown and torch.is_grad_enabled():
-            self._detaching.watch_until_told()
-
-    def end_of_loss(self) -> None:
-        self._detaching.switch(False)
 
     def must_draw_as_written(self) -> bool:
         """Whether the present call may be one of a pair with the same dropout masks, as in caching gradients.

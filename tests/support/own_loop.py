@@ -189,21 +189,23 @@ def fabric(model, other):
         optimizer.zero_grad()
 
 
-def pooling(model, other, reads_padding=False):
+def pooling(model, other, reads_padding_from=STEPS):
     """A language model in front of the model, on padded batches."""
     from jobs import bare
 
     text = bare("llama").model.to(DEVICE)
     optimizer = torch.optim.SGD([*text.parameters(), *model.parameters()], 0.1)
-    for _ in range(STEPS):
+    for step in range(STEPS):
         ids = torch.randint(3, 200, (4, 12)).to(DEVICE)
         mask = (torch.arange(12) < torch.randint(2, 12, (4, 1))).long().to(DEVICE)
         hidden = text(input_ids=ids, attention_mask=mask, use_cache=False)[0][..., :WIDTH]
-        descend(optimizer, model((hidden if reads_padding else hidden * mask[..., None]).mean(1)).square().mean())
+        if step < reads_padding_from:
+            hidden = hidden * mask[..., None]
+        descend(optimizer, model(hidden.mean(1)).square().mean())
 
 
 def pooling_the_padding(model, other):
-    pooling(model, other, reads_padding=True)
+    pooling(model, other, reads_padding_from=9)
 
 
 class Augmented(Dataset):

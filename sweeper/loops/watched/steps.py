@@ -22,7 +22,7 @@ from sweeper.runtime import ranks
 from sweeper.shadow import install
 from sweeper.shadow.check import release_memory
 from sweeper.shadow.copying import uncompiled
-from sweeper.shadow.dispatch import READS_PADDING, Dispatcher
+from sweeper.shadow.dispatch import READS_PADDING, Dispatcher, Padding
 from sweeper.shadow.shadow import Shadow, Terms
 
 OWN_LOOP = "the script forms its own batches"
@@ -44,7 +44,6 @@ class WatchedSteps:
         self.is_on = True  # otherwise the script runs as it is written
         self.batches: list[Any] = []  # of the main model, in the present step
         self.has_evaluated = False  # in the present step
-        self._say = terms.say
         self._own_work = own_work
         self._is_inside = False  # one of the models' calls
         self._finish_update: Callable[[], None] = noop
@@ -53,13 +52,13 @@ class WatchedSteps:
         self.shadow = self.shadows[0]
         self.dispatchers = [Dispatcher(shadow, recovers and not shadow.in_place) for shadow in self.shadows]
         for dispatcher in self.dispatchers:
-            dispatcher.relies_on_watching = True
+            dispatcher.padding = Padding.read  # any later loss may, and its pass could not be run again
         self._exclude()
         self._entries = [Entry(model.entry, partial(self._call, index)) for index, model in enumerate(models)]
 
     @property
     def left_out(self) -> dict[str, str]:
-        found = {"budget": OWN_LOOP} | self.dispatchers[0].left_out | self.shadow.left_out
+        found = {"budget": OWN_LOOP} | self._left_out_of_calls | self.shadow.left_out
         own_loss = self.shadow.live and self.shadow.live.applied.own_loss
         if self.shadow.setup.fusion.loss and not (own_loss and own_loss.has_fused and not own_loss.logits_are_read):
             found.setdefault("fusion", "the script computes its loss from the model's outputs (the fused loss only)")
@@ -67,7 +66,7 @@ class WatchedSteps:
 
     @property
     def failed(self) -> dict[str, str]:
-        return self.shadow.failed | self.dispatchers[0].left_out
+        return self.shadow.failed | self._left_out_of_calls
 
     @property
     def has_used_shadow(self) -> bool:
@@ -75,11 +74,19 @@ class WatchedSteps:
 
     @property
     def awaits_check(self) -> bool:
-        return not (self.dispatchers[0].left_out or self.shadow.stopped)
+        return not (self._left_out_of_calls or self.shadow.stopped)
 
     @property
     def extra_bytes(self) -> int:
         return sum(shadow.live.extra_bytes for shadow in self.shadows if shadow.live)
+
+    @property
+    def _left_out_of_calls(self) -> dict[str, str]:
+        """A batch is still packed if no output shows its padding."""
+        dispatcher = self.dispatchers[0]
+        found = dispatcher.left_out
+        is_undecided = not dispatcher.has_run and found.get("batching") == READS_PADDING
+        return {} if dispatcher.has_packed or is_undecided else found
 
     def switch(self, setup: Setup, on_trial: bool = False) -> None:
         self.is_on = True
@@ -98,9 +105,8 @@ class WatchedSteps:
 
     def close(self) -> None:
         self._finish_update()
-        for entry, dispatcher in zip(self._entries, self.dispatchers, strict=True):
+        for entry in self._entries:
             entry.remove()
-            dispatcher.end_of_loss()
         for shadow in self.shadows:
             shadow.end_trial()
             shadow.release()
@@ -109,14 +115,11 @@ class WatchedSteps:
         if is_second_order and self.is_on and _reaches_our_nodes(roots):
             raise BadInput(LATE_SECOND_ORDER)
         with ExitStack() as stack:
-            for dispatcher in self.dispatchers:
-                dispatcher.end_of_loss()
-                stack.enter_context(dispatcher.shadow.active(is_whole=False))
+            for shadow in self.shadows:
+                stack.enter_context(shadow.active(is_whole=False))
             return run()
 
     def before_update(self, optimizer: Any) -> None:
-        for dispatcher in self.dispatchers:
-            dispatcher.end_of_loss()
         self._finish_update()  # of a step that has failed
         self._finish_update = noop
         if id(optimizer) not in self._fusable:
@@ -130,12 +133,9 @@ class WatchedSteps:
 
     def end_step(self) -> tuple[list[Any], bool]:
         """Returns the main model's batches in that step, and whether the script has evaluated meanwhile."""
-        for dispatcher in self.dispatchers:
-            dispatcher.end_of_loss()
-            if dispatcher.shadow.live:
-                dispatcher.shadow.live.mirror.end_micro_batch()
-            if dispatcher.lost_padding_was_read():
-                self._say(f"One step had a wrong loss, and the rest keep their padding: {READS_PADDING}.")
+        for shadow in self.shadows:
+            if shadow.live:
+                shadow.live.mirror.end_micro_batch()
         ended = self.batches, self.has_evaluated
         self.batches = []
         self.has_evaluated = False
@@ -146,8 +146,6 @@ class WatchedSteps:
         args, kwargs = call
         if self._is_inside or torch._C._current_graph_task_id() != -1:
             return own(*args, **kwargs)
-        for each in self.dispatchers:
-            each.end_of_loss()
         with self._own_work(), ExitStack() as stack:
             stack.callback(setattr, self, "_is_inside", False)
             self._is_inside = True

@@ -12,13 +12,13 @@ pytestmark = pytest.mark.usefixtures("nothing_remembered")
 
 LOOPS = ["plain", "scaled", "closure", "ema", "two_optimizers", "gan", "evaluates", "fabric"]
 ANY_MODULE = "fusion=optimizer", "checkpointing=full"
-OF_TEXT = "batching=packed", "fusion=all", "checkpointing=full"
+OF_TEXT = "fusion=all", "checkpointing=full"
 OPTIONS = {
     "gpt2_loop": ANY_MODULE,
     "accelerate_loop": OF_TEXT,
     "lightning_images": ("fusion=optimizer", "fusion.channels_last=true"),
     "diffusion_lora": ("fusion=optimizer", "fusion.lora=fused", "fusion.channels_last=true"),
-    "embeddings": ("batching=packed", "fusion=optimizer"),
+    "embeddings": ("fusion=optimizer",),
 }
 
 
@@ -40,11 +40,9 @@ def test_so_it_does_with_setups_switched_at_random_steps(tmp_path, seed, kind):
     assert (torch.load(tmp_path / "update.pt") - plain).norm() < 1e-4 * plain.norm()
 
 
-def test_padding_is_removed_only_if_the_loss_does_not_read_it(tmp_path):
-    assert "batching=packed" in assert_trains_the_same(tmp_path, "pooling", "batching=packed").splitlines()[-1]
-    assert "may read the outputs at padded" in assert_trains_the_same(
-        tmp_path, "pooling_the_padding", "batching=packed"
-    )
+def test_a_loss_that_begins_to_read_the_padding_late_trains_the_same(tmp_path):
+    output = assert_trains_the_same(tmp_path, "pooling_the_padding", "batching=packed")
+    assert "may read the outputs at padded" in output
 
 
 def test_autocast_in_the_loop_is_kept(tmp_path):
