@@ -178,13 +178,18 @@ def perturb(loop: Loop, start: dict[str, torch.Tensor], seed: int) -> None:
     def write(weights: Mapping[str, torch.Tensor]) -> None:
         originals = loop.original_weights()
         for name, values in start.items():
-            factors = 1 + Shard.of(originals[name]).normal(f"{seed}/later/{name}", PERTURBATION).float()
+            factors = perturbing_factors(name, originals[name], seed)
             loop.origins.write(weights, name, values.to(factors.device) * factors)
 
     if loop.applied.setup.runs_user_code:
         _as_optimizer_step(loop, write)
     else:
         write(loop.weights)
+
+
+def perturbing_factors(name: str, weight: torch.Tensor, seed: int) -> torch.Tensor:
+    """One factor near 1 for each element of the weight, the same in every cell."""
+    return 1 + Shard.of(weight).normal(f"{seed}/later/{name}", PERTURBATION).float()
 
 
 def displace(loop: Loop, factor: float) -> None:

@@ -16,10 +16,9 @@ from torch import nn
 from sweeper.cell import memory
 from sweeper.cell.seeding import seed_trainable
 from sweeper.cell.timing import CpuContention
-from sweeper.cell.updates import PERTURBATION
+from sweeper.cell.updates import perturbing_factors
 from sweeper.config import TIMED_STEPS
 from sweeper.errors import Unsupported
-from sweeper.kernels.shards import Shard
 from sweeper.loops import commands
 from sweeper.loops.metering import Meter
 from sweeper.loops.sizes import Sizes
@@ -244,7 +243,7 @@ def _named(model: nn.Module, optimizers: list[Any]) -> dict[str, Any]:
 def _perturb(weights: dict[str, Any], seed: int) -> None:
     """Alike in every cell, so that a stale copy of a weight shows."""
     for name, weight in weights.items():
-        weight.copy_(weight * (1 + Shard.of(weight).normal(f"{seed}/later/{name}", PERTURBATION).float()))
+        weight.copy_(weight * perturbing_factors(name, weight, seed))
 
 
 def _refuse_new_optimizer() -> NoReturn:
