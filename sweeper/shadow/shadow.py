@@ -98,6 +98,11 @@ class Shadow:
         return [group for group in install.groups_of(self.setup) if group not in self.left_out]
 
     @property
+    def shows_padding(self) -> bool:
+        """Whether removing the padding has changed an output in any check so far."""
+        return any(found.removed_padding and found.shows_padding for found in self._verdicts.values())
+
+    @property
     def script_precision(self) -> Precision:
         return replace(precision.as_written(self.model, self.terms.autocast), copies=self.setup.precision.copies)
 

@@ -83,10 +83,8 @@ class WatchedSteps:
     @property
     def _left_out_of_calls(self) -> dict[str, str]:
         """A batch is still packed if no output shows its padding."""
-        dispatcher = self.dispatchers[0]
-        found = dispatcher.left_out
-        is_undecided = not dispatcher.has_run and found.get("batching") == READS_PADDING
-        return {} if dispatcher.has_packed or is_undecided else found
+        found = self.dispatchers[0].left_out
+        return {} if found == {"batching": READS_PADDING} and not self.shadow.shows_padding else found
 
     def switch(self, setup: Setup, on_trial: bool = False) -> None:
         self.is_on = True

@@ -45,6 +45,12 @@ def test_a_loss_that_begins_to_read_the_padding_late_trains_the_same(tmp_path):
     assert "may read the outputs at padded" in output
 
 
+def test_packing_is_not_claimed_because_a_few_batches_have_no_padding(home):
+    status, output = run(home, EXAMPLES / "accelerate_loop.py", out=None)
+    assert status == 0, output
+    assert "batching=packed" not in output.splitlines()[-1]
+
+
 def test_autocast_in_the_loop_is_kept(tmp_path):
     assert "checkpointing=full" in assert_trains_the_same(tmp_path, "autocast", *ANY_MODULE, within=1e-3)
 
