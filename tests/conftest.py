@@ -40,6 +40,13 @@ def _finished_cells(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """transformers 4 notes `torch_compile` in the environment, which would compile every later test's trainer."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
 @pytest.fixture
 def nothing_remembered(tmp_path):
     """No earlier run has left a winner in the cache."""
