@@ -131,3 +131,8 @@ class Layout:
         tokens = np.column_stack([tokens, self.positions])
         paths = prefixes.paths([tokens[each] for each in longest_first])
         return self.of_paths(paths, positions), np.concatenate(longest_first)
+
+
+def is_per_token(output: Tensor, layout: Layout) -> bool:
+    """Whether a tensor has a row for each position of the batch, under one leading dimension or two."""
+    return output.shape[:2] == layout.shape or output.shape[:1] == (layout.size,)

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sweeper.batching.inputs import layout_inputs
-from sweeper.batching.layout import BOUNDARY_KEYS, Layout, NotUnderstood
+from sweeper.batching.layout import BOUNDARY_KEYS, Layout, NotUnderstood, is_per_token
+from sweeper.batching.second_pass import OnRead, SecondPass, watched
 from sweeper.kernels.gathering import gathered
 from sweeper.kernels.varlen import to_device
 from sweeper.models import encoders, structure, vision
@@ -39,6 +40,7 @@ class Unpadding(Option):
     def __init__(self) -> None:
         self.allowed: Packing | None = None
         self.watches = False
+        self.on_read: OnRead | None = None
         self.layout: Layout | None = None  # of the latest batch, as it was given
         self.packed = False  # whether any batch has been packed
         self.removed = False  # whether padding has been removed since `padding_was_read`
@@ -51,15 +53,19 @@ class Unpadding(Option):
         backbone.forward = update_wrapper(forward, backbone.forward, updated=())
 
     @contextmanager
-    def handling(self, allowed: Packing, watches: bool = False) -> Iterator[None]:
-        """The block of one call of the model. With `watches`, `padding_was_read` will cover it."""
+    def handling(self, allowed: Packing, watches: bool = False, on_read: OnRead | None = None) -> Iterator[None]:
+        """The block of one call of the model. With `watches`, `padding_was_read` will cover it.
+
+        With `on_read`, the outputs at padded positions are computed after all, if anything reads them.
+        """
         self.allowed = allowed
         self.watches = watches
+        self.on_read = on_read
         self.layout = self.refusal = None
         try:
             yield
         finally:
-            self.allowed = None
+            self.allowed = self.on_read = None
 
     def padding_was_read(self) -> bool | None:
         """Whether a watched padded position has had a gradient since the last call. None if none was watched."""
@@ -94,21 +100,24 @@ class Unpadding(Option):
         if target.on_layout and layout and "input_ids" in inputs:
             ids = inputs["input_ids"].cpu().numpy()
             target.on_layout(*((packed.row, ids.take(packed.sources)) if packed else (layout, ids)))
-        if packed:
-            with target.batch_of(packed.row.size), encoders.pooling_afterwards(backbone) as pooled:
-                outputs = tree_map_only(Tensor, packed.padded_again, forward(**packed.inputs))
-            outputs = pooled(outputs)
-            self.packed = True
-            self.removed |= packed.layout.has_padding
-        else:
-            first = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), torch.ones(1))
-            with target.batch_of(max(1, first.shape[:2].numel())):
-                outputs = forward(*args, **kwargs)
-        if self.watches and layout and layout.has_padding:
+        if not packed:
+            outputs = _as_given(target, forward, *args, **kwargs)
             self._watch(outputs, layout)
-        return outputs
+            return watched(outputs, layout, self.on_read) if self.on_read and layout and layout.has_padding else outputs
 
-    def _watch(self, outputs: Any, layout: Layout) -> None:
+        with target.batch_of(packed.row.size), encoders.without_pooler(backbone):
+            outputs = tree_map_only(Tensor, packed.padded_again, forward(**packed.inputs))
+        self.packed = True
+        self.removed |= packed.layout.has_padding
+        self._watch(outputs, layout)
+        if self.on_read and packed.layout.has_padding:
+            padded = partial(_before_pooling, target, backbone, forward)
+            outputs = SecondPass(backbone, padded, inputs, packed.layout, self.on_read).behind(outputs)
+        return encoders.pooled(backbone, outputs)
+
+    def _watch(self, outputs: Any, layout: Layout | None) -> None:
+        if not (self.watches and layout and layout.has_padding):
+            return
         for output in tree_leaves(outputs):
             if isinstance(output, Tensor) and output.requires_grad and is_per_token(output, layout):
                 output.register_hook(partial(self._read, layout))
@@ -184,17 +193,23 @@ class _PackedCall:
         return value.flatten(0, 1)[self._sources.to(value.device)][None]
 
 
+def _as_given(target: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    first = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), torch.ones(1))
+    with target.batch_of(max(1, first.shape[:2].numel())):
+        return forward(*args, **kwargs)
+
+
+def _before_pooling(target: Any, backbone: Any, forward: Callable[..., Any], /, **inputs: Any) -> Any:
+    with encoders.without_pooler(backbone):
+        return _as_given(target, forward, **inputs)
+
+
 def _whole_numbers(inputs: dict[str, Any]) -> NDArray[Any] | None:
     """Each token's inputs as one row. None if some are floats, each of which may need a gradient of its own."""
     tensors = [value for value in inputs.values() if isinstance(value, Tensor)]
     if any(tensor.is_floating_point() for tensor in tensors):
         return None
     return np.column_stack([tensor.flatten(0, 1).cpu().numpy() for tensor in tensors])
-
-
-def is_per_token(output: Tensor, layout: Layout) -> bool:
-    """Whether a tensor has a row for each position of the batch, under one leading dimension or two."""
-    return output.shape[:2] == layout.shape or output.shape[:1] == (layout.size,)
 
 
 def layout_of(inputs: dict[str, Any]) -> Layout:

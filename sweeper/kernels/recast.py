@@ -8,10 +8,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 
 def plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A subclass of tensors sees this as one operation, as it does `F.linear`."""
+    if type(x) is not Tensor and has_torch_function_unary(x):
+        return handle_torch_function(linear, (x,), x, weight, bias)
+    return Linear.apply(x, weight, bias)
 
 
 class Linear(torch.autograd.Function):

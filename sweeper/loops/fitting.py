@@ -54,7 +54,7 @@ class Fitting:
         self._largest = tokens
         if all(ranks.gather(tokens <= self._measured_tokens(rebatches))):
             return setup
-        fits = ranks.gather(room().fitted(setup, sizes.step, sizes.unsplittable(rebatches)))
+        fits = ranks.gather(room().fitted_for_long(setup, sizes.step, sizes.unsplittable(rebatches)))
         fitted = min(fits, key=lambda each: (each.budget_tokens, kept_tokens(each, tokens)))
         if fitted != setup:
             cause = f"a micro-batch of {tokens:,} tokens in {self._room_gb:.3g} GB"

@@ -1,7 +1,7 @@
 """What encoders such as BERT need in order to run on one packed row."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial, update_wrapper
 from typing import Any
 from unittest.mock import patch
@@ -24,16 +24,12 @@ def _with_offset(offset: int, forward: Callable[..., Any], /, *args: Any, **kwar
     return forward(*args, **kwargs)
 
 
-@contextmanager
-def pooling_afterwards(backbone: Any) -> Iterator[Callable[[Any], Any]]:
-    """A pooler reads each row's first token. Yields the function that runs it on outputs with their rows back."""
+def without_pooler(backbone: Any) -> AbstractContextManager[Any]:
+    """The block of a packed pass. A pooler reads each row's first token, and so must wait until the rows are back."""
+    return patch.dict(backbone._modules, pooler=None) if backbone._modules.get("pooler") else nullcontext()
+
+
+def pooled(backbone: Any, outputs: Any) -> Any:
+    """The outputs of a pass `without_pooler`, with the pooler's added."""
     pooler = backbone._modules.get("pooler")
-    if pooler is None:
-        yield lambda outputs: outputs
-        return
-
-    def pooled(outputs: Any) -> Any:
-        return type(outputs)(**outputs, pooler_output=pooler(outputs[0]))
-
-    with patch.dict(backbone._modules, pooler=None):
-        yield pooled
+    return type(outputs)(**outputs, pooler_output=pooler(outputs[0])) if pooler else outputs

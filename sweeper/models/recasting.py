@@ -31,4 +31,4 @@ def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
     if not _trains_in_fp32(layer) or x.dtype not in (dtype, torch.float32):
         return type(layer).forward(layer, x)
-    return recast.Linear.apply(x.to(dtype), layer.weight, layer.bias)
+    return recast.linear(x.to(dtype), layer.weight, layer.bias)

@@ -1,12 +1,12 @@
 """Walking a model at every step. torch's own generators build each module's name, and take 6 ms for 2,000 modules."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from operator import is_, itemgetter, methodcaller
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def modules_of(model: nn.Module) -> list[nn.Module]:
@@ -26,6 +26,31 @@ def parameters_of(model: nn.Module) -> Iterator[nn.Parameter]:
     tables = filter(None, (module._parameters for module in modules_of(model)))
     found = {id(weight): weight for table in tables for weight in table.values() if weight is not None}
     return iter(found.values())
+
+
+def trainable_weights(model: nn.Module) -> list[nn.Parameter]:
+    return [weight for weight in parameters_of(model) if weight.requires_grad]
+
+
+def hooks_gradients(weights: Iterable[Tensor]) -> bool:
+    """Whether a hook sees the gradient of each micro-batch. Whoever registered it, it may step an optimizer."""
+    return any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in weights)
+
+
+@contextmanager
+def on_new_leaves(model: nn.Module, weights: Iterable[Tensor] | None = None) -> Iterator[list[Tensor]]:
+    """Give the trainable weights substitutes on the same storage, which no hook of DDP's or of a user's is tied to."""
+    weights = trainable_weights(model) if weights is None else weights
+    leaves = {weight: nn.Parameter(weight.detach()) for weight in weights}
+    tables: list[dict[str, Any]] = [module._parameters for module in model.modules()]
+    places = [(table, name, weight) for table in tables for name, weight in table.items() if weight in leaves]
+    try:
+        for table, name, weight in places:
+            table[name] = leaves[weight]
+        yield list(leaves.values())
+    finally:
+        for table, name, weight in places:
+            table[name] = weight
 
 
 class RememberedParameters:

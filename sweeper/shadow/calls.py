@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sweeper.batching.layout import Layout, NotUnderstood
+from sweeper.batching.layout import Layout, NotUnderstood, is_per_token
 from sweeper.batching.merging import without_features
 from sweeper.batching.shortening import short_inputs
-from sweeper.batching.unpadding import Packing, is_per_token, layout_of
+from sweeper.batching.unpadding import Packing, layout_of
 from sweeper.cell.sketch import sketch
 from sweeper.kernels import noise
 from sweeper.records import IGNORED

@@ -14,6 +14,7 @@ from torch import Tensor
 from sweeper.batching.examples import has_labels_on_padding
 from sweeper.batching.layout import NotUnderstood
 from sweeper.batching.merging import Merging
+from sweeper.batching.second_pass import OnRead
 from sweeper.batching.shortening import short_inputs
 from sweeper.batching.unpadding import Packing
 from sweeper.kernels.generators import Generators
@@ -23,6 +24,7 @@ from sweeper.runtime import ranks
 from sweeper.shadow import calls, install
 from sweeper.shadow.check import Findings
 from sweeper.shadow.detaching import DetachWatch
+from sweeper.shadow.live import Live
 from sweeper.shadow.recovery import recovering
 from sweeper.shadow.shadow import Shadow
 from sweeper.shadow.stand_in import StandIn
@@ -52,6 +54,7 @@ class Dispatcher:
         self.padding = Padding.unknown
         self.trusts_loss = False  # it is a library's, which reads no padding unless that has labels
         self.can_run_again = False  # the loop can repeat a micro-batch whose loss turns out to have read the padding
+        self.completes_padding = False  # it cannot, and so padded positions are computed if the script reads them
         self.calls = 0
         self._replayed_draws: deque[list[bytes]] = deque(maxlen=MOST_REPLAYED)
         self.may_merge = False  # the loop's micro-batches, which nothing but a library's code comes between
@@ -81,7 +84,7 @@ class Dispatcher:
         """Whether the next micro-batch may lose its padding before it is known that its loss does not read it."""
         if not self._packs or self.padding is Padding.read:
             return False
-        return self.trusts_loss or (self.padding is Padding.unread and self.can_run_again)
+        return self.trusts_loss or (self.padding is Padding.unread and (self.can_run_again or self.completes_padding))
 
     @contextmanager
     def dispatching(self, batches: Sequence[Any] = (), index: int = 0) -> Iterator[None]:
@@ -191,12 +194,13 @@ class Dispatcher:
         packing = self._packing(found) if may_pack else Packing.none
         watches = may_pack and found.shows_padding and self.padding is not Padding.read
         merging = live.applied.merging if packing is Packing.all and self._can_merge(inputs) else None
+        on_read = self._on_read(live) if watches and self.completes_padding and torch.is_grad_enabled() else None
         if merging:
             self._mergings.add(merging)
             self.has_merged = True
         with (
             live.applied.autocast(),
-            live.unpadding.handling(packing, watches),
+            live.unpadding.handling(packing, watches, on_read),
             nullcontext() if shadow.in_place else calls.fusing(live.applied, inputs),
             merging.among(*self._merged, self._place) if merging else nullcontext(),
         ):
@@ -208,6 +212,21 @@ class Dispatcher:
         gives_fp32 = is_upcast or live.plan.script_precision.dtype is Dtype.fp32
         is_narrow = live.applied.setup.precision.dtype is not Dtype.fp32
         return convert_to_fp32(outputs) if gives_fp32 and is_narrow else outputs
+
+    def _on_read(self, live: Live) -> OnRead:
+        state = live.mirror.present_state()
+
+        @contextmanager
+        def as_in_call() -> Iterator[None]:
+            with self.shadow.active(is_whole=False), state():
+                yield
+
+        return OnRead(self._keep_padding, as_in_call, live.mirror.pin)
+
+    def _keep_padding(self) -> None:
+        if self.padding is Padding.unread:
+            self.shadow.terms.say("The script has begun to read outputs at padded positions, so the padding now stays.")
+        self.padding = Padding.read
 
     def _run_as_written(self, found: Findings, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         shadow = self.shadow

@@ -1,7 +1,9 @@
 """Keeping a shadow in the state of the user's model, which may change between any two calls."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from copy import copy
+from functools import partial
 from operator import attrgetter
 from types import MethodType
 from typing import Any
@@ -97,12 +99,28 @@ class Mirror:
             if output.grad_fn:
                 output.grad_fn.register_prehook(lambda _: self._rewind(position))
 
+    def present_state(self) -> Callable[[], AbstractContextManager[None]]:
+        """Returns a block in which the shadow is as it is now, for as long as this micro-batch lasts."""
+        return partial(self._as_of, len(self._history))
+
     def end_micro_batch(self) -> None:
         """A stale shadow keeps its history: it is dropped at once, perhaps before the backward pass of its calls."""
         self._fast_forward()
         self.push()
         if not self.stale:
             self._history.clear()
+
+    @contextmanager
+    def _as_of(self, position: int) -> Iterator[None]:
+        if self._rewound_to is not None or position >= len(self._history):
+            yield
+            return
+        self._rewound_to = len(self._history)
+        self._seek(position)
+        try:
+            yield
+        finally:
+            self._fast_forward()
 
     def _rewind(self, position: int) -> None:
         if self._rewound_to is None:

@@ -25,6 +25,7 @@ from sweeper.shadow.sharding import is_sharded
 USABLE_SHARE = 0.9  # of a device; the allocator strands some of the rest
 KEPT_SHARE = {True: 0.9, False: 0.5}  # of what is predicted to fit, by whether a step can always be run again
 
+HEADROOM = 1.5  # times the longest example so far
 LEAST_BUDGET = 1024  # tokens; smaller micro-batches save next to nothing
 
 
@@ -88,6 +89,12 @@ class Room:
         if keepable * self.model.layers < batch_tokens:  # not one layer's worth
             return replace(setup, checkpointing=Checkpointing(CheckpointMode.full))
         return replace(setup, checkpointing=Checkpointing(CheckpointMode.partial, keepable))
+
+    def fitted_for_long(self, setup: Setup, step_tokens: int, longest: int) -> Setup:
+        """The same, but a setup that has to change makes room for longer examples too. Each change costs seconds."""
+        if self.fitted(setup, step_tokens, longest) == setup:
+            return setup
+        return self.fitted(setup, step_tokens, int(HEADROOM * longest))
 
     def _kept_bytes(self, setup: Setup) -> float:
         kind = "Liger" if setup.kernels.liger else "plain"

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -73,3 +74,13 @@ def test_a_fitted_setup_is_predicted_to_fit_or_is_the_leanest(rebatches, spare_g
     tokens = max(longest, min(step, fitted.budget_tokens)) if rebatches else longest
     assert kept_tokens(fitted, tokens) <= min(max(0, room.keepable_tokens(fitted, tokens)), kept_tokens(setup, tokens))
     assert room.fitted(fitted, step, longest) == fitted
+
+
+@given(st.floats(3, 20))
+def test_ever_longer_examples_change_the_setup_only_a_few_times(spare_gb):
+    room = Room(spare_gb * 1e9, MODEL, rebatches=True)
+    setups = [replace(TUNED.setup, budget=Budget(1024), checkpointing=Checkpointing(CheckpointMode.none))]
+    for longest in range(1024, 4096, 64):
+        setups.append(room.fitted_for_long(setups[-1], 16_384, longest))
+        assert kept_tokens(setups[-1], longest) <= max(0, room.keepable_tokens(setups[-1], longest))
+    assert sum(before != after for before, after in pairwise(setups)) <= 4

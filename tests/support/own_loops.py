@@ -11,13 +11,13 @@ OWN_LOOP = Path(__file__).with_name("own_loop.py")
 EXAMPLES = ["gpt2_loop", "accelerate_loop", "lightning_images", "diffusion_lora", "embeddings"]
 
 
-def assert_trains_the_same(home, kind, *overrides, out=None, launcher="python", within=1e-4):
+def assert_trains_the_same(home, kind, *overrides, out=None, launcher="python", within=1e-4, script=OWN_LOOP):
     """Returns the output of the run under sweeper."""
-    status, output = python(home, OWN_LOOP, kind, launcher=launcher)
+    status, output = python(home, script, kind, launcher=launcher)
     assert status == 0, output
     plain = torch.load(home / "update.pt")
     (home / "update.pt").unlink()
-    status, output = run(home, OWN_LOOP, kind, out=out, overrides=overrides, launcher=launcher)
+    status, output = run(home, script, kind, out=out, overrides=overrides, launcher=launcher)
     assert status == 0, output
     assert plain.any()
     assert (torch.load(home / "update.pt") - plain).norm() <= within * plain.norm()

@@ -13,7 +13,7 @@ own_init = Live.__init__
 def with_a_fault(live, *arguments):
     own_init(live, *arguments)
     layers = [each for each in live.root.modules() if isinstance(each, torch.nn.Linear | torch.nn.Conv2d)]
-    layers[-1].register_forward_hook(lambda _, __, output: output + 0.5 * output.detach().roll(1, -1))
+    layers[-1].register_forward_hook(lambda _, __, output: 1.5 * output)
 
 
 Live.__init__ = with_a_fault

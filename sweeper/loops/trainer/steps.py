@@ -17,7 +17,7 @@ from sweeper.loops.trainer import balancing, rebatched, stock
 from sweeper.loops.trainer.grouping import Group, groups_of
 from sweeper.loops.trainer.metrics import REBATCHED_METRICS, TokenMetrics, saved_metrics
 from sweeper.models.structure import checkpoints_itself
-from sweeper.models.traversal import modules_of
+from sweeper.models.traversal import hooks_gradients, modules_of
 from sweeper.options.base import Depth
 from sweeper.options.parallel import Strategy
 from sweeper.options.precision import Dtype
@@ -371,7 +371,7 @@ class Steps:
     @property
     def _can_run_again(self) -> bool:
         """FSDP holds gradients where no backup reaches them, and a gradient's hook may have updated a weight."""
-        return not (self.shadow.in_place or stock.hooks_gradients(self._weights))
+        return not (self.shadow.in_place or hooks_gradients(self._weights))
 
     @property
     def _has_patched_loss(self) -> bool:

@@ -13,7 +13,7 @@ from sweeper.libraries import is_users, module_of
 from sweeper.loops.trainer import balancing
 from sweeper.loops.trainer.wrapping import unwrapped_method
 from sweeper.models.structure import rope_switch
-from sweeper.models.traversal import hook_tables, modules_of
+from sweeper.models.traversal import hook_tables, hooks_gradients, modules_of
 from sweeper.options.setup import Setup
 from sweeper.shadow.copying import uncompiled, without_autocast
 from sweeper.shadow.install import reads_tokens, unwrapped
@@ -51,11 +51,6 @@ def users_code(trainer: Any) -> Iterator[str]:
         hooks = (item for owner in {trainer.model, root, model} for item in vars(owner)[table].items())
         if any(_is_users(hook) and key not in patched.hooks for key, hook in hooks):
             yield name
-
-
-def hooks_gradients(weights: list[Tensor]) -> bool:
-    """Whether a hook sees the gradient of each micro-batch. Whoever registered it, it may step an optimizer."""
-    return any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in weights)
 
 
 def why_trainer_step(trainer: Any, setup: Setup, weights: list[Tensor], sharded: bool) -> str | None:

@@ -14,7 +14,9 @@ from sweeper.loops.watched import optimizers
 from sweeper.loops.watched.discovery import Call, ambient_autocast, differentiates_inputs
 from sweeper.loops.watched.layouts import in_layouts
 from sweeper.loops.watched.models import Entry, Model
+from sweeper.models.traversal import hooks_gradients, parameters_of
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
+from sweeper.options.compile import graph_count
 from sweeper.options.precision import Dtype
 from sweeper.options.setup import Setup
 from sweeper.options.target import noop
@@ -30,6 +32,10 @@ NOT_OF_TEXT = "it is for a transformers model that reads token ids"
 LATE_SECOND_ORDER = (
     "The script now takes a double backward pass, which its first steps did not, and its forward pass has run under "
     "options that have none. Run it without sweeper, or make its second step take one too."
+)
+UNSEEN_READ = (
+    "One step had a wrong loss: code that bypasses torch's Python operators has begun to read outputs at padded "
+    "positions. The padding now stays."
 )
 
 
@@ -52,7 +58,9 @@ class WatchedSteps:
         self.shadow = self.shadows[0]
         self.dispatchers = [Dispatcher(shadow, recovers and not shadow.in_place) for shadow in self.shadows]
         for dispatcher in self.dispatchers:
-            dispatcher.padding = Padding.read  # any later loss may, and its pass could not be run again
+            dispatcher.completes_padding = True
+            if not _can_complete_padding(dispatcher.shadow):
+                dispatcher.padding = Padding.read  # any later loss may, and its pass could not be run again
         self._exclude()
         self._entries = [Entry(model.entry, partial(self._call, index)) for index, model in enumerate(models)]
 
@@ -131,9 +139,13 @@ class WatchedSteps:
 
     def end_step(self) -> tuple[list[Any], bool]:
         """Returns the main model's batches in that step, and whether the script has evaluated meanwhile."""
-        for shadow in self.shadows:
+        for dispatcher in self.dispatchers:
+            shadow = dispatcher.shadow
             if shadow.live:
                 shadow.live.mirror.end_micro_batch()
+            was_completed = dispatcher.padding is Padding.read
+            if dispatcher.lost_padding_was_read() and not was_completed:
+                shadow.terms.say(UNSEEN_READ)
         ended = self.batches, self.has_evaluated
         self.batches = []
         self.has_evaluated = False
@@ -203,6 +215,11 @@ class WatchedSteps:
             if setup.offload.of_optimizer:
                 groups["offload"] = "the optimizer's state is already on the device when the loop is found"
             shadow.exclude(groups)
+
+
+def _can_complete_padding(shadow: Shadow) -> bool:
+    """A second pass needs whole weights. A hook would get empty gradients, and a compiled loss cannot trace gaps."""
+    return not (shadow.in_place or hooks_gradients(parameters_of(shadow.model)) or graph_count())
 
 
 def _reaches_our_nodes(roots: Any) -> bool:

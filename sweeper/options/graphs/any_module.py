@@ -12,7 +12,8 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from sweeper.errors import Unsupported
 from sweeper.kernels.graph import Graph
-from sweeper.options.graphs.replay_check import on_new_leaves, require_replayable
+from sweeper.models.traversal import on_new_leaves
+from sweeper.options.graphs.replay_check import require_replayable
 from sweeper.options.graphs.replaying import Replaying
 
 MOST_KINDS = 8  # of calls; each graph holds its own inputs and outputs

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +13,7 @@ from sweeper.kernels.checks import distance
 from sweeper.kernels.generators import Generators
 from sweeper.kernels.graph import Function, Graph, gradients
 from sweeper.models.state import State
+from sweeper.models.traversal import on_new_leaves
 
 # Both run the same kernels, of which some sum in no fixed order. Other dropout masks move a gradient by about 0.3.
 TOLERANCE = 0.05
@@ -38,21 +38,6 @@ def require_replayable(
         error = float(distance(own, true))
         if true.isfinite().all() and not error <= TOLERANCE:  # fp16 may overflow in both
             raise Unsupported(f"a replayed graph's {what} is off by {error:.2g}")
-
-
-@contextmanager
-def on_new_leaves(model: nn.Module) -> Iterator[list[Tensor]]:
-    """Give the trainable weights substitutes on the same storage, which no hook of DDP's or of a user's is tied to."""
-    leaves = {weight: nn.Parameter(weight.detach()) for weight in model.parameters() if weight.requires_grad}
-    tables: list[dict[str, Any]] = [module._parameters for module in model.modules()]
-    places = [(table, name, weight) for table in tables for name, weight in table.items() if weight in leaves]
-    try:
-        for table, name, weight in places:
-            table[name] = leaves[weight]
-        yield list(leaves.values())
-    finally:
-        for table, name, weight in places:
-            table[name] = weight
 
 
 def _eager_outcome(

@@ -15,8 +15,9 @@ from sweeper.kernels.checks import KernelChecks
 from sweeper.kernels.graph import Graph
 from sweeper.kernels.varlen import BOUNDS
 from sweeper.models.state import State
+from sweeper.models.traversal import on_new_leaves
 from sweeper.options.graphs.buckets import SMALLEST_BUCKET, Pass, Row, SharedKeys, bucket, fillers, power_of_two
-from sweeper.options.graphs.replay_check import on_new_leaves, require_replayable
+from sweeper.options.graphs.replay_check import require_replayable
 from sweeper.options.graphs.replaying import Pool, Replaying
 
 HEADROOM = 1.25  # a pool is made for rows this much larger than any so far, within the token budget

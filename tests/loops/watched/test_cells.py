@@ -10,10 +10,10 @@ PLANTED = OWN_LOOP.with_name("planted_loop.py")
 LOOPS = ["scaled", "autocast", "closure", "ema", "two_optimizers", "gan", "evaluates"]
 OPTIONS = {
     "gpt2_loop": ["fusion=optimizer", "checkpointing=full"],
-    "accelerate_loop": ["fusion=lora"],
+    "accelerate_loop": ["batching=packed", "fusion=lora"],
     "lightning_images": ["fusion.channels_last=true", "checkpointing=none"],
     "diffusion_lora": ["fusion.channels_last=true", "checkpointing=none"],
-    "embeddings": ["fusion=optimizer"],
+    "embeddings": ["batching=packed"],
 }
 QUICK_EXAMPLES = ("accelerate_loop",)
 

@@ -12,13 +12,13 @@ pytestmark = pytest.mark.usefixtures("nothing_remembered")
 
 LOOPS = ["plain", "scaled", "closure", "ema", "two_optimizers", "gan", "evaluates", "fabric"]
 ANY_MODULE = "fusion=optimizer", "checkpointing=full"
-OF_TEXT = "fusion=all", "checkpointing=full"
+OF_TEXT = "batching=packed", "fusion=all", "checkpointing=full"
 OPTIONS = {
     "gpt2_loop": ANY_MODULE,
     "accelerate_loop": OF_TEXT,
     "lightning_images": ("fusion=optimizer", "fusion.channels_last=true"),
     "diffusion_lora": ("fusion=optimizer", "fusion.lora=fused", "fusion.channels_last=true"),
-    "embeddings": ("fusion=optimizer",),
+    "embeddings": ("batching=packed", "fusion=optimizer"),
 }
 
 
@@ -38,17 +38,6 @@ def test_so_it_does_with_setups_switched_at_random_steps(tmp_path, seed, kind):
     assert status == 0, output
     assert output.count(" is under [") > 4
     assert (torch.load(tmp_path / "update.pt") - plain).norm() < 1e-4 * plain.norm()
-
-
-def test_a_loss_that_begins_to_read_the_padding_late_trains_the_same(tmp_path):
-    output = assert_trains_the_same(tmp_path, "pooling_the_padding", "batching=packed")
-    assert "may read the outputs at padded" in output
-
-
-def test_packing_is_not_claimed_because_a_few_batches_have_no_padding(home):
-    status, output = run(home, EXAMPLES / "accelerate_loop.py", out=None)
-    assert status == 0, output
-    assert "batching=packed" not in output.splitlines()[-1]
 
 
 def test_autocast_in_the_loop_is_kept(tmp_path):

@@ -1,0 +1,34 @@
+"""In a script's own loop, padded positions are computed only if the script reads them."""
+
+from functools import partial
+
+import own_loops
+import pytest
+
+pytestmark = pytest.mark.usefixtures("nothing_remembered")
+
+assert_trains_the_same = partial(
+    own_loops.assert_trains_the_same, script=own_loops.OWN_LOOP.with_name("padded_loop.py")
+)
+PACKED = "batching=packed", "fusion=all", "checkpointing=full"
+BEGUN = "has begun to read outputs at padded positions"
+
+
+@pytest.mark.parametrize("loss", ["own_loss", "by_hand", "custom_function", "in_place", "without_adapter", "pooling"])
+def test_a_loss_that_begins_to_read_the_padding_after_it_was_removed_trains_the_same(tmp_path, loss):
+    assert BEGUN in assert_trains_the_same(tmp_path, f"{loss}:6", *PACKED)
+
+
+@pytest.mark.slow
+def test_so_it_does_under_ddp(tmp_path):
+    assert BEGUN in assert_trains_the_same(tmp_path, "own_loss:6", *PACKED, launcher="torchrun")
+
+
+def test_a_loss_that_never_reads_it_stays_packed(tmp_path):
+    assert "batching=packed" in assert_trains_the_same(tmp_path, "own_loss:99", *PACKED).splitlines()[-1]
+
+
+def test_one_that_always_does_never_loses_it(tmp_path):
+    output = assert_trains_the_same(tmp_path, "by_hand:0", *PACKED)
+    assert "may read the outputs at padded" in output
+    assert BEGUN not in output

@@ -1,0 +1,92 @@
+"""A loop on padded batches whose loss may begin to read the padding. It saves its weights' change in update.pt.
+
+Its arguments are the kind of loss, and the step from which that reads the padding.
+"""
+
+import os
+import sys
+
+import torch
+from jobs import adapted, bare
+from torch import nn
+from torch.nn import functional as F
+from transformers import AutoModel
+
+DEVICE = "cuda" if torch.cuda.is_available() and "RANK" not in os.environ else "cpu"
+STEPS = 9
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values):
+        ctx.save_for_backward(values)
+        return values * values
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return 2 * ctx.saved_tensors[0] * upstream
+
+
+def own_loss(model, ids, mask, reads):
+    outputs = model(input_ids=ids, attention_mask=mask, labels=ids.where(mask == 1, -100))
+    return outputs.loss + (outputs.logits.logsumexp(-1).square().mean() if reads else 0)
+
+
+def by_hand(model, ids, mask, reads):
+    logits = model(input_ids=ids, attention_mask=mask).logits[:, :-1].contiguous().float()
+    labels = ids if reads else ids.where(mask == 1, -100)
+    return F.cross_entropy(logits.view(-1, logits.size(-1)), labels[:, 1:].flatten())
+
+
+def custom_function(model, ids, mask, reads):
+    logits = model(input_ids=ids, attention_mask=mask).logits
+    return (Square.apply(logits) if reads else logits[mask == 1].square()).mean()
+
+
+def in_place(model, ids, mask, reads):
+    logits = model(input_ids=ids, attention_mask=mask).logits
+    copy = logits.clone()
+    if reads:
+        logits /= 3
+    return (logits * mask[..., None]).square().mean() + (copy if reads else copy[:, 0]).square().mean()
+
+
+def without_adapter(model, ids, mask, reads):
+    """The model is in another state by the time that its first outputs are read."""
+    logits = model(input_ids=ids, attention_mask=mask).logits
+    with model.disable_adapter():
+        frozen = model(input_ids=ids, attention_mask=mask).logits[:, :1]
+    return ((logits if reads else logits[:, :1]) - frozen).square().mean()
+
+
+def pooling(model, ids, mask, reads):
+    outputs = model(input_ids=ids, attention_mask=mask)
+    hidden = outputs.last_hidden_state
+    weights = torch.ones_like(hidden) if reads else mask[..., None].expand_as(hidden)
+    return (hidden * weights).sum(1).sin().mean() + outputs.pooler_output.mean()
+
+
+def built(kind):
+    if kind == "pooling":
+        return bare("bert", AutoModel, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    return adapted() if kind == "without_adapter" else bare()
+
+
+if __name__ == "__main__":
+    kind, reads_from = sys.argv[1].split(":")
+    torch.manual_seed(0)
+    model = wrapped = built(kind).to(DEVICE)
+    before = nn.utils.parameters_to_vector(model.parameters()).detach()
+    if "RANK" in os.environ:
+        torch.distributed.init_process_group("gloo")
+        torch.manual_seed(torch.distributed.get_rank())
+        wrapped = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.02)
+    for step in range(STEPS):
+        ids = torch.randint(3, 200, (4, 12)).to(DEVICE)
+        mask = (torch.arange(12) < torch.randint(2, 12, (4, 1))).long().to(DEVICE)
+        globals()[kind](wrapped, ids, mask, step >= int(reads_from)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    if not int(os.environ.get("RANK", 0)):
+        torch.save((nn.utils.parameters_to_vector(model.parameters()) - before).detach().cpu(), "update.pt")
