@@ -17,6 +17,7 @@ defaults:
   - compile: none
   - fusion: none
   - graphs: none
+  - generation: none
   - offload: none
   - tiling: none
   - parallel: none

@@ -110,6 +110,8 @@ class _Call:
         for name in inputs.keys() - UNUSED_KEYS:
             value = inputs[name]
             key = next((key for key in batch if batch[key] is value), None)
+            if not key and _are_equal(batch.get(name), value):  # a trainer may join its rows itself
+                key = name
             if isinstance(value, bool | int | float | str | None):
                 call.constants[name] = value
             elif key and isinstance(value, Tensor) and value.ndim and not value.requires_grad:
@@ -119,6 +121,11 @@ class _Call:
         if not call.keys.keys() >= {"input_ids", "attention_mask"}:
             raise NotUnderstood("the model is not given token ids with a mask")
         return call
+
+
+def _are_equal(first: object, second: object) -> bool:
+    are_alike = isinstance(first, Tensor) and isinstance(second, Tensor) and first.device == second.device
+    return are_alike and torch.equal(first, second)  # type: ignore[arg-type]
 
 
 class _Merged:

@@ -185,6 +185,10 @@ class Loop(ABC):
         """Up to so many steps that the process has not run, and the factor from their new shapes to a mean step's."""
         return [], 0
 
+    def generation_s_per_token(self) -> float:
+        """The time that it takes to generate its batches, for each token that it trains on."""
+        return 0
+
     def step_flops(self, examples: list[Any]) -> float | None:
         return None
 

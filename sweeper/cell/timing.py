@@ -21,6 +21,13 @@ FRESH_STEPS, NOTICEABLE = 2, 1.05
 CONTENDED = 0.2  # of the time; three busy threads on two cores each wait for a third of it
 
 
+def clock(device: torch.device) -> float:
+    """The time at which the device has done all that it was given."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
 class Stopwatch:
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
@@ -54,14 +61,15 @@ class Stopwatch:
         if not too_slow:
             announce("timing fresh batches")
             speed.new_shapes_s = self._cost_of_new_shapes()
+        speed.generation_s_per_token = self.loop.generation_s_per_token()
         return speed
 
     def time(self, steps: list[list[Any]]) -> list[float]:
         seconds = []
         for step in steps:
-            start = self._clock()
+            start = clock(self.loop.applied.device)
             self.metrics.append(self.loop.step(step))
-            seconds.append(self._clock() - start)
+            seconds.append(clock(self.loop.applied.device) - start)
         # Several processes wait for the slowest, and must all come to the same decisions.
         return [max(each) for each in zip(*self.loop.gather(seconds), strict=True)]
 
@@ -96,11 +104,6 @@ class Stopwatch:
         (seconds,) = self.time([step])
         self.metrics.pop()
         return seconds
-
-    def _clock(self) -> float:
-        if self.loop.applied.device.type == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter()
 
 
 class CpuContention:

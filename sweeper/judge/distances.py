@@ -44,6 +44,9 @@ def measure(cell: Sketches, reference: Sketches, between: list[str]) -> Distance
     outputs = [error if math.isfinite(error) else 1.0 for error in errors]
     counts = [sizes[name] for name in names]
     found = Distances(between, loss, token_loss, outputs, names, counts, norms, own_norms, gaps, non_finite)
+    if len(cell.generated) and len(reference.generated):
+        error = relative_error(cell.generated, reference.generated)
+        found.generation = error if math.isfinite(error) else 1.0
     found.variants = {name: measure(variant, reference, []) for name, variant in cell.variants.items()}
     return found
 

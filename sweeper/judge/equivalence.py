@@ -13,6 +13,7 @@ from sweeper.judge.distances import cosine, grad_error, later_steps, layer_of, t
 from sweeper.records import Diagnosis, Distances, Result, Speed
 
 NAMED_TENSORS = 10
+GENERATION = "the distribution that it generates from"
 # An fp32 forward pass is accurate to about 1e-6. An error above this share of the tolerance puts the bug there.
 FORWARD_SHARE = 1 / 20
 
@@ -48,6 +49,9 @@ def logic(twin: Distances, check: Check) -> Iterator[Failure]:
         yield failure(message, found, ("logic_tolerance", by_tensor.max()))
     if (error := max(twin.loss, twin.token_loss)) > tolerance:
         yield failure(off_by("the loss", error, tolerance), found, ("logic_tolerance", error))
+    if twin.generation > tolerance:
+        message = off_by(GENERATION, twin.generation, tolerance)
+        yield Failure(message, Diagnosis("generation"), ("logic_tolerance", twin.generation))
     yield from _in_later_steps(twin, lambda step: logic(step, check))
 
 
@@ -80,6 +84,9 @@ def rounding(cell: Distances, yardstick: Distances, check: Check, leeway: float 
     if (by_tensor > limits).any():
         needed = (by_tensor / bf16_by_tensor).max() / leeway
         yield failure(_worst_tensor(cell, by_tensor, limits), found, ("tensor_factor", needed))
+    if cell.generation > (limit := factor * yardstick.generation + check.grad_slack):
+        needed = (cell.generation - check.grad_slack) / leeway / (yardstick.generation or 1e-12)
+        yield Failure(off_by(GENERATION, cell.generation, limit), Diagnosis("generation"), ("factor", needed))
     if (later := yardstick.later) and not later.non_finite:  # fewer tokens, so noisier
         yield from _in_later_steps(cell, lambda step: rounding(step, later, check, check.later_factor))
 

@@ -42,6 +42,8 @@ class SpeedComparison:
 
     def too_close(self, eligible: list[CellReport], min_gain: float) -> list[CellReport]:
         """The cells that are too close to the fastest to rank without re-timing. `eligible` is fastest first."""
+        if any(row.generating_s for row in eligible):  # a re-timing job takes only the training half of a step
+            return []
         lead = CLEAR_LEAD[self.device]
         near = [row for row in eligible if self._speed(row).crowded or self.ratio(eligible[0], row).low < lead]
         leaders = [row for row in near if row is not self.baseline][:MAX_RETIMED_LEADERS]

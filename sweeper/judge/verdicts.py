@@ -32,6 +32,9 @@ def assess(cell: Cell, label: str, results: StudyResults, check: Check) -> CellR
     if speed := result.speed:
         row.tokens_per_s, row.first_pass_tokens_per_s = results.tokens_per_s(cell.id), speed.first_pass_tokens_per_s
         row.padding, row.seconds.timed, row.losses = speed.padding, speed.timed_s, speed.losses
+        if speed.generation_s_per_token and (script := results.study.prepared.script):
+            row.generating_s = script.step_tokens * speed.generation_s_per_token
+            row.training_s = script.step_tokens / row.tokens_per_s - row.generating_s
         if speed.flops_per_token:
             row.share_of_peak = mfu(speed.flops_per_token * row.tokens_per_s / row.processes, row.device)
     if memory := result.memory:

@@ -31,7 +31,17 @@ from sweeper.shadow.precision import NARROW_DTYPES, as_written
 from sweeper.shadow.room import Room
 from sweeper.workloads.applied import busy_tokens
 
-PREDICTED = ("precision", "batching", "attention", "fusion", "kernels", "checkpointing", "budget", "graphs")
+PREDICTED = (
+    "precision",
+    "batching",
+    "attention",
+    "fusion",
+    "kernels",
+    "checkpointing",
+    "budget",
+    "graphs",
+    "generation",
+)
 
 
 @dataclass
@@ -53,6 +63,8 @@ class Outline:
     rebatches: bool = False  # its step can be replaced
     merges: bool = False  # its own batches can be computed together
     owns_loop: bool = False  # the script does
+    generates: bool = False  # its batches, with the model's own `generate`
+    steps_per_generation: float = 1
     processes: int = field(default_factory=ranks.count)
 
     @property
@@ -92,6 +104,7 @@ class Outline:
             frozen_fp32_gb=self.frozen_fp32_gb,
             merges=self.merges and self.accumulation > 1,
             owns_loop=self.owns_loop,
+            generates=self.generates,
             **known | measured,
         )
 
@@ -114,6 +127,7 @@ def facts_for_search(outline: Outline, setup: Setup, pinned: list[str], limit_gb
         has_dropout=has_dropout(model),
         accumulation=outline.accumulation,
         merges=outline.merges,
+        generates=outline.generates,
         copies_bytes=0 if precision.dtype is Dtype.fp32 else int(outline.frozen_fp32_gb * 1e9 / 2),
         busy_tokens=busy_tokens(install.LoadedModel().layers(model), device) if room.model.layers else 0,
         suits_liger=on_gpu and bool(room.model.layers) and not room.has_fused_layers and suits_liger(model),

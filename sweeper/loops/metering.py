@@ -1,10 +1,10 @@
 """Timing a trainer's real steps, and reading their memory without resetting the peak that the script may read."""
 
-import time
 from typing import Any
 
 import torch
 
+from sweeper.cell.timing import clock
 from sweeper.shadow.room import held_bytes
 
 
@@ -18,7 +18,7 @@ class Meter:
         self._most_held = 0
 
     def start(self) -> None:
-        self._began = self._now()
+        self._began = clock(self.device)
         self._peak_before = self._peak()
         self._most_held = 0
 
@@ -29,13 +29,8 @@ class Meter:
 
     def stop(self) -> tuple[float, int]:
         """Returns the step's seconds and its peak in bytes, which is exact if it is the process's highest yet."""
-        seconds = self._now() - self._began
+        seconds = clock(self.device) - self._began
         return seconds, self._peak() if self._peak() > self._peak_before else self._most_held
 
     def _peak(self) -> int:
         return torch.cuda.max_memory_allocated(self.device) if self.device.type == "cuda" else 0
-
-    def _now(self) -> float:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        return time.perf_counter()

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from typing import Any, Protocol
 
 import torch
@@ -77,6 +78,7 @@ class Tuner:
         )
         self._identity = describing.identity(outline, (tuning, self.is_deterministic))
         self.first_step_s = 0.0  # of `first_batches`, if the script has taken that step as it is written
+        self.rollouts_s: list[float] = []  # of each step, if its batches are generated; the first's as written
         self._graphs_before = 0
         self._is_main = not ranks.own()  # the script may end its process group before the search concludes
         self._said: str | None = None
@@ -159,6 +161,9 @@ class Tuner:
             tuned.gain = self.first_step_s / step_s
         else:
             tuned.gain = prediction.estimated_gain(self.job, leader, step_s)
+        if len(self.rollouts_s) > 1:
+            tuned.gain = self._with_rollouts(tuned.gain, step_s)
+            tuned.is_measured = False
         asked = self.tuning.choice.setup
         training.workload = describing.workload_of(self.outline, self.job, self._identity, steps.cause, asked)
         if self.job.precision.dtype is Dtype.fp32 and not (asked.precision.dtype or tuned.lower_precisions):
@@ -184,7 +189,16 @@ class Tuner:
         if self.is_deterministic:
             return []
         found = prediction.neighbours(self.job, leader, step_s, steps_left)
-        return [each for each in found if each.choice or not self.tuning.pinned]
+        # A trial's time lacks the generation, which the script would take much longer for.
+        speeds_up_generation = (
+            leader.choice and leader.choice.setup.generation.active and "generation" not in leader.left_out
+        )
+        return [each for each in found if each.choice or not (self.tuning.pinned or speeds_up_generation)]
+
+    def _with_rollouts(self, gain: float, step_s: float) -> float:
+        """The gain on whole steps, from that on their training. One generation may serve several steps."""
+        as_written_s = self.rollouts_s[0] / self.outline.steps_per_generation
+        return (as_written_s + gain * step_s) / (fmean(self.rollouts_s[1:]) + step_s)
 
     def _departure(self, steps: Stepping) -> str | None:
         """Why the step did not run under the trial's setup, if so."""

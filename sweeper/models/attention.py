@@ -73,7 +73,7 @@ def _forward(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any =
     """Variable-length attention for a batch that brings its bounds, and transformers' sdpa for any other."""
     if VARLEN in kwargs:
         heads = [part.transpose(1, 2).flatten(0, 1) for part in (query, key, value)]
-        return kwargs[VARLEN].attend(module, kwargs[BOUNDS], heads, kwargs).unflatten(0, (len(query), -1)), None
+        return kwargs[VARLEN].attend(module, kwargs.get(BOUNDS), heads, kwargs).unflatten(0, (len(query), -1)), None
     mask = kwargs.pop("attention_mask", mask)
     return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
 

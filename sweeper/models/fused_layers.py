@@ -1,6 +1,6 @@
 """Our Triton kernels in each part of a model that computes as a known family's does: a norm, an attention, an MLP.
 
-Each part keeps its own forward pass for the calls that its kernel does not cover, such as generating with a cache.
+Each part keeps its own forward pass for the calls that its kernel does not cover, such as those with a cache.
 """
 
 from collections import Counter
@@ -121,7 +121,7 @@ class Attention(Part):
         tables = cos.flatten(0, 1), sin.flatten(0, 1)
         heads = [_rotated(query, *tables, *query_norm), _rotated(key, *tables, *key_norm), value]
         options = {"scaling": module.scaling, "dropout": module.attention_dropout * module.training}
-        output = kwargs[VARLEN].attend(module, kwargs[BOUNDS], heads, kwargs | options)
+        output = kwargs[VARLEN].attend(module, kwargs.get(BOUNDS), heads, kwargs | options)
         output = output if gate is None else output * torch.sigmoid(gate)
         return module.o_proj(output.reshape(*x.shape[:2], -1)), None
 

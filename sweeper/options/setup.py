@@ -11,6 +11,7 @@ from sweeper.options.checkpointing import Checkpointing
 from sweeper.options.compile import Compile
 from sweeper.options.determinism import Determinism
 from sweeper.options.fusion import Fusion
+from sweeper.options.generation import Generation
 from sweeper.options.graphs import Graphs
 from sweeper.options.kernels import Kernels, LigerKernel
 from sweeper.options.offload import Offload
@@ -38,6 +39,7 @@ ORDER = (
     "checkpointing",
     "offload",
     "graphs",
+    "generation",  # last of those that are compared, so that it alone is left out if generating differs
     "deterministic",
     "parallel",
     "trainer",
@@ -58,6 +60,7 @@ class Setup:
     compile: Compile = field(default_factory=Compile)
     fusion: Fusion = field(default_factory=Fusion)
     graphs: Graphs = field(default_factory=Graphs)
+    generation: Generation = field(default_factory=Generation)
     offload: Offload = field(default_factory=Offload)
     tiling: Tiling = field(default_factory=Tiling)
     parallel: Parallel = field(default_factory=Parallel)

@@ -47,6 +47,7 @@ class Target:
     fused_cross_entropy: Callable[..., Any] | None = None  # to take the head's gradient in the forward pass
     own_loss: Any = None  # the `OwnLoss`, with which someone else's step gets the fused loss
     merging: Any = None  # the `Merging`, with which it gets full micro-batches
+    decoder: Any = None  # the `Decoder`, with which it generates
     external_loss: Callable[[dict[str, Any], int], Any] | None = None  # from inputs and the step's labels
     on_logits: Callable[[Any, Any], None] | None = None  # sees each chunk of logits, with its targets
     on_layout: Callable[[Any, Any], None] | None = None  # sees the Layout and the ids of each batch that is computed

@@ -12,6 +12,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 IGNORED = -100  # the label that transformers leaves out of the loss
+ROLLOUT = "rollout/"
 COLUMN = "column/"  # starts the name of a precomputed column in the file
 
 
@@ -61,6 +62,7 @@ class Steps:
     timed: list[list[Any]]
     lengths: list[Any]  # a spread of the data set's lengths, from which to build its worst micro-batch
     columns: dict[str, NDArray[Any]] = field(default_factory=dict)  # that a user's trainer precomputed for its data
+    rollouts: dict[str, NDArray[Any]] = field(default_factory=dict)  # that it generated, by batch and name
 
     def to_bytes(self) -> bytes:
         groups = [self.check, self.later, self.lengths, *self.timed]
@@ -72,7 +74,9 @@ class Steps:
             arrays["ids"] = np.concatenate([example.ids for example in examples])
             arrays["labelled"] = np.concatenate([example.labelled for example in examples])
             arrays["example_ends"] = np.cumsum([len(example) for example in examples])
-        return safetensors.numpy.save(arrays | {COLUMN + name: values for name, values in self.columns.items()})
+        arrays |= {COLUMN + name: values for name, values in self.columns.items()}
+        arrays |= {ROLLOUT + name: values for name, values in self.rollouts.items()}
+        return safetensors.numpy.save(arrays)
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
@@ -84,8 +88,11 @@ class Steps:
             cuts = arrays["example_ends"][:-1]
             examples = list(map(Example, np.split(arrays["ids"], cuts), np.split(arrays["labelled"], cuts)))
         check, later, lengths, *timed = (examples[a:b] for a, b in pairwise([0, *arrays["group_ends"].tolist()]))
-        columns = {key.removeprefix(COLUMN): values for key, values in sorted(arrays.items()) if key.startswith(COLUMN)}
-        return cls(check, later, timed, lengths, columns)
+        return cls(check, later, timed, lengths, _named(arrays, COLUMN), _named(arrays, ROLLOUT))
+
+
+def _named(arrays: dict[str, NDArray[Any]], prefix: str) -> dict[str, NDArray[Any]]:
+    return {key.removeprefix(prefix): values for key, values in sorted(arrays.items()) if key.startswith(prefix)}
 
 
 def fingerprint(examples: Sequence[Example | Item]) -> str:

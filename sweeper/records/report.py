@@ -34,7 +34,7 @@ class Errors:
 class Diagnosis:
     """Where a cell with the verdict `different` goes wrong."""
 
-    check: str  # logic, rounding, update, randomness, kernel, packing, cache or training
+    check: str  # logic, rounding, update, randomness, kernel, packing, cache, generation or training
     tensors: list[str] = field(default_factory=list)  # the worst first
     direction: Literal["forward", "backward"] | None = None
     layer: int | None = None  # the first layer that differs, in that direction
@@ -70,6 +70,8 @@ class CellReport:
     scaling: float | None = None  # that, as a share of the same setup's in the smallest layout that fits
     scaling_against: str | None = None  # that layout's cell
     first_pass_tokens_per_s: float | None = None
+    generating_s: float | None = None  # of the mean step, if the trainer generates its batches
+    training_s: float | None = None  # the rest of that step
     padding: float | None = None
     share_of_peak: float | None = None  # MFU, against the device's dense 16-bit peak
     speedup: float | None = None

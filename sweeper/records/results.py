@@ -41,6 +41,7 @@ class Speed:
     crowded: bool = False  # it met CPU contention, so it may really be many times faster
     shares: dict[Bound, float] = field(default_factory=dict)  # of the first step's time; a search's cells on a GPU
     new_shapes_s: float = 0  # what a script's mean step takes longer, since its batches are not those of an earlier one
+    generation_s_per_token: float = 0  # of a trainer that generates its batches; its steps are timed without that
 
     @property
     def timed_s(self) -> float:
@@ -48,15 +49,19 @@ class Speed:
 
     @property
     def tokens_per_s(self) -> float:
-        return sum(self.step_tokens) / (self.timed_s / len(self.passes_s) + len(self.step_tokens) * self.new_shapes_s)
+        training_s = self.timed_s / len(self.passes_s) + len(self.step_tokens) * self.new_shapes_s
+        return self._rate(sum(self.step_tokens), training_s)
 
     @property
     def first_step_tokens_per_s(self) -> float:
-        return self.step_tokens[0] / (fmean(steps_s[0] for steps_s in self.passes_s) + self.new_shapes_s)
+        return self._rate(self.step_tokens[0], fmean(steps_s[0] for steps_s in self.passes_s) + self.new_shapes_s)
 
     @property
     def first_pass_tokens_per_s(self) -> float:
-        return sum(self.step_tokens) / sum(self.first_pass_s)
+        return self._rate(sum(self.step_tokens), sum(self.first_pass_s))
+
+    def _rate(self, tokens: int, training_s: float) -> float:
+        return tokens / (training_s + tokens * self.generation_s_per_token)
 
 
 @dataclass
@@ -175,3 +180,4 @@ class Distances:
     later: "Distances | None" = None  # the same distances for the later step
     noise: list[float] = field(default_factory=list)  # the reference's rounding noise per tensor; empty if unknown
     variants: "dict[str, Distances]" = field(default_factory=dict)  # of the same step in other micro-batches
+    generation: float = 0  # relative error of the logits in generating

@@ -44,6 +44,7 @@ class Script:
     frozen_fp32_gb: float = 0  # of its frozen weights, those of which a 16-bit setup makes copies
     merges: bool = False  # under its own step, its batches can be computed together
     owns_loop: bool = False  # it has no transformers Trainer, and so may not say how many steps it has
+    generates: bool = False  # its batches, with the model's own `generate`
     is_plain_bf16: bool = False  # as it is written, it computes what the yardstick would
 
     @property

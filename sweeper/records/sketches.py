@@ -27,12 +27,14 @@ class Sketches:
     gradients: dict[str, Vector]  # each of at most BUCKETS values
     sizes: dict[str, int]  # of the tensors sketched
     outputs: Vector = field(default_factory=lambda: np.zeros((0, 0)))  # one row per layer, to locate a fault
-    variants: dict[str, "Sketches"] = field(
-        default_factory=dict
-    )  # the same step in other micro-batches, by description
+    # The same step in other micro-batches, by description.
+    variants: dict[str, "Sketches"] = field(default_factory=dict)
+    generated: Vector = field(default_factory=lambda: np.zeros(0))  # the logits, if the trainer generates
 
     def to_bytes(self) -> bytes:
         arrays = self._arrays("")
+        if len(self.generated):
+            arrays["generated"] = self.generated
         for name, variant in self.variants.items():
             arrays |= variant._arrays(name)
         return safetensors.numpy.save(arrays, metadata={"sizes": json.dumps(self.sizes)})
@@ -46,7 +48,8 @@ class Sketches:
                 steps = {
                     prefix: cls._of(sizes, *(file.get_tensor(prefix + key) for key in ARRAYS)) for prefix in prefixes
                 }
-            return replace(steps.pop(""), variants={**steps})
+                generated = file.get_tensor("generated") if "generated" in file.keys() else np.zeros(0)  # noqa: SIM118
+            return replace(steps.pop(""), variants={**steps}, generated=generated)
         except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
             raise BadInput(f"{path} is missing or damaged: {error}") from error
 

@@ -178,6 +178,9 @@ def number_columns(workload: WorkloadReport, check: Check) -> dict[str, Callable
         columns["per device"] = lambda row: number(row.tokens_per_s_per_gpu, ",.0f")
     if any(row.scaling for row in workload.cells):
         columns["scaling"] = lambda row: number(row.scaling, ".0%")
+    if any(row.generating_s for row in workload.cells):
+        columns["generating s"] = lambda row: number(row.generating_s, ".3g")
+        columns["training s"] = lambda row: number(row.training_s, ".3g")
     columns["speed-up"] = lambda row: number(row.speedup, ".2f", "x")
     if any(row.share_of_peak for row in workload.cells):
         columns["MFU"] = lambda row: number(row.share_of_peak, ".0%")

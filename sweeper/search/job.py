@@ -49,6 +49,7 @@ class JobFacts:
     attention_flops: float  # per pair of tokens in an example
     flops_per_s: float  # of a large matmul on this device
     blocks: Blocks
+    generates: bool = False  # its batches, with the model's own `generate`
     lengths: list[int] = field(default_factory=list)  # of the examples so far
     step_tokens: list[int] = field(default_factory=list)  # of the steps so far, and with their padding
     padded_tokens: list[int] = field(default_factory=list)

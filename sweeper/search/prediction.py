@@ -48,6 +48,8 @@ def first_options(given: Choice, job: JobFacts) -> Choice:
     wanted = ["batching=packed", "fusion=triton" if job.context.on_gpu else "fusion=all"]
     if job.suits_liger:
         wanted.append("kernels=liger")
+    if job.generates and _is_open(Neighbour(given.with_named("generation=graphs"), gain=1, cost_s=0), given, job):
+        wanted.append("generation=graphs")
     return given.with_named(*(word for word in wanted if word.partition("=")[0] not in job.pinned))
 
 

@@ -109,6 +109,16 @@ class Dispatcher:
             finally:
                 self._stand_in.remove()
 
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """A block inside `dispatching` in which the model has its own `forward`, and so can be copied."""
+        self._stand_in.remove()
+        try:
+            with self._detaching.watching(False):
+                yield
+        finally:
+            self._stand_in = StandIn(self.shadow.model, self._call)
+
     def must_draw_as_written(self) -> bool:
         """Whether the present call may be one of a pair with the same dropout masks, as in caching gradients.
 
@@ -164,20 +174,19 @@ class Dispatcher:
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
         forward = partial(self._forward, args, kwargs)
-        self._stand_in.remove()
         try:
-            with self._detaching.watching(False):
+            with self.suspended():
                 if not self.recovers:
                     return forward()
                 generators = Generators(install.device_of(self.shadow.model))
                 return recovering([self.shadow], forward, generators.restore, "A forward pass")
         finally:
             self._place += 1
-            self._stand_in = StandIn(self.shadow.model, self._call)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         shadow = self.shadow
-        if kwargs.get("past_key_values") is not None or self.must_draw_as_written():  # the first is generating
+        is_generating = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
+        if is_generating or self.must_draw_as_written():
             return shadow.model.forward(*args, **kwargs)
         shadow.refresh()
         try:

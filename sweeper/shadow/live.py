@@ -80,7 +80,7 @@ class Live:
         if plan.setup.precision == plan.script_precision:  # then the script's own switches are right
             self._switches = {name: value for name, value in self._switches.items() if name not in switches.TF32}
         self._outer_switches: switches.Switches = {}
-        self.mirror = Mirror(self.model, self._model_copy, self._edits)
+        self.mirror = Mirror(self.model, self._model_copy, self._edits, "checkpointing" in self.applied.changes)
         if self.in_place:
             self._edits.revert()
 
@@ -127,7 +127,14 @@ class Live:
     @property
     def extra_bytes(self) -> int:
         """The memory that it holds between steps, beside the model's own."""
-        return self.applied.pooled_bytes + self.applied.kept_bytes() + sum(copy.nbytes for copy in self.copies.values())
+        applied = self.applied
+        cache_bytes = applied.decoder.cache_bytes if applied.decoder else 0
+        return (
+            applied.pooled_bytes
+            + applied.kept_bytes()
+            + cache_bytes
+            + sum(copy.nbytes for copy in self.copies.values())
+        )
 
     @contextmanager
     def probing(self) -> Iterator[None]:

@@ -24,6 +24,14 @@ from sweeper.shadow.watching import Watch
 
 # Options may have read any other key of a config as they were applied. Saving a model writes most of these.
 UNREAD_CONFIG_KEYS = {"use_cache", "problem_type", "dtype", "architectures", "transformers_version", "_name_or_path"}
+# No forward pass reads these, and PEFT or TRL sets them anew for each generation.
+UNREAD_ATTRIBUTES = {
+    "prepare_inputs_for_generation",
+    "generation_config",
+    "_require_grads_hook",
+    "_require_grads_hooks",
+}
+OWN_CHECKPOINTING = {"gradient_checkpointing", "_gradient_checkpointing_func"}
 HOOK_FLAGS = ("_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs")
 
 
@@ -33,11 +41,19 @@ class Mirror:
     Any other change makes it `stale`. Without a copy, the options are on the model itself, and only that is noted.
     """
 
-    def __init__(self, model: nn.Module, model_copy: ModelCopy | None, option_edits: Iterable[Edit]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        model_copy: ModelCopy | None,
+        option_edits: Iterable[Edit],
+        decides_checkpointing: bool = False,
+    ) -> None:
+        """With `decides_checkpointing`, an option does, and so the model's own switch is not passed on."""
         self.model = model
         self.copy = model_copy
         self.stale: str | None = None  # why a new shadow is needed
         self._overridden = {(id(edit.owner), edit.place) for edit in option_edits} if model_copy else set()
+        self._ignored = UNREAD_ATTRIBUTES | (OWN_CHECKPOINTING if decides_checkpointing and model_copy else set())
         self._modules = modules_of(model)
         self._weights = list(parameters_of(model))
         self._frozen = [weight for weight in self._weights if not weight.requires_grad]
@@ -159,6 +175,11 @@ class Mirror:
         return [Edit(other, edit.place, before, value)]
 
     def _is_immaterial(self, edit: Edit) -> bool:
+        if edit.place[0] in self._ignored:
+            return True
+        if edit.place[0] == "_gradient_checkpointing_func" and self.copy:  # each switch makes a new one
+            present = vars(self.copy.of(edit.owner)).get(edit.place[0])
+            return not edit.owner.gradient_checkpointing or _is_same_call(present, edit.after)
         if edit.place[0] == "_parameters":
             return not self.copy  # FSDP exchanges weights for their gathered forms
         if asks_for_input_gradient(edit.after) and edit.owner in self._asked_for_gradients:
@@ -204,6 +225,12 @@ def _possible_writers(model_copy: ModelCopy) -> list[Any]:
     if any(map(is_users, code)):
         return [*modules, *model_copy.configs]
     return [*(module for module in modules if package_of(module) == "transformers"), *model_copy.configs]
+
+
+def _is_same_call(before: object, after: object) -> bool:
+    if not (isinstance(before, partial) and isinstance(after, partial)):
+        return False
+    return (before.func, before.args, before.keywords) == (after.func, after.args, after.keywords)
 
 
 def _equal(before: object, after: object) -> bool:

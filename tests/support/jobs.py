@@ -141,11 +141,13 @@ class Job:
         trainer.warned = [text for text in trainer.warned if re.search("winner|padding:|sweep|run again", text)]
         return trainer
 
-    def compare(self, folder, with_winner=None, tolerance=1e-4, **settings):
+    def compare(self, folder, with_winner=None, tolerance=1e-4, loss_noise=0, **settings):
         """Require the same update and the same logged losses with the winner. Returns both trainers, ours first."""
         stock, ours = self.run(folder), self.run(folder, with_winner or winner(), **settings)
         assert (ours.update - stock.update).norm() < tolerance * stock.update.norm()
-        np.testing.assert_allclose(logged(ours, "loss"), logged(stock, "loss"), rtol=max(tolerance, 1e-3))
+        np.testing.assert_allclose(
+            logged(ours, "loss"), logged(stock, "loss"), rtol=max(tolerance, 1e-3), atol=loss_noise
+        )
         return ours, stock
 
 

@@ -16,6 +16,7 @@ import transformers as tf
 from accelerate import Accelerator
 from datasets import Dataset
 from forking import chats
+from grpo_jobs import generating_job
 from jobs import SHAPE, Job, adapted, bare, fsdp_on_cpu, in_4_bits, padded, token_rows, tokenizer, weights
 from transformers.distributed import DistributedConfig
 from trl_jobs import OWN_STEPS, PAIRS, job, long_pairs, with_reference
@@ -190,12 +191,10 @@ def misleading():
     return model
 
 
-def grpo():
-    rewards = {"reward_funcs": lambda completions, **_: [float(len(set(text))) for text in completions]}
-    prompts, arguments = [{"prompt": pair["prompt"]} for pair in PAIRS], {"num_generations": 3}
-    made = job("GRPO", prompts, lambda _: rewards, arguments=arguments | {"max_completion_length": 4})
-    made.trainer = partial(lambda kind, model, data_collator, **more: kind(model, **more), made.trainer)
-    return made
+class Generating(tf.Trainer):
+    def compute_loss(self, model, inputs, **more):
+        self.model.generate(input_ids=inputs["input_ids"][:1, :3], max_new_tokens=1)
+        return super().compute_loss(model, inputs, **more)
 
 
 KINDS = {name: lambda job=job: job for name, job in OWN_STEPS.items()} | {
@@ -232,7 +231,10 @@ KINDS = {name: lambda job=job: job for name, job in OWN_STEPS.items()} | {
     "failing step": partial(Job, collator=lambda rows: padded(rows) | {"labels": torch.zeros(1, 2).long()}),
     "unseeded weights": partial(Job, unseeded_weights),
     "unseeded batches": partial(Job, collator=unseeded_batches),
-    "GRPO": grpo,
+    "generating": partial(Job, trainer=Generating),
+    "GRPO": generating_job,
+    "GRPO in bf16": partial(generating_job, arguments={"bf16": True, "num_iterations": 2}),
+    "RLOO": partial(generating_job, "RLOO"),
 }
 
 

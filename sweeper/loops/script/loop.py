@@ -27,16 +27,18 @@ from sweeper.errors import Unsupported, is_out_of_memory
 from sweeper.kernels import noise
 from sweeper.kernels.shards import local
 from sweeper.loops.commands import require_own_options
+from sweeper.loops.script import recorded
 from sweeper.loops.script.batches import Batch
 from sweeper.loops.script.epochs import Epoch
+from sweeper.loops.script.generation import CellGeneration
 from sweeper.loops.script.longest import longest_batches
 from sweeper.loops.script.replay import LogProbs
 from sweeper.loops.script.setups import Placement
 from sweeper.loops.sizes import token_rows
-from sweeper.loops.trainer import balancing, rebatched, stock
+from sweeper.loops.trainer import balancing, rebatched, rollouts, stock
 from sweeper.loops.trainer.steps import Steps as TrainerSteps
 from sweeper.loops.trainer.steps import models_of, shards
-from sweeper.loops.trainer.wrapping import unwrapped_method
+from sweeper.loops.trainer.wrapping import unwrapped_method, wrapped
 from sweeper.models.structure import backbone
 from sweeper.options.checkpointing import CheckpointMode
 from sweeper.options.offload.optimizer import steps_weights_apart
@@ -51,8 +53,8 @@ from sweeper.workloads.task import Loss
 T = TypeVar("T")
 
 GENERATES = (
-    "its trainer generates text during its step, as GRPO does. What is sampled changes with the setup, "
-    "so no two steps could be compared. Run it without sweeper"
+    "its trainer generates text during its step, and is not TRL's GRPOTrainer or RLOOTrainer. What is sampled changes "
+    "with the setup, so no two steps could be compared. Try `sweeper run`"
 )
 WHOLE_MATRICES = ("Muon", "Adafactor")  # optimizers whose update of a shard needs the other ranks' rows
 
@@ -86,8 +88,14 @@ class ScriptLoop(Loop):
             self._always.enter_context(self.steps.shadow.active())
         for group in self.optimizers[0].param_groups:  # in a warm-up the first rate is zero, and would check nothing
             group["lr"] = group.get("initial_lr", group["lr"])
-        for name in ("generate", "generate_batch"):
-            setattr(GenerationMixin, name, _refuse_generation)
+        self._generation: CellGeneration | None = None
+        if isinstance(epoch.loader, recorded.Recorded):
+            self._always.enter_context(wrapped(trainer, "_prepare_inputs", partial(recorded.rescored, trainer)))
+            if rollouts.calls_generate(trainer):
+                self._generation = CellGeneration(trainer, epoch.loader, self.steps)
+        else:
+            for name in ("generate", "generate_batch"):
+                setattr(GenerationMixin, name, _refuse_generation)
 
     @property
     def steps(self) -> TrainerSteps | None:
@@ -211,12 +219,14 @@ class ScriptLoop(Loop):
             sketches = compute()
         self._first_check_s = self._first_check_s or time.monotonic() - began
         sketches.token_losses = self.log_probs.flat(name)
+        if self._generation:
+            sketches.generated = self._generation.observed()
         return sketches
 
     def save_recordings(self, place: CellFolder) -> None:
-        recorded = self.log_probs.recorded()
-        if recorded and self.is_main_rank:
-            files.write_bytes(place.log_probs, safetensors.numpy.save(recorded))
+        log_probs = self.log_probs.recorded()
+        if log_probs and self.is_main_rank:
+            files.write_bytes(place.log_probs, safetensors.numpy.save(log_probs))
 
     def fingerprint(self, steps: Steps) -> str:
         return self.job.prepared.examples  # the batches were compared with the survey's as they were fetched
@@ -259,6 +269,10 @@ class ScriptLoop(Loop):
         seen = [batch for group in (steps.check, steps.later, *steps.timed) for batch in group]
         rows = [item.index for item in steps.lengths]
         worst, *padded = longest_batches(self.epoch.loader, rows) if rows else [max(seen, key=lambda each: each.size)]
+        if isinstance(self.epoch.loader, recorded.Recorded):
+            worst = Batch.of(recorded.at_full_length(worst.inputs, self.trainer.args.max_completion_length))
+        if self._generation:
+            self._generation.fill_cache()
         is_above = applied.setup.checkpointing.mode is CheckpointMode.above
         if is_above and worst.padded > applied.setup.threshold_tokens and not self.rebatches:
             raise Unsupported("checkpointing=above needs sweeper to form the batches; try checkpointing=partial")
@@ -295,6 +309,9 @@ class ScriptLoop(Loop):
         assert script
         size = script.accumulation if self.rebatches or (self.steps and self.steps.merges) else 1
         return self.unseen(count, size), script.new_shapes * script.accumulation / size
+
+    def generation_s_per_token(self) -> float:
+        return self._generation.seconds_per_trained_token() if self._generation else 0
 
     def all_weights(self) -> list[Tensor]:
         lives = [shadow.live for shadow in self.steps.shadows if shadow.live] if self.steps else []

@@ -10,6 +10,7 @@ import safetensors.numpy
 
 from sweeper.cell.seeding import seed_trainable
 from sweeper.errors import Unsupported
+from sweeper.loops.script import recorded
 from sweeper.loops.script.batches import Batch, fetch
 from sweeper.loops.script.epochs import Epoch
 from sweeper.loops.script.loop import ScriptLoop
@@ -37,6 +38,8 @@ class Started:
         if self.weights != self.job.prepared.script.weights:
             raise Unsupported(NOT_REPEATED["weights"])
         steps = self.folder.read_steps(self.job.prepared.id)
+        if steps.rollouts:
+            self.epoch.loader = recorded.as_loader(steps.rollouts, self.trainer.args.device)
         groups = [steps.check, steps.later, *steps.timed]
         wanted = {item.index: item for group in groups for item in group}
         with closing(fetch(self.epoch.loader, self.trainer.args.seed)) as batches:

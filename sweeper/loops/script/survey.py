@@ -16,6 +16,7 @@ from sweeper.hook import WORLD_SIZE
 from sweeper.judge.precisions import advice_on_autocast
 from sweeper.kernels.shards import local
 from sweeper.loops import describing
+from sweeper.loops.script import recorded
 from sweeper.loops.script.batches import Batch
 from sweeper.loops.script.longest import find_longest
 from sweeper.loops.script.loop import GENERATES, ScriptLoop
@@ -24,7 +25,7 @@ from sweeper.loops.script.scan import Scan
 from sweeper.loops.script.silence import users_callbacks
 from sweeper.loops.script.started import Started
 from sweeper.loops.sizes import prefix_gain
-from sweeper.loops.trainer import stock
+from sweeper.loops.trainer import rollouts, stock
 from sweeper.loops.trainer.outline import outline_of
 from sweeper.loops.trainer.steps import cores_of, models_of, shards
 from sweeper.models.dropout import has_dropout
@@ -47,16 +48,24 @@ def survey(started: Started, columns: dict[str, Any]) -> Result:
     """Describe the command, and write the steps that its cells will use. `columns` are those that it precomputed."""
     job, trainer, args, loader = started.job, started.trainer, started.trainer.args, started.epoch.loader
     assert job.cell.timing
+    generated = recorded.record(trainer, loader) if rollouts.generates(trainer) else {}
+    if generated:
+        started.epoch.loader = recorded.as_loader(generated, args.device)
     loop = started.loop()
     device = job.prepared.machine.kind
-    scan = Scan.of(trainer, loader)
+    scan = Scan.of(trainer, started.epoch.loader)
     own_step, has_log_probs = _try_step(loop, scan.first_step)
     processes, warnings = int(os.environ.get(WORLD_SIZE, 1)), list(_lost_updates(loop))
     run_steps, step_batches = _length_of_run(trainer, loader, processes / ranks.count())
 
     steps = replace(scan.steps(STEP_TOKENS[device], job.cell.timing.steps or TIMED_STEPS[device]), columns=columns)
     shares = [batch.padded // ranks.count() for batch in scan.batches]  # of one rank
-    rows, longest = _longest(loader, run_steps * processes * trainer.get_total_train_batch_size(args), warnings)
+    steps.rollouts = generated
+    if generated:
+        rows: list[int] = []
+        longest: Batch | None = Batch.of(recorded.at_full_length(started.epoch.loader[0], args.max_completion_length))
+    else:
+        rows, longest = _longest(loader, run_steps * processes * trainer.get_total_train_batch_size(args), warnings)
     steps.lengths = [Item(row, 1, 1) for row in rows]
     if not ranks.own():
         started.folder.write_steps(job.prepared.id, steps)
@@ -118,7 +127,7 @@ def _is_plain_bf16(trainer: Any, script: Script) -> bool:
 def _try_step(loop: ScriptLoop, batches: list[Batch]) -> tuple[str | None, bool]:
     """Run one batch as written. Returns why the trainer keeps its step, and whether it uses log-probabilities."""
     trainer, log_probs = loop.trainer, LogProbs(models_of(loop.trainer))
-    if getattr(trainer.args, "use_vllm", False):  # which generates in another process
+    if getattr(trainer.args, "use_vllm", False) and not rollouts.generates(trainer):  # it does, in another process
         raise Unsupported(GENERATES)
     try:
         with log_probs.of_step("trial"):
@@ -186,6 +195,9 @@ def _notes(trainer: Any, script: Script) -> Iterator[str]:
     yield from advice_on_autocast(script.precision)
     if callbacks := users_callbacks(trainer):
         yield f"Cells call no callback, so the figures lack what {', '.join(callbacks)} may take or change."
+    if rollouts.generates(trainer):
+        lacks = "the rewards" if rollouts.calls_generate(trainer) else "generating and the rewards"
+        yield f"Cells train on the first step's rollouts. The figures lack the time of {lacks}, and longer prompts."
     if trainer.args.eval_strategy != "no" or trainer.args.save_strategy != "no":
         yield "The hours are those of training alone, without evaluations and checkpoints."
     if script.processes > script.ranks:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 # Of SFTTrainer's metrics, those that a rebatched step can give.
 REBATCHED_METRICS = ("entropy", "mean_token_accuracy", "num_tokens", "aux_loss")
+# What else their steps keep in the trainer's attributes.
+COUNTERS = ("_total_train_tokens", "_step", "_current_train_step_time", "_entropy_window_stats", "entropy_coef")
 
 
 class TokenMetrics:
@@ -60,7 +62,7 @@ def saved_metrics(trainer: Any) -> Callable[[], None]:
     if not isinstance(tables, dict) or not isinstance(tables.get("train"), dict):
         return lambda: None
     values = {name: list(each) for name, each in tables["train"].items()}
-    counters = {name: value for name, value in vars(trainer).items() if name == "_total_train_tokens"}
+    counters = {name: value for name, value in vars(trainer).items() if name in COUNTERS}
 
     def restore() -> None:
         tables["train"].clear()

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sweeper.loops.describing import Outline
-from sweeper.loops.trainer import stock
+from sweeper.loops.trainer import rollouts, stock
 from sweeper.loops.trainer.steps import autocast_of, cores_of, shards
 from sweeper.options.setup import Setup
 from sweeper.shadow.copying import uncompiled
@@ -27,7 +27,16 @@ def outline_of(trainer: Any, setup: Setup) -> Outline:
         is_sharded=shards(trainer),
         rebatches=not stock.why_trainer_step(trainer, setup, trained, shards(trainer)),
         merges=stock.can_merge_batches(trainer, trained, shards(trainer)),
+        generates=rollouts.calls_generate(trainer),
+        steps_per_generation=_steps_per_generation(trainer),
     )
+
+
+def _steps_per_generation(trainer: Any) -> float:
+    if not rollouts.generates(trainer):
+        return 1
+    args = trainer.args
+    return max(1, args.steps_per_generation * args.num_iterations / args.gradient_accumulation_steps)
 
 
 def _length(loader: Any) -> int | None:

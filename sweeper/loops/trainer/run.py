@@ -1,7 +1,7 @@
 """One `train()` of a trainer under a winner. The setup acts inside `training_step`, and nowhere else."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -9,9 +9,10 @@ import torch
 from accelerate.utils import send_to_device
 from transformers.training_args import OptimizerNames
 
+from sweeper.cell.timing import clock
 from sweeper.errors import Unsupported, is_out_of_memory
 from sweeper.loops.running import Running
-from sweeper.loops.trainer import overheads
+from sweeper.loops.trainer import overheads, rollouts
 from sweeper.loops.trainer.refusals import refuse_layout
 from sweeper.loops.trainer.steps import Steps, autocast_of, cores_of, models_of, shards
 from sweeper.loops.trainer.wrapping import require, wrapped
@@ -47,6 +48,8 @@ class Run(Running):
         self._refused: dict[str, str] = {}  # the groups that failed before the first step, and why
         self._offloaded: OffloadedOptimizer | None = None
         self._fetched: list[Any] = []
+        self._rollouts: list[Any] = []  # of the present step, that have yet to be trained on
+        self._halves = rollouts.Halves()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -69,6 +72,9 @@ class Run(Running):
             stack.callback(self._finish)
             for name, wrapper in wrappers.items():
                 stack.enter_context(wrapped(trainer, name, wrapper))
+            if rollouts.generates(trainer) and not rollouts.obstacle(trainer) and self._cell_facts is None:
+                stack.enter_context(wrapped(trainer, "training_step", self._step_on_rollouts))
+                stack.enter_context(wrapped(trainer, "_prepare_inputs", rollouts.prepare_inputs))
             stack.enter_context(overheads.quick_loop(trainer))
             stack.enter_context(overheads.optimizer_without_waiting(trainer))
             stack.enter_context(overheads.losses_filtered_on_device(trainer))
@@ -106,6 +112,27 @@ class Run(Running):
         if self._offloaded and "offload" in self.applied.left_out:
             self._offloaded.wanted = False
         return loss
+
+    def _step_on_rollouts(
+        self, own: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None
+    ) -> Any:
+        halves, device = self._halves, self.trainer.args.device
+        if self._fetched:
+            began = clock(device)
+            with self._rolling_out():
+                self._fetched = rollouts.roll_out(self.trainer, self._fetched)
+            self._rollouts = list(self._fetched)
+            halves.rollouts_s.append(clock(device) - began)
+            halves.training_s.append(0)
+        if not self._rollouts:  # the script takes a step of its own
+            return own(model, inputs, num_items_in_batch)
+        began = clock(device)
+        loss = own(model, self._rollouts.pop(0), num_items_in_batch)
+        halves.training_s[-1] += clock(device) - began
+        return loss
+
+    def _rolling_out(self) -> AbstractContextManager[None]:
+        return self.start().rolling_out()
 
     def _get_batch_samples(self, own: Callable[..., Any], batches: Iterator[Any], count: int, device: Any) -> Any:
         rebatches = bool(self.steps and self.steps.rebatches)
@@ -190,6 +217,7 @@ class Run(Running):
         self.steps = None
 
     def _finish(self) -> None:
+        self.training.notes = self._halves.notes()
         if self.steps:
             self.conclude(self.steps)
         else:

@@ -1,7 +1,7 @@
 """Choosing and taking each optimizer step of a trainer: rebatched by us, or the trainer's own on the shadows."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -13,18 +13,20 @@ from torch import Tensor
 from sweeper.batching.layout import NotUnderstood
 from sweeper.loops.fitting import Fitting
 from sweeper.loops.sizes import Sizes
-from sweeper.loops.trainer import balancing, rebatched, stock
+from sweeper.loops.trainer import balancing, rebatched, rollouts, stock
 from sweeper.loops.trainer.grouping import Group, groups_of
 from sweeper.loops.trainer.metrics import REBATCHED_METRICS, TokenMetrics, saved_metrics
 from sweeper.models.structure import checkpoints_itself
 from sweeper.models.traversal import hooks_gradients, modules_of
 from sweeper.options.base import Depth
+from sweeper.options.generation import NOTHING_GENERATES
 from sweeper.options.parallel import Strategy
 from sweeper.options.precision import Dtype
 from sweeper.options.setup import Setup
 from sweeper.records import Winner
 from sweeper.runtime import ranks
 from sweeper.shadow.dispatch import READS_PADDING, Dispatcher, Padding
+from sweeper.shadow.generating import Generating
 from sweeper.shadow.install import core_of, unwrapped
 from sweeper.shadow.recovery import Backup, recovering
 from sweeper.shadow.room import Room, limited
@@ -72,6 +74,7 @@ class Steps:
         self.shadow = self.shadows[0]
         self.recovers = recovers and not self.shadow.in_place  # ranks would no longer gather the same weights
         self.dispatchers = [Dispatcher(shadow, self.recovers) for shadow in self.shadows]
+        self.generating = Generating(self.dispatchers[0], winner.memory_limit_gb)
         self.metrics: TokenMetrics | None = None
         self.rebatches = False  # whether steps are rebatched, but for an odd one
         self.cause: str | None = None  # why they are not
@@ -88,19 +91,24 @@ class Steps:
         self._refusal: tuple[int, str] | None = None  # the shadow's generation in which that check failed, and why
         self._modules = modules_of(trainer.model)
         self._train_flags: list[bool] = []  # as `model.train()` last left them
+        for shadow in self.shadows:
+            shadow.stopped = rollouts.obstacle(trainer)
         self._exclude({})
 
     @property
     def left_out(self) -> dict[str, str]:
         found = self._lost_without_our_loss() | self.failed
-        for shadow in reversed(self.shadows):
-            found |= shadow.left_out
+        for shadow in self.shadows[:0:-1]:
+            found |= {group: why for group, why in shadow.left_out.items() if group != "generation"}
+        found |= self.shadow.left_out
         return found | self._other_layout()
 
     @property
     def failed(self) -> dict[str, str]:
         """Of the groups that are left out, those that could not run under either kind of step."""
-        found = dict(self.refused)
+        found = self.refused | self.generating.left_out
+        if self.shadow.setup.generation.active and not rollouts.calls_generate(self.trainer):
+            found["generation"] = NOTHING_GENERATES
         for dispatcher in reversed(self.dispatchers):
             found |= dispatcher.shadow.failed | dispatcher.left_out
         found.pop("budget", None)  # if batches cannot be merged, a rebatched step still has it
@@ -148,6 +156,17 @@ class Steps:
         self._groups = []
         if any(ranks.gather(self.extra_bytes)):
             self.release()
+
+    @contextmanager
+    def rolling_out(self) -> Iterator[None]:
+        """The block in which the trainer generates its batches, and takes its passes without gradients over them."""
+        cause = stock.why_trainer_step(self.trainer, self.shadow.setup, [], self.shadow.in_place)
+        self._exclude(self._needing_our_batches(str(cause)))
+        with ExitStack() as stack:
+            for dispatcher in self.dispatchers:
+                stack.enter_context(dispatcher.dispatching())
+            stack.enter_context(self.generating.dispatching())
+            yield
 
     def plan(self, own: TrainerStep, batches: list[Any], divisor: Any, fitting: Fitting | None) -> None:
         """Decide who takes the optimizer step over these batches. All ranks decide alike."""
@@ -371,7 +390,7 @@ class Steps:
     @property
     def _can_run_again(self) -> bool:
         """FSDP holds gradients where no backup reaches them, and a gradient's hook may have updated a weight."""
-        return not (self.shadow.in_place or hooks_gradients(self._weights))
+        return not (self.shadow.in_place or hooks_gradients(self._weights) or rollouts.obstacle(self.trainer))
 
     @property
     def _has_patched_loss(self) -> bool:
@@ -411,7 +430,9 @@ class Steps:
 
     def _exclude(self, groups: dict[str, str]) -> None:
         for shadow in self.shadows:
-            shadow.exclude(self.refused | groups)
+            generates = shadow is self.shadow and rollouts.calls_generate(self.trainer)
+            idle = {"generation": NOTHING_GENERATES} if shadow.setup.generation.active and not generates else {}
+            shadow.exclude(self.refused | idle | groups)
 
     def _needing_our_batches(self, why: str) -> dict[str, str]:
         """The groups that the shadows do without under the trainer's step."""

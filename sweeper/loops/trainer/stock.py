@@ -39,7 +39,7 @@ def users_code(trainer: Any) -> Iterator[str]:
             yield name
     if not patched.name:
         for owner, name in ((root, "forward"), (model, "forward"), (model, "_loss_function")):
-            if any(_is_users(without_autocast(each)) for each in _definitions(owner, name)):
+            if any(_is_users(without_autocast(each)) for each in definitions(owner, name)):
                 yield name.lstrip("_")
     # These see each of the trainer's micro-batches, or its loss. A rebatched step has neither.
     if any(_is_users(callback.on_substep_end) for callback in trainer.callback_handler.callbacks):
@@ -108,11 +108,11 @@ def _predicts_next_tokens(model: Any) -> bool:
 
 def _step_methods(trainer: Any) -> Iterator[tuple[str, Any]]:
     for name in STEP_METHODS:
-        for method in _definitions(trainer, name):
+        for method in definitions(trainer, name):
             yield name, method
 
 
-def _definitions(owner: Any, name: str) -> Iterator[Any]:
+def definitions(owner: Any, name: str) -> Iterator[Any]:
     """Each definition of a method: the instance's own, and those of its classes."""
     for each in (owner, *type(owner).__mro__):
         found = unwrapped_method(vars(each).get(name))

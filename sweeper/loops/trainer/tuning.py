@@ -1,7 +1,7 @@
 """One `train()` that tunes itself: its first real steps are the trials of a search."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from accelerate.utils import send_to_device
@@ -48,6 +48,7 @@ class TuningRun(Run):
         trainer = self.trainer
         outline = outline_of(trainer, self.tuning.choice.setup)
         self.tuner = Tuner(self.tuning, outline, self._fetched, trainer.args.full_determinism)
+        self.tuner.rollouts_s = self._halves.rollouts_s
         self._metering.enter_context(wrapped(trainer.accelerator, "backward", self.tuner.meter.backward))
         self.tuner.start_step(None)
         return super()._first_setup()
@@ -71,6 +72,14 @@ class TuningRun(Run):
         if not self.tuner or self.tuner.search.trial is self.tuner.search.leader:
             return own(model, *arguments)
         return self._try_as_written(own, model, *arguments)
+
+    @contextmanager
+    def _rolling_out(self) -> Iterator[None]:
+        """The first rollouts are made as the script wrote it, since they show the job's sizes. No trial times any."""
+        with super()._rolling_out() if self.tuner and not self._runs_as_written else nullcontext():
+            yield
+        if self.tuner and self._is_searching:
+            self.tuner.start_step(self.steps)
 
     def _begin_step(self) -> None:
         """A model or a batch that cannot even be described must not end the run."""

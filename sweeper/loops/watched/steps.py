@@ -17,6 +17,7 @@ from sweeper.loops.watched.models import Entry, Model
 from sweeper.models.traversal import hooks_gradients, parameters_of
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.options.compile import graph_count
+from sweeper.options.generation import NOTHING_GENERATES
 from sweeper.options.precision import Dtype
 from sweeper.options.setup import Setup
 from sweeper.options.target import noop
@@ -210,6 +211,8 @@ class WatchedSteps:
                 groups = {"batching": OWN_LOOP}
             if setup.precision.dtype is Dtype.fp16 and model.autocast is not Dtype.fp16:
                 groups["precision"] = "fp16 needs a GradScaler, which only the script can add"
+            if setup.generation.active:
+                groups["generation"] = NOTHING_GENERATES
             if setup.kernels.patch:
                 groups["kernels"] = "a patch must be applied before the optimizer is made"
             if setup.offload.of_optimizer:

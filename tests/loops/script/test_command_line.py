@@ -50,7 +50,7 @@ def test_trl_sft_is_reached_through_accelerates_launcher(tune, tmp_path):
 def test_torchrun_needs_neither_its_port_nor_its_other_nodes(tune):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         torchrun = BIN / "torchrun", "--nnodes=2", "--nproc-per-node=2", f"--master-port={taken.getsockname()[1]}"
-        status, said = tune("--", *torchrun, "-m", "train", "GRPO")
+        status, said = tune("--", *torchrun, "-m", "train", "generating")
     assert (status, "generates text during its step" in said) == (2, True), said
 
 

@@ -18,7 +18,7 @@ CAUSES = {
     ("no training",): "without calling the train() of a transformers Trainer",
     ("failing",): "FileNotFoundError: [Errno 2] No such file or directory: 'missing.jsonl'",
     ("failing step",): "ValueError: Expected input batch_size",
-    ("GRPO",): "generates text during its step",
+    ("generating",): "generates text during its step",
     ("unseeded weights",): "builds different weights each time",
     ("unseeded batches",): "builds different batches each time",
     ("plain", json.dumps(DEEPSPEED)): "uses DeepSpeed",
@@ -30,7 +30,7 @@ def test_the_cause_is_named(arguments, tmp_path, capfd):
     assert tune(tmp_path, TRAIN, "precision=fp32", arguments=arguments) == 2
     cause, *_, log = said = capfd.readouterr().err.partition("Error: `")[2].splitlines()
     assert CAUSES[arguments] in cause
-    assert re.search(r"\. (Give|For a loop|Run|Look for|Use) ", " ".join(said))
+    assert re.search(r"\. (Give|Try|For a loop|Run|Look for|Use) ", " ".join(said))
     assert len(said) <= 3
     assert Path(log.removeprefix("Its log is ")).stat().st_mode & 0o777 == 0o600
     assert not list(tmp_path.iterdir())
