@@ -17,6 +17,7 @@ search:
       - fusion=optimizer  # a task of the user's own
     - [memory]
     - [prefix=shared]  # if the examples begin alike
+    - [generation=graphs]  # if the trainer generates
     # On a GPU, a profile of the leader orders the moves from here on, and skips those that have nothing to gain.
     - [graphs=cuda, graphs=cuda attention=flash]
     - [kernels=liger-all, kernels=liger]

@@ -124,6 +124,8 @@ class _Search:
         prepared = self.prepared
         if _shares_prefixes(move):
             return self.choice.setup.prefix.is_worth_sharing(prepared.prefix_gain, prepared.has_dropout)
+        if move != "memory" and move[0].groups == ["generation"]:
+            return bool(prepared.script and prepared.script.generates)
         script, speed, gain = prepared.script, self._speed(self.leader), bounds.likely_gain(move, shares)
         if not (script and script.steps and speed) or gain is None or self.space.minutes:
             return True

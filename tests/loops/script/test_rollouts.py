@@ -26,7 +26,7 @@ def test_a_setup_is_judged_on_recorded_rollouts_and_both_halves_are_timed(tmp_pa
 @pytest.mark.slow
 def test_a_search_finds_a_winner_that_trains_the_same(tmp_path):
     assert tune(tmp_path, TRAIN, arguments=["GRPO"]) == 0
-    row = next(row for row in rows(report_in(tmp_path / "out")) if "prefix=shared" in row.overrides)
+    row = next(row for row in rows(report_in(tmp_path / "out")) if "generation=graphs" in row.overrides)
     make_winner(tmp_path / "out", *row.overrides)
     assert "generation=graphs" in assert_run_trains_the_same(tmp_path, "GRPO").splitlines()[-1]
 
