@@ -1,11 +1,11 @@
-"""Run a training script, and print the time that its last optimizer steps took: clock.py STEPS SCRIPT [ARGUMENT...]"""
+"""Run a training script, and report the rate of its last optimizer steps: clock.py STEPS SCRIPT [ARGUMENT...]"""
 
 import runpy
 import sys
-import time
 
-import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from benchmarks.figures import now, report
 
 TIMED = 16
 
@@ -17,12 +17,10 @@ def main():
     def count(*_):
         nonlocal steps, began
         steps += 1
-        if steps in (last - TIMED, last) and torch.cuda.is_available():
-            torch.cuda.synchronize()
         if steps == last - TIMED:
-            began = time.perf_counter()
+            began = now()
         if steps == last:
-            print(f"{(time.perf_counter() - began) / TIMED * 1e3:.1f} ms a step", flush=True)
+            report(TIMED / (now() - began))
             sys.exit()
 
     register_optimizer_step_post_hook(count)

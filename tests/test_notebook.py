@@ -1,8 +1,12 @@
 """`sweeper.auto`, in a script that runs the same lines twice, as a notebook's cell is."""
 
+import nbformat
 import pytest
 import torch
-from command import report_in
+from command import ROOT, report_in
+from nbclient import NotebookClient
+from outside import skip_without
+from transformers import AutoModelForCausalLM
 from tuning import python
 
 CELL = """
@@ -33,3 +37,18 @@ def test_each_training_tunes_itself_once_and_trains_the_same(tmp_path):
     assert output.count("took 8 steps") == 2
     report = report_in(tmp_path / "outputs/LATEST")
     assert "checkpointing=full" in report.cell(report.winner).overrides
+
+
+@pytest.mark.slow
+def test_the_example_notebook_teaches_a_pretrained_model_its_format(tmp_path, monkeypatch):
+    try:
+        AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except OSError:
+        skip_without("a model from the Hub")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    notebook = nbformat.read(ROOT / "examples/notebook.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
+    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
+    assert "SFTTrainer took 12 steps" in printed
+    assert "Total: " in printed
+    assert (tmp_path / "trained/notebook/adapter_model.safetensors").exists()

@@ -53,7 +53,7 @@ def test_the_trainers_own_config_class_takes_every_export_as_it_is(target, tmp_p
 @pytest.mark.slow
 def test_axolotls_and_llamafactorys_own_config_classes_take_every_export(pytestconfig):
     """The script fetches their wheels from the package index."""
-    script = [sys.executable, "scripts/check-export-keys.py"]
+    script = [sys.executable, "tests/checks/export_keys.py"]
     done = subprocess.run(script, cwd=pytestconfig.rootpath, capture_output=True, text=True, env=environment())
     if "No matching distribution" in done.stderr:
         skip_without("the package index")

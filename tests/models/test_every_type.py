@@ -1,4 +1,4 @@
-"""A seeded sample of transformers' causal LM types. scripts/check-model-types.py runs them all."""
+"""A seeded sample of transformers' causal LM types. tests/checks/every_model_type.py runs them all."""
 
 import random
 

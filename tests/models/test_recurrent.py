@@ -43,7 +43,7 @@ def test_state_that_crosses_packed_examples_is_found(lab, monkeypatch):
 
 
 def test_flas_convolution_gets_its_gradient_contiguous(monkeypatch):
-    """scripts/check-fla.py runs the real kernel."""
+    """tests/checks/fla_kernels.py runs the real kernel."""
 
     class Copy(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.contiguous())

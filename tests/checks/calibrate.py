@@ -1,7 +1,7 @@
 """How often each rule catches a planted fault, and how often it rejects an honest setup.
 
-    .venv/bin/python scripts/calibrate.py HuggingFaceTB/SmolLM2-135M
-    .venv/bin/python scripts/calibrate.py llama qwen2 moe gemma qwen3.5 --seeds 10
+    .venv/bin/python tests/checks/calibrate.py HuggingFaceTB/SmolLM2-135M
+    .venv/bin/python tests/checks/calibrate.py llama qwen2 moe gemma qwen3.5 --seeds 10
 
 A model is a Hub id or folder of the Llama kind, or one of the tests' tiny shapes.
 """
@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 from calibration import CASES, run_cases
 from lab import SHAPES, Lab
 

@@ -1,7 +1,7 @@
 """fla's real kernels in a tiny Qwen3.5, on a CPU through Triton's interpreter, against transformers' own in fp32.
 
     .venv/bin/pip install --no-deps --target DIR fla-core einops
-    PYTHONPATH=DIR .venv/bin/python scripts/check-fla.py
+    PYTHONPATH=DIR .venv/bin/python tests/checks/fla_kernels.py
 
 fla-core 0.4.2 also needs triton==3.6.0 and numpy==2.2.6 in DIR.
 
@@ -15,7 +15,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 os.environ["TRITON_INTERPRET"] = "1"  # read as kernels are defined
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 import numpy as np
 import torch
 from triton.runtime.autotuner import Autotuner

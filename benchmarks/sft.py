@@ -1,11 +1,9 @@
 """TRL's SFTTrainer on a GPU, under sweeper's best known setup for each row, or under Unsloth at its best.
 
-    .venv/bin/python scripts/benchmark-sft.py ROW... [OVERRIDE...] [--sweep DIR | --search DIR] [--profile]
-    PYTHON_WITH_UNSLOTH scripts/benchmark-sft.py ROW... --unsloth --tokenizer DIR [--batch-tokens N]...
+    python -m benchmarks.sft ROW [OVERRIDE...] [--sweep DIR | --unsloth] [--profile]
 
-A figure is real tokens per second in the last epoch. Unsloth needs flash-attn, or it runs at half its speed. On long
-examples it gets batches of a token budget, which its arguments cannot express. A process's first run is slower than
-its later ones: to see both, name a row twice. Its search runs once.
+The speed is real tokens per second in the last epoch. Unsloth needs flash-attn, or it runs at half its speed. On long
+examples it gets batches of a token budget, which its arguments cannot express.
 """
 
 # ruff: noqa: E402, since Unsloth has to be imported first
@@ -17,46 +15,45 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
-from dataclasses import replace
 from pathlib import Path
 
 LINEAR = "adapter.targets=[q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj]"
 TUNED = "precision=bf16 batching=packed fusion=triton checkpointing=partial"
 LONG = f"data=benchmark step_tokens=32768 {TUNED} attention=cudnn"
-SHORT = f"data=short step_tokens=2000 {TUNED} attention=triton budget=4k graphs=cuda {LINEAR}"
+SHORT = f"data=short step_tokens=2000 {TUNED} attention=flash budget=4k graphs=cuda {LINEAR}"
 ATTENTION = "adapter.targets=[q_proj,k_proj,v_proj,o_proj]"
 MOE = f"model=qwen3-30b-a3b model.shape.num_hidden_layers=8 {ATTENTION} {LONG} budget=48k"
 DENSE, LEAN = f"model=qwen3-4b {LINEAR} {LONG}", "checkpointing=full offload=activations"
 ROWS = {
     "short": f"model=qwen3-4b {SHORT}",
-    "short-0.6b": f"model=qwen3-0.6b {SHORT}",
     "moe": MOE,
-    "moe-balanced": MOE,  # with the model's default balancing loss
-    "moe-lora": f"{MOE} budget=32k",  # with LoRA on the experts too
     "dropout": f"{DENSE} adapter.dropout=0.05 budget=16k",
     "dense": f"{DENSE} budget=16k",
     "lean": f"{DENSE} {LEAN} budget=12k",
     "nf4": f"{DENSE} quantization=nf4 budget=16k",
     "nf4-lean": f"{DENSE} quantization=nf4 {LEAN} budget=12k",
-    "full": f"model=qwen3-4b adapter=full {LONG} kernels=liger checkpointing=full budget=16k select.memory_gb=80",
     # Each step is one example of `step_tokens`.
     "longest": f"{DENSE} model=llama-3.1-8b quantization=nf4 {LEAN} budget=8k tiling=mlp"
     " step_tokens=80000 memory_cap_gb=24",
 }
-BATCH, UNSLOTH_BUDGET, UNSLOTH_LEAN_BUDGET, KERNELS_SHOWN = 8, 12_288, 16_384, 40
+BATCH, KERNELS_SHOWN = 8, 40
+# Its best of those tried. Short steps keep their eight examples, and so have none.
+UNSLOTH_BUDGETS = dict.fromkeys(["dense", "dropout", "nf4"], 12_288) | {
+    "lean": 16_384,
+    "nf4-lean": 16_384,
+    "moe": 36_864,
+}
 UNSLOTH_MAX_LENGTH = 16_384  # raised for a larger batch, which is packed into one sequence
 VERDICT_TOKENS = 8_192  # in a step: the fp32 cells are slow, and the speed is measured afterwards
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-parser.add_argument("words", nargs="+", metavar="ROW", help=f"{', '.join(ROWS)}; or KEY=VALUE, for every row")
+parser.add_argument("row", choices=ROWS)
+parser.add_argument("overrides", nargs="*", metavar="OVERRIDE")
 mode = parser.add_mutually_exclusive_group()
 mode.add_argument("--sweep", type=Path, help="do not train, but sweep the row in DIR/ROW for its verdict")
-mode.add_argument("--search", type=Path, help="search the row's workload in DIR/ROW, and train under its winner too")
 mode.add_argument("--unsloth", action="store_true")
 parser.add_argument("--profile", action="store_true", help="list the kernels of two steps")
-parser.add_argument("--tokenizer", help="for Unsloth, which loads one though the examples are token ids")
-parser.add_argument("--batch-tokens", type=int, action="append", help="for Unsloth: its budget; repeat to try several")
+parser.add_argument("--batch-tokens", type=int, help="for Unsloth: another budget")
 options = parser.parse_intermixed_args()
 if options.unsloth:
     os.environ |= {"HF_HUB_OFFLINE": "1", "UNSLOTH_DISABLE_STATISTICS": "1"}
@@ -72,13 +69,14 @@ from torch.profiler import ProfilerActivity
 from trl import SFTConfig, SFTTrainer
 
 import sweeper
+from benchmarks.figures import now, report
 from sweeper.cell import memory
 from sweeper.config import AdapterKind, Lengths, Workload
 from sweeper.models import quantized
 from sweeper.models.byte_tokenizer import byte_tokenizer
 from sweeper.options.setup import SETUP_GROUPS, Setup
 from sweeper.plan.composer import composing
-from sweeper.records import Winner, group_of
+from sweeper.records import Winner
 
 
 class Clock(transformers.TrainerCallback):
@@ -86,24 +84,15 @@ class Clock(transformers.TrainerCallback):
         self.epochs_s = []
 
     def on_epoch_begin(self, *_, **__):
-        self.start = self._now()
+        self.start = now()
 
     def on_epoch_end(self, *_, **__):
-        self.epochs_s.append(self._now() - self.start)
-
-    def _now(self):
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        return time.perf_counter()
+        self.epochs_s.append(now() - self.start)
 
 
 def overrides_of(row, *more):
     """A later value of a key replaces an earlier one."""
     return list({word.partition("=")[0]: word for word in (*ROWS[row].split(), *more)}.values())
-
-
-def run_sweeper(folder, *words):
-    subprocess.run([sys.executable, "-m", "sweeper", *words, f"hydra.sweep.dir={folder}"], check=True)
 
 
 def sweep(row, overrides):
@@ -112,14 +101,7 @@ def sweep(row, overrides):
     shortened += [f"data.max_length={VERDICT_TOKENS}"] * (row == "longest")
     words = overrides_of(row, "timing.steps=1", *shortened, *overrides)
     words += [f"baseline.{word}" for word in words if word.partition("=")[0] in SETUP_GROUPS]
-    run_sweeper(options.sweep / row, *words)
-
-
-def search(row, overrides):
-    """The winner for the row's workload. The search is told nothing of the row's setup, nor of overrides to that."""
-    words = [word for word in overrides_of(row, *overrides) if group_of(word) not in SETUP_GROUPS]
-    run_sweeper(options.search / row, "+experiment=auto", *words)
-    return sweeper.load_winner(options.search / row)
+    subprocess.run([sys.executable, "-m", "sweeper", *words, f"hydra.sweep.dir={options.sweep / row}"], check=True)
 
 
 def winner_of(row, overrides):
@@ -145,12 +127,9 @@ def examples(row, workload):
 
 def model_and_tokenizer(row, workload, batch_tokens):
     adapter, config = workload.adapter, transformers.AutoConfig.for_model(**workload.model.shape)
-    if row != "moe-balanced":
-        config.router_aux_loss_coef = 0.0
+    config.router_aux_loss_coef = 0.0
     lora = {"r": adapter.rank, "lora_alpha": adapter.alpha, "lora_dropout": adapter.dropout}
     lora["target_modules"] = adapter.targets
-    if row == "moe-lora":
-        lora["target_parameters"] = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if not options.unsloth:
@@ -162,7 +141,9 @@ def model_and_tokenizer(row, workload, batch_tokens):
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         del model
-        transformers.AutoTokenizer.from_pretrained(options.tokenizer).save_pretrained(folder)
+        tokenizer = byte_tokenizer()  # it loads one, though the examples are token ids
+        tokenizer.add_special_tokens({"pad_token": "<pad>"})
+        tokenizer.save_pretrained(folder)
         loading = {"dtype": torch.bfloat16, "load_in_4bit": workload.quantization.active}
         loading["max_seq_length"] = max(UNSLOTH_MAX_LENGTH, batch_tokens or 0)
         kept = {"use_gradient_checkpointing": "unsloth" if row.endswith("lean") else False}
@@ -198,7 +179,7 @@ class Profiler(transformers.TrainerCallback):
 
 
 def train(row, winner, cap_gb, batch_tokens):
-    """Returns the last epoch's tokens per second. With `batch_tokens`, batches are packed by hand to that budget."""
+    """With `batch_tokens`, batches are packed by hand to that budget."""
     rows, short, lean = list(examples(row, winner.workload)), row.startswith("short"), row.endswith("lean")
     lengths = [len(each["input_ids"]) for each in rows]
     model, tokenizer = model_and_tokenizer(row, winner.workload, batch_tokens)
@@ -224,49 +205,14 @@ def train(row, winner, cap_gb, batch_tokens):
             memory.reset_peak(torch.device("cuda"))
             memory.cap(cap_gb or math.inf)
         loss = trainer.train().training_loss
-        *earlier, last = (f"{sum(lengths) / seconds:,.0f}" for seconds in clock.epochs_s)
-        allocated, reserved = torch.cuda.max_memory_allocated() / 1e9, torch.cuda.max_memory_reserved() / 1e9
-        peaks = f"{allocated:.2f} GB allocated, {reserved:.1f} reserved"
-        host_gb = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) / 1e9
-        if host_gb > 0.05:
-            peaks += f", {host_gb:.1f} on the host"
-        name = f"{row} in batches of {batch_tokens:,}" if batch_tokens else row
-        print(f"{name}: {last} tokens/s, after {' and '.join(earlier)}; {peaks}; loss {loss:.3f}", flush=True)
-    return sum(lengths) / clock.epochs_s[-1]
+    host_gb = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) / 1e9
+    print(f"The mean loss is {loss:.3f}, and {host_gb:.1f} GB are pinned on the host.")
+    report(sum(lengths) / clock.epochs_s[-1])
 
 
-def measure(row, overrides, searched=None, batch_tokens=None):
-    """Train under the row's setup, or under the `searched` winner's, and leave the GPU as it was."""
-    winner, cap_gb = winner_of(row, overrides_of(row, *overrides))
-    tokens_per_s = train(row, replace(winner, setup=searched.setup) if searched else winner, cap_gb, batch_tokens)
-    torch.compiler.reset()
-    gc.collect()
-    if torch.cuda.is_initialized():
-        memory.cap(math.inf)
-        torch.cuda.empty_cache()
-    return tokens_per_s
-
-
-def unsloth_budgets(row):
-    """Short steps keep their eight examples, and so have no budget."""
-    if row.startswith("short"):
-        return [None]
-    return options.batch_tokens or [UNSLOTH_LEAN_BUDGET if row.endswith("lean") else UNSLOTH_BUDGET]
-
-
-def main(rows, overrides):
-    if options.search:  # all of them first, while this process holds nothing on the GPU
-        for row, winner in [(row, search(row, overrides)) for row in rows]:
-            # Each trains twice, since a process's first run is slower by more than the gaps that matter here.
-            *_, by_hand, searched = [measure(row, overrides, each) for each in (None, winner, None, winner)]
-            print(f"{row}: the search's winner has {searched / by_hand:.1%} of the row's speed", flush=True)
-    elif options.unsloth:
-        for row in rows:
-            for budget in unsloth_budgets(row):
-                measure(row, overrides, batch_tokens=budget)
-    else:
-        for row in rows:
-            (sweep if options.sweep else measure)(row, overrides)
-
-
-main([word for word in options.words if "=" not in word], [word for word in options.words if "=" in word])
+if options.sweep:
+    sweep(options.row, options.overrides)
+else:
+    budget = options.batch_tokens or UNSLOTH_BUDGETS.get(options.row)
+    winner, cap_gb = winner_of(options.row, overrides_of(options.row, *options.overrides))
+    train(options.row, winner, cap_gb, budget if options.unsloth else None)

@@ -1,6 +1,6 @@
 """Give the exports to axolotl's and LLaMA-Factory's own config classes, which check both keys and values.
 
-    .venv/bin/python scripts/check-export-keys.py [axolotl==VERSION llamafactory==VERSION]
+    .venv/bin/python tests/checks/export_keys.py [axolotl==VERSION llamafactory==VERSION]
 
 Their wheels go into a temporary folder without their dependencies, so they run on this environment's transformers.
 """
@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
-sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
+sys.path.append(str(Path(__file__).parents[1] / "support"))
 from export_cases import as_on_a_gpu, exported_settings
 
 REQUIREMENTS = ["axolotl==0.21.0", "llamafactory==0.9.5"]

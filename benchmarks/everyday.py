@@ -1,16 +1,14 @@
 """Fine-tuning jobs as people write them, on seeded weights of real shapes. It does not use sweeper to train.
 
-    python scripts/everyday_job.py JOB MODELS [OPTIONS]
+    python -m benchmarks.everyday JOB [OPTIONS]
 
-The first call saves the job's model under MODELS, and only later ones train. No batch comes twice.
+Save the job's model with --save first. No batch comes twice, and the speed is that of the second half of the steps.
 """
 
 import argparse
-import json
 import math
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +22,7 @@ import trl
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 
+from benchmarks.figures import now, report
 from sweeper.models.byte_tokenizer import byte_tokenizer
 
 LLAMA_8B = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32}
@@ -42,6 +41,7 @@ TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "hea
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 BATCH, STEP = 2, 8  # examples
+PROMPTS, ANSWERS, ANSWER_TOKENS = 4, 8, 256  # in a step of GRPO: each prompt gets so many answers
 ON_GPU = torch.cuda.is_available()
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 
@@ -54,6 +54,8 @@ class Job:
     longest: int
     system_prompt: int = 0  # unlabelled tokens that come before each example
     has_pairs: bool = False  # of answers to each example, for DPO
+    generates: bool = False  # its answers, for GRPO
+    steps: int = 600
 
     @property
     def has_images(self):
@@ -66,6 +68,14 @@ JOBS = {
     "agent": Job(LLAMA_8B, in_4_bits=True, median=250, longest=800, system_prompt=1200),
     "dpo": Job(LLAMA_8B, in_4_bits=True, median=300, longest=1024, has_pairs=True),
     "vlm": Job({"model_type": "qwen3_vl"}, in_4_bits=False, median=120, longest=512),
+    "grpo": Job(
+        QWEN_2B | {"model_type": "qwen3", "tie_word_embeddings": True},
+        in_4_bits=False,
+        median=300,
+        longest=400,
+        generates=True,
+        steps=12,
+    ),
 }
 
 
@@ -79,9 +89,7 @@ class Clock(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         control.should_training_stop |= state.global_step == self.last
         if state.global_step in (1, self.last // 2, self.last):
-            if ON_GPU:
-                torch.cuda.synchronize()
-            self.ends[state.global_step] = time.time()
+            self.ends[state.global_step] = now()
 
 
 def folder_of(job, models):
@@ -143,6 +151,9 @@ def examples(job, count, vocabulary, shrink):
     prompt = words(job.system_prompt // shrink)
     for _ in range(count):
         own = length(job.median, job.longest)
+        if job.generates:
+            yield {"prompt": text(own)}, ANSWERS * (own + ANSWER_TOKENS // shrink)
+            continue
         if job.has_pairs:
             chosen, rejected = length(200, 512), length(160, 512)
             yield {"prompt": text(own), "chosen": text(chosen), "rejected": text(rejected)}, 2 * own + chosen + rejected
@@ -169,6 +180,10 @@ def with_images():
     return collate
 
 
+def made_up_reward(completion_ids, **_):
+    return [float(sum(ids) % 7) for ids in completion_ids]
+
+
 def load(job, options):
     """The model, and the keywords with which a trainer adds its adapters if it has none."""
     folder, dtype = folder_of(job, options.models), torch.float16 if options.fp16 else DTYPE
@@ -191,7 +206,8 @@ def make_trainer(job, options):
     transformers.set_seed(0)
     model, adapters = load(job, options)
     vocabulary = model.config.get_text_config().vocab_size
-    rows, sizes = zip(*examples(job, options.steps * STEP, vocabulary, 16 if options.tiny else 1), strict=True)
+    shrink, per_step = 16 if options.tiny else 1, PROMPTS if job.generates else STEP
+    rows, sizes = zip(*examples(job, options.steps * per_step, vocabulary, shrink), strict=True)
     arguments = {
         "output_dir": "trained/everyday",
         "per_device_train_batch_size": options.batch,
@@ -211,6 +227,11 @@ def make_trainer(job, options):
     if job.has_images:
         config = transformers.TrainingArguments(**arguments, remove_unused_columns=False)
         trainer = transformers.Trainer(model, config, with_images(), data)
+    elif job.generates:
+        arguments |= {"per_device_train_batch_size": ANSWERS, "gradient_accumulation_steps": PROMPTS}
+        answers = {"num_generations": ANSWERS, "max_completion_length": ANSWER_TOKENS // shrink}
+        config = trl.GRPOConfig(**arguments, **answers, shuffle_dataset=False)
+        trainer = trl.GRPOTrainer(model, made_up_reward, config, data, processing_class=tokenizer(), **adapters)
     else:
         kind, config = (trl.DPOTrainer, trl.DPOConfig) if job.has_pairs else (trl.SFTTrainer, trl.SFTConfig)
         config = config(**arguments, max_length=None)
@@ -219,14 +240,15 @@ def make_trainer(job, options):
     for weight in trainer.model.parameters():
         if options.fp16 and weight.requires_grad:
             weight.data = weight.data.float()
-    return trainer, np.reshape(sizes, (-1, STEP)).sum(1)
+    return trainer, np.reshape(sizes, (-1, per_step)).sum(1)
 
 
 def parser():
     made = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     made.add_argument("job", choices=JOBS)
-    made.add_argument("models", type=Path)
-    made.add_argument("--steps", type=int, default=600)
+    made.add_argument("--models", type=Path, default="models")
+    made.add_argument("--save", action="store_true", help="only save the model, unless it is there")
+    made.add_argument("--steps", type=int, help="600, or 12 of GRPO")
     made.add_argument("--stop", type=int, help="end after so many of those steps")
     made.add_argument("--batch", type=int, default=BATCH, help=f"examples in a micro-batch; a step has {STEP}")
     made.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, default=True)
@@ -239,21 +261,18 @@ def parser():
 def main():
     options = parser().parse_args()
     job = JOBS[options.job]
-    if not folder_of(job, options.models).exists():
-        save_model(job, options.models, options.tiny)
+    options.steps = options.steps or job.steps
+    if options.save:
+        if not folder_of(job, options.models).exists():
+            save_model(job, options.models, options.tiny)
         return
     trainer, step_tokens = make_trainer(job, options)
     last = options.stop or options.steps
     trainer.add_callback(clock := Clock(last))
-    began = time.time()
+    began = now()
     loss = trainer.train().training_loss
-    figures = {
-        "first step, s": clock.ends[1] - began,
-        "tokens/s in the second half": step_tokens[last // 2 : last].sum() / (clock.ends[last] - clock.ends[last // 2]),
-        "peak GB": torch.cuda.max_memory_allocated() / 1e9 if ON_GPU else 0,
-        "mean loss": loss,
-    }
-    print(json.dumps(figures))
+    print(f"The first step ended {clock.ends[1] - began:.1f} s after train(). The mean loss is {loss:.3f}.")
+    report(float(step_tokens[last // 2 : last].sum()) / (clock.ends[last] - clock.ends[last // 2]))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """One rank's peak memory under FSDP, on a single GPU: by default one of eight, training Qwen3-32B's shape in full.
 
-.venv/bin/python scripts/benchmark-shard.py [OVERRIDES]
+python -m benchmarks.shard [OVERRIDES]
 
 torch's fake process group stands for the other ranks. Every buffer has its real size, but nothing is exchanged, so
-neither the losses nor the times mean anything. The exit status is 1 if the peak is above 80 GB.
+neither the losses nor the times mean anything.
 """
 
 import sys
@@ -18,7 +18,7 @@ from sweeper.records import Folder, Job, PrepareRequest
 from sweeper.runtime.process import before_import, quick_imports
 from sweeper.worker.prepare import prepare_all
 
-LIMIT_GB, STEPS = 80, 2
+STEPS = 2
 WORKLOAD = "model=qwen3-32b", "adapter=full", "data=short", "step_tokens=16384", f"timing.steps={STEPS}"
 # torch's unfused AdamW would need one more copy of the shards.
 SETUP = "parallel=fsdp", "parallel.processes=8", "precision=bf16", "budget=1k", "fusion=optimizer"
@@ -30,6 +30,7 @@ with quick_imports():
     import torch.distributed as dist
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
+    from benchmarks import figures
     from sweeper.cell import memory
     from sweeper.loops.task.build import build
 
@@ -63,6 +64,4 @@ for number, step in enumerate(steps, 1):
     peaks.append(
         report(f"step {number}, micro-batches of {list(map(training.applied.tokens, training.split(step)))} tokens")
     )
-fits = max(peaks) <= LIMIT_GB
-print(f"One rank of {cell.processes} {'fits' if fits else 'does NOT fit'} in {LIMIT_GB} GB.")
-sys.exit(not fits)
+figures.report(rate=None, peak_gb=max(peaks))
