@@ -121,20 +121,21 @@ WORKLOAD_KEYS = tuple(f.name for f in fields(Workload))
 
 @dataclass
 class Check:
-    """The thresholds of equivalence. docs/equivalence.md gives the reason for each."""
+    """The thresholds of equivalence. Errors are relative to the reference."""
 
-    logic: LogicScope = LogicScope.winner
-    logic_tolerance: Positive = 3e-4
-    factor: Positive = 1.5
-    grad_slack: NonNegative = 1e-3
+    logic: LogicScope = LogicScope.winner  # twins for the baseline, for patches, and down the ranking until one passes
+    logic_tolerance: Positive = 3e-4  # honest fp32 setups are off by up to 4e-5
+    factor: Positive = 1.5  # times the yardstick's error; honest bf16 setups reach 1.2
+    grad_slack: NonNegative = 1e-3  # is added to that limit, as is the next for the per-token loss
     token_loss_slack: NonNegative = 1e-4
-    tensor_factor: Positive = 6.0
-    gross_loss: Positive = 0.02
-    later_factor: Positive = 2.0
+    tensor_factor: Positive = 6.0  # single tensors vary more than the whole gradient
+    gross_loss: Positive = 0.02  # signed errors cancel in the mean loss, so a tight limit would reject honest cells
+    later_factor: Positive = 2.0  # on both factors in the later step, which has few distinct tokens
+    # A gradient that is next to nothing is measured against these shares of a typical one: in 16 bits, and in fp32.
     tensor_floor: Positive = 1e-2
     logic_floor: Positive = 1e-3
-    update_tolerance: Positive = 0.05
-    loss_drift: Positive = 0.02
+    update_tolerance: Positive = 0.05  # against a plain fp32 optimizer on the cell's own gradient
+    loss_drift: Positive = 0.02  # from the baseline's timed losses, beyond an allowance for what has been learnt
     stand_in_tolerance: Positive = 0.03  # for a kernel against its fp32 reference implementation
     min_cosine: Share | None = None  # if set, it replaces the rounding check
     exclude: list[str] = field(default_factory=list)  # patterns of tensors' names, such as *embed*

@@ -1,4 +1,8 @@
-"""Steps that show a cache in the user's code which is not refreshed when the weights or the batch change."""
+"""Steps that show a cache in the user's code which is not refreshed when the weights or the batch change.
+
+The weights are moved without touching their version counters, and the real optimizer then takes an idle step. So a
+cache learns of the move just as it learns of an update.
+"""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""The model FLOPs of a language model's step, for MFU. Padding and recomputation are not counted."""
+"""The model FLOPs of a language model's step, for MFU. Padding and recomputation are not counted.
+
+A frozen matrix costs two matmuls, and a trained one three.
+"""
 
 from typing import Any
 

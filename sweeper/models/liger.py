@@ -20,6 +20,7 @@ def apply(model: Any, switches: Mapping[str, bool], compiled: bool = False, spar
 
     In layers that will be `compiled`, its kernels run between graphs: torch 2.11 crashes on tracing its norm.
     The `spared` modules keep their own forward pass, and so do PEFT's wrappers, whose adapters Liger's would bypass.
+    Experts that our own kernels take are spared, since Liger's take minutes to autotune.
     """
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 

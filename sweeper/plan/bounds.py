@@ -9,6 +9,7 @@ from sweeper.records import Speed
 
 # The share of a step below which relieving a bound should gain under 3%. These are estimates: graphs lose a few percent
 # to filling their rows up, and kernels that take so little time have probably been fused already.
+# So where rows are full already, a gain of nearly 8% from graphs can go untried.
 LEAST_SHARE = {Bound.launches: 0.08, Bound.memory: 0.15, Bound.matmuls: 0.0}
 # Of such a share, what a move is likely to save; and of a step, where there is no profile.
 SAVED_SHARE, UNPROFILED_GAIN = {Bound.launches: 1.0, Bound.memory: 0.3, Bound.matmuls: 0.1}, 0.15

@@ -1,4 +1,7 @@
-"""The options and keys of Hydra's submitit launcher, mapped onto `launcher.*`. The plugin itself is never run."""
+"""The options and keys of Hydra's submitit launcher, mapped onto `launcher.*`.
+
+The plugin itself is never run: locally it starts every cell at once on one GPU, and it cannot detach or run stages.
+"""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Changes to sweeper that each break one of the rules of docs/training.md. They last as long as the process."""
+"""Changes to sweeper that each break one of the rules of docs/guide.md. They last as long as the process."""
 
 from sweeper.kernels.lora import Fused
 from sweeper.loops.trainer import stock

@@ -1,4 +1,8 @@
-"""A model under torch's FSDP2: which weights are gathered together, how ranks stay in step, and the way back."""
+"""A model under torch's FSDP2: which weights are gathered together, how ranks stay in step, and the way back.
+
+Each layer is one unit, and so is an input embedding that is not tied. The head is in the root, which stays gathered
+during a micro-batch for the chunked loss. Gradients are reduced after every micro-batch, so no rank holds a whole one.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
