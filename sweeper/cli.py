@@ -73,7 +73,8 @@ def main(argv: list[str] | None = None) -> int:
 
 def execute(arguments: list[str]) -> Outcome | int:
     name = arguments[0] if arguments and arguments[0] in COMMANDS else None
-    own, command = arguments[bool(name) :], []
+    own = arguments[bool(name) :]
+    command = []
     if name in ("tune", "run"):  # all that follows the first `--` is the user's command, and is not parsed
         cut = own.index("--") if "--" in own else len(own)
         own, command = own[:cut], own[cut + 1 :]

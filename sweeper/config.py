@@ -18,7 +18,8 @@ Share = Annotated[float, Meta(ge=0, lt=1)]
 NF4_BYTES = 0.5 + 4 / 64  # per value, with an fp32 scale for each block
 # Values per token, in units of the hidden size: those that a layer keeps, and the most that it needs while it runs.
 # A Qwen3 layer with LoRA keeps 34 in plain transformers, and 20 with Liger's kernels.
-KEPT_WIDTHS, LAYER_WIDTHS = 34, 100
+KEPT_WIDTHS = 34
+LAYER_WIDTHS = 100
 
 AdapterKind = StrEnum("AdapterKind", "lora full")
 QuantizationKind = StrEnum("QuantizationKind", "none nf4 fp4")
@@ -63,7 +64,10 @@ class Adapter:
 
 @dataclass
 class Quantization:
-    """Of the frozen linear layers, through bitsandbytes. It changes the model, so it belongs to the workload."""
+    """The quantisation of the frozen linear layers, through bitsandbytes.
+
+    It changes the model, so it belongs to the workload.
+    """
 
     kind: QuantizationKind = QuantizationKind.none
     double: bool = True  # the blocks' scales are quantised too, as in QLoRA
@@ -245,7 +249,7 @@ class Machine:
 
 @dataclass
 class ModelFacts:
-    """For a user's own task, only `stamp`, `autograd` and `unit` are filled in."""
+    """What is known of a model without running it. A user's own task has only `stamp`, `autograd` and `unit`."""
 
     stamp: str  # changes when the weights, the config or the task's code do
     folder: str | None = None  # where the weights are; none when they are seeded
@@ -267,12 +271,18 @@ class ModelFacts:
     mlp_width: int = 0  # of the values that a token has inside an MLP, or inside all its experts
 
     def quantized_gb(self, width: int) -> float:
-        """Its size in 4 bits. The embedding, the head and any experts are not quantised, and take `width` bytes."""
+        """The model's size in 4 bits.
+
+        The embedding, the head and any experts are not quantised, and take `width` bytes.
+        """
         whole = self.parameters if self.experts else min(self.parameters, 2 * self.vocabulary * self.hidden)
         return (NF4_BYTES * (self.parameters - whole) + width * whole) / 1e9
 
     def kept_values(self, layers: str) -> int:
-        """Of one token, with no layer checkpointed. `layers` is a key of `KEPT_WITH_LORA`."""
+        """The values that one token keeps for the backward pass, with no layer checkpointed.
+
+        `layers` is a key of `KEPT_WITH_LORA`.
+        """
         of_hidden, of_mlp = KEPT_WITH_LORA[layers]
         return (of_hidden * self.hidden + of_mlp * self.mlp_width) * self.layers
 

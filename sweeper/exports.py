@@ -36,9 +36,11 @@ def export(winner: Winner, trainer: str) -> Exported:
         exported.remarks += part.remarks
         loading |= part.loading
     exported.remarks += [f"{group} did not run in the tuned command: {why}" for group, why in winner.left_out.items()]
-    if saved := winner.workload.adapter.path:
+    saved = winner.workload.adapter.path
+    if saved:
         exported.remarks.append(f"Load the adapter {saved} onto {winner.workload.model.path}, as trainable.")
-    if (quantization := winner.workload.quantization).active:
+    quantization = winner.workload.quantization
+    if quantization.active:
         exported.remarks.append(
             f"It was measured on 4-bit weights: load them with bitsandbytes, as {quantization.kind} and "
             f"{'with' if quantization.double else 'without'} double quantisation."
@@ -55,7 +57,8 @@ def export(winner: Winner, trainer: str) -> Exported:
 
 def _destination(winner: Winner, trainer: str) -> Destination:
     """A tuned command keeps its batches and the dtype of its trainable weights, so options plan for those."""
-    if not (script := winner.script):
+    script = winner.script
+    if not script:
         return Destination(trainer, winner.setup, winner.workload, winner.lengths)
     setup = replace(winner.setup, batching=Batching(LayoutKind.fixed, size=1))
     workload = replace(winner.workload, adapter=Adapter()) if script.trains_in_16_bits else winner.workload
@@ -64,7 +67,8 @@ def _destination(winner: Winner, trainer: str) -> Destination:
 
 def validate_flags(mapping: dict[str, Flag], groups: Collection[str]) -> None:
     """`groups` are the sweep's option groups, the user's own among them."""
-    keys, plugins = files.flatten(Setup()), set(groups) - set(SETUP_KEYS)
+    keys = files.flatten(Setup())
+    plugins = set(groups) - set(SETUP_KEYS)
     for name, flag in mapping.items():
         if flag.key and flag.key not in keys and group_of(flag.key) not in ("knobs", *plugins):
             raise unknown(f"key of the flag {name}:", flag.key, keys)

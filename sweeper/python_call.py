@@ -54,7 +54,8 @@ def sweep(overrides: Sequence[str]) -> Report:
                 driver.send_signal(signal.SIGINT)
                 _relay(driver)
                 raise
-        if not (reply := files.read_if_there(reply_path, Reply)):
+        reply = files.read_if_there(reply_path, Reply)
+        if not reply:
             raise RuntimeError(f"The sweep's process ended with status {driver.returncode}; see its output above.")
     if reply.error:
         raise getattr(errors, reply.error[0], BadInput)(reply.error[1])
@@ -72,7 +73,8 @@ def _require_importable_code(words: list[str]) -> None:
             "sweeper.sweep was called inside a sweep, which imported the file that calls it. "
             'Move the code that the sweep names into a module of its own, or the call under if __name__ == "__main__".'
         )
-    if named := next((word for word in words if "=__main__." in word), None):
+    named = next((word for word in words if "=__main__." in word), None)
+    if named:
         raise BadInput(f"'{named}': cells run in other processes, so put that code in a module that they can import.")
 
 
@@ -94,7 +96,8 @@ def _relay(driver: subprocess.Popen[bytes]) -> None:
         while selector.get_map():
             for key, _ in selector.select():
                 stream, decoder = key.data
-                if not (chunk := os.read(key.fd, 2**16)):
+                chunk = os.read(key.fd, 2**16)
+                if not chunk:
                     selector.unregister(key.fd)
                 print(decoder.decode(chunk), end="", file=stream, flush=True)
 

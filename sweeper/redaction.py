@@ -32,7 +32,8 @@ NO_SECRET = re.compile(
 )
 
 _VALUE = r"""(?P<quote>["']?)(?:(?:Bearer|Basic) )?(?P<value>(?<=["'])[^"'\n]+|[^\s"'&,;(){}\[\]]+)"""
-_FLAG, _KEY = r"(?<!\S)--?(?P<name>[\w.-]+)", r"(?<![\w.-])(?P<name>[\w.-]+)"
+_FLAG = r"(?<!\S)--?(?P<name>[\w.-]+)"
+_KEY = r"(?<![\w.-])(?P<name>[\w.-]+)"
 AFTER_NAME = [re.compile(rf"(?={_FLAG}\s+{_VALUE})"), re.compile(rf"""(?={_KEY}(?:=|["']: ?|(?<=ion): ){_VALUE})""")]
 URL_PASSWORD = re.compile(r"://[^/:@\s]*:(?P<value>[^/\s]+)@")
 KNOWN_FORM = (
@@ -105,7 +106,7 @@ def of_environment() -> list[tuple[str, str]]:
 
 
 def known_secrets() -> list[str]:
-    """Those of the environment and of the vaults that are long enough to look for. The longest comes first."""
+    """The secrets of the environment and of the vaults that are long enough to look for. The longest comes first."""
     values = {*_remembered, *(value for _, value in of_environment())}
     return sorted((value for value in values if len(value) >= SHORTEST), key=len, reverse=True)
 
@@ -127,7 +128,8 @@ def _replaced(text: str, secrets: list[str], stand_in: Callable[[str], str]) -> 
 
 
 def _without_secrets(text: str, stand_in: Callable[[str], str]) -> str:
-    parts, end = [], 0
+    parts = []
+    end = 0
     for start, stop in sorted(_spans(text), key=lambda span: (span[0], -span[1])):
         if start >= end:
             parts += [text[end:start], stand_in(text[start:stop])]

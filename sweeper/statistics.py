@@ -16,7 +16,8 @@ CONFIDENCE = 0.95
 PROCESS_STD = {DeviceKind.cpu: 0.05, DeviceKind.cuda: 0.007}
 PRIOR_WEIGHT = 2  # that prior counts as this many re-timing jobs, against the scatter seen between jobs
 
-MIN_ROUNDS, MAX_ROUNDS = 4, 60
+MIN_ROUNDS = 4
+MAX_ROUNDS = 60
 PRECISE_MARGIN = {DeviceKind.cpu: 0.05, DeviceKind.cuda: 0.025}  # within this margin, more rounds add little
 DECISIVE_LEAD = 0.1  # a lead that needs no more precision
 
@@ -30,7 +31,8 @@ class Ratio:
 
 def speedup(cell: Speed, baseline: Speed, device: DeviceKind) -> Ratio:
     """Speed ratio of two separate timings, with Welch's interval on its logarithm."""
-    (own, own_freedom), (base, base_freedom) = _variance(cell), _variance(baseline)
+    (own, own_freedom) = _variance(cell)
+    (base, base_freedom) = _variance(baseline)
     freedom = (own + base) ** 2 / (own**2 / own_freedom + base**2 / base_freedom) if own + base else math.inf
     process_noise = 2 * PROCESS_STD[device] ** 2, math.inf
     return _ratio(math.log(cell.tokens_per_s / baseline.tokens_per_s), (own + base, freedom), process_noise)
@@ -39,7 +41,8 @@ def speedup(cell: Speed, baseline: Speed, device: DeviceKind) -> Ratio:
 def paired(jobs: list[Result], cell: str, baseline: str, device: DeviceKind | None = None) -> Ratio:
     """Speed ratio from interleaved re-timing jobs. With `device`, the interval includes per-process variation."""
     means, variances, freedoms = zip(*(_log_ratio(job, cell, baseline) for job in jobs), strict=True)
-    count, mean = len(jobs), fmean(means)
+    count = len(jobs)
+    mean = fmean(means)
     expected = 2 * PROCESS_STD[device] ** 2 if device else 0
     process_freedom = PRIOR_WEIGHT + count - 1
     process_variance = (PRIOR_WEIGHT * expected + sum((each - mean) ** 2 for each in means)) / process_freedom
@@ -79,7 +82,8 @@ def _log_ratio(job: Result, cell: str, baseline: str) -> tuple[float, float, int
     leads = [math.log(theirs / own) for own, theirs in zip(job.rounds[cell], job.rounds[baseline], strict=True)]
     cycle = job.cycle if len(leads) >= 2 * job.cycle else 1
     by_step = [leads[start::cycle] for start in range(cycle)]
-    means, freedom = list(map(fmean, by_step)), len(leads) - cycle
+    means = list(map(fmean, by_step))
+    freedom = len(leads) - cycle
     scatter = sum((lead - means[index % cycle]) ** 2 for index, lead in enumerate(leads)) / freedom
     return fmean(means), scatter * sum(1 / len(step) for step in by_step) / cycle**2, freedom
 

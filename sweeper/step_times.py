@@ -24,10 +24,12 @@ def at_size(trial: Trial, tokens: float) -> list[float]:
     """The time that each of the trial's steps would have taken with this many tokens."""
     if not trial.seconds:
         return [trial.first_s * tokens / max(1, trial.first_tokens)]
-    sizes, times = np.log(np.maximum(trial.tokens, 1) / tokens), np.log(trial.seconds)
+    sizes = np.log(np.maximum(trial.tokens, 1) / tokens)
+    times = np.log(trial.seconds)
     guessed = times - USUAL_POWER * sizes
     usual = guessed <= np.sort(guessed)[(len(guessed) - 1) // 2] + math.log(OUTLIER)
-    sizes, times = sizes[usual], times[usual]
+    sizes = sizes[usual]
+    times = times[usual]
     spread = sizes - sizes.mean()
     power = (spread @ times + POWER_WEIGHT * USUAL_POWER) / (spread @ spread + POWER_WEIGHT)
     return np.exp(times - np.clip(power, 0, 1) * sizes).tolist()

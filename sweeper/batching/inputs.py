@@ -41,7 +41,8 @@ def collate(examples: list[Example], target: Target) -> Batch:
     if target.on_layout:
         target.on_layout(layout, ids)
     labelled = np.flatnonzero(np.concatenate([example.labelled for example in examples]))
-    positions, targets = layout.tokens[labelled - 1], ids.take(layout.tokens[labelled])
+    positions = layout.tokens[labelled - 1]
+    targets = ids.take(layout.tokens[labelled])
     inputs = {"input_ids": to_device(ids, device), **layout_inputs(layout, target, device)}
     return Batch(inputs, to_device(positions, device), to_device(targets, device))
 

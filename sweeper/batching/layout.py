@@ -95,7 +95,10 @@ class Layout:
         return np.concatenate(self.sequences)
 
     def branches(self) -> tuple[list[int], list[Indices]]:
-        """Of one row: how many tokens each sequence adds to it, and that sequence. Those that add none are left out."""
+        """For a layout of one row, return how many tokens each sequence adds to it, and that sequence.
+
+        Those that add none are left out.
+        """
         ends = np.maximum.accumulate([sequence[-1] + 1 for sequence in self.sequences])
         added = np.diff(ends, prepend=0).tolist()
         return list(filter(None, added)), list(compress(self.sequences, added))

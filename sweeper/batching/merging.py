@@ -56,7 +56,8 @@ class Merging(Option):
 
     def finish(self) -> bool:
         """Call after the last batch's backward pass. Returns whether all gradients have reached the weights."""
-        passes, self._passes = self._passes, {}
+        passes = self._passes
+        self._passes = {}
         return not any(each.waiting for each in passes.values())
 
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -206,7 +207,8 @@ class _WithEarlierGradients(torch.autograd.Function):
     def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
         merged_pass = ctx.merged_pass
         totals = list(upstreams)
-        waiting, merged_pass.waiting = merged_pass.waiting, []
+        waiting = merged_pass.waiting
+        merged_pass.waiting = []
         for place in {place for _, place, _ in waiting}:
             with torch.enable_grad():  # the transpose of taking the parts
                 shape, dtype = ctx.forms[place]

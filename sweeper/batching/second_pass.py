@@ -116,7 +116,7 @@ def _differentiable(inputs: dict[str, Any]) -> list[Tensor]:
 
 
 def _padding_of(output: Tensor, layout: Layout) -> Tensor:
-    """True at the padded positions, in a shape that broadcasts to the output's."""
+    """A mask of the padded positions, in a shape that broadcasts to the output's."""
     leading = layout.shape if output.shape[:2] == layout.shape else (layout.size,)
     padding = to_device(1 - layout.mask(), output.device).bool()
     return padding.reshape(*leading, *[1] * (output.ndim - len(leading)))

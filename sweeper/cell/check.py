@@ -24,7 +24,8 @@ LEAK_LENGTHS = (CUDNN_SHORTEST + 53, 149, 67)
 LEAST_NEIGHBOUR = 13  # tokens, where the token budget leaves no room for those lengths
 # Without a leak, a neighbour is computed from the same numbers in the same order. But an expert's batch changes with
 # the other examples' routing, and with it the rounding: so many epsilons are allowed there.
-LEAK_TOLERANCE, EXPERTS_EPSILONS = 1e-7, 4
+LEAK_TOLERANCE = 1e-7
+EXPERTS_EPSILONS = 4
 
 
 def checked_step(loop: Loop, examples: list[Any], arrange: Arrangement | None = None) -> Sketches:

@@ -65,7 +65,8 @@ class _Cell:
             self.fallbacks.anticipate(job.prepared.model, room_gb(job))
 
     def measure(self) -> Result:
-        loop, result = self.loop, self.result
+        loop = self.loop
+        result = self.result
         self._announce("checking")
         first = self._checked_step("first", self.steps.check)
         self.checksums.append(checksum(loop.gradients(), loop.applied.device))
@@ -97,7 +98,8 @@ class _Cell:
 
     def _check_update(self) -> None:
         """A plain cell that is not timed is spared the optimizer's state, since no verdict rests on its update."""
-        loop, cell = self.loop, self.job.cell
+        loop = self.loop
+        cell = self.job.cell
         if cell.timing or self.runs_user_code or "control" in cell.roles:
             self.result.update = updates.checked_update(loop, self.start_weights)
             self.checksums.append(checksum(loop.weights, loop.applied.device))
@@ -122,7 +124,10 @@ class _Cell:
 
     def _time(self) -> None:
         """Add the cell's speed and peak memory to its result."""
-        loop, cell, result, timed = self.loop, self.job.cell, self.result, self.steps.timed
+        loop = self.loop
+        cell = self.job.cell
+        result = self.result
+        timed = self.steps.timed
         assert cell.timing
         device = loop.applied.device
         stopwatch = Stopwatch(loop)
@@ -156,7 +161,9 @@ class _Cell:
 
     def _check_later(self) -> Sketches:
         """The later step, and what is measured beside it: the reference's noise, and the checks of the user's code."""
-        loop, steps, result = self.loop, self.steps, self.result
+        loop = self.loop
+        steps = self.steps
+        result = self.result
         self._announce("checking again")
         loop.applied.with_mask = self.runs_user_code  # as in other trainers; the later step is sure to have padding
         variants = self._check_users_code() if self.runs_user_code else {}
@@ -173,7 +180,8 @@ class _Cell:
         return later
 
     def _check_users_code(self) -> dict[str, Sketches]:
-        loop, examples = self.loop, self.steps.later
+        loop = self.loop
+        examples = self.steps.later
         variants = loop.variants(self.steps)
         if not variants:
             return {}

@@ -24,7 +24,8 @@ def kept_gb_per_token(loop: Loop, example: Example) -> float | None:
 
     The saved tensors are counted and dropped, so it needs no memory. None where autograd's hooks do not see them all.
     """
-    applied, setup = loop.applied, loop.applied.setup
+    applied = loop.applied
+    setup = loop.applied.setup
     is_opaque = setup.runs_user_code or setup.compiled or setup.graphs.active or setup.parallel.active
     if is_opaque or setup.checkpointing.mode is not CheckpointMode.full or len(example) < 4:
         return None
@@ -72,7 +73,8 @@ def training_peak(loop: Loop, run_worst_batches: Callable[[], None]) -> Memory:
 def peak(device: torch.device) -> Memory:
     host_gb = psutil.Process().memory_info().rss / 1e9
     if device.type == "cuda":
-        allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        allocated = torch.cuda.max_memory_allocated()
+        reserved = torch.cuda.max_memory_reserved()
         return Memory(allocated / 1e9, reserved / 1e9, host_gb, torch.cuda.memory_allocated() / 1e9)
     return Memory(_most_resident_bytes() / 1e9, None, host_gb)
 

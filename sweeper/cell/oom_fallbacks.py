@@ -39,7 +39,9 @@ def offloaded_if_needed(parallel: Parallel, job: Job) -> Parallel:
 
 def optimizer_offloaded_if_needed(job: Job) -> Offload:
     """The cell's own offload, and that of the optimizer's state too if it would crowd the GPU."""
-    setup, machine, optimizer = job.cell.choice.setup, job.prepared.machine, job.prepared.workload.optimizer
+    setup = job.cell.choice.setup
+    machine = job.prepared.machine
+    optimizer = job.prepared.workload.optimizer
     possible = machine.kind is DeviceKind.cuda and not (
         setup.parallel.active or optimizer._target_ or optimizer.in_8_bits
     )
@@ -97,14 +99,15 @@ class OomFallbacks:
             self.taken.append(f"memory: {fallback}")
 
     def _activations_gb(self, model: ModelFacts) -> float:
-        applied, setup = self.loop.applied, self.loop.applied.setup
+        applied = self.loop.applied
+        setup = self.loop.applied.setup
         tokens = min(applied.budget, self._step_tokens)
         checkpoints_all = setup.checkpointing.mode is CheckpointMode.full or "layers" in self.uncovered
         most_kept = setup.threshold_tokens if setup.checkpointing.depends_on_size else tokens
         return model.fp32_activations_gb(tokens, kept=0 if checkpoints_all else min(tokens, most_kept))
 
     def _each_fallback(self, step_tokens: int) -> Iterator[str]:
-        """Those that change the least come first."""
+        """Apply one fallback after another, those that change the least first."""
         applied = self.loop.applied
         # Each rank would copy every weight that its backward pass needs to the host.
         uses_host = applied.device.type == "cuda" and applied.setup.parallel.processes == 1

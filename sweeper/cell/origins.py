@@ -47,9 +47,11 @@ class Assembly:
     def write(self, tensors: Mapping[str, Tensor], values: Tensor) -> None:
         left = _rows(values, self.transposed)
         for view, index in self.parts:
-            rows = _rows(tensor := tensors[view.name], view.transposed)
+            tensor = tensors[view.name]
+            rows = _rows(tensor, view.transposed)
             count = len(rows[index])
-            rows[index], left = left[:count].to(rows), left[count:]
+            rows[index] = left[:count].to(rows)
+            left = left[count:]
             if rows.data_ptr() != tensor.data_ptr():  # it is not contiguous, so `rows` is a copy
                 tensor.copy_(rows.view(tensor.shape))
 
@@ -67,7 +69,8 @@ class Origins:
 
     def require_whole_tensors(self) -> None:
         """Refuse to shard a tensor that is now rows of others: its rows would be on other ranks than theirs."""
-        if name := next((name for name, place in self.tensors.items() if isinstance(place, Assembly)), None):
+        name = next((name for name, place in self.tensors.items() if isinstance(place, Assembly)), None)
+        if name:
             raise Unsupported(f"your code has rearranged {name}, which cannot be traced across FSDP's shards")
 
     def read(self, present: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -81,8 +84,9 @@ class Origins:
         return found
 
     def write(self, present: Mapping[str, Tensor], name: str, values: Tensor) -> None:
-        """For a sharded tensor, `values` are this rank's rows."""
-        if isinstance(place := self.tensors[name], Assembly):
+        """Write values to the tensor of this original name. For a sharded tensor, they are this rank's rows."""
+        place = self.tensors[name]
+        if isinstance(place, Assembly):
             place.write(present, values)
         else:
             local(present[place]).copy_(values)
@@ -131,7 +135,8 @@ class Inventory:
 
     def _copied_from(self, module: nn.Module, name: str) -> str | None:
         """The original module that had the same weight, the one of the same name first."""
-        if (own := _sample(module)) is None:
+        own = _sample(module)
+        if own is None:
             return None
         for other in (name, *self.samples):
             sample = self.samples.get(other)
@@ -156,23 +161,27 @@ class _RowPool:
                     self.places[value].append((view, row))
 
     def take(self, original: Tensor) -> Assembly | None:
-        for transposed in _orientations(original) if self.tensors else ():
-            wanted = _hashes(original, transposed)
-            if wanted and all(value in self.places for value in wanted):
-                found = list(self._take_rows(wanted))
-                if len(found) == len(wanted):
-                    parts = [(view, _index([row for _, row in rows])) for view, rows in groupby(found, itemgetter(0))]
-                    self.taken_from |= {view.name: view for view, _ in parts}
-                    return Assembly(original.shape, transposed, parts)
-                for (view, row), value in zip(found, wanted, strict=False):
-                    self.hashes[view][row] = value
+        if self.tensors:
+            for transposed in _orientations(original):
+                wanted = _hashes(original, transposed)
+                if wanted and all(value in self.places for value in wanted):
+                    found = list(self._take_rows(wanted))
+                    if len(found) == len(wanted):
+                        parts = [
+                            (view, _index([row for _, row in rows])) for view, rows in groupby(found, itemgetter(0))
+                        ]
+                        self.taken_from |= {view.name: view for view, _ in parts}
+                        return Assembly(original.shape, transposed, parts)
+                    for (view, row), value in zip(found, wanted, strict=False):
+                        self.hashes[view][row] = value
         return None
 
     def leftovers(self) -> dict[str, Assembly]:
         """The rows that no original accounts for, such as padding. The reference gives them no gradient."""
         found = {}
         for name, view in self.taken_from.items():
-            if rows := [row for row, value in enumerate(self.hashes[view]) if value is not None]:
+            rows = [row for row, value in enumerate(self.hashes[view]) if value is not None]
+            if rows:
                 shape = torch.Size([len(rows), _rows(self.tensors[name], view.transposed).shape[1]])
                 found[name + NEW_ROWS] = Assembly(shape, False, [(view, _index(rows))])
         return found
@@ -183,7 +192,8 @@ class _RowPool:
         while done < len(wanted):
             best: list[tuple[View, int]] = []
             for view, start in self.places[wanted[done]]:
-                rows, length = self.hashes[view], 0
+                rows = self.hashes[view]
+                length = 0
                 most = min(len(rows) - start, len(wanted) - done)
                 while length < most and rows[start + length] == wanted[done + length]:
                     length += 1
@@ -221,6 +231,7 @@ def _index(rows: list[int]) -> slice | Tensor:
 
 
 def _sample(module: nn.Module) -> Tensor | None:
-    if (weight := module._parameters.get("weight")) is None or weight.ndim < 2:
+    weight = module._parameters.get("weight")
+    if weight is None or weight.ndim < 2:
         return None
     return weight.detach().flatten()[:: max(1, weight.numel() // SAMPLE_SIZE)].to("cpu", torch.float32, copy=True)

@@ -22,9 +22,11 @@ def time_shares(step: Callable[[], object], step_s: float) -> dict[Bound, float]
         step()
     events = profiler.profiler.kineto_results.events()  # `events()` takes seconds to build
     kernels = [(event.name(), event.duration_ns() / 1e9) for event in events if event.device_type() == DeviceType.CUDA]
-    if not (busy_s := sum(seconds for _, seconds in kernels)):
+    busy_s = sum(seconds for _, seconds in kernels)
+    if not busy_s:
         return {}
-    matmul_s, whole_s = sum(seconds for name, seconds in kernels if MATMUL.search(name)), max(step_s, busy_s)
+    matmul_s = sum(seconds for name, seconds in kernels if MATMUL.search(name))
+    whole_s = max(step_s, busy_s)
     ours = our_kernels()  # which no move could fuse any further
     unfused_s = busy_s - matmul_s - sum(seconds for name, seconds in kernels if name in ours)
     parts = {Bound.launches: whole_s - busy_s, Bound.memory: unfused_s, Bound.matmuls: matmul_s}

@@ -31,7 +31,8 @@ T = TypeVar("T")
 
 def watched(step: Callable[..., T], loop: Loop, examples: list[Any], *args: Any) -> T:
     """Take a step that has dropout off. If the user's code draws all the same, look for its rates and take it again."""
-    applied, notes = loop.applied, vars(loop.model)
+    applied = loop.applied
+    notes = vars(loop.model)
     is_users = applied.setup.runs_user_code or not applied.causal_lm
     if not (is_users and loop.weights and loop.model_examples(examples)) or notes.get(STILL_DRAWS):
         return step(loop, examples, *args)
@@ -53,8 +54,10 @@ def watched(step: Callable[..., T], loop: Loop, examples: list[Any], *args: Any)
 
 def _find_rates(loop: Loop, example: Any) -> list[Rate]:
     """The rates that no name gives away, such as one in a closure: the numbers without which nothing is drawn."""
-    applied, run = loop.applied, partial(_Pass, loop, example, 0)
-    if not (drawing := run()).draws:
+    applied = loop.applied
+    run = partial(_Pass, loop, example, 0)
+    drawing = run()
+    if not drawing.draws:
         return []
     alike: dict[tuple[str, float], list[Held]] = defaultdict(list)
     for held in held_floats([applied.model, applied.task, *shared_objects(applied.model)]):
@@ -66,7 +69,8 @@ def _find_rates(loop: Loop, example: Any) -> list[Rate]:
         for off in sorted((0.0, 1.0), key=lambda end: abs(end - value)):
             rates = [Rate(held, off) for held in places]
             with suppress(Exception), switched_off(rates):  # a number that is no rate can break the model in any way
-                if (quieter := run()).states != drawing.states:
+                quieter = run()
+                if quieter.states != drawing.states:
                     tried.append((int(quieter.gradient.nan_to_num().count_nonzero()), rates))
         # Dropping everything draws nothing either, but leaves less of a gradient.
         found += max(tried, key=lambda each: each[0])[1] if tried else []
@@ -81,13 +85,15 @@ def _short_example(loop: Loop, examples: list[Any]) -> Any:
 
 def observe(loop: Loop, steps: Steps, seed: int) -> Randomness:
     """Run one short example with dropout off and on, and record when the model draws random numbers."""
-    applied, example = loop.applied, _short_example(loop, steps.later)
+    applied = loop.applied
+    example = _short_example(loop, steps.later)
     run = partial(_Pass, loop, example)
     rates = rates_of(loop.model)
     found = Randomness({rate.label: rate.probability for rate in rates})
     with without_dropout(loop.model):
         # The first pass at a new shape may draw numbers only to tune a kernel.
-        if (plain := run(seed)).draws and run(seed).draws:
+        plain = run(seed)
+        if plain.draws and run(seed).draws:
             found.undisabled = _drawing_module(loop, example)
         elif vars(loop.model).get(STILL_DRAWS):
             found.undisabled = "a checked step"
@@ -105,7 +111,8 @@ def observe(loop: Loop, steps: Steps, seed: int) -> Randomness:
 
 def _try_each_rate(loop: Loop, found: Randomness, run: Callable[[], "_Pass"], step: list[Any]) -> None:
     """Record what is drawn without each rate, and which of those that the short example never meets act in a step."""
-    applied, by_label = loop.applied, defaultdict(list)
+    applied = loop.applied
+    by_label = defaultdict(list)
     for rate in rates_of(loop.model):
         by_label[rate.label].append(rate)
     for label, rates in by_label.items():
@@ -145,9 +152,12 @@ class _Pass:
                 loss.share.backward()
         loop.finish_gradients()
         end = Generators(device)
-        self.states, self.draws, self.draws_in_backward = end, start != end, middle != end
+        self.states = end
+        self.draws = start != end
+        self.draws_in_backward = middle != end
         self.losses = (loss.share if loss.terms is None else loss.terms).detach().cpu().double().flatten()
-        weights, gradients = loop.original_weights(), loop.gradients()
+        weights = loop.original_weights()
+        gradients = loop.gradients()
         parts = [_strided(gradients.get(name), weights[name]) for name in sorted(weights)]
         self.gradient = torch.cat(parts).cpu().double()
         loop.discard()
@@ -176,7 +186,9 @@ def _strided(gradient: Tensor | None, weight: Tensor) -> Tensor:
 
 def _drawing_module(loop: Loop, example: Any) -> str:
     """The first innermost module whose forward pass draws random numbers."""
-    applied, drawing, states = loop.applied, [], {}
+    applied = loop.applied
+    drawing = []
+    states = {}
 
     def before(name: str, *_: object) -> None:
         states[name] = Generators(applied.device)

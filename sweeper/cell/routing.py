@@ -22,7 +22,8 @@ from sweeper.models.structure import expert_blocks
 from sweeper.options.target import Target
 
 # A tie, as a share of the range of a token's scores. A router that is wrong by more is still seen.
-EXACT_TIE, ROUNDED_TIE = 1e-3, 0.25
+EXACT_TIE = 1e-3
+ROUNDED_TIE = 0.25
 
 Choices = dict[str, NDArray[np.int16]]  # by step, sequence, block and call of topk: one row per token
 
@@ -95,7 +96,8 @@ class Routing:
 class _OnTopk(TorchFunctionMode):
     def __init__(self, choose: Callable[[int, torch.Tensor, torch.Tensor], torch.Tensor]) -> None:
         super().__init__()
-        self.choose, self.calls = choose, 0
+        self.choose = choose
+        self.calls = 0
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -9,7 +9,8 @@ from sweeper.errors import is_out_of_memory
 from sweeper.records import Example, Folder, Job, Result
 from sweeper.runtime import machine
 
-SHORTEST, GROWTH = 16, 1.1
+SHORTEST = 16
+GROWTH = 1.1
 
 
 def measure_lengths(job: Job, folder: Folder, loop: Loop) -> Result:
@@ -37,7 +38,8 @@ def measure_lengths(job: Job, folder: Folder, loop: Loop) -> Result:
 
 def _ascending(lengths: list[Any]) -> list[Any]:
     """Starts of the longest example, with every token labelled. A task's own examples cannot be cut."""
-    if not isinstance(longest := lengths[-1], Example):
+    longest = lengths[-1]
+    if not isinstance(longest, Example):
         return list({int(math.log(len(item), GROWTH)): item for item in lengths}.values())
     sizes = [len(longest)]
     while sizes[-1] > SHORTEST:

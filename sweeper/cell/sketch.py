@@ -21,7 +21,8 @@ INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def sketch(name: str, tensor: torch.Tensor) -> Vector:
     """A count sketch: flip signs at random and sum into buckets. Sketches are as far apart as their tensors."""
     shard = Shard.of(tensor)
-    values, device = shard.values.flatten(), shard.device
+    values = shard.values.flatten()
+    device = shard.device
     folded = torch.zeros(min(BUCKETS, shard.shape.numel()), dtype=torch.float64, device=device)
     if shard.shape.numel() <= BUCKETS:
         folded[shard.start :][: len(values)] = values
@@ -40,7 +41,8 @@ def sketch(name: str, tensor: torch.Tensor) -> Vector:
 def checksum(tensors: Mapping[str, torch.Tensor], device: torch.device) -> str:
     """A digest that changes with any one bit. Computed on the device: hashing 8 GB on the host takes ten seconds."""
     width = min(2**20, max(map(torch.numel, tensors.values()), default=0)) or 1
-    digest, sums = hashlib.sha256(), []
+    digest = hashlib.sha256()
+    sums = []
     multipliers = noise.bits("checksum", 0, width, device) | 1
     for name, tensor in sorted(tensors.items()):
         shard = Shard.of(tensor)

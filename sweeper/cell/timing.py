@@ -17,7 +17,8 @@ from sweeper.kernels.shards import local
 from sweeper.options.compile import graph_count
 from sweeper.records import Result, Speed
 
-FRESH_STEPS, NOTICEABLE = 2, 1.05
+FRESH_STEPS = 2
+NOTICEABLE = 1.05
 CONTENDED = 0.2  # of the time; three busy threads on two cores each wait for a third of it
 
 
@@ -41,7 +42,8 @@ class Stopwatch:
         """Time whole passes over the steps, after one to warm up: each new shape can set off compilation or tuning."""
         announce("warming up")
         first_pass = self.time(steps[:1])
-        if too_slow := bool(give_up_s and first_pass[0] > give_up_s and self._again(steps[0]) > give_up_s):
+        too_slow = bool(give_up_s and first_pass[0] > give_up_s and self._again(steps[0]) > give_up_s)
+        if too_slow:
             steps = steps[:1]
         first_pass += self.time(steps[1:])
         self.warm_up, graphs = len(self.metrics), graph_count()
@@ -93,7 +95,8 @@ class Stopwatch:
         steps, factor = self.loop.fresh_steps(0 if setup.graphs.active else FRESH_STEPS)
         costs = []
         for step in steps:
-            first, second = self._again(step), self._again(step)
+            first = self._again(step)
+            second = self._again(step)
             if first < NOTICEABLE * second:
                 return 0
             costs.append(first - second)
@@ -110,7 +113,8 @@ class CpuContention:
     """Whether other work has taken this process's cores. torch's threads wait for each other, so it can cost 8x."""
 
     def __init__(self) -> None:
-        self._start, self._before = time.monotonic(), _waited_s()
+        self._start = time.monotonic()
+        self._before = _waited_s()
 
     def seen(self) -> bool:
         waits = [seconds - self._before.get(thread, 0) for thread, seconds in _waited_s().items()]
@@ -131,7 +135,9 @@ class RetimedCell:
 
     def __init__(self, make_loop: Callable[[], Loop], steps: list[list[Any]], offload: bool) -> None:
         """With `offload`, it waits for its turns in the host's memory."""
-        self.make_loop, self.steps, self.offload = make_loop, steps, offload
+        self.make_loop = make_loop
+        self.steps = steps
+        self.offload = offload
         self.on_host = False
 
     @cached_property
@@ -149,20 +155,24 @@ class RetimedCell:
         return [(storage, allocate(storage.nbytes()).untyped_storage()) for storage in _storages(loop)]
 
     def take_turn(self, indices: range) -> Result:
-        stopwatch, steps = self.stopwatch, [self.steps[index % len(self.steps)] for index in indices]
-        for storage, host_copy in self.host_copies if self.on_host else ():
-            storage.resize_(host_copy.nbytes())
-            storage.copy_(host_copy)
+        stopwatch = self.stopwatch
+        steps = [self.steps[index % len(self.steps)] for index in indices]
+        if self.on_host:
+            for storage, host_copy in self.host_copies:
+                storage.resize_(host_copy.nbytes())
+                storage.copy_(host_copy)
         applied = stopwatch.loop.applied
         if applied.device.type == "cuda":  # refills the allocator's cache, and captures the graphs that were released
             stopwatch.time(steps[: len(self.steps) if self.on_host and applied.replays else 1])
         seconds = sum(stopwatch.time(steps))
-        for change in applied.changes.values() if self.offload else ():
-            change.release()
+        if self.offload:
+            for change in applied.changes.values():
+                change.release()
         # The tensors stay and their storage goes: DDP would lose its hooks on a weight that changed device.
-        for storage, host_copy in self.host_copies if self.offload else ():
-            host_copy.copy_(storage)
-            storage.resize_(0)
+        if self.offload:
+            for storage, host_copy in self.host_copies:
+                host_copy.copy_(storage)
+                storage.resize_(0)
         self.on_host = self.offload
         torch.cuda.empty_cache()
         return Result("ok", total_s=seconds)

@@ -74,13 +74,15 @@ def checked_update(loop: Loop, start: dict[str, torch.Tensor], factors: Sequence
     if not expected or not math.isfinite(norm):
         return None  # the gradient check reports this more clearly
 
-    squares, weights = {}, _held(loop.original_weights())
+    squares = {}
+    weights = _held(loop.original_weights())
     for name, on_host in expected.items():
         # A fused optimizer rounds both decay and step otherwise.
         rounding = (1 + 2 * len(factors)) * torch.finfo(on_host.dtype).eps
         plain = on_host.to(device, torch.float32)
         beyond_rounding = (weights[name].to(plain) - plain).abs() - rounding * plain.abs()
-        gap, change = beyond_rounding.nan_to_num(1e9).clamp_min(0), plain - start[name].to(device)
+        gap = beyond_rounding.nan_to_num(1e9).clamp_min(0)
+        change = plain - start[name].to(device)
         squares[name] = gap.norm().item() ** 2, change.norm().item() ** 2, plain.numel()
     by_rank = loop.gather(list(squares.values()))
     gaps, changes, roots_of_sizes = np.sqrt(np.sum(by_rank, axis=0)).T
@@ -114,7 +116,8 @@ def _clipping_error(loop: Loop) -> float:
         squares = (each.summed(torch.linalg.vector_norm(each.values, dtype=torch.float64) ** 2) for each in shards)
         return [math.sqrt(square) for square in squares]
 
-    before, limit = norms(), loop.settings.clip
+    before = norms()
+    limit = loop.settings.clip
     if not 0 < (whole := math.hypot(*before)) < math.inf or limit > LARGEST_UNIT:
         return 0.0
     for gradient in gradients:
@@ -139,14 +142,17 @@ def dry_run(loop: Loop) -> dict[str, list[float]]:
     A patch can replace them for its whole process, the plain optimizer of `checked_update` included. So these results
     are compared with those of the reference, which runs no patch.
     """
-    applied, clip = loop.applied, loop.settings.clip
+    applied = loop.applied
+    clip = loop.settings.clip
     unit = min(clip, LARGEST_UNIT)
     ranks = {min(2, max(1, weight.ndim)) for weight in loop.original_weights().values()}
     shapes = {name: torch.Size(shape) for name, shape in DRY_RUN_SHAPES.items() if len(shape) in ranks}
     sizes = [shape.numel() for shape in shapes.values()]
     table = torch.Size([1 + PROJECTIONS + len(DRY_RUN_NORMS), sum(sizes)])
     values = noise.normal("dry run", table, 1.0, applied.device).float()
-    start, directions, gradients = values[0], values[1 : 1 + PROJECTIONS], values[1 + PROJECTIONS :]
+    start = values[0]
+    directions = values[1 : 1 + PROJECTIONS]
+    gradients = values[1 + PROJECTIONS :]
 
     def shaped(flat: torch.Tensor) -> list[torch.Tensor]:
         return [part.view(shape).clone() for part, shape in zip(flat.split(sizes), shapes.values(), strict=True)]
@@ -154,10 +160,12 @@ def dry_run(loop: Loop) -> dict[str, list[float]]:
     def projected(tensors: list[Any]) -> torch.Tensor:  # no matmul, which TF32 would round
         return (directions * torch.cat([tensor.detach().flatten() for tensor in tensors])).sum(1)
 
-    clipped, changes = [], []
+    clipped = []
+    changes = []
     for lr in (loop.settings.lr, DRY_RUN_LR):
         weights = [torch.nn.Parameter(part) for part in shaped(lr * start)]
-        named, settings = dict(zip(shapes, weights, strict=True)), replace(loop.settings, lr=lr)
+        named = dict(zip(shapes, weights, strict=True))
+        settings = replace(loop.settings, lr=lr)
         optimizers = make_optimizers(named, settings, applied.fused_optimizer)
         for norm, gradient in zip(DRY_RUN_NORMS, gradients, strict=True):
             for weight, part in zip(weights, shaped(gradient * (norm * unit / math.sqrt(len(start)))), strict=True):

@@ -31,11 +31,13 @@ def show_config(overrides: list[str], flags: ConfigFlags, part: str, package: st
     from sweeper.plan.composer import explained
 
     with reading(overrides, flags) as line, explained():
-        config, absent = line.composer.whole(line.first_point), object()
+        config = line.composer.whole(line.first_point)
+        absent = object()
         keys = [str(key) for key in config if part == "all" or (key == "hydra") == (part == "hydra")]
         shown = OmegaConf.masked_copy(config, keys)
         if package and package != "_global_":
-            if (shown := OmegaConf.select(shown, package, default=absent)) is absent:
+            shown = OmegaConf.select(shown, package, default=absent)
+            if shown is absent:
                 raise BadInput(f"--cfg {part} has no package '{package}'.")
             if not OmegaConf.is_config(shown):
                 print(Vault().hide({package: shown})[package])

@@ -19,7 +19,8 @@ MIXIN = "To apply the whole winner in Trainer or SFTTrainer, use the mixin: swee
 
 def export(path: str, target: str, workload_id: str | None, flags_file: str | None) -> int:
     """Export the winner of the folder's last report, so any limits given to `sweeper report` apply."""
-    folder, err = Folder.named(path), console(stderr=True)
+    folder = Folder.named(path)
+    err = console(stderr=True)
     settings = folder.read_manifest().settings
     workload, winner_folder = _chosen(folder, workload_id)
     if not files.read_if_intact(winner_folder / "winner.yaml", Winner):
@@ -38,7 +39,8 @@ def export(path: str, target: str, workload_id: str | None, flags_file: str | No
     if target == "flags":
         exports.validate_flags(mapping := _mapping(flags_file, settings.flags), row.options)
         print(exports.as_flags(mapping, winner.setup, winner.overrides))
-        if lost := exports.unmapped(mapping, winner.setup, winner.overrides):
+        lost = exports.unmapped(mapping, winner.setup, winner.overrides)
+        if lost:
             say(err, "No flag carries these parts of the winner, so your script decides them:", "yellow")
             say(err, "\n".join(f"  {part}" for part in lost))
         return 0
@@ -64,7 +66,8 @@ def export(path: str, target: str, workload_id: str | None, flags_file: str | No
 
 
 def _chosen(folder: Folder, workload_id: str | None) -> tuple[WorkloadReport, Path]:
-    if not (report := files.read_if_intact(folder.report_json, Report)):
+    report = files.read_if_intact(folder.report_json, Report)
+    if not report:
         raise BadInput(f"{folder.path} has no report yet, or a damaged one. Run: sweeper report {folder.path}")
     report = files.mapped(report, Vault().hide)  # an older one holds its command as it was typed
     by_id = {workload.id: workload for workload in report.workloads}
@@ -98,7 +101,8 @@ def _cost(group: str, option: str, workload: WorkloadReport) -> str:
         return row.options["batching"] == "fixed" if group == "budget" else row.options.get(group, option) != option
 
     for having in (row for row in timed if not lacks(row)):  # the fastest first
-        if other := next((row for row in timed if lacks(row) and rest(row) == rest(having)), None):
+        other = next((row for row in timed if lacks(row) and rest(row) == rest(having)), None)
+        if other:
             change = (other.tokens_per_s or 0) / (having.tokens_per_s or 1) - 1
             return f" In the sweep, {groups[0]}={other.options[groups[0]]} in its place was {change:+.0%} in speed."
     return ""

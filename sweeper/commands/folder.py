@@ -59,21 +59,27 @@ def conclude(folder: Folder, manifest: Manifest, verbose: bool = False, new_rule
 
 def status(path: str) -> int:
     """Print each cell's state. Writes nothing to the folder except cached distances."""
-    folder, out = Folder.named(path), console()
+    folder = Folder.named(path)
+    out = console()
     manifest = folder.read_manifest()
     slurm = SlurmLauncher(folder, manifest.settings)
     jobs = slurm.live_jobs() if slurm.may_have_jobs else {}
     is_running = locks.has_driver(folder) or slurm.record.follow_up in jobs
 
     counts: Counter[str] = Counter()
-    waiting, more_to_plan = [], False
+    waiting = []
+    more_to_plan = False
     for study in manifest.studies:
         results = gather(folder, study)
-        table, rows = new_table("cell", "state", "detail"), assess_all(results, manifest.settings)
+        table = new_table("cell", "state", "detail")
+        rows = assess_all(results, manifest.settings)
         for cell in study.cells:
-            cell_folder, job = folder.cell(cell.id), slurm.record.cells.get(cell.id)
-            state, detail = str(rows[cell.id].status), ""
-            if result := cell_folder.read_result():
+            cell_folder = folder.cell(cell.id)
+            job = slurm.record.cells.get(cell.id)
+            state = str(rows[cell.id].status)
+            detail = ""
+            result = cell_folder.read_result()
+            if result:
                 detail = outcome(result, study.prepared.model.unit)
             elif state == "pending" and (job in jobs or (is_running and not job)):
                 waiting.append(cell.id)
@@ -90,7 +96,8 @@ def status(path: str) -> int:
     say(out, ", ".join(f"{count} {state}" for state, count in counts.items()))
     if slurm.record.refusal:
         say(out, f"The next stage could not be submitted from a compute node. {slurm.record.refusal}", "yellow")
-    if (tracked := files.read_if_intact(folder.tracked, Tracked)) and tracked.failure:
+    tracked = files.read_if_intact(folder.tracked, Tracked)
+    if tracked and tracked.failure:
         say(out, tracking.explain_failure(folder, tracked), "yellow")
     if is_running:
         left = time_left(folder, manifest, waiting, counts["running"])

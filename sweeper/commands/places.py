@@ -19,7 +19,8 @@ def unlink_latest(folder: Path) -> None:
 
 def link_latest(folder: Folder) -> None:
     """Point the link at this folder, if it is under outputs/."""
-    path, outputs = folder.path.resolve(), LATEST.parent.resolve()
+    path = folder.path.resolve()
+    outputs = LATEST.parent.resolve()
     unlink_latest(folder.path)
     if outputs in path.parents:
         with suppress(OSError):  # the name is taken, or the file system has no links

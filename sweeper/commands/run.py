@@ -33,7 +33,8 @@ def run(words: list[str], command: list[str], strict: bool) -> int:
 
 
 def read_tuning(overrides: list[str], command: list[str]) -> tuple[Tuning, RunFolder]:
-    settings, named = Settings(), None
+    settings = Settings()
+    named = None
     tuning = Tuning(Choice.plain(), [], settings.check, settings.select)
     if overrides:
         from sweeper.plan.run_overrides import of_tuning  # Hydra is slow to import
@@ -44,7 +45,8 @@ def read_tuning(overrides: list[str], command: list[str]) -> tuple[Tuning, RunFo
 
 
 def _under_winner(path: str, overrides: list[str], command: list[str], strict: bool) -> int:
-    folder, err = Folder.named(path), console(stderr=True)
+    folder = Folder.named(path)
+    err = console(stderr=True)
     winner = _winner_of(folder, path)
     if overrides:
         from sweeper.plan.run_overrides import changed  # Hydra is slow to import
@@ -188,8 +190,9 @@ def _as_the_command(status: int) -> int:
 
 def _require_hookable(command: list[str]) -> None:
     """Refuse an interpreter that is told to ignore PYTHONPATH or sitecustomize, since it would train as written."""
-    for word in command[1:] if Path(command[0]).name.startswith("python") else ():
-        if not word.startswith("-") or word[1:2] in "mcWX-":
-            return
-        if set(word) & set("IES"):
-            raise BadInput(f"With {word}, Python does not load sweeper's hook. Leave that flag out.")
+    if Path(command[0]).name.startswith("python"):
+        for word in command[1:]:
+            if not word.startswith("-") or word[1:2] in "mcWX-":
+                return
+            if set(word) & set("IES"):
+                raise BadInput(f"With {word}, Python does not load sweeper's hook. Leave that flag out.")

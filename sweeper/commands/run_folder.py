@@ -47,7 +47,7 @@ class RunFolder:
             raise BadInput(f"{self.named} holds a sweep, which a run would replace. {advice}")
 
     def write(self, trainings: list[Training]) -> None:
-        """Of several trainings of the same job, the last counts."""
+        """Write the output folder. Of several trainings of the same job, the last counts."""
         latest = {each.workload.id: each for each in trainings if each.workload}
         if not latest:
             return
@@ -55,7 +55,8 @@ class RunFolder:
             dated = Path("outputs", self.began.strftime("%Y-%m-%d/%H-%M-%S"))
             self.folder = places.make_folder(self.named or dated, dated=not self.named)
             places.link_latest(self.folder)
-        folder, vault = self.folder, Vault()
+        folder = self.folder
+        vault = Vault()
         folder.path.mkdir(parents=True, exist_ok=True)
         command = vault.hide(self.command)
         studies = [_study(training, command, self.settings) for training in latest.values()]
@@ -100,7 +101,7 @@ def _study(training: Training, command: list[str], settings: Settings) -> tuple[
 
 
 def _result(trial: Trial, prepared: Prepared) -> Result:
-    """Its passes are its timed steps, each as if it had been of the mean size."""
+    """A trial as a cell's result, whose passes are its timed steps, each scaled to the mean size."""
     assert prepared.script
     if trial.failure or not trial.first_s:
         return Result("unsupported" if trial.failure else "skipped", trial.failure or "the training ended before it")

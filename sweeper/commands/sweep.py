@@ -40,11 +40,13 @@ def sweep(
     vault = Vault()
     command = vault.hide(list(command))
     with reading(overrides, flags) as line:
-        composer, multirun = line.composer, line.multirun()
+        composer = line.composer
+        multirun = line.multirun()
         asked = read_tuning(line.overrides, command, composer) if command else requests.read(line.overrides, composer)
         models = composer.presets.standalone("model")
         order = PrepareRequest(asked.requests, asked.settings, str(Path.cwd()), models, dry_run)
-        if ignored := line.ignored:
+        ignored = line.ignored
+        if ignored:
             say(console(stderr=True), f"Warning: a sweep has no use for {', '.join(ignored)}.", "yellow")
     secrets.refuse_those_of_environment(files.to_json(multirun), ())
     secrets.refuse_those_of_environment(files.to_json([order, line.given]), composer.variables_read)
@@ -137,7 +139,8 @@ def _run(
 
     say(console(stderr=True), f"Sweeping into {folder.path}")
     if isinstance(launcher, SlurmLauncher) and manifest.settings.launcher.detach:
-        if not (submitted := advance_detached(folder, manifest, launcher)):
+        submitted = advance_detached(folder, manifest, launcher)
+        if not submitted:
             return _finish(folder, manifest, verbose)
         say(console(), f"Submitted {submitted} cells as {launcher.name}. Later stages and the report follow.")
         say(console(), f"To see how far it is: {shlex.join(['sweeper', 'status', str(folder.path)])}")

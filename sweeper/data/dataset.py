@@ -19,7 +19,8 @@ from sweeper.records import Example
 __all__ = ["Dataset", "Source", "encode", "read"]
 
 UINT16_IDS = 1 << 16
-PREVIEW_CHARACTERS, PREVIEW_PARTS = 160, 6
+PREVIEW_CHARACTERS = 160
+PREVIEW_PARTS = 6
 UNUSUAL_CHARACTERS = {
     "no-break spaces": re.compile("[\u00a0\u2007\u202f]"),
     "curly quotes": re.compile("[\u2018\u2019\u201c\u201d]"),
@@ -51,7 +52,8 @@ def encode(source: Source, workload: Workload, tokenizer: Any, vocabulary: int, 
         count = f"{source.rows.total + source.dropped:,} rows"
     data.notes += _character_notes(source.rows.shuffled + source.rows.longest)
     # The longest rows are not a random sample, so they count only towards the maximum.
-    sizes, most = list(map(len, data.shuffled)), max(map(len, data.shuffled + data.longest))
+    sizes = list(map(len, data.shuffled))
+    most = max(map(len, data.shuffled + data.longest))
     share = sum(example.labels for example in data.shuffled) / sum(sizes)
     shown = _show(data.shuffled[0], tokenizer if source.needs_tokenizer else None)
     data.preview = [
@@ -80,7 +82,8 @@ def _encode_rows(source: Source, workload: Workload, tokenizer: Any, vocabulary:
         examples = [Example(example.ids[:limit], example.labelled[:limit]) for example in examples]
         notes.append(f"{cut:,} of {len(rows):,} rows were truncated to {limit:,} tokens.")
     within = f" within its first {limit:,} tokens" if limit else ""
-    if unlabelled := sum(not example.labels for example in examples):
+    unlabelled = sum(not example.labels for example in examples)
+    if unlabelled:
         notes.append(f"{unlabelled:,} of {len(rows):,} rows were dropped: none has an answer to learn from{within}.")
 
     sampled = len(source.rows.shuffled)
@@ -91,7 +94,8 @@ def _encode_rows(source: Source, workload: Workload, tokenizer: Any, vocabulary:
 
 
 def _encode_stream(source: Source, seed: int, tokenizer: Any, vocabulary: int, length: int) -> tuple[Dataset, str]:
-    parts, notes = source.rows.shuffled, []
+    parts = source.rows.shuffled
+    notes = []
     tokenised = source.needs_tokenizer
     if tokenised:
         examples, count = text_windows(parts, tokenizer, length, seed)
@@ -114,7 +118,8 @@ def _encode_stream(source: Source, seed: int, tokenizer: Any, vocabulary: int, l
 
 
 def _check_vocabulary(example: Example, vocabulary: int, where: str, *, tokenised: bool) -> None:
-    if (top := example.ids.max(initial=0)) >= vocabulary:
+    top = example.ids.max(initial=0)
+    if top >= vocabulary:
         if tokenised:
             raise BadInput(f"The tokenizer gives id {top} for {where}, but the model has {vocabulary} ids.")
         raise BadInput(f"{where}: holds id {top}, but the model has {vocabulary} ids. Use the model it was made for.")

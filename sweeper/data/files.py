@@ -22,7 +22,8 @@ ARROW_SUFFIXES = (".arrow", ".feather")
 SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", *ARROW_SUFFIXES, ".bin", ".txt", ".md")
 VALID_ENDINGS = f"Valid endings, also with .gz or .zst: {', '.join(SUFFIXES)}."
 METADATA_FILES = re.compile(r"(readme|licen[sc]e|dataset_infos?|dataset_dict)(\..*)?|state\.json|cache-\w+\.arrow")
-GZIP, ZSTD = re.compile(rb"\x1f\x8b\x08"), re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
+GZIP = re.compile(rb"\x1f\x8b\x08")
+ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
 ARROW_FILE = b"ARROW1"
 SAVE_AS_UTF8 = "It may be in another encoding, or in UTF-16 without a byte-order mark. Save the file as UTF-8."
 MAX_LINE_CHARACTERS = 16_000_000  # several million tokens, which is past any model's context
@@ -57,7 +58,8 @@ def find_files(name: str) -> list[Path]:
     """Expand a file, folder, pattern or `bundled:NAME`. Paths are sorted, since listings differ between machines."""
     if name.startswith("bundled:"):
         bundled = {path.name: path for path in sorted((Path(__file__).parent / "bundled").iterdir())}
-        if (wanted := name.removeprefix("bundled:")) not in bundled:
+        wanted = name.removeprefix("bundled:")
+        if wanted not in bundled:
             raise unknown("bundled file", wanted, bundled)
         return [bundled[wanted]]
     path = Path(name).expanduser()
@@ -74,7 +76,8 @@ def find_files(name: str) -> list[Path]:
         else:
             matches = list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (patterns can be absolute)
             problem = f"The data file {path} does not exist, and as a pattern it matches no file."
-        if paths := sorted(filter(Path.is_file, matches)):
+        paths = sorted(filter(Path.is_file, matches))
+        if paths:
             return paths
     raise BadInput(problem)
 

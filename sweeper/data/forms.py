@@ -123,23 +123,27 @@ class Forms:
         used = [name for name in map(normalise, names) if name in self.names]
         if len(set(used)) < len(used):
             raise where.error(f"two columns are named `{max(used, key=used.count)}`. Rename or remove one.")
-        if not (forms := self.matching(names)):
+        forms = self.matching(names)
+        if not forms:
             raise self.mismatch(where, names)
         return forms
 
     def choose(self, where: Location, record: dict[str, Any]) -> Record:
         """Find the record's form. Refuse it if it is for another objective."""
-        if (names := list(record)) != self._last[0]:  # most rows have the columns of the row before
+        names = list(record)
+        if names != self._last[0]:  # most rows have the columns of the row before
             telling = not self._chosen and any(objectives.is_telling(normalise(name)) for name in names)
             self._last = names, self.check_columns(where, names), telling
-        (_, forms, telling), values = self._last, {normalise(name): value for name, value in record.items()}
+        (_, forms, telling) = self._last
+        values = {normalise(name): value for name, value in record.items()}
         # In a table that mixes forms, every row has the columns of all of them.
         filled = (form for form in forms if not all(is_blank(values[name]) for name in form.required.values()))
         form = next(filled, forms[0])
         if telling:
             other = objectives.from_names([name for name, value in values.items() if not is_blank(value)])
             has_answers = not form.required.keys() & {"text", "input_ids"}  # else a label is the class of a text
-            if other := other or (objectives.from_verdict(values) if has_answers else None):
+            other = other or (objectives.from_verdict(values) if has_answers else None)
+            if other:
                 advice = "Or, to learn from the text all the same, name its columns with +data.columns."
                 raise where.error(f"{objectives.refusal(other)}\n{advice}")
         return Record(where, form, values)

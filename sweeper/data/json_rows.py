@@ -23,18 +23,25 @@ PUNCTUATION = {("start", "["): "item", ("item", "]"): "end", ("comma", ","): "it
 
 
 def read_json(path: Path, rows_are_arrays: bool = False) -> Iterator[tuple[Location, Any]]:
-    text, at, line, state = "", 0, 1, "sequence" if rows_are_arrays else "start"
+    text = ""
+    at = 0
+    line = 1
+    state = "sequence" if rows_are_arrays else "start"
     with files.open_text(path) as file:
         while True:
-            start = found.start() if (found := NOT_SPACE.search(text, at)) else len(text)
-            line, at = line + text.count("\n", at, start), start
+            found = NOT_SPACE.search(text, at)
+            start = found.start() if found else len(text)
+            line = line + text.count("\n", at, start)
+            at = start
             where = Location(path, line)
             if not found:
-                if not (text := file.read(CHUNK_CHARACTERS)):
+                text = file.read(CHUNK_CHARACTERS)
+                if not text:
                     break
                 at = 0
             elif (state, text[at]) in PUNCTUATION:
-                state, at = PUNCTUATION[state, text[at]], at + 1
+                state = PUNCTUATION[state, text[at]]
+                at = at + 1
             elif state == "comma":
                 raise where.error("not valid JSON: expected a comma or `]` after an item of the array.")
             elif state == "end":
@@ -48,7 +55,8 @@ def read_json(path: Path, rows_are_arrays: bool = False) -> Iterator[tuple[Locat
                         raise where.too_long() from None
                     # Doubling the buffer keeps the retries on a long row linear in its length.
                     if cut and (more := file.read(max(CHUNK_CHARACTERS, len(text) - at))):
-                        text, at = text[at:] + more, 0
+                        text = text[at:] + more
+                        at = 0
                         continue
                     near = text[max(at, error.pos - 30) : error.pos + 30]
                     raise where.error(f"not valid JSON ({error.msg.removesuffix(' at')}) near {near!r}.") from None
@@ -60,7 +68,9 @@ def read_json(path: Path, rows_are_arrays: bool = False) -> Iterator[tuple[Locat
                     raise where.too_long()
                 if text.count("[", at, end) + text.count("{", at, end) > MAX_DEPTH:  # quicker than walking the row
                     check_depth(where, value)
-                line, at, state = line + text.count("\n", at, end), end, "comma" if state == "item" else "sequence"
+                line = line + text.count("\n", at, end)
+                at = end
+                state = "comma" if state == "item" else "sequence"
                 yield where, value
     if state in ("item", "comma"):
         raise where.error("not valid JSON: the array is never closed. Was the file cut short?")

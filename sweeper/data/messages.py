@@ -16,7 +16,8 @@ from sweeper.data.forms import as_json, as_list, as_text, is_blank, normalise
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 ROLES |= {"human": "user"} | dict.fromkeys(("function", "observation", "ipython"), "tool")
 ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant")
-CONTENT, CALLS = ("content", "value", "parts"), ("tool_calls", "function_call")
+CONTENT = ("content", "value", "parts")
+CALLS = ("tool_calls", "function_call")
 REASONING = ("reasoning_content", "thinking", "reasoning")
 LOSS_SWITCHES = ("weight", "loss", "loss_scale", "train", "training")  # of OpenAI, ms-swift and axolotl
 PARTS = "content_parts"  # in a message whose content was a list of text parts: that list
@@ -85,7 +86,8 @@ def parse_tools(where: Location, name: str, value: Any, wrap: bool) -> list[dict
     tools: list[dict[str, Any]] = []
     for tool in as_list(where, name, value.get("tools", [value]) if isinstance(value, dict) else value):
         tool = as_json(where, name, tool)
-        if declared := tool.get("functionDeclarations") or tool.get("function_declarations"):
+        declared = tool.get("functionDeclarations") or tool.get("function_declarations")
+        if declared:
             tools += map(wrapped, as_list(where, name, declared))
         elif isinstance(spec := tool.get("toolSpec", tool), dict) and spec.keys() & {"inputSchema", "input_schema"}:
             tools.append(wrapped(dict(map(_as_parameters, spec.items()))))
@@ -115,7 +117,8 @@ def _as_parameters(item: tuple[str, Any]) -> tuple[str, Any]:
 
 
 def _role(where: Location, turn: dict[str, Any]) -> str | None:
-    if is_blank(role := turn.get("role", turn.get("from"))):
+    role = turn.get("role", turn.get("from"))
+    if is_blank(role):
         return None
     if not isinstance(role, str) or normalise(role) not in ROLES:
         raise where.error(f"unknown role {role!r:.60}. Valid roles: {', '.join(ROLES)}.")
@@ -228,7 +231,8 @@ def _result(where: Location, content: Any, block: dict[str, Any]) -> Message:
 
 def _named(result: Message, unanswered: list[dict[str, Any]]) -> Message:
     """Give a result the name of its call: the one with its id, or else the earliest that has no result yet."""
-    if not (calls := [call for call in unanswered if call.get("id") == result.get("tool_call_id")] or unanswered):
+    calls = [call for call in unanswered if call.get("id") == result.get("tool_call_id")] or unanswered
+    if not calls:
         return result
     unanswered.remove(call := calls[0])
     return {"name": call["function"]["name"]} | result

@@ -22,7 +22,8 @@ def from_names(names: Collection[str]) -> str | None:
     chosen, rejected = (next(filter(pattern.search, names), None) for pattern in (CHOSEN, REJECTED))
     if chosen and rejected:
         return f"preference pairs (`{chosen}` and `{rejected}`), as for DPO or a reward model"
-    if media := next(filter(MEDIA.fullmatch, names), None):
+    media = next(filter(MEDIA.fullmatch, names), None)
+    if media:
         return f"images, video or sound (`{media}`)"
     if "completions" in names and "labels" in names:
         return "labelled steps (`completions` and `labels`), as for a process reward model"

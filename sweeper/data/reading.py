@@ -21,7 +21,8 @@ from sweeper.data.tables import find_header, read_csv, read_lengths
 from sweeper.errors import BadInput, install_advice, summary, unknown
 
 MAX_HUB_ROWS = 100_000  # a Hub data set can hold terabytes
-TEXT, SHARD = "plain text", "token shard"
+TEXT = "plain text"
+SHARD = "token shard"
 MAX_NAMED_COLUMNS = 20
 SAVED_DATASET = ("state.json", "dataset_info.json")
 UNSUPPORTED = {
@@ -102,7 +103,8 @@ def _saved_split(folder: Path, split: str) -> list[Path] | None:
     """The Arrow files that `save_to_disk` listed for a Dataset, or for this split of a DatasetDict."""
     folder = folder.expanduser()
     try:
-        if (index := folder / "dataset_dict.json").is_file():
+        index = folder / "dataset_dict.json"
+        if index.is_file():
             if split not in (splits := json.loads(index.read_bytes())["splits"]):
                 raise unknown(f"data.split of {folder}:", split, splits)
             folder /= split
@@ -169,7 +171,8 @@ def _identify(path: Path, forms: Forms) -> str:
     start = files.read_head(path).lstrip()
     if ending in files.JSON_SUFFIXES or re.match(r'(\[\s*)?\{\s*"', start):
         return "JSON array" if start.startswith("[") else "JSONL"
-    header, is_table = find_header(path, forms), ending in files.TABLE_SUFFIXES
+    header = find_header(path, forms)
+    is_table = ending in files.TABLE_SUFFIXES
     # Spreadsheets save tab-separated tables as .txt, but a line of prose can hold the word "text" too.
     if header and (is_table or (header.width > 1 and (header.line == 1 or header.separator == "\t"))):
         return "TSV" if header.separator == "\t" else "CSV"
@@ -180,7 +183,10 @@ def _sample_rows(name: str, container: str, records: Iterable[tuple[Location, An
     """Validate every record, and sample those with an answer. The others must not affect which rows are drawn."""
     titles: dict[str, None] = {}
     unused: dict[str, str] = {}
-    dropped, first_dropped, inferred, alpaca_chats = 0, None, 0, False
+    dropped = 0
+    first_dropped = None
+    inferred = 0
+    alpaca_chats = False
 
     def answered() -> Iterator[Row]:
         nonlocal dropped, first_dropped, inferred, alpaca_chats
@@ -196,11 +202,13 @@ def _sample_rows(name: str, container: str, records: Iterable[tuple[Location, An
                     alpaca_chats |= isinstance(row, Instruction) and len(row.chat.messages) > 2
                     yield row
                 else:
-                    dropped, first_dropped = dropped + 1, first_dropped or where
+                    dropped = dropped + 1
+                    first_dropped = first_dropped or where
             if len(unused) <= MAX_NAMED_COLUMNS:
                 unused.update(forms.unused(record, values))
 
-    rows, notes = sample(answered(), seed), []
+    rows = sample(answered(), seed)
+    notes = []
     if dropped and not rows.total:
         raise BadInput(f"No row of {name} has an answer to learn from: each is empty, null or not an assistant's.")
     if alpaca_chats:

@@ -123,7 +123,8 @@ def _tools(record: Record) -> list[dict[str, Any]]:
 
 
 def _keywords(record: Record) -> dict[str, Any]:
-    if is_blank(keywords := as_object(record["chat_template_kwargs"])):
+    keywords = as_object(record["chat_template_kwargs"])
+    if is_blank(keywords):
         return {}
     if not isinstance(keywords, dict):
         raise record.where.error(f"`{record.name('chat_template_kwargs')}` must be an object.")
@@ -131,7 +132,8 @@ def _keywords(record: Record) -> dict[str, Any]:
 
 
 def _parse_instruction(record: Record) -> Instruction:
-    instruction, output = record.text("instruction"), record.text("output")
+    instruction = record.text("instruction")
+    output = record.text("output")
     given = "\n".join(record.text(purpose) for purpose in ("input", "context") if not is_blank(record[purpose]))
     turns = [] if is_blank(record["system"]) else [{"role": "system", "content": record.text("system")}]
     for earlier in record.items("history", list[Any] | dict[str, Any] | None):
@@ -155,17 +157,21 @@ def _parse_tokens(record: Record) -> list[Example]:
         return np.array(record.items(purpose, int | bool if "mask" in purpose else int), np.int64)
 
     def per_token(purpose: str, default: NDArray[np.int64]) -> NDArray[np.int64]:
-        if len(array := numbers(purpose)) not in (0, len(ids)):
+        array = numbers(purpose)
+        if len(array) not in (0, len(ids)):
             raise where.error(f"`{record.name(purpose)}` has {len(array):,} items for {len(ids):,} ids.")
         return array if len(array) else default
 
     try:
         ids = numbers("input_ids")
-        ones, labels = np.ones_like(ids), per_token("labels", ids)
+        ones = np.ones_like(ids)
+        labels = per_token("labels", ids)
         for mask in LOSS_MASKS if is_blank(record["labels"]) else ():  # as in TRL, labels override the masks
             labels = np.where(per_token(mask, ones), labels, IGNORED)
         real = per_token("attention_mask", ones) != 0
-        ids, labels, lengths = ids[real], labels[real], numbers("seq_lengths")
+        ids = ids[real]
+        labels = labels[real]
+        lengths = numbers("seq_lengths")
         if ids.min(initial=0) < 0:
             raise where.error(f"`{record.name('input_ids')}` holds {ids.min()}, but ids cannot be negative.")
         if len(lengths) and (lengths.sum() != len(ids) or lengths.min() < 0):

@@ -25,14 +25,18 @@ def sample(rows: Iterable[T], seed: int) -> Sample[T]:
     draw = random.Random(seed).random
     kept: list[tuple[float, int, T]] = []
     longest: list[tuple[int, int, T]] = []
-    total, characters, long_characters, threshold = 0, 0, 0, 0.0
+    total = 0
+    characters = 0
+    long_characters = 0
+    threshold = 0.0
     for total, row in enumerate(rows, start=1):
         heapq.heappush(longest, (size := len(row), total, row))
         long_characters += size
         while len(longest) > LONGEST or (long_characters > MAX_LONG_CHARACTERS and len(longest) > 1):
             long_characters -= heapq.heappop(longest)[0]
         # The threshold never falls. Otherwise short rows would fill the room left by long ones and bias the sample.
-        if (priority := draw()) >= threshold:
+        priority = draw()
+        if priority >= threshold:
             heapq.heappush(kept, (priority, total, row))
             characters += size
             while len(kept) > MAX_ROWS or (characters > MAX_CHARACTERS and len(kept) > 1):

@@ -53,7 +53,8 @@ def inline_tools(row: Chat, template: Template) -> Chat:
         messages.append(message)
     if not row.tools or "tools" in template.source:
         return replace(row, messages=messages)
-    tools, first = json.dumps(row.tools, ensure_ascii=False, sort_keys=True), _with_plain_content(messages[0])
+    tools = json.dumps(row.tools, ensure_ascii=False, sort_keys=True)
+    first = _with_plain_content(messages[0])
     return replace(row, messages=[first | {"content": f"{tools}\n{first['content']}"}, *messages[1:]], tools=[])
 
 

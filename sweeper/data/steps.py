@@ -37,6 +37,7 @@ def _cut(examples: Iterator[T], step_tokens: int, at_least: int) -> Iterator[lis
     for example in examples:
         if len(step) >= at_least and tokens + len(example) / 2 > step_tokens:
             yield step
-            step, tokens = [], 0
+            step = []
+            tokens = 0
         step.append(example)
         tokens += len(example)

@@ -94,7 +94,8 @@ def shard_windows(shards: list[Shard], length: int, seed: int) -> tuple[list[Exa
     """Return a random sample of windows, and the total number. Only the sampled windows are read."""
     # A last window of one token has nothing to predict.
     bounds = [0, *accumulate(len(range(0, shard.tokens - 1, length)) for shard in shards)]
-    chosen, windows = _choose(bounds[-1], length, seed), {}
+    chosen = _choose(bounds[-1], length, seed)
+    windows = {}
     for shard, (first, end) in zip(shards, pairwise(bounds), strict=True):
         with open_seekable(shard.path) as file:
             for number in sorted(number for number in chosen if first <= number < end):
@@ -111,7 +112,8 @@ def text_windows(passages: list[Passage], tokenizer: Any, length: int, seed: int
     for passage in sorted(passages, key=lambda passage: passage.position):
         ids = tokenizer(passage.text, add_special_tokens=False, verbose=False)["input_ids"]
         pieces.append(np.array(ids + end if passage.ends_file else ids, dtype=np.int32))
-    stream, room = np.concatenate(pieces), length - len(start)
+    stream = np.concatenate(pieces)
+    room = length - len(start)
     count = len(range(0, len(start) + len(stream) - 1, room))
     cuts = (stream[number * room : (number + 1) * room] for number in _choose(count, length, seed))
     return [Example.all_labelled(np.array(start + cut.tolist(), dtype=np.int64)) for cut in cuts], count

@@ -25,14 +25,16 @@ class Header(NamedTuple):
 
 def find_header(path: Path, forms: Forms) -> Header | None:
     """Find the line and separator that name the most columns of a form. This skips a title above the header."""
-    best, most = None, 0
+    best = None
+    most = 0
     candidates = list(_header_candidates(path))
     for header in candidates:
         named = max((len(form.required) for form in forms.matching(header.names)), default=0)
         # Below a header with unknown names, a cell that says "text" is data.
         above = (other for other in candidates if (other.line, other.separator) == (header.line - 1, header.separator))
         if named > most and not (named == 1 and any(other.width >= header.width > 1 for other in above)):
-            best, most = header, named
+            best = header
+            most = named
     return best
 
 
@@ -42,14 +44,17 @@ def _header_candidates(path: Path) -> Iterator[Header]:
         # A header of one column shows no separator, so the first of these is taken.
         for separator in "\t,;|" if files.suffix(path) == ".tsv" else ",\t;|":
             names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            if width := sum(bool(name.strip()) for name in names):
+            width = sum(bool(name.strip()) for name in names)
+            if width:
                 yield Header(number, line, separator, names, width)
 
 
 def read_csv(path: Path, forms: Forms) -> Iterator[tuple[Location, Any]]:
-    if not (header := find_header(path, forms)):
+    header = find_header(path, forms)
+    if not header:
         files.require_no_zero_byte(path)
-        if candidates := list(_header_candidates(path)):
+        candidates = list(_header_candidates(path))
+        if candidates:
             # Report the first line that is not a title. A title has one cell, and a blank line below it.
             lines = {header.line for header in candidates}
             likeliest = min(candidates, key=lambda h: (h.width < 2 and h.line + 1 not in lines, h.line, -h.width))

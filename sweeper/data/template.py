@@ -52,7 +52,8 @@ class Template:
         messages = row.messages
         if messages[index]["role"] != "assistant":
             return None
-        calls, rest = "tool_calls" in messages[index], index + 1
+        calls = "tool_calls" in messages[index]
+        rest = index + 1
         while calls and rest < len(messages) and messages[rest]["role"] in ("tool", "assistant"):
             rest += 1
         swapped = [*messages[:index], {"role": "assistant", "content": MARKER}, *messages[rest:]]
@@ -93,7 +94,8 @@ class Template:
         stopped = row.messages[: index + 1]
         tail = from_name(row.messages, text)
         short = from_name(stopped, self.render(replace(row, messages=stopped))[0]).rstrip()
-        if not (shared := common_length(tail, short)):
+        shared = common_length(tail, short)
+        if not shared:
             return None
         # Different special tokens start alike, so the common text can end inside one.
         starts = (tail.find(token, max(0, shared - len(token) + 1), shared + len(token)) for token in self._specials)
@@ -101,7 +103,8 @@ class Template:
 
     def _closing_length(self, rest: str) -> int:
         """The length of the special token that closes an answer. It is labelled, so that the model learns to stop."""
-        stripped, eos = rest.lstrip(), self.tokenizer.eos_token
+        stripped = rest.lstrip()
+        eos = self.tokenizer.eos_token
         closers = [token for token in self._specials if rest.startswith(token) or token == eos]
         lengths = [len(closer) for closer in closers if stripped.startswith(closer)]
         return len(rest) - len(stripped) + max(lengths) if lengths else 0

@@ -18,7 +18,9 @@ class RowTokenizer:
     """Gives a row the tokens and labels that TRL's SFTTrainer gives it."""
 
     def __init__(self, tokenizer: Any, limit: int | None) -> None:
-        self.tokenizer, self.limit, self.chats = tokenizer, limit, ChatLayout(tokenizer)
+        self.tokenizer = tokenizer
+        self.limit = limit
+        self.chats = ChatLayout(tokenizer)
 
     def __call__(self, row: Completion | Chat) -> Example:
         """Tokenise the whole row at once, as training does. Keep one token too many, so truncation can be counted."""
@@ -36,12 +38,14 @@ class RowTokenizer:
         return Example(np.array(ids, dtype=np.int64), labelled)
 
     def _render(self, row: Completion) -> Rendered:
-        text, eos = row.prompt + row.completion, self.tokenizer.eos_token or ""
+        text = row.prompt + row.completion
+        eos = self.tokenizer.eos_token or ""
         return Rendered(text if text.endswith(eos) else text + eos, prompt=row.prompt)
 
     def _encode(self, text: str, add_special: bool) -> tuple[list[int], list[Span]]:
         """A tokenizer takes hundreds of bytes per token, so only the start of a huge text is tokenised."""
-        limit, options = self.limit, {"return_offsets_mapping": True, "verbose": False}
+        limit = self.limit
+        options = {"return_offsets_mapping": True, "verbose": False}
         reach = (limit + MARGIN_TOKENS) * CHARACTERS_PER_TOKEN if limit else len(text)
         while True:
             encoded = self.tokenizer(text[:reach], add_special_tokens=add_special, **options)

@@ -8,7 +8,9 @@ from transformers import LlamaConfig, LlamaModel
 
 from sweeper import Task
 
-VOCABULARY, CLASSES, HEAD_SIZE = 4096, 16, 32
+VOCABULARY = 4096
+CLASSES = 16
+HEAD_SIZE = 32
 
 
 class Looped(nn.Module):
@@ -31,8 +33,11 @@ class Looped(nn.Module):
 
 class CompileCheck(Task):
     def __init__(self, width: int, depth: int, loops: int, typical_length: int, longest: int | None = None) -> None:
-        self.width, self.depth, self.loops = width, depth, loops
-        self.typical_length, self.longest = typical_length, longest
+        self.width = width
+        self.depth = depth
+        self.loops = loops
+        self.typical_length = typical_length
+        self.longest = longest
 
     def build(self) -> nn.Module:
         return Looped(self.width, self.depth, self.loops)

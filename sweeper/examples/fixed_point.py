@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from sweeper import Task
 
-INPUTS, OUTPUTS = 32, 8
+INPUTS = 32
+OUTPUTS = 8
 BLOCK = 10  # iterations in one call, and so in one compiled graph
 
 
@@ -28,7 +29,9 @@ class FixedPoint(Task):
     unit = "iterations"  # of one example's state
 
     def __init__(self, width: int, iterations: int, nudge: float) -> None:
-        self.width, self.blocks, self.nudge = width, iterations // BLOCK, nudge
+        self.width = width
+        self.blocks = iterations // BLOCK
+        self.nudge = nudge
 
     def build(self) -> nn.Module:
         return Relaxation(self.width)
@@ -50,8 +53,10 @@ class FixedPoint(Task):
             return state
 
         free = relax(torch.zeros_like(drive, dtype=model.lateral.dtype), 0.0)
-        towards, away = relax(free, self.nudge), relax(free, -self.nudge)
-        contrast, middle = (away - towards) / (2 * self.nudge), (away + towards) / 2
+        towards = relax(free, self.nudge)
+        away = relax(free, -self.nudge)
+        contrast = (away - towards) / (2 * self.nudge)
+        middle = (away + towards) / 2
         return {
             "loss": (free @ model.outward - targets).square().sum() / 2,
             "inward": inputs.T @ contrast,

@@ -9,7 +9,7 @@ from sweeper.guard import landlock, overlay
 
 
 class GuardKind(StrEnum):
-    """From the strongest to the weakest."""
+    """The ways to guard a user's files, from the strongest to the weakest."""
 
     overlay = auto()  # the command sees a private copy of all files
     landlock = auto()  # Python's writes go to a private folder, and the kernel denies all others

@@ -8,7 +8,9 @@ from pathlib import Path
 from sweeper.guard.system import call
 
 CREATE_RULESET, ADD_RULE, RESTRICT_SELF = 444, 445, 446  # system calls, numbered alike on all processors
-ASK_VERSION, PATH_BENEATH, PR_SET_NO_NEW_PRIVS = 1, 1, 38
+ASK_VERSION = 1
+PATH_BENEATH = 1
+PR_SET_NO_NEW_PRIVS = 38
 OLDEST_VERSION = 2  # Linux 5.19. The first denies every rename between two folders, which compilers' caches need.
 
 WRITE_FILE = 1 << 1

@@ -13,9 +13,15 @@ from pathlib import Path
 
 from sweeper.guard.system import call
 
-CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
-MS_BIND, MS_REC, MS_PRIVATE = 1 << 12, 1 << 14, 1 << 18
-MOUNT_SETATTR, AT_FDCWD, AT_RECURSIVE, MOUNT_ATTR_RDONLY = 442, -100, 0x8000, 1
+CLONE_NEWNS = 0x20000
+CLONE_NEWUSER = 0x10000000
+MS_BIND = 1 << 12
+MS_REC = 1 << 14
+MS_PRIVATE = 1 << 18
+MOUNT_SETATTR = 442
+AT_FDCWD = -100
+AT_RECURSIVE = 0x8000
+MOUNT_ATTR_RDONLY = 1
 
 KERNELS_OWN = (Path("/dev"), Path("/proc"), Path("/sys"))
 SHARED_MEMORY = Path("/dev/shm")
@@ -75,7 +81,7 @@ class _View:
             self.bind(path, read_only=True)
 
     def add_shared_memory(self) -> None:
-        """Its changes stay in memory, where data loaders and NCCL expect them."""
+        """Overlay /dev/shm. Its changes stay in memory, where data loaders and NCCL expect them."""
         store = self.store / "memory"
         store.mkdir()
         call("mount", "tmpfs", store, "tmpfs", 0, None)
@@ -96,7 +102,8 @@ class _View:
     def _overlay(self, folder: Path, store: Path) -> bool:
         """Returns whether the folder's file system took one."""
         layers = Path(tempfile.mkdtemp(dir=store))
-        upper, work = layers / "upper", layers / "work"
+        upper = layers / "upper"
+        work = layers / "work"
         upper.mkdir()
         work.mkdir()
         # The kernel cannot copy up another user's folder, such as /home on the way to one's own.
@@ -121,7 +128,8 @@ def _unshare() -> bool:
     with suppress(PermissionError):
         call("unshare", CLONE_NEWNS)
         return False
-    user, group = os.getuid(), os.getgid()
+    user = os.getuid()
+    group = os.getgid()
     call("unshare", CLONE_NEWUSER | CLONE_NEWNS)
     Path("/proc/self/setgroups").write_text("deny")
     Path("/proc/self/uid_map").write_text(f"{user} {user} 1")

@@ -60,7 +60,7 @@ def copy_where_rename_fails() -> None:
 
 
 def _open(own: Function, /, file: Any, *args: Any, **keywords: Any) -> Any:
-    """Through `os.open`, so that the file keeps the name that it was given."""
+    """Open a file through `os.open`, so that it keeps the name that it was given."""
     if not (isinstance(file, int) or args[6:] or keywords.get("opener")):
         keywords["opener"] = partial(os.open, mode=0o666)
     return own(file, *args, **keywords)

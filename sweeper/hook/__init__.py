@@ -14,7 +14,10 @@ VARIABLE = "SWEEPER_HOOK"
 WORLD_SIZE = "SWEEPER_WORLD_SIZE"  # the ranks that the command asks for, on all nodes; a cell may run fewer
 
 # The notes of a real run. sitecustomize writes the first, since that Python cannot import this package.
-OLD_PYTHON, TORCH, OBSTACLE, TRAINING = "old-python", "torch", "obstacle", "training-"
+OLD_PYTHON = "old-python"
+TORCH = "torch"
+OBSTACLE = "obstacle"
+TRAINING = "training-"
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ def environment(order: RealRun | CellRun) -> dict[str, str]:
 
 def current_order() -> RealRun | CellRun | None:
     """The order that `environment` left for this process."""
-    if not (fields := json.loads(os.environ.get(VARIABLE, "{}"))):
+    fields = json.loads(os.environ.get(VARIABLE, "{}"))
+    if not fields:
         return None
     return RealRun(**fields) if "plan" in fields else CellRun(**fields)

@@ -24,7 +24,8 @@ from sweeper.redaction import redact
 
 
 def install() -> None:
-    if not (order := current_order()):
+    order = current_order()
+    if not order:
         return
     callbacks: dict[str, Callable[[Any], object]] = {
         "torch": partial(_on_torch, order),
@@ -59,7 +60,8 @@ class _AfterImport:
         self.callbacks = callbacks
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if not (callback := self.callbacks.pop(name, None)):
+        callback = self.callbacks.pop(name, None)
+        if not callback:
             return None
         try:
             spec: Any = find_spec(name)
@@ -71,7 +73,8 @@ class _AfterImport:
 
     def _execute(self, execute: Callable[[Any], None], module: Any) -> None:
         execute(module)
-        if callback := self.callbacks.pop(module.__name__, None):
+        callback = self.callbacks.pop(module.__name__, None)
+        if callback:
             callback(module)
 
 
@@ -110,7 +113,9 @@ def _on_launcher(module: Any) -> None:
     def launch_agent(config: Any, *args: Any, **keywords: Any) -> Any:
         os.environ[WORLD_SIZE] = str(config.max_nodes * config.nproc_per_node)
         alone = replace(config, min_nodes=1, max_nodes=1, max_restarts=0, local_addr="127.0.0.1")
-        alone.rdzv_backend, alone.rdzv_endpoint, alone.rdzv_configs = "c10d", "127.0.0.1:0", {}
+        alone.rdzv_backend = "c10d"
+        alone.rdzv_endpoint = "127.0.0.1:0"
+        alone.rdzv_configs = {}
         alone.run_id = uuid.uuid4().hex
         return own_launch(alone, *args, **keywords)
 
@@ -172,7 +177,9 @@ def _on_arguments(order: RealRun | CellRun, module: Any) -> None:
 
 def _on_trainer(order: RealRun | CellRun, module: Any) -> None:
     """Wrap the two methods of the base class that every trainer goes through, whatever its own signatures."""
-    own_init, own_train, takeover = module.Trainer.__init__, module.Trainer.train, _takeover(order)
+    own_init = module.Trainer.__init__
+    own_train = module.Trainer.train
+    takeover = _takeover(order)
 
     @wraps(own_init)
     def __init__(self: Any, model: Any = None, args: Any = None, *more: Any, **keywords: Any) -> None:
@@ -184,4 +191,5 @@ def _on_trainer(order: RealRun | CellRun, module: Any) -> None:
     def train(self: Any, *args: Any, **keywords: Any) -> Any:
         return takeover.train(self, partial(own_train, self), *args, **keywords)
 
-    module.Trainer.__init__, module.Trainer.train = __init__, train
+    module.Trainer.__init__ = __init__
+    module.Trainer.train = train

@@ -19,10 +19,12 @@ def optimizer(cell: Result, reference: Result, settings: Optimizer, check: Check
     # Other optimizers may round to 16 bits on the way, as Muon does.
     is_adamw = settings.kind is OptimizerKind.adamw and not settings._target_
     key = "logic_tolerance" if is_adamw else "update_tolerance"
-    for what, truth in reference.dry_run.items() if cell.dry_run else ():
-        error, limit = math.dist(cell.dry_run[what], truth) / (math.hypot(*truth) or 1), getattr(check, key)
-        if error > limit:
-            yield Failure(off_by(f"on seeded gradients, {what}", error, limit), Diagnosis("update"), (key, error))
+    if cell.dry_run:
+        for what, truth in reference.dry_run.items():
+            error = math.dist(cell.dry_run[what], truth) / (math.hypot(*truth) or 1)
+            limit = getattr(check, key)
+            if error > limit:
+                yield Failure(off_by(f"on seeded gradients, {what}", error, limit), Diagnosis("update"), (key, error))
     for what, error in cell.own_run.items():
         if error > (limit := getattr(check, key)):
             yield Failure(
@@ -32,7 +34,8 @@ def optimizer(cell: Result, reference: Result, settings: Optimizer, check: Check
 
 def randomness(cell: Result, reference: Result, check: Check) -> Iterator[Failure]:
     """Require a cell to be random where the reference is, in the same way, and nowhere else."""
-    if not (own := cell.randomness) or not (truth := reference.randomness):
+    own = cell.randomness
+    if not own or not (truth := reference.randomness):
         return
     faults = [
         f"{name} is not one of the model's own rates" for name, p in own.rates.items() if p not in truth.rates.values()
@@ -58,16 +61,19 @@ def randomness(cell: Result, reference: Result, check: Check) -> Iterator[Failur
 def _dropout(own: DropoutSamples, truth: DropoutSamples, tolerance: float) -> Iterator[str]:
     """With the same masks, gradients must agree. Padding or a kernel may draw others; then their statistics must."""
     if math.dist(own.losses, truth.losses) <= SAME_MASKS * math.hypot(*truth.losses):
-        if (error := math.dist(own.projections, truth.projections) / math.sqrt(len(truth.projections))) > tolerance:
+        error = math.dist(own.projections, truth.projections) / math.sqrt(len(truth.projections))
+        if error > tolerance:
             yield off_by("under the reference's dropout masks, the gradient", error, tolerance)
         return
     gaps = [mine - theirs for mine, theirs in zip(own.gains, truth.gains, strict=True)]
-    if (error := abs(fmean(gaps))) > (limit := _margin_of_error(gaps) + tolerance):
+    error = abs(fmean(gaps))
+    if error > (limit := _margin_of_error(gaps) + tolerance):
         yield off_by("with dropout on, the gradient's mean", error, limit)
     # Spreads are compared as ratios. A pretrained model's vary so much that the margin of a difference includes zero.
     pairs = zip(own.spreads, truth.spreads, strict=True)
     log_ratios = [math.log((mine + SPREAD_FLOOR) / (theirs + SPREAD_FLOOR)) for mine, theirs in pairs]
-    spread, expected = fmean(own.spreads), fmean(truth.spreads)
+    spread = fmean(own.spreads)
+    expected = fmean(truth.spreads)
     if abs(fmean(log_ratios)) > _margin_of_error(log_ratios) and abs(spread - expected) > tolerance:
         yield (
             f"with dropout on, the gradient's spread between seeds is {spread:.2g}, and the reference's {expected:.2g}"

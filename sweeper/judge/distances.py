@@ -25,10 +25,15 @@ def measure(cell: Sketches, reference: Sketches, between: list[str]) -> Distance
     """Compare a cell's step with the reference's. A gradient that one side lacks counts as zeros."""
     sizes = cell.sizes | reference.sizes
     names = list(reference.sizes | cell.sizes)
-    norms, own_norms, gaps, non_finite = [], [], [], []
+    norms = []
+    own_norms = []
+    gaps = []
+    non_finite = []
     for name in names:
-        truth, own = _gradient(reference, name, sizes[name]), _gradient(cell, name, sizes[name])
-        if not (finite := math.isfinite(gap := _norm(own - truth))):
+        truth = _gradient(reference, name, sizes[name])
+        own = _gradient(cell, name, sizes[name])
+        finite = math.isfinite(gap := _norm(own - truth))
+        if not finite:
             non_finite.append(name)
         norms.append(_norm(truth) if finite else 0.0)
         own_norms.append(_norm(own) if finite else 0.0)
@@ -62,7 +67,8 @@ def rounding_noise(again: Mapping[str, Vector], gradients: Mapping[str, Vector])
 
 def later_steps(distances: Distances) -> Iterator[tuple[str, Distances]]:
     """The later step and each of its variants, with words that say which it is."""
-    if later := distances.later:
+    later = distances.later
+    if later:
         yield "in a later step", later
         for name, variant in later.variants.items():
             yield f"in a later step {name}", replace(variant, noise=later.noise)
@@ -113,7 +119,8 @@ def tensor_errors(distances: Distances, check: Check, exact: bool) -> NDArray[np
     """Relative error per tensor. A gradient that should be zero, such as a key bias's, holds only rounding noise,
     so the denominator is at least a small fraction of a typical gradient of that size. `exact` means an fp32 cell.
     """
-    norms, sizes = np.array(distances.norms), np.array(distances.sizes)
+    norms = np.array(distances.norms)
+    sizes = np.array(distances.sizes)
     typical = np.linalg.norm(norms) * np.sqrt(sizes / sizes.sum())
     floors = (check.logic_floor if exact else check.tensor_floor) * typical
     if exact and distances.noise:  # a gradient can be small and yet exact, or larger and yet mostly cancel

@@ -37,7 +37,8 @@ def unusable(distances: Distances) -> str | None:
 
 def logic(twin: Distances, check: Check) -> Iterator[Failure]:
     """Check an fp32 twin against the reference. In fp32, only a bug moves a tensor beyond the tolerance."""
-    tolerance, by_tensor = check.logic_tolerance, tensor_errors(twin, check, exact=True)
+    tolerance = check.logic_tolerance
+    by_tensor = tensor_errors(twin, check, exact=True)
     noticeable = FORWARD_SHARE * tolerance
     departs = [error > noticeable for error in (*twin.outputs, twin.token_loss)]
     found = _diagnose("logic", twin, by_tensor / tolerance, departs, loss_departs := twin.loss > noticeable)
@@ -47,7 +48,8 @@ def logic(twin: Distances, check: Check) -> Iterator[Failure]:
     elif found.tensors:
         message = _worst_tensor(twin, by_tensor, np.full_like(by_tensor, tolerance))
         yield failure(message, found, ("logic_tolerance", by_tensor.max()))
-    if (error := max(twin.loss, twin.token_loss)) > tolerance:
+    error = max(twin.loss, twin.token_loss)
+    if error > tolerance:
         yield failure(off_by("the loss", error, tolerance), found, ("logic_tolerance", error))
     if twin.generation > tolerance:
         message = off_by(GENERATION, twin.generation, tolerance)
@@ -57,11 +59,14 @@ def logic(twin: Distances, check: Check) -> Iterator[Failure]:
 
 def rounding(cell: Distances, yardstick: Distances, check: Check, leeway: float = 1) -> Iterator[Failure]:
     """Check a cell in its own precision: its error must stay within a multiple of the yardstick's (plain bf16)."""
-    factor, tensor_factor, bf16_error = leeway * check.factor, leeway * check.tensor_factor, grad_error(yardstick)
+    factor = leeway * check.factor
+    tensor_factor = leeway * check.tensor_factor
+    bf16_error = grad_error(yardstick)
     # A yardstick tensor can be accurate by chance, so its error counts as at least the whole gradient's.
     by_name = dict(zip(yardstick.names, tensor_errors(yardstick, check, exact=False), strict=True))
     bf16_by_tensor = np.array([max(bf16_error, by_name.get(name, 0), 1e-12) for name in cell.names])
-    by_tensor, limits = tensor_errors(cell, check, exact=False), tensor_factor * bf16_by_tensor + check.grad_slack
+    by_tensor = tensor_errors(cell, check, exact=False)
+    limits = tensor_factor * bf16_by_tensor + check.grad_slack
     pairs = zip((*cell.outputs, cell.token_loss), (*yardstick.outputs, yardstick.token_loss), strict=False)
     departs = [own > factor * plain + check.token_loss_slack for own, plain in pairs]
     loss_departs = cell.loss > factor * yardstick.token_loss + check.grad_slack
@@ -87,7 +92,8 @@ def rounding(cell: Distances, yardstick: Distances, check: Check, leeway: float 
     if cell.generation > (limit := factor * yardstick.generation + check.grad_slack):
         needed = (cell.generation - check.grad_slack) / leeway / (yardstick.generation or 1e-12)
         yield Failure(off_by(GENERATION, cell.generation, limit), Diagnosis("generation"), ("factor", needed))
-    if (later := yardstick.later) and not later.non_finite:  # fewer tokens, so noisier
+    later = yardstick.later
+    if later and not later.non_finite:  # fewer tokens, so noisier
         yield from _in_later_steps(cell, lambda step: rounding(step, later, check, check.later_factor))
 
 
@@ -108,7 +114,8 @@ def runtime_checks(result: Result, baseline: Speed | None, finer_by: int, check:
         if error > check.stand_in_tolerance:
             message = off_by(f"against its fp32 reference implementation, {kernel}", error, check.stand_in_tolerance)
             yield Failure(message, Diagnosis("kernel"), ("stand_in_tolerance", error))
-    if (update := result.update) and update.error > check.update_tolerance:
+    update = result.update
+    if update and update.error > check.update_tolerance:
         message = off_by(f"the change in {update.tensor}", update.error, check.update_tolerance)
         yield Failure(message, Diagnosis("update", [update.tensor]), ("update_tolerance", update.error))
     if result.speed and baseline and (drift := _drift(result.speed, baseline, finer_by)) > check.loss_drift:
@@ -119,7 +126,8 @@ def runtime_checks(result: Result, baseline: Speed | None, finer_by: int, check:
 def _drift(cell: Speed, baseline: Speed, finer_by: int) -> float:
     """Loss gap in the last pass that both ran, less an allowance: correct runs diverge more as they learn more."""
     steps = len(baseline.step_tokens)
-    if (end := min(len(cell.losses), len(baseline.losses)) // steps * steps) == 0:
+    end = min(len(cell.losses), len(baseline.losses)) // steps * steps
+    if end == 0:
         return 0
     (own_first, own), (first, plain) = (
         (fmean(s.losses[:steps]), fmean(s.losses[end - steps : end])) for s in (cell, baseline)
@@ -154,7 +162,8 @@ def _in_later_steps(distances: Distances, failures: Callable[[Distances], Iterat
 
 
 def _worst_tensor(distances: Distances, by_tensor: NDArray[np.float64], limits: NDArray[np.float64]) -> str:
-    worst, failing = int((by_tensor / limits).argmax()), int((by_tensor > limits).sum())
+    worst = int((by_tensor / limits).argmax())
+    failing = int((by_tensor > limits).sum())
     others = f", with {failing - 1} more of {len(limits)} tensors" if failing > 1 else ""
     return off_by(f"the gradient of {distances.names[worst]}", by_tensor[worst], limits[worst]) + others
 

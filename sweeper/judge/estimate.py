@@ -34,10 +34,12 @@ def estimate(results: StudyResults, baseline: CellReport, winner: CellReport | N
 
     if own:
         found.baseline_hours, found.baseline_cost = whole_run(own)
-        found.baseline_startup_s, found.baseline_step_s = own.startup_s, own.step_s
+        found.baseline_startup_s = own.startup_s
+        found.baseline_step_s = own.step_s
     if best:
         found.winner_hours, found.winner_cost = whole_run(best)
-        found.winner_startup_s, found.winner_step_s = best.startup_s, best.step_s
+        found.winner_startup_s = best.startup_s
+        found.winner_step_s = best.step_s
         found.loader_bound = script.loader_s > best.compute_s
     if own and best and own.step_s > best.step_s:
         spent_s = tuning_s / script.processes + best.startup_s - own.startup_s  # the run has all GPUs at once
@@ -46,7 +48,8 @@ def estimate(results: StudyResults, baseline: CellReport, winner: CellReport | N
 
 
 def _pace(script: Script, results: StudyResults, row: CellReport) -> _Pace:
-    speed, cells = results.by_cell[row.id].speed, results.study.cells
+    speed = results.by_cell[row.id].speed
+    cells = results.study.cells
     assert speed
     assert row.tokens_per_s
     setup = next(cell.choice.setup for cell in cells if cell.id == row.id)
@@ -63,7 +66,7 @@ def _pace(script: Script, results: StudyResults, row: CellReport) -> _Pace:
 
 
 def _startup_s(result: Result) -> float:
-    """With what the first pass over the timed steps took longer than the others."""
+    """A cell's start-up time, with what the first pass over the timed steps took longer than the others."""
     speed = result.speed
     assert speed
     return (result.startup_s or 0) + max(0, sum(speed.first_pass_s) - speed.timed_s / len(speed.passes_s))

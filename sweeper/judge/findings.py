@@ -27,16 +27,19 @@ def blame_options(rows: list[CellReport]) -> None:
     shared = [option for option, count in counts.items() if count == len(failing) > 1]
     proven.update(shared if len(set(map(group_of, shared))) == 1 else ())
 
-    for row in failing if cleared else ():
-        assert row.diagnosis
-        row.diagnosis.options = [option for option in suspects[row.id] if option in proven]
-        if row.diagnosis.options:
-            row.reason = f"{row.reason}; every cell with {row.diagnosis.options[-1]} fails"
+    if cleared:
+        for row in failing:
+            assert row.diagnosis
+            row.diagnosis.options = [option for option in suspects[row.id] if option in proven]
+            if row.diagnosis.options:
+                row.reason = f"{row.reason}; every cell with {row.diagnosis.options[-1]} fails"
 
 
 def search_path(results: StudyResults, rows: dict[str, CellReport], winner: CellReport) -> list[SearchStep]:
     """The changes that led a search from the baseline to the winner. Empty if no search found it."""
-    study, steps, row = results.study, [], winner
+    study = results.study
+    steps = []
+    row = winner
     parents = {cell.id: cell.parent for cell in study.cells}
     choices = {cell.id: cell.choice for cell in study.cells}
     while (parent := rows.get(parents.pop(row.id, None) or "")) and row.tokens_per_s and parent.tokens_per_s:
@@ -50,7 +53,8 @@ def search_path(results: StudyResults, rows: dict[str, CellReport], winner: Cell
 
 def pays_off_after_tokens(results: StudyResults, winner_id: str, baseline_id: str) -> float | None:
     """The number of tokens after which the winner's speed makes up for its slower start-up."""
-    winner, baseline = results.by_cell[winner_id], results.by_cell.get(baseline_id, PENDING)
+    winner = results.by_cell[winner_id]
+    baseline = results.by_cell.get(baseline_id, PENDING)
     if not (winner.speed and baseline.speed):
         return None
     extra_startup_s = _slow_start_s(winner) - _slow_start_s(baseline)
@@ -70,7 +74,8 @@ def compare_repeats(results: StudyResults, rows: dict[str, CellReport], speeds: 
     """Record whether a deterministic cell's two runs match (gradients, weights, losses), and the speed it costs."""
     by_overrides = {frozenset(row.overrides): row for row in rows.values() if row.competes}
     for row in by_overrides.values():
-        first, second = results.by_cell.get(row.id), results.by_cell.get(row.id + REPEAT)
+        first = results.by_cell.get(row.id)
+        second = results.by_cell.get(row.id + REPEAT)
         if not (first and second and first.speed and second.speed):
             continue
         row.bit_exact = (first.fingerprints, first.speed.losses) == (second.fingerprints, second.speed.losses)
@@ -78,14 +83,16 @@ def compare_repeats(results: StudyResults, rows: dict[str, CellReport], speeds: 
         without = by_overrides.get(other_options)
         if without and without is not row and without.tokens_per_s and row.tokens_per_s:
             ratio = speeds.ratio(row, without)
-            row.determinism_cost, row.determinism_cost_interval = 1 - ratio.value, (1 - ratio.high, 1 - ratio.low)
+            row.determinism_cost = 1 - ratio.value
+            row.determinism_cost_interval = (1 - ratio.high, 1 - ratio.low)
 
 
 def warnings(
     results: StudyResults, report: WorkloadReport, settings: Settings, baseline_qualifies: bool
 ) -> Iterator[str]:
     """Warnings to read before trusting a workload's table. Each one names a remedy."""
-    rows, baseline = report.cells, report.cell(report.baseline)
+    rows = report.cells
+    baseline = report.cell(report.baseline)
     script = results.study.prepared.script
     if not baseline_qualifies and baseline.status not in ("pending", "skipped"):
         remedy = "" if script else "; baseline.<group>=<option> sets another baseline"
@@ -108,23 +115,28 @@ def warnings(
             "Resume with timing.rematch_seconds above 0, and with --failed if a re-timing job failed."
         )
     speeds = ((row, results.by_cell[row.id].speed) for row in rows if row.competes and row.tokens_per_s)
-    if contended := [row.label for row, speed in speeds if speed and speed.crowded]:
+    contended = [row.label for row, speed in speeds if speed and speed.crowded]
+    if contended:
         yield (
             f"CPU contention slowed {len(contended)} of the timed cells (such as {contended[0]}), so their "
             "tokens/s may be far too low. Sweep on a quiet machine, or set OMP_NUM_THREADS to the cores that are free."
         )
-    if (space := results.study.request.search) and results.out_of_time():
+    space = results.study.request.search
+    if space and results.out_of_time():
         yield f"The search used up its {space.minutes:g} minutes. To go on, rerun into this folder with more minutes."
-    if len(devices := {row.device for row in rows if row.tokens_per_s}) > 1:
+    devices = {row.device for row in rows if row.tokens_per_s}
+    if len(devices) > 1:
         yield (
             f"Cells were timed on different devices ({', '.join(sorted(map(str, devices)))}), and only those on "
             "one are ranked. Keep to one kind with CUDA_VISIBLE_DEVICES or launcher.constraint."
         )
     versions = [result.machine.versions for result in results.by_cell.values() if result.machine]
-    if mixed := sorted({name for each in versions for name in each if each[name] != versions[0].get(name)}):
+    mixed = sorted({name for each in versions for name in each if each[name] != versions[0].get(name)})
+    if mixed:
         yield f"Cells ran with different versions of {', '.join(mixed)}. Give every node the same environment."
     for row in rows:
-        if result := results.by_cell.get(row.id):
+        result = results.by_cell.get(row.id)
+        if result:
             yield from (f"{row.label}: {warning}" for warning in result.warnings)
             if result.speed and row.verdict == "equivalent" and not script and _new_shapes_keep_costing(result.speed):
                 yield (
@@ -150,5 +162,6 @@ def _about_the_check(report: WorkloadReport, check: Check) -> Iterator[str]:
 def _new_shapes_keep_costing(speed: Speed) -> bool:
     """Whether even the later steps of the first pass were slow."""
     later = len(speed.first_pass_s) // 2
-    first, settled = sum(speed.first_pass_s[later:]), max(sum(one[later:]) for one in speed.passes_s)
+    first = sum(speed.first_pass_s[later:])
+    settled = max(sum(one[later:]) for one in speed.passes_s)
     return later > 0 and first > max(NEW_SHAPE_RATIO * settled, settled + NEW_SHAPE_SECONDS)

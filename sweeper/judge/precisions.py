@@ -25,7 +25,7 @@ def to_preview(results: StudyResults, report: WorkloadReport) -> tuple[Cell, lis
 
 
 def lower_than(precision: Precision, machine: Machine) -> list[Precision]:
-    """Those that this machine has, below a script's fp32."""
+    """The precisions below a script's fp32 that this machine has."""
     if machine.before_ampere:
         return [LOWER["fp16"]]
     has_tf32 = machine.kind is DeviceKind.cuda and not precision.tf32
@@ -42,13 +42,14 @@ def advice_on_autocast(precision: Precision) -> list[str]:
 
 
 def gains(results: StudyResults, report: WorkloadReport) -> dict[str, float]:
-    """By the option's name: the speed of its latest preview, as a multiple of the winner's."""
+    """The speed of each lower precision's latest preview, as a multiple of the winner's."""
     winner = report.winner and results.by_cell[report.winner].speed
     found = {}
-    for cell in results.study.cells if winner else ():
-        if "preview" in cell.roles and results.result(cell).speed:
-            name = next(name for name, each in LOWER.items() if each == cell.choice.setup.precision)
-            found[name] = results.tokens_per_s(cell.id) / results.tokens_per_s(str(report.winner))
+    if winner:
+        for cell in results.study.cells:
+            if "preview" in cell.roles and results.result(cell).speed:
+                name = next(name for name, each in LOWER.items() if each == cell.choice.setup.precision)
+                found[name] = results.tokens_per_s(cell.id) / results.tokens_per_s(str(report.winner))
     return found
 
 

@@ -12,7 +12,7 @@ from sweeper.records import CellReport, files
 def efficiencies(
     results: StudyResults, rows: Iterable[CellReport], limit_gb: float | None
 ) -> dict[str, tuple[float, str]]:
-    """By cell: its speed per device as a share of the smallest layout's, and that layout's cell.
+    """Each cell's speed per device as a share of the smallest layout's, and that layout's cell.
 
     The smallest layout is the fastest on the fewest devices, among the equivalent cells that fit and that differ from
     this one only in `parallel`. A setup that ran on one number of devices alone has no scaling.

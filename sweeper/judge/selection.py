@@ -28,7 +28,9 @@ PEAK_TFLOPS = {  # the vendors' rates for dense 16-bit matmuls with fp32 accumul
 
 class SpeedComparison:
     def __init__(self, results: StudyResults, baseline: CellReport) -> None:
-        self.results, self.baseline, self.device = results, baseline, results.study.prepared.machine.kind
+        self.results = results
+        self.baseline = baseline
+        self.device = results.study.prepared.machine.kind
 
     def ratio(self, row: CellReport, other: CellReport) -> Ratio:
         if row is other:
@@ -64,7 +66,8 @@ class SpeedComparison:
         anchors = [row for row in uncontended if row is self.baseline] or uncontended
         level = geometric_mean([_rate(row) / relative[row.id] for row in anchors])
         for row in close:
-            row.tokens_per_s, row.retimed = level * relative[row.id], True
+            row.tokens_per_s = level * relative[row.id]
+            row.retimed = True
 
     def next_retiming(self, close: list[CellReport], winner: CellReport | None, settings: Settings) -> list[CellReport]:
         """The cells to re-time next: at first all, then the winner and any that lead it by over `min_gain`."""
@@ -94,7 +97,8 @@ class SpeedComparison:
 
     def _is_steady(self, row: CellReport) -> bool:
         """Whether its profile shows that the GPU set its pace. What drifts from cell to cell is the host's speed."""
-        speed, disturbed = self._speed(row), self.results.by_cell[row.id].warnings
+        speed = self._speed(row)
+        disturbed = self.results.by_cell[row.id].warnings
         return speed.shares.get(Bound.launches, 1) < STEADY_WAITING and not (speed.crowded or disturbed)
 
     def _interleaved_ratio(self, row: CellReport, other: CellReport) -> Ratio:
@@ -160,7 +164,8 @@ def choose(
                     is_tied = any(row is other for other in tied)
                     row.reason = "tied with the winner, and no simpler" if is_tied else "slower than the winner"
             return chosen
-        chosen.provisional, chosen.reason = True, "provisional: its logic check has not run"
+        chosen.provisional = True
+        chosen.reason = "provisional: its logic check has not run"
     return None
 
 

@@ -18,13 +18,15 @@ UNLISTED = ("ok", "unsupported", "skipped")  # the statuses with which a helper 
 
 def judge(results: StudyResults, settings: Settings, controls: Sequence[StudyResults] = ()) -> WorkloadReport:
     """Build a workload's report. `controls` are the control studies, which change the workload and its reference."""
-    study, rows = results.study, assess_all(results, settings)
+    study = results.study
+    rows = assess_all(results, settings)
     baseline = next(row for row in rows.values() if "baseline" in row.roles)
     measured = (results.by_cell[row.id].machine for row in (baseline, *rows.values()) if row.tokens_per_s)
     machine = next(filter(None, measured), study.prepared.machine)
     limit_gb = settings.select.memory_gb or (machine.memory_gb and DEFAULT_MEMORY_SHARE * machine.memory_gb)
 
-    speeds, eligible = SpeedComparison(results, baseline), selection.qualify(list(rows.values()), baseline, limit_gb)
+    speeds = SpeedComparison(results, baseline)
+    eligible = selection.qualify(list(rows.values()), baseline, limit_gb)
     close = [] if study.in_run else speeds.too_close(eligible, settings.select.min_gain)
     speeds.apply_retimings(close)
     for row in rows.values():
@@ -32,7 +34,8 @@ def judge(results: StudyResults, settings: Settings, controls: Sequence[StudyRes
         same_devices = (row.device, row.processes) == (baseline.device, baseline.processes)
         if row.tokens_per_s and baseline.tokens_per_s and same_devices:
             ratio = speeds.ratio(row, baseline)
-            row.speedup, row.speedup_interval = ratio.value, (ratio.low, ratio.high)
+            row.speedup = ratio.value
+            row.speedup_interval = (ratio.low, ratio.high)
     for cell_id, against in scaling.efficiencies(results, rows.values(), limit_gb).items():
         rows[cell_id].scaling, rows[cell_id].scaling_against = against
     defaults = study.defaults.overrides if study.prepared.script else []
@@ -92,7 +95,8 @@ def assess_all(results: StudyResults, settings: Settings) -> dict[str, CellRepor
             row.status = "skipped"
             row.reason = f"it needs the {lacking} of the reference, which has no result ({reference.status})"
         elif row.status == "pending" and cell.after and (why := _unmet(cell.choice.when, rows[cell.after])):
-            row.status, row.reason = "skipped", why
+            row.status = "skipped"
+            row.reason = why
     return rows
 
 
@@ -109,7 +113,8 @@ def _unmet(condition: Condition | None, row: CellReport) -> str | None:
     """Why a conditional setup will not run, or None while it still may."""
     if not condition or row.status == "pending":
         return None
-    name, peak = condition.equivalent, row.peak_memory_gb or 0
+    name = condition.equivalent
+    peak = row.peak_memory_gb or 0
     if row.verdict != "equivalent":
         return f"runs only if {name} is equivalent, and it is {row.verdict if row.status == 'ok' else row.status}"
     if condition.peak_under_gb and peak >= condition.peak_under_gb:

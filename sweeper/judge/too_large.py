@@ -21,7 +21,7 @@ def leanest(results: StudyResults, report: WorkloadReport) -> CellReport | None:
 
 
 def longest_that_fits(results: StudyResults, report: WorkloadReport) -> int | None:
-    """As the last sizing job measured it: zero if no length fits, and None if there was no such job."""
+    """The longest example that the last sizing job fitted: zero if none, and None if there was no such job."""
     jobs = [results.result(cell) for cell in results.study.cells if "sizing" in cell.roles]
     if not (leanest(results, report) and report.memory_limit_gb and jobs and jobs[-1].status in ("ok", "oom")):
         return None
@@ -31,7 +31,8 @@ def longest_that_fits(results: StudyResults, report: WorkloadReport) -> int | No
 
 
 def advice(results: StudyResults, report: WorkloadReport) -> Iterator[str]:
-    if not (row := leanest(results, report)):
+    row = leanest(results, report)
+    if not row:
         return
     need = f"needs {row.peak_memory_gb:.3g} GB" if row.peak_memory_gb else "ran out of memory"
     limit = f" in {report.memory_limit_gb:.3g} GB" if report.memory_limit_gb else ""
@@ -40,7 +41,8 @@ def advice(results: StudyResults, report: WorkloadReport) -> Iterator[str]:
 
 
 def _about_length(results: StudyResults, report: WorkloadReport) -> str:
-    prepared, length = results.study.prepared, report.longest_that_fits
+    prepared = results.study.prepared
+    length = report.longest_that_fits
     longest = f"The longest example has {prepared.lengths.longest:,} {report.unit}"
     if length is None:
         return f"{longest}."
@@ -53,8 +55,10 @@ def _about_length(results: StudyResults, report: WorkloadReport) -> str:
 
 
 def _remedies(results: StudyResults, report: WorkloadReport, row: CellReport) -> Iterator[str]:
-    prepared, on_gpu = results.study.prepared, report.machine.kind is DeviceKind.cuda
-    workload, model = prepared.workload, prepared.model
+    prepared = results.study.prepared
+    on_gpu = report.machine.kind is DeviceKind.cuda
+    workload = prepared.workload
+    model = prepared.model
     setup = next(cell.choice.setup for cell in results.study.cells if cell.id == row.id)
     if not results.study.request.search:
         yield f"+experiment=auto, which tries smaller budgets, {'offload, ' * on_gpu}tiling and fused kernels"
@@ -66,7 +70,8 @@ def _remedies(results: StudyResults, report: WorkloadReport, row: CellReport) ->
             yield f"optimizer=adamw-8bit, which saves about {MOMENTS_SAVED * model.parameters / 1e9:.2g} GB"
     elif not (workload.own_task or workload.command or workload.quantization.active):
         width = 4 if setup.precision.dtype is Dtype.fp32 else 2
-        if (saved_gb := width * model.parameters / 1e9 - model.quantized_gb(width)) > 0:
+        saved_gb = width * model.parameters / 1e9 - model.quantized_gb(width)
+        if saved_gb > 0:
             yield f"quantization=nf4, which saves about {saved_gb:.2g} GB"
     if on_gpu and not (workload.command or workload.quantization.active):
         yield "parallel=fsdp, on more GPUs"

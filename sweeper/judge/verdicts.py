@@ -16,30 +16,40 @@ PRECEDENCE = {"randomness": 0, "logic": 1, "update": 1}  # a cause before its ef
 
 
 def assess(cell: Cell, label: str, results: StudyResults, check: Check) -> CellReport:
-    result, choice = results.result(cell), cell.choice
+    result = results.result(cell)
+    choice = cell.choice
     row = CellReport(cell.id, label, choice.name, cell.roles, choice.options, choice.overrides, result.status)
     row.reason = result.reason
     row.proofs = result.proofs
     if result.status not in ("ok", "unsupported"):
         row.log_tail = result.reason
-    row.fingerprints, row.processes, row.left_out = result.fingerprints, cell.processes, result.left_out
+    row.fingerprints = result.fingerprints
+    row.processes = cell.processes
+    row.left_out = result.left_out
     row.seconds = Seconds(result.total_s, result.startup_s)
     row.device = result.machine.device if result.machine else None
     if result.status == "pending":
         row.reason = "it has not run yet"
     elif not results.study.in_run:
         row.log = f"cells/{cell.id}/log.txt"
-    if speed := result.speed:
-        row.tokens_per_s, row.first_pass_tokens_per_s = results.tokens_per_s(cell.id), speed.first_pass_tokens_per_s
-        row.padding, row.seconds.timed, row.losses = speed.padding, speed.timed_s, speed.losses
+    speed = result.speed
+    if speed:
+        row.tokens_per_s = results.tokens_per_s(cell.id)
+        row.first_pass_tokens_per_s = speed.first_pass_tokens_per_s
+        row.padding = speed.padding
+        row.seconds.timed = speed.timed_s
+        row.losses = speed.losses
         if speed.generation_s_per_token and (script := results.study.prepared.script):
             row.generating_s = script.step_tokens * speed.generation_s_per_token
             row.training_s = script.step_tokens / row.tokens_per_s - row.generating_s
         if speed.flops_per_token:
             row.share_of_peak = mfu(speed.flops_per_token * row.tokens_per_s / row.processes, row.device)
-    if memory := result.memory:
-        row.peak_memory_gb, row.reserved_memory_gb = memory.allocated_gb, memory.reserved_gb
-        row.rank_peaks_gb, row.host_memory_gb = result.rank_peaks_gb, memory.offloaded_gb or None
+    memory = result.memory
+    if memory:
+        row.peak_memory_gb = memory.allocated_gb
+        row.reserved_memory_gb = memory.reserved_gb
+        row.rank_peaks_gb = result.rank_peaks_gb
+        row.host_memory_gb = memory.offloaded_gb or None
     if result.status == "ok" and results.study.in_run:  # no step runs before the start-up check has passed it
         row.verdict = "equivalent"
         row.logic = "passed"
@@ -52,7 +62,8 @@ def _check(row: CellReport, cell: Cell, results: StudyResults, check: Check) -> 
     def distances(of: Cell) -> Distances:
         return without(results.distances[of.id], check.exclude)
 
-    if why_unchecked := _why_unchecked(cell, results) or equivalence.unusable(distances(cell)):
+    why_unchecked = _why_unchecked(cell, results) or equivalence.unusable(distances(cell))
+    if why_unchecked:
         row.reason = f"unchecked: {why_unchecked}"
         return
     exact = cell.choice.setup == cell.choice.setup.twin()
@@ -64,7 +75,8 @@ def _check(row: CellReport, cell: Cell, results: StudyResults, check: Check) -> 
     twin = cell if exact else next(iter(results.twins(cell)), None)
     row.twin = twin.id if twin else None
     if cell.choice.is_script and not exact:  # the reference is its own step in fp32
-        row.twin, row.logic = results.study.cells[0].id, "passed"
+        row.twin = results.study.cells[0].id
+        row.logic = "passed"
     elif twin and not (_why_unchecked(twin, results) or left_out_of_twin(cell.id, twin.id, results)):
         failures += equivalence.logic(distances(twin), check)
         if twin is not cell:
@@ -79,7 +91,8 @@ def _check(row: CellReport, cell: Cell, results: StudyResults, check: Check) -> 
     elif not exact:
         yardstick = results.study.yardstick
         assert yardstick, "planning adds one whenever a cell is not its own twin"
-        if not (why_unchecked := _why_unchecked(yardstick, results, "the yardstick")):
+        why_unchecked = _why_unchecked(yardstick, results, "the yardstick")
+        if not why_unchecked:
             failures += equivalence.rounding(distances(cell), distances(yardstick), check)
     failures += _runtime_failures(cell, results, check)
     if not exact:
@@ -89,7 +102,8 @@ def _check(row: CellReport, cell: Cell, results: StudyResults, check: Check) -> 
     if failures:
         row.verdict, row.reason, row.diagnosis = "different", _reason(failures[0]), failures[0].diagnosis
         row.would_pass = _would_pass(failures)
-        if (drawn := _reference(results).randomness) and drawn.undisabled and failures[0].diagnosis.tensors:
+        drawn = _reference(results).randomness
+        if drawn and drawn.undisabled and failures[0].diagnosis.tensors:
             row.reason += f"; the likely cause is that {drawn.undisabled} draws random numbers even with dropout off"
     elif why_unchecked:
         row.reason = f"unchecked: {why_unchecked}"
@@ -111,9 +125,12 @@ def _uncovered(cell: Cell, results: StudyResults) -> list[str]:
 
 def _runtime_failures(cell: Cell, results: StudyResults, check: Check) -> Iterator[Failure]:
     """Run the runtime checks. The baseline's losses count only if it runs no user's code and passes them too."""
-    baseline, losses, finer_by = results.study.find("baseline"), None, 0
+    baseline = results.study.find("baseline")
+    losses = None
+    finer_by = 0
     # A trainer's own step has so few examples that dropout's masks move its loss too much to show a drift.
-    too_noisy = (script := results.study.prepared.script) and script.own_step
+    script = results.study.prepared.script
+    too_noisy = script and script.own_step
     if baseline and not (baseline.choice.setup.runs_user_code or too_noisy):
         result = results.result(baseline)
         losses = None if any(equivalence.runtime_checks(result, None, 0, check)) else result.speed
@@ -123,7 +140,8 @@ def _runtime_failures(cell: Cell, results: StudyResults, check: Check) -> Iterat
 
 
 def _behaviour_failures(cell: Cell, results: StudyResults, check: Check) -> Iterator[Failure]:
-    own, truth = results.result(cell), _reference(results)
+    own = results.result(cell)
+    truth = _reference(results)
     yield from behaviour.randomness(own, truth, check)
     yield from behaviour.optimizer(own, truth, results.study.prepared.workload.optimizer, check)
 
@@ -157,7 +175,8 @@ def _would_pass(failures: list[Failure]) -> list[str]:
 
 def _why_unchecked(cell: Cell, results: StudyResults, name: str = "it") -> str | None:
     """Why this cell cannot be compared with the reference, or None if it can."""
-    own, truth = results.result(cell), _reference(results)
+    own = results.result(cell)
+    truth = _reference(results)
     if not truth.fingerprints:
         return f"the reference has no result ({truth.status})"
     if not own.fingerprints:

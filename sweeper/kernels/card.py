@@ -10,7 +10,8 @@ import torch
 from sweeper.errors import BadInput
 
 VARIABLE = "SWEEPER_CARD"
-T4_CAPABILITY, T4_BYTES = (7, 5), 15 * 10**9
+T4_CAPABILITY = (7, 5)
+T4_BYTES = 15 * 10**9
 AMD_WITH_FP8 = ("gfx94", "gfx95", "gfx12")
 VIRTUAL_MEMORY_SUPPORTED = 102  # a CUdevice_attribute
 

@@ -24,7 +24,8 @@ class KernelChecks:
 
     @contextmanager
     def record(self, on: bool = True) -> Iterator[None]:
-        before, self.recording = self.recording, on
+        before = self.recording
+        self.recording = on
         try:
             yield
         finally:

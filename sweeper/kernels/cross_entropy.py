@@ -17,7 +17,7 @@ def plain(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def in_fp64(logits: Tensor, targets: Tensor) -> Tensor:
-    """For a CPU's compiler, whose fp32 softmax rounds a large vocabulary's improbable tokens away."""
+    """Cross entropy in fp64, for a CPU's compiler, whose fp32 softmax rounds improbable tokens away."""
     return F.cross_entropy(logits.double(), targets, reduction="none").float()
 
 
@@ -53,7 +53,9 @@ def fused(
     Each chunk's gradient is taken while its logits exist, which saves recomputing them. In fp16 it must have the
     size that it would have in the backward pass: `scale` is the gradient that the sum is expected to get.
     """
-    losses, to_hidden, to_weights = [], [], [torch.zeros_like(weight, dtype=torch.float32) for weight in weights]
+    losses = []
+    to_hidden = []
+    to_weights = [torch.zeros_like(weight, dtype=torch.float32) for weight in weights]
     for rows, own_targets in zip(hidden.detach().requires_grad_().split(chunk), targets.split(chunk), strict=True):
         by_token = cross_entropy(head(rows), own_targets)
         to_rows, *parts = torch.autograd.grad(by_token.sum(), [rows, *weights], scale)

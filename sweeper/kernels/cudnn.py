@@ -39,9 +39,12 @@ class _LongByCudnn(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Call, *qkv: Tensor) -> Tensor:
-        long, starts = count_long(call), call.bounds.starts
-        ctx.spans, ctx.scale = list(pairwise(starts[: long + 1])), call.scale
-        ctx.short, ctx.rest = slice(starts[long], None), call.bounds.short
+        long = count_long(call)
+        starts = call.bounds.starts
+        ctx.spans = list(pairwise(starts[: long + 1]))
+        ctx.scale = call.scale
+        ctx.short = slice(starts[long], None)
+        ctx.rest = call.bounds.short
         ctx.kernel = _kernel_for_short(call.bounds.device, qkv[0].shape[2])
         output = qkv[0].new_empty((*qkv[0].shape[:2], qkv[2].shape[2]))
         states = []

@@ -33,8 +33,10 @@ WARM_UP_MS, TIMED_MS = 2, 10  # for each configuration; Triton takes 25 and 100
 def delta_rule(bounds: Bounds | None, *tensors: Tensor, **options: Any) -> Tensor:
     """The gated delta rule on query, key, value, g and beta. Without `bounds`, each row is one sequence."""
     query, key, value, g, beta = tensors
-    if (groups := value.shape[2] // query.shape[2]) > 1:
-        query, key = query.repeat_interleave(groups, dim=2), key.repeat_interleave(groups, dim=2)
+    groups = value.shape[2] // query.shape[2]
+    if groups > 1:
+        query = query.repeat_interleave(groups, dim=2)
+        key = key.repeat_interleave(groups, dim=2)
     # A padded batch is flattened to one row too, or fla would compile again for each batch size.
     bounds = bounds or _equal_rows(*value.shape[:2], value.device, torch.is_inference_mode_enabled())
     row = (tensor.flatten(0, 1)[None] for tensor in (query, key, value, g, beta))
@@ -54,7 +56,8 @@ def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, activation: str, eps: fl
 
 @cache
 def _load(kernel: str) -> Any:
-    if not (name := next(filter(find_spec, MODULES[kernel]), None)):
+    name = next(filter(find_spec, MODULES[kernel]), None)
+    if not name:
         raise Unsupported(f"this release of fla keeps {kernel} elsewhere; try fla-core 0.6, or kernels.fla=false")
     module = import_module(name)
     shorten_autotuning("fla")

@@ -32,7 +32,8 @@ class Graph:
         """
         self._buffers = list(buffers)
         self._inputs = [each.detach().clone().requires_grad_(each.requires_grad) for each in inputs]
-        self._forward, self._backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        self._forward = torch.cuda.CUDAGraph()
+        self._backward = torch.cuda.CUDAGraph()
         self._call: Callable[[], Any] = _nothing  # the autograd node of the latest replay, until its backward pass
         with _capturing(self._forward, pool):
             outputs = function(self._inputs)

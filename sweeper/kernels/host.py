@@ -23,7 +23,8 @@ class Copier:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.pairs = device, list[tuple[Tensor, Tensor]]()
+        self.device = device
+        self.pairs = list[tuple[Tensor, Tensor]]()
         self.stream = torch.get_device_module(device).Stream()
 
     def start(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:

@@ -54,7 +54,8 @@ class Projection:
         """The gradients of `x` and of `down`."""
         if drawn is None:
             return upstream @ down, self.outer(upstream, x)
-        to_x, to_downs = torch.zeros_like(x), []
+        to_x = torch.zeros_like(x)
+        to_downs = []
         for mask, own, own_upstream in zip(drawn, down.chunk(len(drawn)), upstream.chunk(len(drawn), 1), strict=True):
             to_x.addcmul_(own_upstream @ own, mask)
             to_downs.append(own_upstream.T @ (x * mask))
@@ -62,7 +63,7 @@ class Projection:
 
 
 def plain(x: Tensor, projection: Projection, *tensors: Tensor) -> tuple[Tensor, ...]:
-    """Under the same seed, it draws the same masks as `Fused`."""
+    """The plain form of `Fused`, which draws the same masks under the same seed."""
     layers = list(zip(*(tensors[index::4] for index in range(4)), strict=True))
     drawn = projection.draw(x, len(layers))
     inputs = [x] * len(layers) if drawn is None else x * projection.masks(x, drawn)
@@ -78,7 +79,8 @@ class Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, projection: Projection, *tensors: Tensor) -> Any:
         weights, biases, downs, ups = (tensors[index::4] for index in range(4))
-        down, ups = _joined(downs, 0).to(x.dtype), tuple(up.to(x.dtype) for up in ups)
+        down = _joined(downs, 0).to(x.dtype)
+        ups = tuple(up.to(x.dtype) for up in ups)
         drawn = projection.draw(x, len(downs))
         low = projection.forward(x, down, drawn).mul_(projection.scale)
         ctx.projection = projection

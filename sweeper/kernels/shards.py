@@ -26,15 +26,18 @@ class Shard:
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
         """This rank's part of a DTensor, sharing its memory. Any other tensor is its own only shard."""
-        if own := vars(tensor).get("shard"):  # a weight that waits for FSDP
+        own = vars(tensor).get("shard")
+        if own:  # a weight that waits for FSDP
             return own
-        mesh, placements = getattr(tensor, "device_mesh", None), getattr(tensor, "placements", ())
+        mesh = getattr(tensor, "device_mesh", None)
+        placements = getattr(tensor, "placements", ())
         if mesh is None:
             return cls(tensor.detach(), tensor.shape, tensor.device)
         with torch.no_grad():
             values = tensor.to_local().detach()  # type: ignore[attr-defined]
         device = torch.device(mesh.device_type)
-        if not (split := [axis for axis, placement in enumerate(placements) if not placement.is_replicate()]):
+        split = [axis for axis, placement in enumerate(placements) if not placement.is_replicate()]
+        if not split:
             return cls(values, tensor.shape, device)
         if len(split) > 1 or not placements[split[0]].is_shard(0):
             raise ValueError(f"only tensors that are split by rows can be read in shards, not {placements}")
@@ -53,7 +56,7 @@ class Shard:
         return whole[_rows(self.shape, self.group)] if self.group else whole
 
     def normal(self, key: str, std: float) -> Tensor:
-        """Its part of `noise.normal` in the whole shape."""
+        """This shard's part of `noise.normal` in the whole shape."""
         return noise.normal(key, self.values.shape, std, self.device, self.start)
 
     def summed(self, summary: Tensor) -> Tensor:
@@ -93,7 +96,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def _rows(shape: torch.Size, group: Any) -> slice:
-    """As `torch.chunk` divides them, so the last ranks may have fewer, or none."""
+    """This rank's rows. As with `torch.chunk`, the last ranks may have fewer, or none."""
     most = math.ceil(shape[0] / group.size())
     return slice(min(shape[0], most * group.rank()), most * (group.rank() + 1))
 

@@ -34,7 +34,9 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, function: Function, tiles: int, x: Tensor, *weights: Tensor) -> Tensor:
         device = x.device.type
-        ctx.function, ctx.tiles, ctx.weights = function, tiles, weights
+        ctx.function = function
+        ctx.tiles = tiles
+        ctx.weights = weights
         ctx.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device), False
         ctx.random_state = torch.get_rng_state(), *get_device_states(x)
         ctx.save_for_backward(x)
@@ -42,8 +44,10 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (host_state, devices, device_states) = ctx.saved_tensors, ctx.random_state
-        to_x, to_weights = torch.empty_like(x), list[Any]([None] * len(ctx.weights))
+        (x,) = ctx.saved_tensors
+        (host_state, devices, device_states) = ctx.random_state
+        to_x = torch.empty_like(x)
+        to_weights = list[Any]([None] * len(ctx.weights))
         with torch.random.fork_rng(devices), ExitStack() as stack:  # dropout draws the masks of the forward pass again
             for hooks in filter(None, (weight._backward_hooks for weight in ctx.weights)):
                 stack.enter_context(patch.dict(hooks, clear=True))  # they get the sum, and not each tile's part too
@@ -66,7 +70,8 @@ class _Computed(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, function: Function, tiles: int, x: Tensor, placeholder: Tensor) -> Tensor:
-        whole, start = None, 0
+        whole = None
+        start = 0
         # With gradients on, as in the recomputation, or the function may take another path and draw other masks.
         with torch.enable_grad(), saved_tensors_hooks(lambda _: None, lambda _: placeholder):
             for tile in x.tensor_split(tiles, 1):
@@ -82,7 +87,7 @@ class _Computed(torch.autograd.Function):
 
 
 def _added(total: Tensor | None, part: Tensor | None) -> Tensor | None:
-    """In fp32, so that many tiles of 16 bits lose nothing."""
+    """Add a tile's part in fp32, so that many tiles of 16 bits lose nothing."""
     if total is None or part is None:
         return total if part is None else part.to(torch.promote_types(part.dtype, torch.float32))
     return total.add_(part)

@@ -83,7 +83,10 @@ class DeviceBounds(Bounds):
     """Bounds that only the device knows, as in a CUDA graph. No sequence exceeds `longest`, and some may be empty."""
 
     def __init__(self, offsets: Tensor, longest: int, tokens: int, keys: Keys | None = None) -> None:
-        self.offsets, self.longest, self.tokens, self.device = offsets, longest, tokens, offsets.device
+        self.offsets = offsets
+        self.longest = longest
+        self.tokens = tokens
+        self.device = offsets.device
         self.keys = keys
 
     @cached_property
@@ -184,7 +187,8 @@ def _masked(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 def _efficient_on_whole_examples(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """The kernel misplaces a window if there are more keys than queries. So it gets the shared queries too."""
-    offsets, keys = call.bounds.offsets, call.bounds.keys
+    offsets = call.bounds.offsets
+    keys = call.bounds.keys
     assert keys
     whole = efficient(replace(call, bounds=keys.bounds), gathered(query, keys.index), key, value)
     tokens = torch.arange(len(query), dtype=offsets.dtype, device=offsets.device)
@@ -197,7 +201,8 @@ class _Efficient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Call, *qkv: Tensor) -> Tensor:
-        ctx.call, ctx.options = call, {"scale": call.scale, "window_size": call.window}
+        ctx.call = call
+        ctx.options = {"scale": call.scale, "window_size": call.window}
         arguments = *qkv, None, *extent(call.bounds), call.dropout, CAUSAL_MASK * call.causal, True
         output, *state, _, _ = aten._efficient_attention_forward(*arguments, **ctx.options)
         ctx.save_for_backward(*qkv, output, *state)
@@ -236,7 +241,9 @@ def require(kernel: str, call: Call, *qkv: Tensor) -> None:
     """Refuse what torch's sdpa would not give this kernel. The private operators skip those checks."""
     if call.cap:
         raise Unsupported(f"{kernel} attention has no soft cap on its scores; try batching=padded attention=eager")
-    device, dtype, shapes = qkv[0].device, qkv[0].dtype, tuple(tensor.shape[1:] for tensor in qkv)
+    device = qkv[0].device
+    dtype = qkv[0].dtype
+    shapes = tuple(tensor.shape[1:] for tensor in qkv)
     deterministic = torch.are_deterministic_algorithms_enabled()
     if not _can_use(kernel, device, dtype, shapes, call.dropout, deterministic):
         heads = f"{dtype} keys of size {shapes[1][1]} and values of size {shapes[2][1]}"

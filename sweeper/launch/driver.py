@@ -42,7 +42,8 @@ def prepare(order: PrepareRequest, vault: Vault) -> list[tuple[Prepared, Steps]]
 
 def prepare_in(scratch: Folder, order: PrepareRequest) -> list[Prepared]:
     """Run the worker that prepares workloads, in a subprocess since it imports torch."""
-    order_path, reply_path = scratch.path / "order.json", scratch.path / "reply.json"
+    order_path = scratch.path / "order.json"
+    reply_path = scratch.path / "reply.json"
     files.write(order_path, order)
     quiet = {"TRANSFORMERS_VERBOSITY": "error", "PYTHONWARNINGS": "ignore"}
     if order.dry_run or not sys.stderr.isatty():  # show progress bars only for weights, and only on a terminal

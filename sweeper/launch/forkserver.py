@@ -123,7 +123,8 @@ def main(descriptor: str) -> None:
         with supervisor.makefile("rb") as requests:
             sys.argv, env, log_path = json.loads(requests.readline())
         processes.adopt_orphans()
-        if worker := os.fork():
+        worker = os.fork()
+        if worker:
             _keep(worker, supervisor)
         os.setsid()
         processes.end_with_parent()

@@ -22,7 +22,9 @@ class GoingOn:
 
     def job_after(self, last: Job, result: Result) -> Job | None:
         """The next cell's job, with its config written. None if the driver must decide, or start a new process."""
-        folder, study, manifest = self.folder, self.study, self.manifest
+        folder = self.folder
+        study = self.study
+        manifest = self.manifest
         is_retried = manifest.settings.launcher.retries and stages.would_mislead(folder, last.cell, result)
         if not result.goes_on or is_retried:
             return None

@@ -25,9 +25,11 @@ class LocalLauncher:
     poll_s = 0.05
 
     def __init__(self, folder: Folder, settings: Launcher, gpus: list[Gpu], server: ForkServer | None = None) -> None:
-        self.folder, self.fork_server = folder, server
+        self.folder = folder
+        self.fork_server = server
         self.timeout_s = settings.timeout_s
-        self.gpus, self.free = gpus, list(gpus)
+        self.gpus = gpus
+        self.free = list(gpus)
         self.queue: deque[Job] = deque()
         self.running: dict[str, tuple[submitit.Job[Any], list[Gpu]]] = {}
         self.cancelled = False
@@ -49,7 +51,8 @@ class LocalLauncher:
             needed = min(len(self.gpus), self.queue[0].cell.processes)
             if needed > len(self.free):
                 break
-            taken, self.free = self.free[:needed], self.free[needed:]
+            taken = self.free[:needed]
+            self.free = self.free[needed:]
             first = self.queue.popleft()
             if taken and not self.free and self.queue and all(map(_needs_half_a_gpu, (first, self.queue[0]))):
                 self._start(first.cell.id, [replace(taken[0], half=0)])
@@ -110,7 +113,8 @@ def _suits_fork_server(workload: Workload) -> bool:
 
 def _can_be_forked(job: Job) -> bool:
     """Whether a cell needs nothing done before torch and transformers are imported, as fla and a user's code may."""
-    setup, only_starts_others = job.cell.choice.setup, job.cell.contenders or job.cell.processes > 1
+    setup = job.cell.choice.setup
+    only_starts_others = job.cell.contenders or job.cell.processes > 1
     return _suits_fork_server(job.prepared.workload) and not (
         setup.user_code or setup.kernels.fla or only_starts_others
     )
@@ -118,8 +122,10 @@ def _can_be_forked(job: Job) -> bool:
 
 def _needs_half_a_gpu(job: Job) -> bool:
     """Whether it is a reference or a yardstick of known, modest size. Both are untimed and wait for Python."""
-    prepared, setup = job.prepared, job.cell.choice.setup
-    model, machine = prepared.model, prepared.machine
+    prepared = job.prepared
+    setup = job.cell.choice.setup
+    model = prepared.model
+    machine = prepared.machine
     is_plain = not {"reference", "yardstick"}.isdisjoint(job.cell.roles) and _can_be_forked(job)
     if not is_plain or machine.exclusive or not model.takes_sdpa or model.linear_attention:
         return False

@@ -10,7 +10,8 @@ from typing import Any
 
 import psutil
 
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
 
 
 def start(module: str, *arguments: object, env: dict[str, str], **options: Any) -> subprocess.Popen[bytes]:

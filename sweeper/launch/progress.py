@@ -50,18 +50,21 @@ class Progress:
 
     def update(self, in_flight: set[str]) -> None:
         in_flight = self._with_later_cells(in_flight)
-        if adopted := in_flight - self.waiting.keys():
+        adopted = in_flight - self.waiting.keys()
+        if adopted:
             self.expect(sorted(adopted))
         total = self.done + len(self.waiting)
         for cell_id, task in list(self.waiting.items()):
-            cell_folder, label = self.folder.cell(cell_id), self.labels.get(cell_id, cell_id)
+            cell_folder = self.folder.cell(cell_id)
+            label = self.labels.get(cell_id, cell_id)
             if cell_id not in in_flight:
                 self.done += 1
                 del self.waiting[cell_id]
                 if task is not None:
                     self.live.remove_task(task)
                 self._estimate()
-                if result := cell_folder.read_result():
+                result = cell_folder.read_result()
+                if result:
                     details = outcome(result, self.manifest.studies[0].prepared.model.unit)
                     line = f"[{self.done}/{total}] {label}: {result.status}, {details}".removesuffix(", ")
                     say(self.console, line + self.left, STATUS_STYLES.get(result.status))

@@ -43,7 +43,8 @@ VARIABLES = {
 def validate(settings: Settings) -> None:
     launcher = settings.launcher
     if launcher.kind is LauncherKind.local:
-        if given := next((key for key in SLURM_ONLY if getattr(launcher, key)), None):
+        given = next((key for key in SLURM_ONLY if getattr(launcher, key)), None)
+        if given:
             raise BadInput(f"launcher.{given} needs launcher=slurm.")
         if launcher.nodes > 1:
             raise BadInput("launcher.nodes needs launcher=slurm: the local launcher has only this machine.")
@@ -65,7 +66,8 @@ def validate(settings: Settings) -> None:
 
 def validate_nodes(requests: list[Request], launcher: Launcher) -> None:
     """Refuse a `launcher.nodes` that no cell would use, or over which a cell's processes cannot be spread evenly."""
-    if (nodes := launcher.nodes) == 1:
+    nodes = launcher.nodes
+    if nodes == 1:
         return
     if requests[0].workload.command:
         raise BadInput(
@@ -73,12 +75,14 @@ def validate_nodes(requests: list[Request], launcher: Launcher) -> None:
             "one node's processes, and start the real run on all nodes with `sweeper run`."
         )
     choices = [choice for request in requests for choice in (request.baseline, *request.candidates, *request.controls)]
-    if not (counts := {choice.setup.parallel.processes for choice in choices} - {1}):
+    counts = {choice.setup.parallel.processes for choice in choices} - {1}
+    if not counts:
         raise BadInput(
             f"launcher.nodes={nodes} spreads a cell's processes, and every cell has one. "
             f"Add parallel=ddp or another strategy, and parallel.processes={nodes} or a multiple of it."
         )
-    if uneven := sorted(count for count in counts if count % nodes):
+    uneven = sorted(count for count in counts if count % nodes)
+    if uneven:
         raise BadInput(
             f"parallel.processes={uneven[0]} cannot be spread evenly over launcher.nodes={nodes}. "
             f"It counts the processes on all nodes, so it must be a multiple of {nodes}."
@@ -87,7 +91,8 @@ def validate_nodes(requests: list[Request], launcher: Launcher) -> None:
 
 def cluster(settings: Settings) -> Cluster | None:
     """Identify the compute nodes by what jobs request, since the login node's hardware may differ. None if local."""
-    launcher, kind = settings.launcher, settings.device
+    launcher = settings.launcher
+    kind = settings.device
     if launcher.kind is LauncherKind.local:
         return None
     if kind is DeviceKind.auto:
@@ -135,7 +140,8 @@ def for_cells(settings: Settings, processes: int, host_gb: float = 0) -> Options
 def for_follow_up(launcher: Launcher) -> Options:
     """sbatch options for the small job after a detached stage. It keeps to the cells' time, which the site allows."""
     options = _common(launcher, {name: value for name, value in _others(launcher).items() if name in ACCOUNTING})
-    if isinstance(time := _others(launcher).get("time") or _time(launcher), int):
+    time = _others(launcher).get("time") or _time(launcher)
+    if isinstance(time, int):
         time = min(max(time, FOLLOW_UP_MIN[0]), FOLLOW_UP_MIN[-1])
     options["additional_parameters"]["exclusive"] = False
     if launcher.follow_up_partition:
@@ -159,7 +165,7 @@ def variables_to_hand_on() -> dict[str, str]:
 
 
 def variables_beside(options: Options) -> dict[str, str]:
-    """Those of the user's variables that override none of these options."""
+    """The user's SBATCH_* variables that override none of these options."""
     given = {name for name, value in (options | options["additional_parameters"]).items() if value is not None}
     given.update(*(names for names in ALTERNATIVES if given.intersection(names)))
     given.update(OWNED, GPU_OPTIONS, ("ignore_pbs", "open_mode", "signal"))  # `_gpus` has read the variables for GPUs
@@ -184,7 +190,7 @@ def _gpus(settings: Settings, per_node: int, nodes: int) -> Options:
 
 
 def _is_for_gpus(option: tuple[str, Any]) -> bool:
-    """False for a gres that names other resources only."""
+    """Whether an option asks for GPUs. A gres may name other resources only."""
     return option[0] != "gres" or "gpu" in str(option[1])
 
 

@@ -95,7 +95,8 @@ class Scheduler:
     def jobs(self, known_ids: Collection[str] = ()) -> dict[str, JobState]:
         """The jobs by id, from squeue: many clusters have no sacct. squeue forgets a job minutes after it ends."""
         found = self._squeue(f"--name={self.name}")
-        if missing := {job_id.partition("_")[0] for job_id in known_ids if job_id not in found}:
+        missing = {job_id.partition("_")[0] for job_id in known_ids if job_id not in found}
+        if missing:
             renamed = self._squeue(f"--jobs={','.join(missing)}")  # as by a site's plugin
             found |= {job_id: job for job_id, job in renamed.items() if self._owns(job.script)}
         return found

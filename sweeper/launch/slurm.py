@@ -56,12 +56,14 @@ class SlurmLauncher:
         self.cancelled = False
         self.late: dict[str, float] = {}  # by cell: when its job was seen to have ended, with its files yet to show
         self.accepted: set[Needs] = set()
-        self.full_until, self.live_when_full = -math.inf, 0
+        self.full_until = -math.inf
+        self.live_when_full = 0
 
     def live_jobs(self) -> dict[str, JobState]:
         """The jobs that are queued or running. A follow-up job that can never start counts as refused instead."""
         jobs = self._in_queue()
-        if (key := self.record.follow_up) in jobs and jobs[key].is_over_a_limit:
+        key = self.record.follow_up
+        if key in jobs and jobs[key].is_over_a_limit:
             self.record.refusal = f"SLURM would never start the job for that: {jobs.pop(key).reason}. {NO_GPU}"
         return jobs
 
@@ -84,7 +86,8 @@ class SlurmLauncher:
             if result and has_ended and self.folder.cell(cell_id).is_intact(result):
                 self._forget(cell_id)
         if (self.record.cells or self.record.waiting) and time.monotonic() > self.asked_at + SQUEUE_EVERY_S:
-            jobs, self.asked_at = self.scheduler.jobs(self.record.cells.values()), time.monotonic()
+            jobs = self.scheduler.jobs(self.record.cells.values())
+            self.asked_at = time.monotonic()
             for cell_id, job_id in list(self.record.cells.items()):
                 self._look_at(cell_id, jobs.get(job_id), results[cell_id])
             self._withdraw_hopeless(jobs)
@@ -116,7 +119,8 @@ class SlurmLauncher:
                 self._take_back(next(reversed(self.record.cells)))
 
     def cancel(self) -> None:
-        self.cancelled, self.asked_at = True, -math.inf
+        self.cancelled = True
+        self.asked_at = -math.inf
         self.record.waiting.clear()
         self.scheduler.cancel_by_name()
         self.scheduler.cancel(self._in_queue())  # any that were renamed
@@ -138,12 +142,14 @@ class SlurmLauncher:
 
     def _choose_cluster(self) -> None:
         """Keep a sweep on the cluster that took its first jobs, while the settings allow that one."""
-        allowed, chosen = sbatch.clusters(self.settings.launcher), self.scheduler.cluster
+        allowed = sbatch.clusters(self.settings.launcher)
+        chosen = self.scheduler.cluster
         if not (self.record.cells or (chosen and allowed and {chosen, "all"} & set(allowed.split(",")))):
             self.scheduler.cluster = allowed
 
     def _require_nodes(self) -> None:
-        wanted, partition = self.settings.launcher.nodes, sbatch.setting(self.settings.launcher, "partition")
+        wanted = self.settings.launcher.nodes
+        partition = sbatch.setting(self.settings.launcher, "partition")
         if wanted > 1 and 0 < (count := len(self.scheduler.nodes(partition))) < wanted:
             where = f"the partition {partition}" if partition else "the cluster"
             raise SchedulerError(f"launcher.nodes is {wanted}, but {where} has only {count}.")
@@ -153,7 +159,9 @@ class SlurmLauncher:
 
         A refused array is halved. That finds a limit wherever it is set: slurm.conf, a QOS, an account or a plugin.
         """
-        waiting, launcher, largest = self.record.waiting, self.settings.launcher, LARGEST_ARRAY
+        waiting = self.record.waiting
+        launcher = self.settings.launcher
+        largest = LARGEST_ARRAY
         is_last_try = False
         while waiting and len(self.record.cells) < launcher.parallelism:
             needs = next(iter(waiting.values()))
@@ -169,7 +177,8 @@ class SlurmLauncher:
                 if len(chunk) == 1 and is_last_try:
                     raise
                 # A single job is tried twice, since the one in its way may have ended just now.
-                largest, is_last_try = max(1, len(chunk) // 2), len(chunk) == 1
+                largest = max(1, len(chunk) // 2)
+                is_last_try = len(chunk) == 1
                 continue
             is_last_try = False
             self.accepted.add(needs)
@@ -192,13 +201,15 @@ class SlurmLauncher:
 
     def _take_back(self, cell_id: str) -> None:
         """Cancel a cell's job, and let the cell wait again."""
-        job_id, place = self.record.cells[cell_id], self.folder.cell(cell_id)
+        job_id = self.record.cells[cell_id]
+        place = self.folder.cell(cell_id)
         self.scheduler.cancel([job_id])
         while job_id in self.live_jobs():
             time.sleep(self.poll_s)
         self._forget(cell_id)
         refresh(place.path)
-        if not (result := place.read_result()) or result.status in INTERRUPTED:
+        result = place.read_result()
+        if not result or result.status in INTERRUPTED:
             place.result.unlink(missing_ok=True)
             cell = place.read_job().cell
             self.record.waiting[cell_id] = cell.processes, cell.host_gb
@@ -213,9 +224,11 @@ class SlurmLauncher:
 
     def _settle(self, cell_id: str, state: str | None) -> None:
         """Give a result to a cell whose job has ended, once its own files have had time to show."""
-        place, job_id = self.folder.cell(cell_id), self.record.cells[cell_id]
+        place = self.folder.cell(cell_id)
+        job_id = self.record.cells[cell_id]
         refresh(place.path, self.folder.jobs)
-        own, job_log = place.read_result(), self._job_log(job_id)
+        own = place.read_result()
+        job_log = self._job_log(job_id)
         # A supervisor sees only a signal. Whether that was a time limit or scancel, SLURM knows.
         ending = result_of_ending(state, job_log)
         may_have_written = state == "COMPLETED" or not (state or ending or self.cancelled)
@@ -231,13 +244,17 @@ class SlurmLauncher:
         """Cancel the jobs that SLURM took, but would leave pending for ever."""
         pending = {cell_id: jobs[job_id] for cell_id, job_id in self.record.cells.items() if job_id in jobs}
         pending = {cell_id: job for cell_id, job in pending.items() if job.state == "PENDING"}
-        for partition in {job.partition for job in pending.values()} if self.settings.launcher.nodes > 1 else ():
-            self._give_up_without_nodes([key for key, job in pending.items() if job.partition == partition], partition)
+        if self.settings.launcher.nodes > 1:
+            for partition in {job.partition for job in pending.values()}:
+                self._give_up_without_nodes(
+                    [key for key, job in pending.items() if job.partition == partition], partition
+                )
         if over := [
             cell_id for cell_id, job in pending.items() if job.is_over_a_limit and cell_id in self.record.cells
         ]:
             self._withdraw(over)
-            job, cell = pending[over[0]], self.folder.cell(over[0]).read_job().cell
+            job = pending[over[0]]
+            cell = self.folder.cell(over[0]).read_job().cell
             options = sbatch.for_cells(self.settings, cell.processes, cell.host_gb)
             asked = ("nodes", "time", "cpus_per_task", "mem", "gres", "gpus_per_node")
             raise SchedulerError(
@@ -248,8 +265,10 @@ class SlurmLauncher:
 
     def _give_up_without_nodes(self, cell_ids: list[str], partition: str) -> None:
         """End the cells that need more of the partition's nodes than are in service, so that the sweep can end."""
-        wanted, nodes = self.settings.launcher.nodes, self.scheduler.nodes(partition)
-        if (in_service := sum(nodes.values())) < wanted <= len(nodes):
+        wanted = self.settings.launcher.nodes
+        nodes = self.scheduler.nodes(partition)
+        in_service = sum(nodes.values())
+        if in_service < wanted <= len(nodes):
             self._withdraw(spread := [key for key in cell_ids if self.folder.cell(key).read_job().cell.processes > 1])
             out = ", ".join(name for name, works in nodes.items() if not works)
             reason = f"it needs {wanted} nodes, and {partition} has {in_service} in service (down or drained: {out})"

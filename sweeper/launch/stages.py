@@ -59,7 +59,8 @@ def stage(folder: Folder, manifest: Manifest) -> list[str]:
 
 
 def job_of(cell: Cell, study: Study, manifest: Manifest, goes_on: bool) -> Job:
-    check, guard = manifest.settings.check, manifest.settings.files
+    check = manifest.settings.check
+    guard = manifest.settings.files
     return Job(cell, study.prepared, manifest.cwd, study.cells[0].id, check=check, files=guard, goes_on=goes_on)
 
 
@@ -76,11 +77,13 @@ def judged(folder: Folder, manifest: Manifest) -> Report:
 def next_to_run(folder: Folder, study: Study, settings: Settings) -> list[Cell]:
     """Add the next stage's cells to the study, and return them. Skips any that an earlier sweep here finished."""
     while True:
-        cells, known = next_stage(gather(folder, study), settings), {cell.id for cell in study.cells}
+        cells = next_stage(gather(folder, study), settings)
+        known = {cell.id for cell in study.cells}
         for cell in study.add(cells):
             if folder.cell(cell.id).path.exists() and not _is_finished(folder, cell):
                 folder.set_aside(cell.id)
-        if not (finished := {cell.id for cell in cells if folder.cell(cell.id).result.exists()}):
+        finished = {cell.id for cell in cells if folder.cell(cell.id).result.exists()}
+        if not finished:
             return cells
         assert not finished & known, "a stage would repeat for ever"
 

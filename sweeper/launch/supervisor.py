@@ -65,7 +65,8 @@ class Supervisor:
         processes.adopt_orphans()
         self._await_config()
         self.folder.read_vault()  # so that its secrets are blanked in the log
-        if (node := Node.here()) and not node.is_head:
+        node = Node.here()
+        if node and not node.is_head:
             self._assist(node.log(self.cell_folder))
             return
 
@@ -76,14 +77,19 @@ class Supervisor:
                     while not locks.try_lock(lock, kind) and not self._stopped():
                         self.cell_folder.phase.write_text("waiting for another sweep to leave the GPU")
                         time.sleep(POLL_S)
-            if stop := self._stopped():
+            stop = self._stopped()
+            if stop:
                 finish(self.cell_folder, stop)
             else:
                 self._run()
 
     def _await_config(self) -> None:
-        """On NFS, a node may not see the cell's folder yet, or still see that of its last attempt."""
-        place, deadline = self.cell_folder, time.monotonic() + LATE_FILES_S
+        """Wait for the cell's config.
+
+        On NFS, a node may not see the cell's folder yet, or still see that of its last attempt.
+        """
+        place = self.cell_folder
+        deadline = time.monotonic() + LATE_FILES_S
         while not self._stopped() and time.monotonic() < deadline:
             refresh(self.folder.path, place.path.parent, place.path)
             if place.config.exists():
@@ -98,7 +104,8 @@ class Supervisor:
         logs.redact_in_place(log)
 
     def _run(self) -> None:
-        place, start = self.cell_folder, time.monotonic()
+        place = self.cell_folder
+        start = time.monotonic()
         deadline = start + self.timeout_s
         others = self._others_on_gpus(None)
         place.phase.write_text("starting")
@@ -119,13 +126,16 @@ class Supervisor:
         """Give the worker the search's next cells, while half of the job's time is left."""
         from sweeper.launch.going_on import GoingOn  # the plan and the judge take a while to import
 
-        job, log = self.cell_folder.read_job(), self.cell_folder.log
+        job = self.cell_folder.read_job()
+        log = self.cell_folder.log
         search = GoingOn(self.folder, job)
         while not self._stopped() and (start := time.monotonic()) < deadline - self.timeout_s / 2:
             following = search.job_after(job, result)
             if not following:
                 return
-            job, place, logged = following, self.folder.cell(following.cell.id), log.stat().st_size
+            job = following
+            place = self.folder.cell(following.cell.id)
+            logged = log.stat().st_size
             others = self._others_on_gpus(worker)
             place.phase.write_text("starting")
             files.write_bytes(self.cell_folder.next_cell, job.cell.id.encode())
@@ -138,9 +148,11 @@ class Supervisor:
 
     def _result(self, worker: Worker, place: CellFolder, deadline: float) -> Result:
         while worker.poll() is None:
-            if (outcome := files.read_if_there(place.outcome, Result)) and outcome.goes_on:
+            outcome = files.read_if_there(place.outcome, Result)
+            if outcome and outcome.goes_on:
                 return outcome
-            if stop := self._stopped():
+            stop = self._stopped()
+            if stop:
                 return replace(stop)
             if time.monotonic() > deadline:
                 doing = place.phase.read_text()
@@ -217,7 +229,7 @@ def temporary_folder(cell_folder: CellFolder) -> Path:
 
 
 def remove_tree(folder: Path) -> None:
-    """Also of folders that nobody may read or write, as an overlay and some caches leave them."""
+    """Delete a tree, even if it has folders that nobody may read or write, as an overlay and some caches leave them."""
     for parent, children, _ in os.walk(folder):
         for child in (Path(parent, name) for name in children):
             with suppress(OSError):

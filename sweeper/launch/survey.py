@@ -82,7 +82,8 @@ def prepare_commands(order: PrepareRequest, output: Path, vault: Vault) -> list[
 def _survey(scratch: Folder, draft: Prepared, settings: Settings, cwd: str) -> Prepared:
     """Complete a workload of which only the command and the machine are known."""
     say(console(stderr=True), "Starting the command, to look at its trainer and its data")
-    first, ranks = _run(scratch, draft, settings, cwd, ranks=1), 1
+    first = _run(scratch, draft, settings, cwd, ranks=1)
+    ranks = 1
     while first.guard:
         say(console(stderr=True), NOTICES[first.guard], "yellow")
         draft.guard = first.guard
@@ -93,7 +94,8 @@ def _survey(scratch: Folder, draft: Prepared, settings: Settings, cwd: str) -> P
         is_local = settings.launcher.kind is LauncherKind.local and draft.machine.kind is DeviceKind.cuda
         if launched > 1 and not (is_local and launched > len(visible_gpus(draft.machine))):
             say(console(stderr=True), f"Starting it with all {launched} of its processes, since one will not do")
-            first, ranks = _run(scratch, draft, settings, cwd, launched), launched
+            first = _run(scratch, draft, settings, cwd, launched)
+            ranks = launched
     _require_ok(scratch, draft, first)
     steps = scratch.read_steps(draft.id)
     prepared = _completed(draft, first, steps)

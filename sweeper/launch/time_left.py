@@ -11,13 +11,15 @@ WORTH_SAYING_S = 60
 
 
 def time_left(folder: Folder, manifest: Manifest, waiting: Collection[str], at_once: int) -> str | None:
-    """In words, or None if little is left or no cell has finished. Time in a cluster's queue is not counted.
+    """The time left in words, or None if little is left or no cell has finished.
 
+    Time in a cluster's queue is not counted.
     `waiting` are the cells that are queued or running, of which `at_once` run at a time.
     """
     spent = [_seconds_taken(folder, study) for study in manifest.studies]
     # An unsupported cell ends before it loads anything, and says nothing of the others.
-    if not (typical := [seconds for study in spent for seconds, measured in study if measured]):
+    typical = [seconds for study in spent for seconds, measured in study if measured]
+    if not typical:
         return None
     cell_s = fmean(typical)
     searching_s = [
@@ -61,7 +63,8 @@ def _searching(study: Study, waiting: Collection[str]) -> bool:
 
 def _search_seconds(study: Study, cell_s: float, spent_s: float) -> float:
     """The time for the cells that a search has yet to plan, at one per move, within its allowance."""
-    if not (space := study.request.search):
+    space = study.request.search
+    if not space:
         return 0
     left_s = cell_s * max(0, len(space.moves) - sum(bool(cell.parent) for cell in study.cells))
     return min(left_s, max(0, 60 * space.minutes - spent_s)) if space.minutes else left_s

@@ -21,7 +21,7 @@ def is_as_written(job: Job) -> bool:
 
 
 def require_device(device: torch.device, job: Job) -> None:
-    """That of the sweep, with its limit on memory."""
+    """Refuse any device but the sweep's, and apply the sweep's limit on memory."""
     machine = job.prepared.machine
     if device.type != machine.kind:
         raise Unsupported(f"it trains on the {device.type}, and the sweep on {machine.kind}. Set `device` to match")
@@ -31,7 +31,8 @@ def require_device(device: torch.device, job: Job) -> None:
 
 def require_own_options(job: Job, failed: dict[str, str]) -> None:
     """A cell is named after its options, so one that it asks for must run. A default that cannot is left out."""
-    prepared, setup = job.prepared, job.cell.choice.setup
+    prepared = job.prepared
+    setup = job.cell.choice.setup
     assert prepared.script
     defaults = {group: option.resolve(prepared.context(setup)) for group, option in Setup().options.items()}
     defaults["precision"] = prepared.script.precision if job.cell.timing else setup.precision
@@ -55,7 +56,7 @@ def replace_autocast(model: Any, applied: AppliedSetup) -> None:
 
 
 def drop_speed_ups(applied: AppliedSetup) -> None:
-    """For the reference and the yardstick: no compilation, Hub kernel or flash attention. A GPU checkpoints."""
+    """Take compilation, Hub kernels and flash attention off the reference or the yardstick. A GPU checkpoints."""
     model = applied.model
     torch.compiler.set_stance("force_eager")
     drop_hub_kernels(model)

@@ -46,7 +46,7 @@ PREDICTED = (
 
 @dataclass
 class Outline:
-    """Of a trainer, or of a loop that a script owns."""
+    """What a trainer, or a loop that a script owns, shows of its job."""
 
     name: str
     models: list[Any]  # the main one first
@@ -82,7 +82,7 @@ class Outline:
 
     @property
     def frozen_fp32_gb(self) -> float:
-        """Of the frozen weights, those of which a 16-bit setup makes copies."""
+        """The size of the frozen fp32 weights of which a 16-bit setup makes copies."""
         models = [model for model in self.models if install.reads_tokens(install.unwrapped(model))]
         weights = (weight for model in models if not self.is_sharded for weight in model.parameters())
         return sum(each.nbytes for each in weights if each.dtype is torch.float32 and not each.requires_grad) / 1e9
@@ -111,7 +111,8 @@ class Outline:
 
 def facts_for_search(outline: Outline, setup: Setup, pinned: list[str], limit_gb: float | None) -> JobFacts:
     """`setup` has the user's own choices."""
-    model, device = install.unwrapped(outline.model), outline.device
+    model = install.unwrapped(outline.model)
+    device = outline.device
     precision = setup.precision if setup.precision.dtype else outline.precision
     room = Room.beside(outline.model, outline.optimizer, outline.rebatches, limit_gb)
     room.spare_bytes = min(ranks.gather(room.spare_bytes))
@@ -153,7 +154,8 @@ def predict_winner(outline: Outline, found: Survey, limit_gb: float | None) -> N
     """Add the setup that `run --` would start from to a survey."""
 
     def predict() -> None:
-        plain, script = Choice.plain(), found.script
+        plain = Choice.plain()
+        script = found.script
         job = facts_for_search(outline, plain.setup, [], limit_gb)
         job.room.rebatches &= not script.own_step
         job.unsplittable = found.lengths.longest if job.room.rebatches else script.largest_batch_tokens
@@ -187,7 +189,10 @@ def identity(outline: Outline, chosen: object) -> str:
 
 
 def workload_of(outline: Outline, job: JobFacts, name: str, own_step: str | None, setup: Setup) -> Prepared:
-    """With the sizes of the steps that the search has seen. `setup` has the user's own choices."""
+    """The run as a workload, with the sizes of the steps that the search has seen.
+
+    `setup` has the user's own choices.
+    """
     script = outline.as_script(
         step_tokens=fmean(job.step_tokens), largest_batch_tokens=max(1, job.largest_batch), own_step=own_step
     )
@@ -213,8 +218,12 @@ def adapter_of(model: Any) -> Adapter:
 
 
 def _flops(model: Any) -> tuple[float, float]:
-    """Per token, and per pair of tokens in an example. For a model without a head, a rough figure from its size."""
+    """A step's FLOPs per token, and per pair of tokens in an example.
+
+    For a model without a head, a rough figure from its size.
+    """
     if not (install.reads_tokens(model) and model.get_output_embeddings()):
         return 6 * sum(weight.numel() for weight in model.parameters()), 0
-    apart, together = step_flops(model, [1, 1], 2), step_flops(model, [2], 2)
+    apart = step_flops(model, [1, 1], 2)
+    together = step_flops(model, [2], 2)
     return apart / 2, together - apart

@@ -20,10 +20,12 @@ SHAPING_LIBRARIES = ("torch", "transformers", "peft")
 def warn_of_differences(winner: Winner, model: Any, args: Any = None) -> None:
     """`model` is the transformers model itself, with its adapters. `args` are its trainer's, if it has one."""
     others = _size_differences if winner.script else _adapter_differences
-    if found := [*_model_differences(winner, model), *others(winner, model), *_batch_differences(winner, args)]:
+    found = [*_model_differences(winner, model), *others(winner, model), *_batch_differences(winner, args)]
+    if found:
         advice = "Its speed and memory may not hold here; sweep this job to be sure."
         warn(f"The winner was found for another job: {'; '.join(found)}. {advice}")
-    if found := list(_machine_differences(winner, model)):
+    found = list(_machine_differences(winner, model))
+    if found:
         warn(f"The winner was found on another machine: {'; '.join(found)}. Another setup may be faster here.")
     if winner.sources and (changed := _changed_source(winner)):
         advice = "It is checked again here, but only briefly; sweep again for the full check."
@@ -31,7 +33,8 @@ def warn_of_differences(winner: Winner, model: Any, args: Any = None) -> None:
 
 
 def _model_differences(winner: Winner, model: Any) -> Iterator[str]:
-    swept, config = winner.workload.model, getattr(model, "config", None)
+    swept = winner.workload.model
+    config = getattr(model, "config", None)
     if swept.path and Path(name := getattr(config, "name_or_path", "")).name != Path(swept.path).name:
         yield f"the model {swept.path}, not {name or type(model).__name__}"
     asked = winner.workload.quantization.kind
@@ -68,12 +71,14 @@ def _machine_differences(winner: Winner, model: Any) -> Iterator[str]:
 
 def _size_differences(winner: Winner, model: Any) -> Iterator[str]:
     assert winner.script
-    if (own := sum(weight.numel() for weight in model.parameters() if weight.requires_grad)) != winner.script.trainable:
+    own = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    if own != winner.script.trainable:
         yield f"{winner.script.trainable:,} trainable parameters, not {own:,}"
 
 
 def _adapter_differences(winner: Winner, model: Any) -> Iterator[str]:
-    swept, config = winner.workload.adapter, next(iter(getattr(model, "peft_config", {}).values()), None)
+    swept = winner.workload.adapter
+    config = next(iter(getattr(model, "peft_config", {}).values()), None)
     kind = AdapterKind.full if config is None else config.peft_type.value.lower()
     if swept.path and kind not in tuple(AdapterKind):  # a saved adapter need not be LoRA
         return

@@ -63,7 +63,8 @@ class Fitting:
 
     def _measured_tokens(self, rebatches: bool) -> int:
         """The largest micro-batch that is known to fit here."""
-        winner, script = self.winner, self.winner.script
+        winner = self.winner
+        script = self.winner.script
         if not winner.peak_memory_gb or winner.peak_memory_gb > self._room_gb:
             return 0
         if script and winner.measured_with_own_step:

@@ -48,13 +48,13 @@ class Running:
         self.note(self.training)
 
     def _expected(self, left_out: dict[str, str]) -> dict[str, str]:
-        """Of the groups that are left out, those that need no warning, such as those that a search has chosen."""
+        """The groups that are left out and need no warning, such as those that a search has chosen."""
         if not self.tuner:
             return self.winner.left_out
         return {group: why for group, why in left_out.items() if group not in self.tuner.tuning.pinned}
 
     def _overrides_of(self, choice: Choice, left_out: dict[str, str]) -> list[str]:
-        """Those that act, at least in part."""
+        """The overrides that act, at least in part."""
         groups = {
             group for group in install.groups_of(choice.setup) if left_out.get(group, " only)").endswith(" only)")
         }

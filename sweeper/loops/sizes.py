@@ -16,7 +16,7 @@ from sweeper.options.setup import Setup
 
 @dataclass(frozen=True)
 class Sizes:
-    """Of one optimizer step's batches, in tokens with their padding."""
+    """The sizes of one optimizer step's batches, in tokens with their padding."""
 
     step: int
     batch: int  # the largest
@@ -46,7 +46,8 @@ def row_lengths(inputs: Any) -> list[int]:
     """The tokens in each of their rows, without padding."""
     lengths: list[int] = []
     for key, ids in _token_ids(inputs).items():
-        mask, rows = inputs.get(key.replace("input_ids", "attention_mask")), ids.flatten(0, -2)
+        mask = inputs.get(key.replace("input_ids", "attention_mask"))
+        rows = ids.flatten(0, -2)
         has_mask = isinstance(mask, Tensor) and mask.numel() == rows.numel()
         lengths += mask.reshape(rows.shape).ne(0).sum(1).tolist() if has_mask else [rows.shape[1]] * len(rows)
     return lengths

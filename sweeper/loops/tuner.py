@@ -93,7 +93,7 @@ class Tuner:
 
     @property
     def choice(self) -> Choice | None:
-        """That takes the next step. None: the script as it is written."""
+        """The setup that takes the next step. None: the script as it is written."""
         return self.search.trial.choice
 
     def first_winner(self, winner: Winner) -> Winner:
@@ -149,7 +149,9 @@ class Tuner:
         self, steps: Stepping, training: Training, applied: Callable[[Choice, dict[str, str]], list[str]]
     ) -> None:
         """Bring the note of this training up to date, and keep the findings for the job's next run."""
-        search, tuned, leader = self.search, self.search.tuned, self.search.leader
+        search = self.search
+        tuned = self.search.tuned
+        leader = self.search.leader
         if leader.choice and search.previous is leader:
             leader.choice = leader.choice.as_setup(steps.shadow.setup)
         step_s = search.time_of(leader).seconds
@@ -236,6 +238,6 @@ def _stay_with(steps: Stepping, setup: Setup) -> None:
 
 
 def graphs_of(steps: Stepping | None) -> int:
-    """That have been compiled or captured so far."""
+    """The number of graphs that have been compiled or captured so far."""
     lives = [shadow.live for shadow in steps.shadows if shadow.live] if steps else []
     return graph_count() + sum(change.captures() for live in lives for change in live.applied.changes.values())

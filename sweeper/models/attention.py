@@ -36,7 +36,10 @@ class Varlen:
     """Attention within the bounds of a batch. fp32, and a backend without a kernel, take the plain form."""
 
     def __init__(self, backend: str, dtype: torch.dtype, checks: KernelChecks, windows: Windows) -> None:
-        self.backend, self.dtype, self.checks, self.windows = backend, dtype, checks, windows
+        self.backend = backend
+        self.dtype = dtype
+        self.checks = checks
+        self.windows = windows
         self.calls: Counter[str] = Counter()
         self.cudnn_sequences = 0
 
@@ -46,7 +49,8 @@ class Varlen:
         size = heads[0].shape[2]
         # Only a module that a patch has brought is unknown.
         window, causal = self.windows.get(module, Window(options.get("sliding_window")))
-        scale, dropout = options.get("scaling") or size**-0.5, options.get("dropout") or 0.0
+        scale = options.get("scaling") or size**-0.5
+        dropout = options.get("dropout") or 0.0
         call = varlen.Call(bounds, scale, window, options.get("softcap"), dropout, causal)
         if options.get("s_aux") is not None or options.get("position_bias") is not None:
             raise Unsupported(
@@ -85,7 +89,8 @@ def _ungrouped(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: An
     32 heads and 10,000 tokens.
     """
     if VARLEN not in kwargs and (groups := query.shape[1] // key.shape[1]) > 1:
-        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+        key = key.repeat_interleave(groups, dim=1)
+        value = value.repeat_interleave(groups, dim=1)
         module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))  # or transformers may repeat them again
     return _forward(module, query, key, value, *args, **kwargs)
 

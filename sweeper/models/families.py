@@ -15,9 +15,11 @@ from transformers import activations
 from sweeper.models.rebinding import as_function
 from sweeper.models.recognition import computes_as, is_ligers, same_code
 
-LLAMAS_NORM, GEMMAS_NORM = "llama.LlamaRMSNorm", "gemma3.Gemma3RMSNorm"
+LLAMAS_NORM = "llama.LlamaRMSNorm"
+GEMMAS_NORM = "gemma3.Gemma3RMSNorm"
 LAYERS = "llama.LlamaDecoderLayer", "mistral.MistralDecoderLayer", "mixtral.MixtralDecoderLayer"
-MERGED, GATED = "phi3.Phi3Attention", "qwen3_5.Qwen3_5Attention"
+MERGED = "phi3.Phi3Attention"
+GATED = "qwen3_5.Qwen3_5Attention"
 WITHOUT_NORMS = "llama.LlamaAttention", "mistral.MistralAttention", "qwen2.Qwen2Attention", MERGED
 WITH_NORMS = "qwen3.Qwen3Attention", "gemma3.Gemma3Attention", GATED
 ROPES = "llama.apply_rotary_pos_emb", "phi3.apply_rotary_pos_emb", "qwen3_5.apply_rotary_pos_emb"
@@ -60,11 +62,13 @@ def is_attention(module: Any) -> bool:
 
 def heads_of(attention: Any, x: Tensor) -> tuple[list[Tensor], Tensor | None]:
     """The queries, keys and values as (tokens, heads, head size), and the gate of the output if there is one."""
-    tokens, size = x.shape[:2].numel(), attention.head_dim
+    tokens = x.shape[:2].numel()
+    size = attention.head_dim
     if _has_code_of(type(attention), MERGED):
         counts = attention.config.num_attention_heads, attention.num_key_value_heads, attention.num_key_value_heads
         return list(attention.qkv_proj(x).view(tokens, -1, size).split(counts, 1)), None
-    query, gate = attention.q_proj(x).view(tokens, -1, size), None
+    query = attention.q_proj(x).view(tokens, -1, size)
+    gate = None
     if _has_code_of(type(attention), GATED):
         query, gate = query.view(tokens, -1, 2 * size).chunk(2, -1)
     return [query, *(each(x).view(tokens, -1, size) for each in (attention.k_proj, attention.v_proj))], gate
@@ -88,14 +92,17 @@ def _is_silu(module: Any) -> bool:
 
 
 def _is_gelu(module: Any) -> bool:
-    """In its tanh form."""
+    """Whether the module is GELU in its tanh form."""
     act = getattr(module, "act", None)
     is_torchs = isinstance(act, partial) and (act.func, act.args, act.keywords) == (F.gelu, (), {"approximate": "tanh"})
     return is_torchs and type(module) is getattr(activations, "GELUTanh", None) and "forward" not in vars(module)
 
 
 def _has_known_rope(module: Any) -> bool:
-    """By the function that its class calls. Liger's replacement on the instance stands for that one."""
+    """Whether the module's class calls a known RoPE function.
+
+    Liger's replacement on the instance stands for that one.
+    """
     of_class, own = (inspect.unwrap(each).__globals__ for each in (type(module).forward, module.forward.__func__))
     function = as_function(of_class["apply_rotary_pos_emb"])
     return (
@@ -119,7 +126,7 @@ def _is_known_forward(forward: Any, names: tuple[str, ...]) -> bool:
 
 
 def _known(*names: str) -> list[Any]:
-    """Those of transformers' classes and functions that the installed version has."""
+    """The known classes and functions that the installed transformers has."""
     found = []
     for family, _, name in (each.partition(".") for each in names):
         module = f"transformers.models.{family}.modeling_{family}"

@@ -31,7 +31,8 @@ def step_flops(model: Any, lengths: list[int], labels: int) -> float:
 
 def _attention_flops(config: Any, index: int, lengths: list[int]) -> int:
     """One layer's attention FLOPs, from its own config: Gemma 4's head size differs between layers."""
-    window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None)
     reach = {"full_attention": None, "hybrid": None, "sliding_attention": window, "hybrid_sliding": window}
     kind = kinds[index] if kinds else "sliding_attention"
     if kind not in reach or not (heads := getattr(config, "num_attention_heads", None)):

@@ -27,7 +27,8 @@ def install(model: nn.Module) -> Counter[str]:
     calls: Counter[str] = Counter()
     found = [(kind, module) for module in model.modules() for kind in PARTS if kind.recognises(module)]
     for kind, module in reversed(found):  # from the inside out, since a part notes the forward of those that it skips
-        module.forward, calls[kind.name] = kind(module, calls), 0
+        module.forward = kind(module, calls)
+        calls[kind.name] = 0
     return calls
 
 
@@ -37,7 +38,9 @@ class Part:
     name: str
 
     def __init__(self, module: Any, calls: Counter[str]) -> None:
-        self.module, self.own_forward, self.calls = module, module.forward, calls
+        self.module = module
+        self.own_forward = module.forward
+        self.calls = calls
         self.bypassed = Bypassed(self.skipped_modules())
         update_wrapper(self, module.forward, updated=())
 
@@ -89,7 +92,8 @@ class Layer(Part):
         return [self.module.input_layernorm, self.module.post_attention_layernorm]
 
     def fused(self, *args: Any, **kwargs: Any) -> Tensor | None:
-        layer, (first, second) = self.module, self.skipped_modules()
+        layer = self.module
+        (first, second) = self.skipped_modules()
         if len(args) != 1 or "attention_mask" not in kwargs or kwargs.get("use_cache"):
             return None
         stream, normed = norm.Fused.apply(args[0], None, *weight_and_numbers(first))
@@ -109,11 +113,14 @@ class Attention(Part):
         return [self.module.q_norm, self.module.k_norm] if hasattr(self.module, "q_norm") else []
 
     def fused(self, *args: Any, **kwargs: Any) -> tuple[Tensor, None] | None:
-        module, norms = self.module, self.skipped_modules()
+        module = self.module
+        norms = self.skipped_modules()
         cached = any(kwargs.get(key) is not None for key in ("past_key_values", "cache"))
         if args or cached or VARLEN not in kwargs:
             return None
-        x, (cos, sin), size = kwargs["hidden_states"], kwargs["position_embeddings"], module.head_dim
+        x = kwargs["hidden_states"]
+        (cos, sin) = kwargs["position_embeddings"]
+        size = module.head_dim
         if cos.shape[1:-1] != x.shape[1:2] or cos.shape[-1] > size or cos.requires_grad:
             return None
         (query, key, value), gate = families.heads_of(module, x)
@@ -155,7 +162,7 @@ class Mlp(Part):
 
 
 class Experts(Part):
-    """Its module is the experts, or one of the wrappers in which PEFT puts LoRA on their matrices."""
+    """Fused experts. The module is the experts, or one of the wrappers in which PEFT puts LoRA on their matrices."""
 
     name = "experts as grouped matmuls"
 
@@ -193,7 +200,7 @@ PARTS = RmsNorm, Layer, Attention, Mlp, Experts
 
 
 def weight_and_numbers(module: Any) -> tuple[Tensor, norm.Norm]:
-    """Of a norm that `families.is_norm` has recognised."""
+    """The weight and the constants of a norm that `families.is_norm` has recognised."""
     return module.weight, norm.Norm(*families.eps_and_offset(module))
 
 
@@ -209,7 +216,10 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, numbers
 
 
 def _gate_and_up_apart(operands: Operands) -> list[Any] | None:
-    """Of an MLP that has them as one matrix, with one adapter. That has one dropout mask, and the kernel draws two."""
+    """The operands of an MLP whose gate and up are one matrix, with one adapter.
+
+    That has one dropout mask, and the kernel draws two.
+    """
     weight, _, first_a, first_b, *down = operands.tensors
     if operands.projection.rate or not isinstance(weight, Tensor):
         return None
@@ -224,6 +234,8 @@ def _wrapped(module: Any) -> list[Any]:
 
 def _expert_adapter(wrapper: Any) -> tuple[Tensor, Tensor]:
     """Each expert's A and B. PEFT stores A expert by expert, and B rank by rank."""
-    name, count = sole_adapter(wrapper), wrapper.num_experts
-    a, b = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight
+    name = sole_adapter(wrapper)
+    count = wrapper.num_experts
+    a = wrapper.lora_A[name].weight
+    b = wrapper.lora_B[name].weight
     return a.unflatten(0, (count, -1)) * wrapper.scaling[name], b.unflatten(1, (-1, count)).permute(2, 0, 1)

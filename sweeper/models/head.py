@@ -18,7 +18,8 @@ class Head:
         config = model.config.get_text_config()
         self.model = model
         self.cap = next(filter(None, (getattr(config, key, None) for key in SOFT_CAPS)), None)
-        self.scale, self.unpadded = 1.0, getattr(config, "unpadded_vocab_size", None)
+        self.scale = 1.0
+        self.unpadded = getattr(config, "unpadded_vocab_size", None)
         self._calibrate(config, device)
 
     @property

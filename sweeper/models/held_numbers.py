@@ -58,7 +58,8 @@ def _contents(name: str, owner: Any) -> Iterator[Held]:
             if key != "__builtins__" and (own or issubclass(type(value), callables)):
                 yield Held(f"{owner.__name__}.{key}", value, partial(setattr, owner, key))
     elif isinstance(owner, nn.Module | SimpleNamespace) or not _is_librarys(type(owner).__module__):
-        table, kind = getattr(owner, "__dict__", {}), type(owner)
+        table = getattr(owner, "__dict__", {})
+        kind = type(owner)
         yield from (Held(f"{kind.__name__}.{key}", value, partial(setitem, table, key)) for key, value in table.items())
         yield from (Held(name, base, _unchangeable) for base in kind.__mro__)
 
@@ -70,7 +71,8 @@ def _in_closure(function: FunctionType) -> Iterator[Held]:
 
 
 def _in_function(function: FunctionType) -> Iterator[Held]:
-    name, scope = function.__qualname__, function.__globals__
+    name = function.__qualname__
+    scope = function.__globals__
     yield from _in_closure(function)
     yield Held(name, function.__kwdefaults__, _unchangeable)
     for index, value in enumerate(function.__defaults__ or ()):

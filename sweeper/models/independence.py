@@ -40,7 +40,8 @@ def require_right_padding(model: Any, device: torch.device, keywords: dict[str, 
     inputs = keywords | {BOUNDS: Bounds([PROBE_TOKENS], device)} if keywords else {}
     mask = (torch.arange(PROBE_TOKENS, device=device) < FIRST).long()[None]
     with _probing(model):
-        masked, plain = run_backbone(model, ids, attention_mask=mask, **inputs), run_backbone(model, ids, **inputs)
+        masked = run_backbone(model, ids, attention_mask=mask, **inputs)
+        plain = run_backbone(model, ids, **inputs)
     if _differ(masked[:FIRST], plain[:FIRST], _rounding(model, device)):
         raise Unsupported(
             "this model computes an example differently once a mask marks padding on its right. batching=fixed and "
@@ -70,7 +71,8 @@ def require_packable(model: Any, device: torch.device, keywords: dict[str, Any])
 def require_shareable(model: Any, device: torch.device, keywords: dict[str, Any]) -> None:
     """Refuse a model in which a branch of a shared prefix sees its sibling, or is not computed as it is alone."""
     first, second = _parts(device)
-    fork, ends = FIRST // 2, np.arange(PROBE_TOKENS)
+    fork = FIRST // 2
+    ends = np.arange(PROBE_TOKENS)
     path = np.concatenate([ends[:fork], ends[FIRST:]])
     positions = torch.cat([torch.arange(FIRST), torch.arange(fork, len(path))])[None].to(device)
     inputs = keywords | {BOUNDS: Bounds([FIRST, len(second)], device, [ends[:FIRST], path]), "position_ids": positions}

@@ -28,7 +28,8 @@ def apply(model: Any, switches: Mapping[str, bool], compiled: bool = False, spar
         return torch.compiler.disable(function) if compiled else function
 
     withheld = {module for module in model.modules() if module in spared or hasattr(type(module), "get_base_layer")}
-    shared, own = Edits(shared_objects(model)), Edits(model.modules())
+    shared = Edits(shared_objects(model))
+    own = Edits(model.modules())
     try:
         with shared, own:
             _apply_liger_kernel_to_instance(model, **switches)
@@ -56,7 +57,8 @@ def prove(model: Any, kernels: Collection[str], withheld: Container[Any] = ()) -
     The `withheld` modules do not count, since they will get their own forward pass back.
     """
     offered = _count(model, model.modules(), kernels)
-    if missing := [kernel for kernel, count in offered.items() if not count]:
+    missing = [kernel for kernel, count in offered.items() if not count]
+    if missing:
         raise Unsupported(f"Liger has no {' or '.join(missing)} for {model.config.model_type} models")
     kept = _count(model, (module for module in model.modules() if module not in withheld), kernels)
     counts = {

@@ -36,9 +36,12 @@ def plain_layers(model: nn.Module) -> list[Any]:
 
 
 def fuse(layer: Any, in_place: bool, projection: type[Projection] = Projection) -> None:
-    base, layer.__class__ = layer.base_layer, _fused_class(layer)
+    base = layer.base_layer
+    layer.__class__ = _fused_class(layer)
     stock = isinstance(base, layer.frozen_class) and type(base).forward is layer.frozen_class.forward
-    layer.in_place, layer.projection, layer.siblings = in_place and stock, projection, None
+    layer.in_place = in_place and stock
+    layer.projection = projection
+    layer.siblings = None
 
 
 def _fused_class(layer: nn.Module) -> Any:
@@ -97,7 +100,8 @@ def finding_siblings(model: nn.Module, proofs: list[str]) -> Iterator[None]:
             if isinstance(layer, FusedLinear) and layer.in_place:
                 stack.enter_context(layer.register_forward_pre_hook(partial(note, name.rpartition(".")[0])))
         yield
-    times, readers = Counter(layer for _, layer, _ in calls), defaultdict(list)
+    times = Counter(layer for _, layer, _ in calls)
+    readers = defaultdict(list)
     for parent, layer, x in calls:
         if times[layer] == 1:
             readers[parent, id(x)].append(layer)
@@ -148,19 +152,26 @@ class FusedLinear(nn.Module, lora.LoraLayer):
             return super().forward(x, *args, **kwargs)
         if self.siblings and (output := self.siblings.output(self, x)) is not None:
             return output
-        if operands := self.operands(x):
+        operands = self.operands(x)
+        if operands:
             return operands.outputs(x)[0]
-        frozen, down = self.base_layer(x), self.lora_A[name]
+        frozen = self.base_layer(x)
+        down = self.lora_A[name]
         low = down(self.lora_dropout[name](_cast_unless_autocast(x, down.weight.dtype)))
         return (frozen + self.lora_B[name](low * self.scaling[name])).to(frozen.dtype)
 
     def operands(self, x: Tensor) -> Operands | None:
-        """None if it cannot add in place now. Asked at every call: training may unfreeze a weight, or add a hook."""
+        """The operands for the fused kernel, or None if the layer cannot add in place now.
+
+        Asked at every call: training may unfreeze a weight, or add a hook.
+        """
         if not (self.in_place and (name := sole_adapter(self))):
             return None
         children, device = self._modules, x.device.type  # nn.Module's own lookup of a child is ten times as slow
-        base, dropout = children["base_layer"], children["lora_dropout"][name]
-        down, up = children["lora_A"][name], children["lora_B"][name]
+        base = children["base_layer"]
+        dropout = children["lora_dropout"][name]
+        down = children["lora_A"][name]
+        up = children["lora_B"][name]
         if type(dropout) not in (nn.Identity, nn.Dropout) or not all(map(_is_bare, (base, dropout, down, up))):
             return None
         rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0

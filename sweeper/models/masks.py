@@ -60,7 +60,8 @@ def _describes(window: Window, mask_function: Callable[..., Tensor], device: tor
         return window == Window(None)
     size = window.size or FAR
     keys = torch.arange(4 * size if window.size else FAR, device=device)
-    queries, first = keys[len(keys) // 2 :][:2, None], keys[:1]
+    queries = keys[len(keys) // 2 :][:2, None]
+    first = keys[:1]
     distance = queries - keys
     expected = (distance.abs() < size) & ((distance >= 0) | (not window.causal))
     return bool((mask_function(first, first, queries, keys) == expected).all())

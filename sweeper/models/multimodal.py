@@ -25,7 +25,8 @@ def text_tower(model: Any) -> Any:
     if text is None:
         _drop_encoders(model)
         return model
-    decoder, head = model.get_decoder(), model.get_output_embeddings()
+    decoder = model.get_decoder()
+    head = model.get_output_embeddings()
     if type(text) in MODEL_FOR_CAUSAL_LM_MAPPING:
         with torch.device("meta"):
             tower = AutoModelForCausalLM.from_config(text)

@@ -64,8 +64,10 @@ class _InBlocks(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        (x, weight), (_, trains_weight, trains_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        rows, to_x = upstream.reshape(-1, len(weight)), torch.zeros_like(x)
+        (x, weight) = ctx.saved_tensors
+        (_, trains_weight, trains_bias) = ctx.needs_input_grad
+        rows = upstream.reshape(-1, len(weight))
+        to_x = torch.zeros_like(x)
         for own_rows, block in zip(rows.split(BLOCK, 1), weight.split(BLOCK), strict=True):
             to_x += (own_rows @ block).view_as(x)
         to_weight = rows.T @ x.reshape(-1, x.shape[-1]) if trains_weight else None

@@ -50,9 +50,11 @@ def quantize(model: Any, kind: str, double: bool, device: torch.device) -> None:
     left_whole = HfQuantizer.get_modules_to_not_convert(model, None, model._keep_in_fp32_modules)
     replace_with_bnb_linear(model, left_whole, config)
     for name, layer in model.named_modules():
-        if (original := originals.pop(name)) is not layer:
+        original = originals.pop(name)
+        if original is not layer:
             matrix = original.weight.data if isinstance(original, nn.Linear) else original.weight.data.T  # a Conv1D's
-            layer.weight, layer.bias = Params4bit(matrix, **vars(layer.weight)).to(device), original.bias
+            layer.weight = Params4bit(matrix, **vars(layer.weight)).to(device)
+            layer.bias = original.bias
             del original.weight
     model.is_loaded_in_4bit = True  # by which PEFT chooses its layers
 
@@ -95,7 +97,7 @@ def compute_in(model: nn.Module, dtype: torch.dtype) -> Callable[[], None]:
 
 
 def use_plain_matmuls(model: nn.Module) -> None:
-    """For the reference: torch's own linear function on the dequantised matrix, and none of bitsandbytes' matmuls."""
+    """Make the reference multiply by the dequantised matrix with torch's own kernel, not bitsandbytes'."""
     for layer in layers_of(model):
         layer.forward = partial(_plain, layer)
 

@@ -17,7 +17,8 @@ from sweeper.models.rebinding import as_function, override_globals
 from sweeper.models.structure import backbone, drop_hub_kernels
 
 # The functions through which transformers' gated delta networks compute, in each such model's file.
-DELTA_RULE, CONVOLUTION = "torch_chunk_gated_delta_rule", "causal_conv1d_fn"
+DELTA_RULE = "torch_chunk_gated_delta_rule"
+CONVOLUTION = "causal_conv1d_fn"
 GATED_NORM = "RMSNormGated"  # ends the class name of their last norm
 
 
@@ -71,7 +72,8 @@ def _delta_rule(stock: Any, checks: KernelChecks | None, *qkv: Tensor, g: Tensor
 def _convolution(
     stock: Any, checks: KernelChecks | None, x: Tensor, weight: Tensor, bias: Any = None, **options: Any
 ) -> Tensor:
-    bounds, activation = _bounds(x, options), options.get("activation")
+    bounds = _bounds(x, options)
+    activation = options.get("activation")
     dilated = {"dilation": options["dilation"]} if options.get("dilation", 1) != 1 else {}  # fla has no such kernel
 
     def plain(x: Tensor, weight: Tensor) -> Tensor:

@@ -27,7 +27,10 @@ Zeros = Callable[..., Tensor]
 
 @contextmanager
 def compiling(model: Any, layer: Any, dtype: torch.dtype, device: torch.device) -> Iterator[None]:
-    """For this dtype and for fp32. The threads end with the block: no CUDA graph can be captured while they run."""
+    """Compile the layer's kernels in threads, for this dtype and for fp32.
+
+    The threads end with the block: no CUDA graph can be captured while they run.
+    """
     launches: list[Callable[[Zeros], None]] = []
     if families.is_norm(first := getattr(layer, "input_layernorm", None) or layer):
         launches.append(partial(_norm, first, None))
@@ -36,11 +39,13 @@ def compiling(model: Any, layer: Any, dtype: torch.dtype, device: torch.device) 
     if families.is_attention(attention := getattr(layer, "self_attn", layer)):
         heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
         launches += [partial(_rope, attention, count) for count in heads]
-    if parts := families.gated_mlp(getattr(layer, "mlp", layer)):
+    parts = families.gated_mlp(getattr(layer, "mlp", layer))
+    if parts:
         adapters = getattr(parts.projections[-1], "lora_A", {})
         launches += [partial(_mlp, each.out_features, parts.is_gelu) for each in adapters.values()]
     launches += [partial(_dequantise, each, kept) for each in quantized.layers_of(layer)[:1] for kept in (False, True)]
-    if isinstance(head := model.get_output_embeddings(), nn.Linear):
+    head = model.get_output_embeddings()
+    if isinstance(head, nn.Linear):
         launches += [partial(_loss, head.out_features), partial(_metrics, head.out_features)]
     with ThreadPoolExecutor(THREADS) as pool:
         for each in dict.fromkeys([torch.float32, dtype]):

@@ -23,7 +23,8 @@ class State:
         inner = [value for table in attributes for name, value in table.items() if name not in IGNORED]
         inner += [each._modules for each in owners if type(each) in CONTAINERS]
         containers = [value for value in inner if isinstance(value, dict | list | set)]
-        self._empty, self._live = [each for each in containers if not each], [*attributes, *filter(None, containers)]
+        self._empty = [each for each in containers if not each]
+        self._live = [*attributes, *filter(None, containers)]
         self._copies = [dict(each) if isinstance(each, dict) else copy(each) for each in self._live]
         self._tables = [table[name] for table in map(vars, owners) for name in TENSOR_TABLES if table.get(name)]
         self._tensors = self._identities()

@@ -54,19 +54,21 @@ def decoder_layers(model: Any) -> list[nn.Module]:
         if isinstance(module, nn.ModuleList) and len(module) == depth:
             return list(module)
     # Some configs count a layer once for each of its attention blocks, or for each time that it runs.
-    if layers := [module for _, module in by_nesting if _is_layer(module)]:
+    layers = [module for _, module in by_nesting if _is_layer(module)]
+    if layers:
         return layers
     raise Unsupported(f"the model has no list of its {depth} layers")
 
 
 def _is_layer(module: nn.Module) -> bool:
-    """By name, since a user's own task imports this file and need not wait for transformers."""
+    """Whether the module is a layer. It goes by name, so that a user's own task need not wait for transformers."""
     return any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__)
 
 
 def head_sizes(config: Any) -> tuple[int, int]:
     """The size of a head's keys and of its values, from one layer's config. Zeros for a model without attention."""
-    if not (heads := getattr(config, "num_attention_heads", None)):
+    heads = getattr(config, "num_attention_heads", None)
+    if not heads:
         return 0, 0
     usual = getattr(config, "head_dim", None) or config.hidden_size // heads
     return getattr(config, "qk_head_dim", None) or usual, getattr(config, "v_head_dim", None) or usual
@@ -78,7 +80,7 @@ def layer_configs(config: Any) -> list[Any]:
 
 
 def rope_settings(config: Any) -> dict[str, Any]:
-    """Empty for a model without RoPE. transformers 4 has them under three names."""
+    """RoPE's settings, which are empty for a model without it. transformers 4 has them under three names."""
     if hasattr(config, "rope_parameters"):
         return config.rope_parameters or {}
     if not getattr(config, "rope_theta", None):
@@ -131,7 +133,10 @@ def asks_for_input_gradient(hook: object) -> bool:
 
 
 def drop_input_gradients(model: nn.Module) -> None:
-    """Only reentrant checkpointing needs them. They cost a frozen vision tower a whole backward pass."""
+    """Remove the hooks that ask for the inputs' gradients, which only reentrant checkpointing needs.
+
+    They cost a frozen vision tower a whole backward pass.
+    """
     for module in model.modules():
         for key in [key for key, hook in module._forward_hooks.items() if asks_for_input_gradient(hook)]:
             del module._forward_hooks[key]

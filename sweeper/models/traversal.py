@@ -14,9 +14,11 @@ def modules_of(model: nn.Module) -> list[nn.Module]:
     found: dict[nn.Module, None] = {}
     waiting: list[Any] = [model]
     while waiting:
-        if (module := waiting.pop()) is not None and module not in found:
+        module = waiting.pop()
+        if module is not None and module not in found:
             found[module] = None
-            if children := module._modules:
+            children = module._modules
+            if children:
                 waiting += reversed(children.values())
     return list(found)
 

@@ -109,7 +109,7 @@ def _takes_flash(query: Tensor) -> bool:
 
 
 def _attend(offsets: Tensor, longest: int, scale: float, dropout: float, *qkv: Tensor) -> Tensor:
-    """Within each image, without a mask. The tensors are (patches, heads, head size)."""
+    """Attend within each image, without a mask. The tensors are (patches, heads, head size)."""
     if _takes_flash(qkv[0]):
         bounds = offsets, offsets, longest, longest
         return varlen.aten._flash_attention_forward(*qkv, *bounds, dropout, False, False, scale=scale)[0]

@@ -102,7 +102,8 @@ class Attention(Option):
             return
         from sweeper.models import attention, structure, vision
 
-        model, dtype = target.model, target.setup.precision.torch_dtype
+        model = target.model
+        dtype = target.setup.precision.torch_dtype
         by_bounds = self.backend in VARLEN_KERNELS or (target.setup.packed and self.backend is Backend.sdpa)
         name = "sdpa" if by_bounds else IN_TRANSFORMERS[self.backend]
         ungrouped = attention.lacks_flash(target.device, dtype)
@@ -127,7 +128,8 @@ class Attention(Option):
             needs_one_call = target.setup.graphs.active or attention.lacks_flash(target.device, dtype)
             kernel = attention.EFFICIENT if self.backend is Backend.sdpa and needs_one_call else str(self.backend)
             varlen = attention.Varlen(kernel, dtype, target.checks, _read_windows(target))
-            target.keywords, target.attends_by_bounds = {attention.VARLEN: varlen}, True
+            target.keywords = {attention.VARLEN: varlen}
+            target.attends_by_bounds = True
             if structure.has_other_towers(model):
                 change.proofs += vision.speed_up_towers(model, dtype, target.device, Check.stand_in_tolerance)
         if self.backend is Backend.cudnn and dtype.itemsize == 2:

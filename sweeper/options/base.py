@@ -163,11 +163,11 @@ class Option:
         return []
 
     def twin(self) -> Self:
-        """Its form in an fp32 twin."""
+        """The option's form in an fp32 twin."""
         return self
 
     def on_short_batches(self) -> Self:
-        """Its form in a trainer's start-up check, where it must act although the batches are short."""
+        """The option's form in a start-up check, where it must act although the batches are short."""
         return self
 
     def export(self, to: Destination) -> Export:

@@ -99,7 +99,8 @@ class Batching(Option):
         return list(map(list, dict.fromkeys(map(tuple, batches))))
 
     def export(self, to: Destination) -> Export:
-        (size, accumulation, _), packed = self.nearest_batch(to), self._stays_packed(to)
+        (size, accumulation, _) = self.nearest_batch(to)
+        packed = self._stays_packed(to)
         size_key = "micro_batch_size" if to.trainer == "axolotl" else "per_device_train_batch_size"
         export = Export({size_key: size, "gradient_accumulation_steps": accumulation})
         # Their `packing` would change which examples make a step. Their default lengths are 512 to 2,048 tokens.
@@ -126,7 +127,8 @@ class Batching(Option):
 
     def nearest_batch(self, to: Destination) -> FixedBatch:
         """The largest fixed batch in which the longest example keeps to the budget."""
-        setup, lengths = to.setup, to.lengths
+        setup = to.setup
+        lengths = to.lengths
         per_step = max(1, round((to.workload.step_tokens or 0) / lengths.mean / setup.parallel.processes))
         beside_longest = lengths.mean if self._stays_packed(to) else lengths.longest
         fitting = 1 + int(max(0, setup.budget_tokens - lengths.longest) / beside_longest)

@@ -81,7 +81,8 @@ def expand_segments(device: Any) -> Callable[[], None]:
 
 def _largest_that_fits(context: Context) -> int:
     """The largest budget at which the baseline should fit, by a rough estimate."""
-    model, memory_gb = context.model, context.machine.memory_gb
+    model = context.model
+    memory_gb = context.machine.memory_gb
     if not context.on_gpu:
         return CPU_BUDGET
     if memory_gb is None:
@@ -109,7 +110,8 @@ def split_padded(examples: list[T], budget: int, busy: int = 0) -> list[list[T]]
         width = len(ordered[i])
         most = min(len(ordered) - i, max(1, budget // width))
         best[i] = min((max(busy, rows * width) + overhead + best[i + rows][0], rows) for rows in range(1, most + 1))
-    batches, start = [], 0
+    batches = []
+    start = 0
     while rows := best[start][1]:
         batches.append(ordered[start : start + rows])
         start += rows
@@ -117,7 +119,7 @@ def split_padded(examples: list[T], budget: int, busy: int = 0) -> list[list[T]]
 
 
 def split_packed(examples: list[T], budget: int) -> list[list[T]]:
-    """As few micro-batches as fit, filled evenly, each with its longest example first."""
+    """Split the examples into as few micro-batches as fit, filled evenly, each with its longest example first."""
     batches = [[example] for example in examples if len(example) > budget]
     rest = [example for example in examples if len(example) <= budget]
     for bins in range(math.ceil(sum(map(len, rest)) / budget), len(rest) + 1):

@@ -93,7 +93,8 @@ class Checkpointing(Option):
         for index, layer in enumerate(target.layers):
             layer.forward = partial(checkpointer.forward, target, index, layer.forward)
         target.checkpoints = self.mode is not CheckpointMode.none
-        change.around_batch, change.prove_step = checkpointer.for_batch, checkpointer.prove
+        change.around_batch = checkpointer.for_batch
+        change.prove_step = checkpointer.prove
 
 
 @dataclass

@@ -43,7 +43,8 @@ class Compile(Option):
 
     def export(self, to: Destination) -> Export:
         settings: dict[str, Any] = {"torch_compile": self.active}
-        tuned, gap = self.mode is CompileMode.autotune, "It compiles in a way of its own."
+        tuned = self.mode is CompileMode.autotune
+        gap = "It compiles in a way of its own."
         if to.trainer == "axolotl":
             checkpointed = to.setup.checkpointing.is_on_in(to)
             settings["torch_compile_regional"] = self.active and not checkpointed
@@ -116,7 +117,8 @@ def require_graphs(subject: str, change: Change) -> None:
 
 
 def _prove(subject: str, graphs_before: int) -> list[str]:
-    if not (graphs := graph_count() - graphs_before):
+    graphs = graph_count() - graphs_before
+    if not graphs:
         raise Unsupported("torch.compile fell back to eager: it compiled nothing. Is TORCHDYNAMO_DISABLE set?")
     return [f"compile: {subject} ran as {graphs} graphs"]
 

@@ -111,7 +111,8 @@ class Fusion(Option):
     def _install_lora(self, target: Target, change: Change) -> None:
         from sweeper.models import lora, structure
 
-        layers, uncast = lora.plain_layers(target.model), lora.drop_input_casts(target.model)
+        layers = lora.plain_layers(target.model)
+        uncast = lora.drop_input_casts(target.model)
         if not (layers or self.loss or self.optimizer or self.triton):
             raise Unsupported("the model has no plain LoRA layer to act on")
         if self.lora is LoraPath.uncast:
@@ -129,7 +130,8 @@ class Fusion(Option):
     def _install_casts(self, target: Target, change: Change) -> None:
         from sweeper.models.recasting import recast_on_use
 
-        if count := recast_on_use(target.model):
+        count = recast_on_use(target.model)
+        if count:
             change.proofs.append(f"fusion: {count} trainable matrices are cast for each matmul, and no cast is kept")
         elif not (self.of_loss_or_lora or self.optimizer):
             raise Unsupported("the model has no trainable linear layer in fp32 to act on")
@@ -158,7 +160,8 @@ class Fusion(Option):
         if calls:
             change.proofs.append(f"fusion: Triton kernels for {'; '.join(calls)}")
         if self.loss:
-            target.fused_cross_entropy, target.token_metrics = cross_entropy.per_token, cross_entropy.token_metrics
+            target.fused_cross_entropy = cross_entropy.per_token
+            target.token_metrics = cross_entropy.token_metrics
             change.proofs.append("loss: the head's gradient is made in the forward pass, with our cross entropy")
         elif not calls:
             raise Unsupported("no part of this model computes as our Triton kernels do; try fusion=all")

@@ -20,9 +20,11 @@ TRAINING_CODE = ("torch.optim", "torch.nn", "torch.amp", "torch.utils.checkpoint
 
 
 def install_patch(name: str, target: Target, change: Change) -> None:
-    model, weights = target.model, set(target.model.parameters())
+    model = target.model
+    weights = set(target.model.parameters())
     head, loss_before = (target.head, _loss_entry_points(model)) if target.causal_lm else (None, None)
-    own, shared = Edits(own_objects(model)), Edits(_process_objects(model))
+    own = Edits(own_objects(model))
+    shared = Edits(_process_objects(model))
     change.on_undo(shared.revert)
     with as_stored(model), own, shared:
         before = _unrecorded_state(model)
@@ -32,7 +34,8 @@ def install_patch(name: str, target: Target, change: Change) -> None:
     unrecorded = sum(before[key] != after[key] for key in before.keys() & after.keys())
     if isinstance(returned, torch.nn.Module) and returned is not model:
         raise Unsupported(f"{name} returned another model; it must change the one that it is given, in place")
-    if not (count := len(own) + len(shared) + unrecorded):
+    count = len(own) + len(shared) + unrecorded
+    if not count:
         raise Unsupported(f"{name} changed nothing in the model, its classes, their modules or torch's settings")
     change.proofs.append(f"kernels: {name} made {count} changes")
     if unrecorded or weights != set(model.parameters()):

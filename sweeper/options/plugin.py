@@ -38,12 +38,14 @@ class Plugin(Option):
         return [self.values["_target_"]]
 
     def load(self) -> Option:
-        name, values = self.user_code[0], {key: value for key, value in self.values.items() if key != "_target_"}
+        name = self.user_code[0]
+        values = {key: value for key, value in self.values.items() if key != "_target_"}
         kind = resolve(name)
         if not (isinstance(kind, type) and issubclass(kind, Option) and is_dataclass(kind)):
             raise BadInput(f"'{name}' is not a dataclass that subclasses sweeper.Option.")
         keys = [each.name for each in fields(kind)]
-        if extra := values.keys() - keys:
+        extra = values.keys() - keys
+        if extra:
             raise unknown(f"key of {name}:", min(extra), keys)
         try:
             return msgspec.convert(values, kind)
@@ -75,7 +77,8 @@ class Plugin(Option):
         self.load().before_import()
 
     def install(self, target: Target, change: Change) -> None:
-        if (real := self.load()).active:
+        real = self.load()
+        if real.active:
             real.install(target, change)
             if not change.proofs and change.prove_step is list:
                 raise Unsupported(f"{self.user_code[0]} gave no proof that it acted: add to change.proofs")

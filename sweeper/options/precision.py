@@ -52,7 +52,10 @@ class Precision(Option):
 
     @property
     def training_arguments(self) -> dict[str, bool]:
-        """False values too: defaults differ between trainers, and `torch_compile` turns TF32 on unless told not to."""
+        """The precision as training arguments, false values too.
+
+        Defaults differ between trainers, and `torch_compile` turns TF32 on unless told not to.
+        """
         return {name: self.dtype == name and self.mixed for name in ("bf16", "fp16")} | {"tf32": self.tf32}
 
     def resolve(self, context: Context) -> Self:
@@ -111,7 +114,8 @@ class Precision(Option):
 
         device = target.device.type
         if device == "cuda" and (self.dtype is Dtype.fp32 or self.tf32):
-            matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+            matmul = torch.backends.cuda.matmul
+            cudnn = torch.backends.cudnn
             # Reading allow_tf32 raises once anyone, such as transformers, has set fp32_precision.
             for owner, was in ((matmul, matmul.fp32_precision), (cudnn, cudnn.conv.fp32_precision)):  # type: ignore[attr-defined]
                 change.on_undo(setattr, owner, "allow_tf32", was == "tf32")
@@ -224,7 +228,8 @@ def _convert_to_fp8(layers: list[Any]) -> int:
         raise Unsupported("this GPU has no fp8 arithmetic")
     modules = [module for layer in layers for name, module in layer.named_modules() if "lora_" not in name]
     linear = [module for module in modules if isinstance(module, torch.nn.Linear) and not is_router(module)]
-    if not (aligned := [module for module in linear if not any(size % FP8_ALIGNMENT for size in module.weight.shape)]):
+    aligned = [module for module in linear if not any(size % FP8_ALIGNMENT for size in module.weight.shape)]
+    if not aligned:
         raise Unsupported(f"no linear layer has dimensions that are multiples of {FP8_ALIGNMENT}")
     config = replace(Float8LinearConfig.from_recipe_name("rowwise_with_gw_hp"), pad_inner_dim=True)
     for module in aligned:

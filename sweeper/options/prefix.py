@@ -49,7 +49,8 @@ class Prefix(Option):
             return
         context.require_causal_lm("prefix=shared")
         context.require_own_loop("prefix=shared")
-        setup, model = context.setup, context.model
+        setup = context.setup
+        model = context.model
         obstacles = {
             "needs batching=packed": not setup.packed,
             "needs sdpa or flash attention, which take more keys than queries": setup.attention.backend
@@ -89,7 +90,7 @@ class Sharing:
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """For made-up batches that repeat an example in order to be large."""
+        """A block without sharing, for made-up batches that repeat an example in order to be large."""
         self.is_suspended = True
         try:
             yield

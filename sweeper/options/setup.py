@@ -22,7 +22,9 @@ from sweeper.options.prefix import Prefix
 from sweeper.options.tiling import Tiling
 from sweeper.options.trainer import Trainer
 
-ADAPTERS, PLUGINS, PROBE = "<adapters>", "<plugins>", "<probe>"
+ADAPTERS = "<adapters>"
+PLUGINS = "<plugins>"
+PROBE = "<probe>"
 ORDER = (
     "precision",
     "budget",

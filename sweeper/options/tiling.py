@@ -49,7 +49,8 @@ class Tiling(Option):
         from sweeper.models.structure import expert_blocks
 
         assert self.tokens
-        tiler, experts = Tiler(self.tokens), set(expert_blocks(target.model).values())
+        tiler = Tiler(self.tokens)
+        experts = set(expert_blocks(target.model).values())
         for module in (layer._modules.get(name) for layer in target.layers for name in MLP_NAMES):
             if module is not None and experts.isdisjoint(module.modules()):  # a router's outputs are read elsewhere
                 module.forward = partial(tiler.forward, module, module.forward)

@@ -12,7 +12,8 @@ from sweeper.records import Speed
 # So where rows are full already, a gain of nearly 8% from graphs can go untried.
 LEAST_SHARE = {Bound.launches: 0.08, Bound.memory: 0.15, Bound.matmuls: 0.0}
 # Of such a share, what a move is likely to save; and of a step, where there is no profile.
-SAVED_SHARE, UNPROFILED_GAIN = {Bound.launches: 1.0, Bound.memory: 0.3, Bound.matmuls: 0.1}, 0.15
+SAVED_SHARE = {Bound.launches: 1.0, Bound.memory: 0.3, Bound.matmuls: 0.1}
+UNPROFILED_GAIN = 0.15
 
 
 def within_reach(speed: Speed | None, setup: Setup) -> dict[Bound, float]:
@@ -47,14 +48,14 @@ def next_move(moves: Sequence[Any], shares: Mapping[Bound, float]) -> int:
 
 
 def can_gain(move: Any, shares: Mapping[Bound, float]) -> bool:
-    """Without a profile, or for a move that names no bound, only a measurement can tell."""
+    """Whether the profile leaves a move anything to gain. Without a profile, or a bound that the move names, it may."""
     if not (shares and (bounds := _relieved(move))):
         return True
     return any(shares[bound] >= LEAST_SHARE[bound] for bound in bounds)
 
 
 def likely_gain(move: Any, shares: Mapping[Bound, float]) -> float | None:
-    """As a share of the step. None for a move that names no bound."""
+    """A move's likely gain, as a share of the step. None for a move that names no bound."""
     gains = (shares[bound] * SAVED_SHARE[bound] if shares else UNPROFILED_GAIN for bound in _relieved(move))
     return max(gains, default=None)
 
@@ -65,7 +66,7 @@ def against_launches(moves: Sequence[Any]) -> list[Any]:
 
 
 def _relieved(move: Any) -> tuple[Bound, ...]:
-    """By the first option of a move's first form. The user's own code may do anything."""
+    """The bounds that a move relieves, by the first option of its first form. The user's own code may do anything."""
     if move == "memory" or (setup := move[0].choice.setup).user_code:
         return ()
     option = setup.options.get(move[0].groups[0])

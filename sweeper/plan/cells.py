@@ -53,7 +53,8 @@ def plan_study(request: Request, prepared: Prepared, settings: Settings) -> Stud
 
 def _differs_only_in_idle_budget(new: Cell, cell: Cell, prepared: Prepared) -> bool:
     """Whether the two would run alike, since both budgets hold any step. A named setup keeps its own row."""
-    own, other = new.choice.setup, cell.choice.setup
+    own = new.choice.setup
+    other = cell.choice.setup
     if new.choice.name or cell.after or own.budget == other.budget or replace(own, budget=other.budget) != other:
         return False
     return fitting.execution(own, prepared) == fitting.execution(other, prepared)
@@ -73,7 +74,8 @@ def _add_yardstick(study: Study, to_come: Sequence[Choice] = ()) -> None:
     rounded = any(choice.setup != choice.setup.twin() for choice in choices)
     if not rounded or study.yardstick:
         return
-    baseline, command = study.find("baseline"), study.prepared.script
+    baseline = study.find("baseline")
+    command = study.prepared.script
     if baseline and command and command.is_plain_bf16:
         baseline.roles.append("yardstick")
     else:
@@ -87,11 +89,13 @@ def make_yardstick(study: Study) -> Cell:
 
 def make_retiming(cells: list[Cell], study_results: StudyResults, timing: Timing) -> Cell:
     """The next re-timing job of these cells. Its id changes if one of them is run again."""
-    cell_ids, results = [cell.id for cell in cells], [study_results.result(cell) for cell in cells]
+    cell_ids = [cell.id for cell in cells]
+    results = [study_results.result(cell) for cell in cells]
     runs = sorted((key, result.total_s, result.startup_s) for key, result in zip(cell_ids, results, strict=True))
     identity = files.digest(runs, len(study_results.retimings(cell_ids)))
     job = Cell(f"rematch-{identity[:8]}", ["rematch"], replace(cells[0].choice, name=None, when=None), timing)
-    job.contenders, job.ranks = cell_ids, cells[0].ranks
+    job.contenders = cell_ids
+    job.ranks = cells[0].ranks
     memories = [result.memory for result in results if result.memory]
     peaks = [memory.allocated_gb for memory in memories]
     # Where it was not measured, a waiting cell holds no more than the smallest peak among them.
@@ -105,10 +109,8 @@ def make_retiming(cells: list[Cell], study_results: StudyResults, timing: Timing
 
 def make_sizing(cell: Cell, prepared: Prepared, limit_gb: float) -> Cell:
     """The job that finds how long an example could be, for this cell's setup to keep to the limit."""
-    identity, choice = (
-        files.digest(prepared.id, cell.choice.setup, limit_gb),
-        replace(cell.choice, name=None, when=None),
-    )
+    identity = files.digest(prepared.id, cell.choice.setup, limit_gb)
+    choice = replace(cell.choice, name=None, when=None)
     return Cell(f"sizing-{identity[:8]}", ["sizing"], choice, cell.timing, limit_gb=limit_gb)
 
 
@@ -139,7 +141,8 @@ def _plain(role: Role, dtype: Dtype, layout: Parallel, request: Request, prepare
 
 def _checkpointing(plain: Setup, prepared: Prepared) -> Checkpointing:
     """On a GPU with room, short examples are not recomputed. Alone in a micro-batch, they wait for Python."""
-    context, gb_per_token = prepared.context(plain), prepared.model.fp32_activations_gb(0, kept=1)
+    context = prepared.context(plain)
+    gb_per_token = prepared.model.fp32_activations_gb(0, kept=1)
     memory_gb = context.machine.memory_gb if context.on_gpu and not plain.parallel.active else None
     if not (memory_gb and gb_per_token) or plain.parallel.state_gb(context) > WEIGHTS_SHARE * memory_gb:
         return Checkpointing()

@@ -47,7 +47,8 @@ class CommandLine:
     def multirun(self) -> dict[str, Any]:
         """The content of multirun.yaml. Interpolations stay unresolved, so that no secret is written."""
         record = unresolved(self.config)
-        hydra, own = record["hydra"], [word for word in self.given if re.match(r"[+~]*hydra[./]", word)]
+        hydra = record["hydra"]
+        own = [word for word in self.given if re.match(r"[+~]*hydra[./]", word)]
         hydra["overrides"] = {"hydra": own, "task": [word for word in self.given if word not in own]}
         hydra["mode"], hydra["job"]["env_set"] = "MULTIRUN", _env_set(self.config)
         return record
@@ -58,10 +59,12 @@ def reading(typed: Sequence[str], flags: ConfigFlags) -> Iterator[CommandLine]:
     primary = find_primary(flags.config_name, flags.config_path, flags.config_dir)
     entries = primary.searchpath if primary else []
     for word in (word for word in typed if key_of(word) == "hydra.searchpath"):
-        if not isinstance(entries := parsed_value(word), list):
+        entries = parsed_value(word)
+        if not isinstance(entries, list):
             raise BadInput(f"'{word}': hydra.searchpath takes a list, such as [file://conf].")
     folders = [*([str(primary.path.parent)] if primary else []), *(folder_of(str(entry)) for entry in entries)]
-    if missing := next((folder for folder in folders if not Path(folder).is_dir()), None):
+    missing = next((folder for folder in folders if not Path(folder).is_dir()), None)
+    if missing:
         raise BadInput(f"hydra.searchpath names {missing}, which is not a folder.")
     presets = Presets(flags.config_dir, *folders)
     own = compose_primary(primary, presets) if primary and not primary.recorded else None
@@ -99,7 +102,8 @@ def _without_deletions(words: list[str], composer: Composer) -> list[str]:
 
 
 def _deleted(word: str, earlier: list[str], words: list[str], composer: Composer) -> list[str]:
-    if not (key := key_of(word)):
+    key = key_of(word)
+    if not key:
         raise BadInput(f"'{word}' names no key to delete. Write ~KEY.")
     kept = [each for each in earlier if not f"{key_of(each)}.".startswith(f"{key}.")]
     # Hydra chooses all options before it deletes anything, wherever they stand on the command line.
@@ -111,14 +115,16 @@ def _deleted(word: str, earlier: list[str], words: list[str], composer: Composer
         mention = next((each for each in reversed(earlier) if is_group and key_of(each) == key), None)
         with explained():
             held = before.hydra.runtime.choices.get(key) if is_group else OmegaConf.select(before, key)
-        if (held := parsed_value(mention) if mention else held) != parsed_value(word):
+        held = parsed_value(mention) if mention else held
+        if held != parsed_value(word):
             raise BadInput(f"'{word}' deletes nothing, since {key} is {held}.")
 
     if is_group:
         usual = composer.raw([]).hydra.runtime.choices.get(key, "none" if key in composer.presets.plugins else None)
         differs = after.hydra.runtime.choices.get(key, usual) != usual or key in grid([*kept, *later], composer)
         return [*kept, f"{key}={usual}"] if usual and differs else kept
-    defaults, present = files.flatten(msgspec.to_builtins(Config())), files.flatten(unresolved(after))
+    defaults = files.flatten(msgspec.to_builtins(Config()))
+    present = files.flatten(unresolved(after))
     if key in defaults:
         return [*kept, f"{key}={spelt(defaults[key])}"]
     if any(f"{each}.".startswith(f"{key}.") for each in present) and OmegaConf.select(after, key) is not None:
@@ -133,10 +139,13 @@ def _deleted(word: str, earlier: list[str], words: list[str], composer: Composer
 def _from_hydras_node(config: DictConfig, words: Sequence[str], composer: Composer) -> tuple[list[str], list[str]]:
     """Overrides for Hydra's own settings: those that go before the command line, and those typed, which go after."""
     typed = list(map(key_of, words))
-    hydra, usual = unresolved(config.hydra), unresolved(composer.raw([]).hydra)
-    if group := next((key for key in ("launcher", "sweeper") if not isinstance(hydra[key], dict)), None):
+    hydra = unresolved(config.hydra)
+    usual = unresolved(composer.raw([]).hydra)
+    group = next((key for key in ("launcher", "sweeper") if not isinstance(hydra[key], dict)), None)
+    if group:
         raise BadInput(f"hydra.{group} takes no value. Choose an option with a slash: hydra/{group}={hydra[group]}")
-    if (sweeper := hydra["sweeper"].get("_target_")) != usual["sweeper"]["_target_"]:
+    sweeper = hydra["sweeper"].get("_target_")
+    if sweeper != usual["sweeper"]["_target_"]:
         raise BadInput(f"sweeper cannot use Hydra's sweeper {sweeper}. It runs a grid, or searches: +experiment=auto.")
     submitit_keys.require_mappable(hydra["launcher"])
     composer.note_variables(str(hydra["launcher"]))

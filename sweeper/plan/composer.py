@@ -172,7 +172,8 @@ def _explain(error: Exception) -> BadInput:
         return BadInput(f"{cause.full_key} must be set: add {cause.full_key}=... to the command.")
     if not isinstance(cause, OmegaConfBaseException):
         return BadInput(str(error).split("\nConfig search path")[0].strip())
-    key, problem = str(cause.full_key), str(cause).splitlines()[0]
+    key = str(cause.full_key)
+    problem = str(cause).splitlines()[0]
     if key.startswith("hydra.launcher.") and "BasicLauncherConf" in str(cause):
         return submitit_keys.needs_plugin(key.removeprefix("hydra.launcher."))
     parent = getattr(cause, "parent_node", None)

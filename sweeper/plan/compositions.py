@@ -20,7 +20,8 @@ def composed(overrides: list[str], whole: Compose, presets: Presets, known: Know
 
     Hydra also merges all options first, and sets values last. The merge is nine tenths of its time.
     """
-    if (key := tuple(overrides)) not in known:
+    key = tuple(overrides)
+    if key not in known:
         choices = [word for word in overrides if not _sets_a_value(word, presets)]
         # A dict that is given to a group's key is a value too, and the order of values matters.
         if len(choices) == len(overrides) or any("{" in word for word in choices):

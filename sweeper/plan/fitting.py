@@ -24,7 +24,8 @@ def largest_step(prepared: Prepared) -> int:
 
 def execution(setup: Setup, prepared: Prepared) -> str:
     """The same for setups that would run this workload's steps alike, which are therefore one cell."""
-    script, longest = prepared.script, prepared.lengths.longest
+    script = prepared.script
+    longest = prepared.lengths.longest
     if script:
         longest = script.largest_batch_tokens if script.own_step else longest
         step_tokens = longest if script.keeps_its_batches else script.accumulation * script.largest_batch_tokens
@@ -41,7 +42,8 @@ def execution(setup: Setup, prepared: Prepared) -> str:
 def whole_step_tokens(sizes: list[int], cell: Cell, results: StudyResults, limit_gb: float | None) -> int | None:
     """The first of these token counts that holds a whole step, if this checkpointed cell has room to keep as many."""
     size = next((size for size in sizes if size >= largest_step(results.study.prepared)), 0)
-    memory, more_gb = results.result(cell).memory, size * _guess_gb_per_token(cell, results)
+    memory = results.result(cell).memory
+    more_gb = size * _guess_gb_per_token(cell, results)
     if _kept(cell.choice.setup) or not (memory and more_gb and limit_gb):
         return None
     return size if memory.allocated_gb + more_gb <= limit_gb else None
@@ -49,7 +51,8 @@ def whole_step_tokens(sizes: list[int], cell: Cell, results: StudyResults, limit
 
 def busy_tokens_when_fused(sizes: list[int], cell: Cell, results: StudyResults, limit_gb: float | None) -> int | None:
     """The most of these token counts that our fused LoRA layers should have room to keep, if that keeps a GPU busy."""
-    prepared, memory = results.study.prepared, results.result(cell).memory
+    prepared = results.study.prepared
+    memory = results.result(cell).memory
     is_lora = prepared.workload.adapter.kind is not AdapterKind.full
     if _kept(cell.choice.setup) or not (is_lora and memory and memory.resting_gb and limit_gb):
         return None
@@ -103,10 +106,12 @@ def _predict_gb(tokens: int, peaks: dict[int, float], floor_gb: float, guess_gb_
 
 
 def _guess_gb_per_token(cell: Cell, results: StudyResults) -> float:
-    """As the cell counted it, or else as plain transformers would keep."""
-    if (memory := results.result(cell).memory) and memory.kept_gb_per_token:
+    """The memory that a token keeps, as the cell counted it, or else as plain transformers would keep."""
+    memory = results.result(cell).memory
+    if memory and memory.kept_gb_per_token:
         return memory.kept_gb_per_token
-    model, bytes_per_value = results.study.prepared.model, 4 if cell.choice.setup.precision.dtype is Dtype.fp32 else 2
+    model = results.study.prepared.model
+    bytes_per_value = 4 if cell.choice.setup.precision.dtype is Dtype.fp32 else 2
     return KEPT_WIDTHS * model.hidden * model.layers * bytes_per_value / 1e9
 
 

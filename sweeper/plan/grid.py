@@ -84,7 +84,8 @@ def _parse(argument: str) -> Parsed:
 
 def _values(override: Parsed, presets: Presets) -> list[str]:
     key = override.key_or_group
-    if isinstance(glob := override.value(), Glob):
+    glob = override.value()
+    if isinstance(glob, Glob):
         if key not in presets.groups:
             raise BadInput(f"'{override.input_line}': glob() matches a group's options, and {key} is no group.")
         return glob.filter(presets.standalone(key))

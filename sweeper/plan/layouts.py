@@ -29,12 +29,14 @@ def of_reference(request: Request, prepared: Prepared, asked: bool | None) -> Pa
     ranks = max(choice.setup.parallel.processes for choice in (request.baseline, *request.candidates))
     if asked and ranks == 1:
         raise BadInput("shard_reference=true needs cells of several processes. Add parallel=fsdp parallel.processes=N.")
-    alone, sharded = Parallel(), Parallel(Strategy.fsdp, ranks)
+    alone = Parallel()
+    sharded = Parallel(Strategy.fsdp, ranks)
     if asked is not None or ranks == 1:
         return sharded if asked else alone
     # In bf16, since the fp32 reference upcasts frozen weights on use, and has no more state than that.
     context = prepared.context(Setup(Precision(Dtype.bf16), parallel=sharded))
-    if memory_gb := prepared.machine.memory_gb:
+    memory_gb = prepared.machine.memory_gb
+    if memory_gb:
         needed = alone.state_gb(context) > REFERENCE_SHARE * memory_gb
     else:
         needed = request.baseline.resolved(prepared).setup.parallel.shards
@@ -64,13 +66,15 @@ def leaner(choice: Choice, prepared: Prepared, limit_gb: float | None, offload: 
 
 def moves(choice: Choice, prepared: Prepared, limit_gb: float | None) -> Iterator[list[Move]]:
     """The search's moves to each other layout whose state can fit, and then to FSDP's cheaper exchanges."""
-    if not (now := _resolved(choice, prepared)).active:
+    now = _resolved(choice, prepared)
+    if not now.active:
         return
     cheaper = [Parallel(Strategy.fsdp, reshard=False)]
     if choice.resolved(prepared).setup.precision.dtype is Dtype.bf16:
         cheaper += [Parallel(Strategy.fsdp, reshard=each, reduce_dtype=ReduceDtype.bf16) for each in (True, False)]
     for layout in (*LAYOUTS[:-1], *cheaper):  # offload is never faster
-        if _can_fit(layout := layout.replacing(now), choice, prepared, limit_gb):
+        layout = layout.replacing(now)
+        if _can_fit(layout, choice, prepared, limit_gb):
             yield [Move(["parallel"], choice.with_option("parallel", layout))]
 
 

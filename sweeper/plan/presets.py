@@ -28,7 +28,8 @@ class ConfigFlags:
 class Presets:
     def __init__(self, *config_dirs: str | None) -> None:
         given = list(filter(None, config_dirs))
-        if missing := next((each for each in given if not Path(each).is_dir()), None):
+        missing = next((each for each in given if not Path(each).is_dir()), None)
+        if missing:
             raise BadInput(f"--config-dir {missing} is not a folder.")
         self.folders = [
             path for path in dict.fromkeys(Path(each).resolve() for each in given) if path != CONF.resolve()
@@ -39,7 +40,8 @@ class Presets:
         for root in (CONF, *self.folders):
             # Shorter numbers first: 2k before 12k.
             for path in sorted(root.glob("*/*.yaml"), key=lambda p: (p.stem[0].isdigit() and len(p.stem), p.stem)):
-                if (first := files.setdefault(path.relative_to(root), path)) != path:
+                first = files.setdefault(path.relative_to(root), path)
+                if first != path:
                     if first.read_bytes() == path.read_bytes():  # as in a copy of our folder
                         continue
                     hider = "a built-in option" if CONF in first.parents else first

@@ -51,11 +51,13 @@ def find_primary(name: str | None, config_path: str | None, config_dir: str | No
     places = [config_path] if config_path else [*filter(None, [config_dir]), "."]
     if not Path(places[0]).is_dir():
         raise BadInput(f"--config-{'path' if config_path else 'dir'} {places[0]} is not a folder.")
-    if not (path := next(filter(Path.is_file, (Path(place, file_name) for place in places)), None)):
+    path = next(filter(Path.is_file, (Path(place, file_name) for place in places)), None)
+    if not path:
         if file_name == f"{DEFAULT_NAME}.yaml" and not config_path:
             return None
         where = " or ".join(str(Path(place).absolute()) for place in places)
-        if names := sorted(path.stem for place in places for path in Path(place).glob("*.yaml")):
+        names = sorted(path.stem for place in places for path in Path(place).glob("*.yaml"))
+        if names:
             raise unknown(f"config name in {where}:", file_name.removesuffix(".yaml"), names)
         raise BadInput(f"There is no {file_name} in {where}. Name its folder with --config-path.")
     try:

@@ -44,12 +44,14 @@ def read(arguments: list[str], composer: Composer) -> Asked:
     if config.command:
         raise BadInput("`command` is no key to set. To tune a command of your own: sweeper tune -- COMMAND")
     named: dict[str | None, NamedSetup] = {**config.setups} or {None: NamedSetup()}  # type: ignore[dict-item]
-    if (count := math.prod(map(len, found.values())) * len(named)) > config.max_cells:
+    count = math.prod(map(len, found.values())) * len(named)
+    if count > config.max_cells:
         raise BadInput(f"The grid has {count:,} cells, past the limit of {config.max_cells}. Raise max_cells.")
     uses = {name: _words_of(name, named, found, composer) for name in named}
 
     # The baseline is composed separately: a setting meant for the candidates must not leak into it.
-    if extra := config.baseline.keys() - (groups := (*SETUP_GROUPS, *composer.presets.plugins)):
+    extra = config.baseline.keys() - (groups := (*SETUP_GROUPS, *composer.presets.plugins))
+    if extra:
         raise unknown("key", f"baseline.{min(extra)}", [f"baseline.{group}" for group in groups])
     baseline = _baseline(config, found, composer)
     space = _search_space(config.search, composer)
@@ -60,7 +62,8 @@ def read(arguments: list[str], composer: Composer) -> Asked:
             words = [*point, *use]
             composed = composer.compose(for_hydra(words))
             workload = part(composed.config, Workload)
-            if (key := files.digest(workload)) not in requests:
+            key = files.digest(workload)
+            if key not in requests:
                 requests[key] = Request(workload, _workload_words(composed, words), baseline, [], space)
                 requests[key].on_cpu = _for_cpu(config, words, composer)
                 points[key] = [word for word in words if word.scope != "setup"]
@@ -98,7 +101,8 @@ def _baseline(config: Config, found: dict[str, list[Override]], composer: Compos
 
 def _for_cpu(config: Config, words: list[Override], composer: Composer) -> Workload | None:
     """The workload scaled down by `on_cpu`, if there is such. What the user typed still holds."""
-    if not (smaller := _single(config.on_cpu, composer, "on_cpu", scopes=("workload",))):
+    smaller = _single(config.on_cpu, composer, "on_cpu", scopes=("workload",))
+    if not smaller:
         return None
     typed = {word.key for word in words}
     if "model" in typed:
@@ -115,7 +119,8 @@ def _add_control(
     own = _single(control.use, composer, f"the control {name}", scopes=("setup", "workload"))
     words = list({word.key: word for word in (*point, *own)}.values())
     composed = composer.compose(for_hydra(words))
-    choice, workload = replace(_choice(composed, words, composer), name=name), part(composed.config, Workload)
+    choice = replace(_choice(composed, words, composer), name=name)
+    workload = part(composed.config, Workload)
     if workload == main.workload:
         main.controls.append(choice)
         return []
@@ -171,16 +176,19 @@ def _words_of(
     name: str | None, named: dict[str | None, NamedSetup], found: dict[str, list[Override]], composer: Composer
 ) -> list[Override]:
     words = _single(named[name].use, composer, f"the setup {name}", scopes=("setup", "workload"))
-    if clash := next((word.key for word in words if word.key in found), None):
+    clash = next((word.key for word in words if word.key in found), None)
+    if clash:
         raise BadInput(f"The setup {name} sets {clash} itself, so {found[clash][0]} would do nothing.")
     earlier = [str(other) for other in named][: list(named).index(name)]
-    if (when := named[name].when) and when.equivalent not in earlier:
+    when = named[name].when
+    if when and when.equivalent not in earlier:
         raise unknown(f"earlier setup in the condition of {name}:", when.equivalent, earlier)
     return words
 
 
 def _choice(composed: Composed, words: list[Override], composer: Composer) -> Choice:
-    typed, groups = {word.key: word.value for word in words}, (*SETUP_GROUPS, *composer.presets.plugins)
+    typed = {word.key: word.value for word in words}
+    groups = (*SETUP_GROUPS, *composer.presets.plugins)
     options = {group: typed.get(group, composed.options[group]) for group in groups}
     plugins = {group: Plugin(values) for group, values in composed.config.plugins.items() if "_target_" in values}
     for group in composed.config.plugins.keys() - plugins.keys():

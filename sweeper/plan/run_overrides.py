@@ -35,7 +35,7 @@ def changed(winner: Winner, overrides: list[str]) -> Winner:
 
 
 def of_tuning(overrides: list[str]) -> tuple[Tuning, Settings, Path | None]:
-    """For a run without a winner: its options, which the search keeps; its settings; and its folder, if named."""
+    """Read a run's overrides into the options that its search keeps, its settings, and its folder, if named."""
     allowed = (*SETTINGS, "tracker", "price_per_gpu_hour")
     folders = [word for word in overrides if word.startswith(f"{FOLDER_KEY}=")]
     _require_valid([word for word in overrides if word not in folders], allowed, FOLDER_KEY)

@@ -28,7 +28,8 @@ def plain(prepared: Prepared, dtype: Dtype) -> Choice:
 def _own_step(prepared: Prepared, precision: Precision, checkpointing: bool) -> Choice:
     assert prepared.script
     mode = CheckpointMode.full if checkpointing else CheckpointMode.none
-    budget, trainer = Budget(prepared.script.largest_batch_tokens), Trainer(TrainerKind.script)
+    budget = Budget(prepared.script.largest_batch_tokens)
+    trainer = Trainer(TrainerKind.script)
     setup = Setup(precision, Kernels(fla=False), Checkpointing(mode), budget, trainer=trainer)
     setup = replace(setup, attention=Attention().resolve(prepared.context(setup)))
     name = "tf32" if precision.tf32 else f"{precision.dtype}{'-pure' * precision.pure}"

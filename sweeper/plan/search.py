@@ -32,7 +32,8 @@ class _NotRun(Exception):
 
 
 def next_cells(results: StudyResults, report: WorkloadReport, settings: Settings) -> list[Cell]:
-    if not (space := results.study.request.search):
+    space = results.study.request.search
+    if not space:
         return []
     try:
         _Search(results, report, settings, space).run()
@@ -57,8 +58,11 @@ def _partly_checkpointed(choice: Choice, tokens: int | None = None) -> Choice:
 
 class _Search:
     def __init__(self, results: StudyResults, report: WorkloadReport, settings: Settings, space: SearchSpace) -> None:
-        self.results, self.space, self.timing = results, space, settings.timing
-        self.prepared, self.limit_gb = results.study.prepared, report.memory_limit_gb
+        self.results = results
+        self.space = space
+        self.timing = settings.timing
+        self.prepared = results.study.prepared
+        self.limit_gb = report.memory_limit_gb
         self.rows = {row.id: row for row in report.cells}
         self.budgets = {self._tokens(budget): budget for budget in space.budgets}
         competing = [cell for cell in results.study.cells if cell.competes]
@@ -108,7 +112,8 @@ class _Search:
 
     def _start_as_predicted(self) -> bool:
         """Try the setup that `run --` would start from, unless the moves are others. Returns whether it leads."""
-        likely, before = self.prepared.likely, self.leader
+        likely = self.prepared.likely
+        before = self.leader
         if likely and self._first_two_moves():
             choice = self.choice.moved(likely)
             moves: list[Any] = list(filter(_shares_prefixes, self.space.moves))
@@ -126,7 +131,9 @@ class _Search:
             return self.choice.setup.prefix.is_worth_sharing(prepared.prefix_gain, prepared.has_dropout)
         if move != "memory" and move[0].groups == ["generation"]:
             return bool(prepared.script and prepared.script.generates)
-        script, speed, gain = prepared.script, self._speed(self.leader), bounds.likely_gain(move, shares)
+        script = prepared.script
+        speed = self._speed(self.leader)
+        gain = bounds.likely_gain(move, shares)
         if not (script and script.steps and speed) or gain is None or self.space.minutes:
             return True
         cost_s = 2 * (self.results.result(self.leader).total_s or 0) + COMPILE_S * move[0].choice.setup.compiled
@@ -146,7 +153,8 @@ class _Search:
         first_two = self._first_two_moves()
         if not first_two or self._too_large(self.leader):
             return False
-        both, budget = self.choice.moved(first_two[0]).moved(first_two[1]), self._budget_without_checkpointing()
+        both = self.choice.moved(first_two[0]).moved(first_two[1])
+        budget = self._budget_without_checkpointing()
         if budget and self._try_combined(_partly_checkpointed(both).moved(budget), expected_gain=RECOMPUTE_COST):
             return True
         return self._try_combined(both)
@@ -157,11 +165,13 @@ class _Search:
         `expected_gain` is that of its moves other than packing and fusion, which must not hide a loss from those two.
         Packing and fusion both cut launches, so any gain is clear in a step that mostly waits for the host.
         """
-        start, before = self.choice, self.leader
+        start = self.choice
+        before = self.leader
         self._try([choice])
         clear_gain = 1 if bounds.mostly_waits_for_host(self._shares(self.leader)) else CLEAR_GAIN
         if self._speed(self.leader) <= clear_gain * expected_gain * self._speed(before):
-            self.choice, self.leader = start, before
+            self.choice = start
+            self.leader = before
         return self.leader is not before
 
     def _budget_without_checkpointing(self) -> Move | None:
@@ -215,16 +225,20 @@ class _Search:
 
     def _move(self, forms: list[Move]) -> None:
         """Try a move. One that gains nothing but frees memory is judged once that memory has been spent."""
-        start, before = self.choice, self.leader
-        if not (found := self._first_that_works(forms)) or self.leader is not before or self._too_large(before):
+        start = self.choice
+        before = self.leader
+        found = self._first_that_works(forms)
+        if not found or self.leader is not before or self._too_large(before):
             return
         choice, cell = found
         peak_gb, peak_before_gb = (self.rows[each.id].peak_memory_gb or 0 for each in (cell, before))
         if CLOSE * self._speed(cell) > self._speed(before) and CLOSE * peak_gb < peak_before_gb:
-            self.choice, self.leader = choice, cell
+            self.choice = choice
+            self.leader = cell
             self._spend_memory()
             if self._speed(self.leader) <= self._speed(before):
-                self.choice, self.leader = start, before
+                self.choice = start
+                self.leader = before
 
     def _first_that_works(self, forms: list[Move], start: Choice | None = None) -> tuple[Choice, Cell] | None:
         """Try a move's alternatives in order. Each asks for less, so none helps after one that was slow or large."""
@@ -248,7 +262,8 @@ class _Search:
 
     def _keep(self, budget: Move) -> list[tuple[Choice, Cell]]:
         """Try keeping the activations of this many tokens. Returns the cell that has them as its budget, if it runs."""
-        start, larger = self.choice, self.leader.choice.setup.budget_tokens
+        start = self.choice
+        larger = self.leader.choice.setup.budget_tokens
         kept = self._try([_partly_checkpointed(start).moved(budget)])
         fits = not any(self._too_large(cell) for _, cell in kept)
         # Micro-batches that small leave a GPU waiting for Python; larger ones, partly checkpointed, may do better.
@@ -271,18 +286,21 @@ class _Search:
         cells = [(choice, cell) for choice in choices if self._can_run(cell := self._cell(choice))]
         speed = self.results.result(self.leader).speed
         limit_s = give_up_s(speed) if speed and self._speed(self.leader) else None
-        if missing := [cell for _, cell in cells if cell.id not in self.rows]:
+        missing = [cell for _, cell in cells if cell.id not in self.rows]
+        if missing:
             raise _NotRun([replace(cell, parent=self.leader.id, give_up_s=limit_s) for cell in missing])
         self.seen += [cell for _, cell in cells]
         to_beat = self._speed(self.leader)
         for choice, cell in sorted(cells, key=lambda pair: self._speed(pair[1])):
             if self._speed(cell) > to_beat or even_if_slower or self._is_nearer_to_fitting(cell):
-                self.choice, self.leader = choice, cell
+                self.choice = choice
+                self.leader = cell
         return cells
 
     def _is_nearer_to_fitting(self, cell: Cell) -> bool:
         """While nothing fits, moves add up. Among cells that ran out of memory, the later is taken to need less."""
-        row, leading = self.rows[cell.id], self.rows[self.leader.id]
+        row = self.rows[cell.id]
+        leading = self.rows[self.leader.id]
         if not self._too_large(self.leader) or row.status == "oom":
             return leading.status == "oom" == row.status
         return row.verdict == "equivalent" and (row.peak_memory_gb or 0) <= (leading.peak_memory_gb or math.inf)
@@ -300,8 +318,12 @@ class _Search:
         return True
 
     def _speed(self, cell: Cell) -> float:
-        """Its speed, or zero if it could not win. As first timed, or each re-timing could set off another search."""
-        speed, equivalent = self.results.result(cell).speed, self.rows[cell.id].verdict == "equivalent"
+        """A cell's speed, or zero if it could not win.
+
+        As first timed, or each re-timing could set off another search.
+        """
+        speed = self.results.result(cell).speed
+        equivalent = self.rows[cell.id].verdict == "equivalent"
         return self.results.tokens_per_s(cell.id) if speed and equivalent and not self._too_large(cell) else 0
 
     def _shares(self, cell: Cell) -> dict[Bound, float]:

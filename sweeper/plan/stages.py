@@ -14,7 +14,8 @@ from sweeper.records.report import Unfinished
 
 def next_stage(results: StudyResults, settings: Settings) -> list[Cell]:
     """The cells to run next, some of which may be new to the study. Empty once the workload is settled."""
-    study, rows = results.study, assess_all(results, settings)
+    study = results.study
+    rows = assess_all(results, settings)
     if study.in_run or results.why_not_repeatable():
         return []
     pending = [cell for cell in study.cells if rows[cell.id].status == "pending"]
@@ -23,7 +24,8 @@ def next_stage(results: StudyResults, settings: Settings) -> list[Cell]:
     yardstick = study.yardstick
     if yardstick and yardstick.competes and rows[yardstick.id].status in (*FAILED, "unsupported"):
         return [make_yardstick(study)]  # which can make do with less memory
-    if ready := [cell for cell in pending if not cell.after or rows[cell.after].logic == "passed"]:
+    ready = [cell for cell in pending if not cell.after or rows[cell.after].logic == "passed"]
+    if ready:
         return ready
 
     awaited = {cell.after for cell in pending}
@@ -36,7 +38,8 @@ def next_stage(results: StudyResults, settings: Settings) -> list[Cell]:
     report = judge(results, settings)
     moves = [] if results.out_of_time() else search.next_cells(results, report, settings)
     if study.is_search:
-        if unproven := _twin_of_leader(results, report, rows, moves):
+        unproven = _twin_of_leader(results, report, rows, moves)
+        if unproven:
             return unproven
         if _has_beaten_baseline(report, settings):
             twins = _twins([cell for cell in due if "baseline" not in cell.roles], rows, results)
@@ -85,7 +88,8 @@ def _previews(results: StudyResults, report: WorkloadReport, settings: Settings)
 
 def _sizing(results: StudyResults, report: WorkloadReport) -> list[Cell]:
     """If no setup fits, the job that measures what would. A user's command has batches that we cannot shorten."""
-    cells, prepared = {cell.id: cell for cell in results.study.cells}, results.study.prepared
+    cells = {cell.id: cell for cell in results.study.cells}
+    prepared = results.study.prepared
     row = too_large.leanest(results, report)
     if not (row and report.memory_limit_gb) or prepared.script or row.processes > 1:
         return []
@@ -130,7 +134,8 @@ def can_share_worker(cell: Cell, study: Study) -> bool:
 
     A built-in workload's reference and yardstick start at once from a fork server, and run side by side.
     """
-    prepared, setup = study.prepared, cell.choice.setup
+    prepared = study.prepared
+    setup = cell.choice.setup
     workload = prepared.workload
     roles = {"baseline", "candidate", "twin", "preview", *(("reference", "yardstick") if prepared.script else ())}
     has_users_code = setup.runs_user_code or workload.own_task or workload.optimizer._target_

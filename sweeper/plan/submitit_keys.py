@@ -10,7 +10,8 @@ from hydra.core.config_store import ConfigStore
 from sweeper.errors import BadInput, unknown
 
 PLUGIN = "hydra_plugins.hydra_submitit_launcher.submitit_launcher"
-SLURM, LOCAL = f"{PLUGIN}.SlurmLauncher", f"{PLUGIN}.LocalLauncher"
+SLURM = f"{PLUGIN}.SlurmLauncher"
+LOCAL = f"{PLUGIN}.LocalLauncher"
 BASIC = "hydra._internal.core_plugins.basic_launcher.BasicLauncher"
 
 # The plugin's key -> ours. sweeper's jobs have one task per node, and one process per GPU.
@@ -72,7 +73,8 @@ def translate(node: dict[str, Any]) -> list[tuple[str, str, Any]]:
     given = {key: value for key, value in node.items() if value is not None}
     is_local = given.get("_target_") == LOCAL
     found: list[tuple[str, str, Any]] = []
-    if (minutes := given.get("timeout_min")) is not None:
+    minutes = given.get("timeout_min")
+    if minutes is not None:
         if not isinstance(minutes, int) or minutes < 1:
             raise BadInput(f"hydra.launcher.timeout_min must be a whole number above 0, not {minutes!r}.")
         found += [("timeout_min", "launcher.timeout_s", 60 * minutes)]
@@ -82,7 +84,8 @@ def translate(node: dict[str, Any]) -> list[tuple[str, str, Any]]:
             raise BadInput("hydra.launcher.gpus_per_node can be 0 or 1 here: each of parallel.processes gets one GPU.")
         found.append(("gpus_per_node", "device", "cuda" if gpus else "cpu"))
     found += [(key, f"launcher.{ours}", given[key]) for key, ours in (SHARED | ON_SLURM).items() if key in given]
-    if not isinstance(others := given.get("additional_parameters", {}), dict):
+    others = given.get("additional_parameters", {})
+    if not isinstance(others, dict):
         raise BadInput("hydra.launcher.additional_parameters must be a mapping, such as {mail-type:END}.")
     found += [
         ("additional_parameters", f"launcher.sbatch.{key.replace('_', '-')}", value) for key, value in others.items()
@@ -90,7 +93,8 @@ def translate(node: dict[str, Any]) -> list[tuple[str, str, Any]]:
 
     first: dict[str, tuple[str, Any]] = {}
     for key, ours, value in found:
-        if (other := first.setdefault(ours, (key, value)))[1] != value:
+        other = first.setdefault(ours, (key, value))
+        if other[1] != value:
             raise BadInput(f"hydra.launcher.{other[0]} and hydra.launcher.{key} both set {ours}. Give only one.")
     return found
 

@@ -39,7 +39,8 @@ def read_tuning(arguments: list[str], command: Sequence[str], composer: Composer
         kept = {key: getattr(request.workload, key) for key in WORKLOAD_KEYS}
         # As a folder's record reads back, with its floats as floats: `resume` must come to the same id.
         fields = msgspec.to_builtins(Workload(**kept, command=list(command)))
-        request.workload, request.on_cpu = msgspec.convert(fields, Workload), None
+        request.workload = msgspec.convert(fields, Workload)
+        request.on_cpu = None
         request.overrides = [shlex.join(command), *(word for word in request.overrides if group_of(word) in kept)]
     return asked
 

@@ -99,7 +99,8 @@ class Choice:
 
     def with_option(self, group: str, new: Option) -> Self:
         """A copy with this option in its group. The name that the user typed stays for as long as it is true."""
-        old, names = self.setup.options[group].config, self.options
+        old = self.setup.options[group].config
+        names = self.options
         keys = {key: value for key, value in new.config.items() if value != old.get(key, value)}
         dropped = tuple(f"{group}.{key}=" for key in keys)
         if new.name and (names.get(group, "auto") == "auto" or any(old[key] is not None for key in keys)):
@@ -120,8 +121,11 @@ class Choice:
 
     def moved(self, move: "Move") -> Self:
         """A copy that takes the move's groups from the move."""
-        other, groups = move.choice, move.groups
-        setup, old, new = self.setup, self.setup.options, other.setup.options
+        other = move.choice
+        groups = move.groups
+        setup = self.setup
+        old = self.setup.options
+        new = other.setup.options
         for group in groups:
             setup = setup.with_option(group, new.get(group))
         names = self.options | {group: name for group, name in other.options.items() if group in groups}
@@ -138,7 +142,10 @@ class Choice:
         return choice
 
     def resolved(self, prepared: Prepared) -> Self:
-        """With all that it leaves to the model and the device filled in. The overrides give token counts unshrunk."""
+        """A copy with all that it leaves to the model and the device filled in.
+
+        The overrides give token counts unshrunk.
+        """
         choice = self
         if prepared.script and not self.setup.precision.dtype:  # a script's precision is lowered only when asked
             choice = choice.with_option("precision", replace(prepared.script.precision, **self.setup.precision.changed))

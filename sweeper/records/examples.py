@@ -27,7 +27,7 @@ class Example:
 
     @classmethod
     def from_labels(cls, ids: NDArray[np.int64], labels: NDArray[np.int64]) -> Self:
-        """From labels as transformers takes them, which never reads the first."""
+        """An example from labels as transformers takes them, which never reads the first."""
         if ids.ndim != 1 or ids.shape != labels.shape or ((labels != ids) & (labels != IGNORED))[1:].any():
             raise ValueError(f"the labels must be the ids, unshifted, with {IGNORED} where there is no loss")
         return cls(ids, (labels != IGNORED) & (np.arange(len(ids)) > 0))

@@ -114,7 +114,8 @@ class Folder:
         """It holds no secret. Those of an older folder go to `vault`."""
         if not self.manifest.is_file():
             raise BadInput(f"{self.path} is not a sweep's output folder: it has no {self.manifest.name}.")
-        if (found := files.read(self.manifest, _Versioned).format) > FOLDER_FORMAT:
+        found = files.read(self.manifest, _Versioned).format
+        if found > FOLDER_FORMAT:
             raise BadInput(f"{self.path} has format {found}; this release reads {FOLDER_FORMAT}. Upgrade sweeper.")
         manifest = files.read(self.manifest, Manifest, migrate if found == 1 else None)
         if found == 1 and (rule := files.read_if_intact(self.report_json, Rule)):  # its only record of the last rule
@@ -139,7 +140,7 @@ class Folder:
                 study.add(files.read_if_intact(self.planned_cells(study), list[Cell]) or [])
 
     def read_vault(self) -> Vault:
-        """Empty for anyone but the folder's owner."""
+        """The folder's secrets. The vault is empty for anyone but the folder's owner."""
         with suppress(PermissionError, NotADirectoryError):
             return Vault(files.read_if_intact(self.secrets, dict[str, str]) or {})
         return Vault()

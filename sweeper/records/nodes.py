@@ -24,10 +24,12 @@ class Node:
 
     @classmethod
     def here(cls) -> Self | None:
-        """None unless this process belongs to a cell on several nodes."""
-        if not (head := os.environ.get(HEAD_VARIABLE)):
+        """This process's node, or None unless it belongs to a cell on several nodes."""
+        head = os.environ.get(HEAD_VARIABLE)
+        if not head:
             return None
-        index, count = int(os.environ["SLURM_NODEID"]), int(os.environ["SLURM_JOB_NUM_NODES"])
+        index = int(os.environ["SLURM_NODEID"])
+        count = int(os.environ["SLURM_JOB_NUM_NODES"])
         return cls(os.environ["SLURMD_NODENAME"], index, count, head, os.environ["SLURM_LAUNCH_NODE_IPADDR"])
 
     @property

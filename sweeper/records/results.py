@@ -138,7 +138,7 @@ class Result:
     guard: GuardKind | None = None  # if its command was not started: the weaker guard that it would have had
 
     def redacted(self) -> Self:
-        """Without the secrets that this process knows, in all that may quote an error."""
+        """A copy without the secrets that this process knows, in all that may quote an error."""
         return replace(
             self,
             reason=self.reason and redact(self.reason),

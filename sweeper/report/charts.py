@@ -19,7 +19,8 @@ MARKERS = {
     "provisional": {"color": BLUE, "symbol": "circle-open", "size": 10},
     "unchecked": {"color": GREY, "symbol": "circle-open", "size": 10},
 }
-MOST_DECADE_TICKS, MOST_STEP_TICKS = 10, 12
+MOST_DECADE_TICKS = 10
+MOST_STEP_TICKS = 12
 FARTHEST_LIMIT = 4  # times the largest peak; past it, a linear axis would squeeze every cell into its corner
 
 
@@ -45,7 +46,8 @@ def speed_against_memory(workload: WorkloadReport) -> Figure:
     ]
     layout = _layout("peak memory (GB)", _text(f"{workload.unit}/s"))
     layout["yaxis"] |= {"rangemode": "tozero", "tickformat": ",.6~r"}
-    if (limit := workload.memory_limit_gb) and timed:
+    limit = workload.memory_limit_gb
+    if limit and timed:
         peaks = [row.peak_memory_gb or 0 for row in timed]
         line = {"color": RED, "dash": "dash", "width": 1.5}
         vertical = {"type": "line", "x0": limit, "x1": limit, "y0": 0, "y1": 1, "yref": "paper", "line": line}
@@ -90,7 +92,8 @@ def error_by_layer(workload: WorkloadReport) -> Figure:
 def _decades(values: list[float]) -> Figure:
     """A log axis over whole decades. Within a narrower range, ticks of one digit would repeat."""
     exponents = [math.log10(value) for value in values if 0 < value < math.inf] or [0]
-    low, high = math.floor(min(exponents)), math.floor(max(exponents)) + 1
+    low = math.floor(min(exponents))
+    high = math.floor(max(exponents)) + 1
     ticks = "D2" if high - low <= 2 else math.ceil((high - low) / MOST_DECADE_TICKS)  # D2: at 1, 2 and 5
     return {
         "type": "log",

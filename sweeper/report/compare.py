@@ -45,7 +45,8 @@ class Side:
 
     def grad_limit(self, row: CellReport) -> float:
         """How far a correct rerun's gradient may be from this cell's. Each run may be off by the rounding limit."""
-        study, check = self.results.study, self.check
+        study = self.results.study
+        check = self.check
         setup = next(cell.choice.setup for cell in study.cells if cell.id == row.id)
         yardsticks = [each for each in self.report.cells if "yardstick" in each.roles and setup != setup.twin()]
         rounding = max((each.errors.grad for each in (row, *yardsticks) if each.errors), default=0)
@@ -53,7 +54,8 @@ class Side:
         return 2 * check.factor * rounding + slack
 
     def facts(self) -> dict[str, Any]:
-        machine, prepared = self.report.machine, self.results.study.prepared
+        machine = self.report.machine
+        prepared = self.results.study.prepared
         weights = next((row.fingerprints.weights for row in self.report.cells if row.fingerprints), None)
         hardware = {"device": machine.device, "driver": machine.driver}
         inputs = {"commit": machine.commit, "weights": weights, "data": prepared.examples}
@@ -69,7 +71,8 @@ def compare_sweeps(
     if len(before) == len(after) == 1:
         later = {before[0].report.name: after[0]}
     for side in before:
-        if other := later.pop(side.report.name, None):
+        other = later.pop(side.report.name, None)
+        if other:
             change.workloads.append(_workload(side, other, threshold, speed_only))
         else:
             change.unmatched.append(side.report.name)
@@ -84,13 +87,15 @@ def compare_sweeps(
 
 
 def _workload(before: Side, after: Side, threshold: float | None, speed_only: bool) -> WorkloadChange:
-    old, new = before.facts(), after.facts()
+    old = before.facts()
+    new = after.facts()
     differences = [
         Difference(key, *(None if side.get(key) is None else str(side[key]) for side in (old, new)))
         for key in old | new
         if old.get(key) != new.get(key)
     ]
-    old_rows, new_rows = before.by_setup(), after.by_setup()
+    old_rows = before.by_setup()
+    new_rows = after.by_setup()
     cells = []
     for setup, row in (old_rows | new_rows).items():
         cell = CellChange(row.label, old_rows.get(setup), new_rows.get(setup))
@@ -99,7 +104,8 @@ def _workload(before: Side, after: Side, threshold: float | None, speed_only: bo
             cell.regression = _regression(cell, before.report.winner, threshold, speed_only)
         cells.append(cell)
     winners = before.report.winner, after.report.winner
-    was, now = before.winner_overrides(), after.winner_overrides()
+    was = before.winner_overrides()
+    now = after.winner_overrides()
     same = any(c.before and c.after and (c.before.id, c.after.id) == winners for c in cells)
     return WorkloadChange(after.report.name, differences, was, now, not same and was != now, cells)
 
@@ -107,14 +113,17 @@ def _workload(before: Side, after: Side, threshold: float | None, speed_only: bo
 def _measure(cell: CellChange, before: Side, after: Side) -> None:
     if not (cell.before and cell.after and cell.before.status == cell.after.status == "ok"):
         return
-    old, new = before.results.by_cell[cell.before.id], after.results.by_cell[cell.after.id]
+    old = before.results.by_cell[cell.before.id]
+    new = after.results.by_cell[cell.after.id]
     if old.speed and new.speed:
         ratio = statistics.speedup(new.speed, old.speed, after.report.machine.kind)
-        cell.speed_ratio, cell.speed_interval = ratio.value, (ratio.low, ratio.high)
+        cell.speed_ratio = ratio.value
+        cell.speed_interval = (ratio.low, ratio.high)
         cell.crowded = old.speed.crowded or new.speed.crowded
     if old.memory and new.memory:
         cell.memory_ratio = new.memory.allocated_gb / old.memory.allocated_gb
-    was, now = cell.before.fingerprints, cell.after.fingerprints
+    was = cell.before.fingerprints
+    now = cell.after.fingerprints
     if was and now and (was.weights, was.examples) == (now.weights, now.examples):
         cell.grad_limit = before.grad_limit(cell.before)
         paths = after.folder.cell(cell.after.id).sketches, before.folder.cell(cell.before.id).sketches

@@ -40,13 +40,15 @@ def gather(folder: Folder, study: Study) -> StudyResults:
 
     read_once = cache(read_sketches)
     for cell_id, result in by_cell.items():
-        own, own_folder = result.fingerprints, folder.cell(cell_id)
+        own = result.fingerprints
+        own_folder = folder.cell(cell_id)
         if cell_id == reference.id or not own or (own.weights, own.examples) != (truth.weights, truth.examples):
             continue
         between = [own.gradients, truth.gradients]
         cached = files.read_if_intact(own_folder.distances, Distances)
         if not cached or cached.between != between:
-            if not ((true_steps := read_once(reference.id)) and (own_steps := read_sketches(cell_id))):
+            true_steps = read_once(reference.id)
+            if not (true_steps and (own_steps := read_sketches(cell_id))):
                 continue
             cached = measure(own_steps[0], true_steps[0], between)
             cached.later = measure(own_steps[1], true_steps[1], [])
@@ -102,7 +104,8 @@ def write(folder: Folder, manifest: Manifest, report: Report, new_rule: bool = F
 
 def _winner(folder: Folder, study: Study, workload: WorkloadReport, report: Report) -> Winner:
     cell = next(cell for cell in study.cells if cell.id == workload.winner)
-    row, result = workload.cell(cell.id), folder.cell(cell.id).read_result()
+    row = workload.cell(cell.id)
+    result = folder.cell(cell.id).read_result()
     return Winner(
         cell=cell.id,
         overrides=row.overrides,

@@ -38,8 +38,9 @@ def show(report: Report, folder: Path, verbose: bool = False) -> None:
             wrap(out, finding)
         for note in workload.notes:
             wrap(out, f"Note: {note}", "dim")
-        for proof in workload.cell(workload.winner).proofs if verbose and workload.winner else ():
-            wrap(out, f"In the winner: {proof}", "dim")
+        if verbose and workload.winner:
+            for proof in workload.cell(workload.winner).proofs:
+                wrap(out, f"In the winner: {proof}", "dim")
     say(out, f"Output: {folder}")
     if not verbose:
         say(out, f"For every cell and figure: {_command('report', folder, '--verbose')}", "dim")
@@ -49,12 +50,14 @@ def show_plan(studies: list[Study], verbose: bool = False) -> None:
     out = _console(verbose)
     for study in studies:
         wrap(out, f"{study.name} on {study.prepared.machine.device or study.prepared.machine.kind}", "bold")
-        table, names = new_table("cell", "roles", *["overrides"] * verbose), labels(study)
+        table = new_table("cell", "roles", *["overrides"] * verbose)
+        names = labels(study)
         for cell in study.cells:
             roles = ", ".join(cell.roles) + (f", if {cell.choice.when.equivalent} allows" if cell.choice.when else "")
             table.add_row(text(names[cell.id]), text(roles), *[text(" ".join(cell.choice.overrides))] * verbose)
         show_table(out, table)
-        if (baseline := study.find("baseline")) and not (verbose or baseline.choice.is_script):
+        baseline = study.find("baseline")
+        if baseline and not (verbose or baseline.choice.is_script):
             wrap(out, f"Baseline: {' '.join(baseline.choice.overrides)}")
         for line in study.prepared.preview:
             say(out, line)
@@ -124,9 +127,12 @@ def _show_cells(out: Console, workload: WorkloadReport, check: Check, verbose: b
     ]
     rest = len(names) + max(map(len, ["verdict", *verdicts]))
 
-    heading, titles, room = "setup", list(map(wording.title, rows)), max(NARROWEST_SETUP, out.width - rest)
+    heading = "setup"
+    titles = list(map(wording.title, rows))
+    room = max(NARROWEST_SETUP, out.width - rest)
     if max(map(len, titles)) > room and not (verbose or workload.command):
-        heading, titles = "setup, against the baseline", [_difference(row, workload) for row in rows]
+        heading = "setup, against the baseline"
+        titles = [_difference(row, workload) for row in rows]
     width = min(room, max(len(plain(each)) for each in (heading, *titles)))
     say(out, f"{heading:{width}}{names}verdict", "bold")
     say(out, ("-" if out.options.ascii_only else "─") * (width + rest))

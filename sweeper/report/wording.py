@@ -100,7 +100,8 @@ def whole_run(workload: WorkloadReport) -> Iterator[str]:
     if parts:
         gpus = f" on {found.gpus} devices" if (found.gpus or 1) > 1 else ""
         yield f"The whole run, {found.steps:,} steps and {found.tokens:,} {workload.unit}{gpus}: {', '.join(parts)}."
-    if (steps := found.pays_back_after_steps) and found.tuning_hours and found.baseline_step_s:
+    steps = found.pays_back_after_steps
+    if steps and found.tuning_hours and found.baseline_step_s:
         length = f"{steps:,} steps ({duration(steps * found.baseline_step_s / 3600)} as written)"
         yield f"Tuning took {duration(found.tuning_hours)}, and pays back in a run of {length}."
     if workload.in_run:
@@ -205,7 +206,8 @@ def change_row(cell: CellChange) -> list[str]:
         low, high = cell.speed_interval
         speed = f"{cell.speed_ratio - 1:+.1%} ({low - 1:+.1%} to {high - 1:+.1%})"
         speed += ", under CPU contention" * cell.crowded
-    rates, memory = both(lambda row: number(row.tokens_per_s, ",.0f")), both(lambda row: gigabytes(row.peak_memory_gb))
+    rates = both(lambda row: number(row.tokens_per_s, ",.0f"))
+    memory = both(lambda row: gigabytes(row.peak_memory_gb))
     distance = number(cell.grad_distance, ".2g")
     return [cell.label, rates, speed, memory, distance, both(status_word), cell.regression or ""]
 

@@ -77,14 +77,16 @@ def describe_software(kind: DeviceKind, cwd: str) -> Machine:
 def versions() -> dict[str, str]:
     found = {"sweeper": __version__, "python": platform.python_version()}
     for library in LIBRARIES:
-        if installed := next(iter(metadata.distributions(name=library)), None):
+        installed = next(iter(metadata.distributions(name=library)), None)
+        if installed:
             found[library] = installed.version
     return found
 
 
 def has_exclusive_gpu() -> bool:
     """Whether a GPU of this job admits only one process at a time. Asking torch would take that one place."""
-    visible = [f"--id={gpus}"] if (gpus := os.environ.get("CUDA_VISIBLE_DEVICES")) else []
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = [f"--id={gpus}"] if gpus else []
     return "Exclusive_Process" in _words("nvidia-smi", *visible, "--query-gpu=compute_mode", "--format=csv,noheader")
 
 

@@ -49,7 +49,8 @@ def accept_peers(head: Node, place: CellFolder) -> list[Peer] | None:
                 return None
             with suppress(OSError, EOFError, AuthenticationError):  # nobody yet, or a stranger
                 pipe = _pipe(server.accept()[0])
-                if answer := _admit(pipe, offer.key):
+                answer = _admit(pipe, offer.key)
+                if answer:
                     peers.append(Peer(answer, pipe))
     invitation(place).unlink()
     return sorted(peers, key=lambda peer: peer.node.index)

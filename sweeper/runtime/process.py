@@ -133,7 +133,7 @@ class Rank:
 
     @property
     def local_number(self) -> int:
-        """Its number on its own node, and so the index of its GPU."""
+        """The process's number on its own node, and so the index of its GPU."""
         return self.number % self.local_size
 
     @property
@@ -201,7 +201,8 @@ def serve_head(head: Connection) -> NoReturn:
     with ExitStack() as stack:
         while True:
             share, arguments = calls.get()
-            if (store := share.ranks[0].store) not in started:
+            store = share.ranks[0].store
+            if store not in started:
                 started[store] = _start(share, stack)
             for pipe in started[store]:
                 _send(pipe, arguments)
@@ -236,19 +237,23 @@ def _collect(members: Members) -> Reply:
     A death makes the other ranks raise. So an exception is taken for the cause only if no death shows soon after it.
     """
     replies: dict[Any, Reply] = {}
-    raised, deadline = None, None
+    raised = None
+    deadline = None
     while waiting := [pipe for pipe in members if pipe not in replies]:
-        if not (ready := wait(waiting, deadline and max(0, deadline - time.monotonic()))):
+        ready = wait(waiting, deadline and max(0, deadline - time.monotonic()))
+        if not ready:
             break
         result, died = replies[ready[0]] = _receive(ready[0], members[ready[0]])
         if died or result.status not in ("ok", "crashed"):
             return result, died
         if result.status == "crashed" and not raised:
-            raised, deadline = result, time.monotonic() + DEATH_SHOWS_S
+            raised = result
+            deadline = time.monotonic() + DEATH_SHOWS_S
     if raised:
         return raised, False
     first = replies[next(iter(members))][0]
-    if len(devices := {result.machine.device or "" for result, _ in replies.values() if result.machine}) > 1:
+    devices = {result.machine.device or "" for result, _ in replies.values() if result.machine}
+    if len(devices) > 1:
         first.warnings.append(
             f"its ranks ran on different devices ({', '.join(sorted(devices))}). Set launcher.constraint."
         )
@@ -268,7 +273,8 @@ def _receive(pipe: Any, member: BaseProcess | Node) -> Reply:
 
 def _end_with_parent() -> None:
     """A rank that hangs would otherwise outlive a worker whose supervisor was killed too."""
-    if parent := parent_process():
+    parent = parent_process()
+    if parent:
         parent.join()
         os._exit(0)
 

@@ -16,7 +16,10 @@ GRAPHS_GAIN = 0.4
 
 
 def first_options(given: Choice, job: JobFacts) -> Choice | None:
-    """Those that cost nothing to try. None for a script that compiles: all that they would add is its optimizer."""
+    """The options that cost nothing to try.
+
+    None for a script that compiles: all that they would add is its optimizer.
+    """
     if job.compiles and not job.pinned:
         return None
     wanted = ["checkpointing=none", "fusion=optimizer"]

@@ -83,7 +83,7 @@ def suits_liger(model: Any) -> bool:
 
 @torch.no_grad()
 def matmul_rate(device: torch.device, precision: Precision) -> float:
-    """In FLOPs per second. It takes a few milliseconds, and draws no random number."""
+    """The rate of a large matmul, in FLOPs per second. It takes a few milliseconds, and draws no random number."""
     size = MATRIX_SIZES[device.type]
     matrix = torch.arange(size * size, device=device).view(size, size).sin().to(precision.torch_dtype)
     seconds = []

@@ -85,7 +85,10 @@ def sized(choice: Choice, job: JobFacts) -> Choice:
 
 
 def _cost_per_token(setup: Setup, job: JobFacts, budget: int) -> float:
-    """Under a budget that memory is short for. A smaller one recomputes less, and takes more micro-batches."""
+    """The relative cost of a token under a budget that memory is short for.
+
+    A smaller one recomputes less, and takes more micro-batches.
+    """
     tokens = STEP_SPREAD * _computed_tokens(setup, job)
     micro_batch = tokens / math.ceil(tokens / budget)
     recomputed = max(0, 1 - _keepable(setup, budget, job) / micro_batch)
@@ -93,8 +96,9 @@ def _cost_per_token(setup: Setup, job: JobFacts, budget: int) -> float:
 
 
 def _with_dequantised_layers(choice: Choice, job: JobFacts) -> Choice:
-    """As many as fit in the memory that a full micro-batch leaves, if that should gain enough to be worth it."""
-    setup, room = choice.setup, job.room
+    """The choice with as many dequantised layers as fit beside a full micro-batch, if that should gain enough."""
+    setup = choice.setup
+    room = job.room
     if "fusion" in job.pinned or not (setup.fusion.triton and room.has_fused_layers and room.quantized_weights):
         return choice
     tokens = max(setup.budget_tokens, job.unsplittable)
@@ -129,7 +133,10 @@ def neighbours(job: JobFacts, leader: Trial, step_s: float, steps_left: int) -> 
 
 
 def estimated_gain(job: JobFacts, leader: Trial, step_s: float) -> float:
-    """Of the leader on the script, from the work that it saves: padding, recomputation, kernels and launches."""
+    """Estimate the leader's gain on the script, from the work that it saves.
+
+    Padding, recomputation, kernels and launches.
+    """
     if not (leader.choice and job.is_of_text):
         return 1
     setup = leader.choice.setup
@@ -149,14 +156,15 @@ def estimated_gain(job: JobFacts, leader: Trial, step_s: float) -> float:
 
 
 def gain_of_precision(job: JobFacts, step_s: float, flops_per_s: float) -> float:
-    """Of a precision whose matmuls have this rate. The rest of the step is taken to stay as it is."""
+    """Estimate the gain of a precision whose matmuls have this rate. The rest of the step is taken to stay as it is."""
     matmuls_s = min(step_s, job.flops_per_token * fmean(job.step_tokens) / job.flops_per_s)
     return step_s / (step_s - matmuls_s + matmuls_s * job.flops_per_s / flops_per_s)
 
 
 def _other_options(job: JobFacts, leader: Trial, step_s: float) -> Iterator[Neighbour]:
     assert leader.choice
-    choice, setup = leader.choice, leader.choice.setup
+    choice = leader.choice
+    setup = leader.choice.setup
     depth = job.context.model.layers / 32
     checked_s = (BUILD_S + CHECK_S) * depth
     for group in ("attention", "fusion"):  # in one order, so that all ranks break a tie alike
@@ -237,7 +245,7 @@ def _micro_batch(setup: Setup, job: JobFacts) -> int:
 
 
 def _computed_tokens(setup: Setup, job: JobFacts) -> float:
-    """Of the mean step."""
+    """The tokens that the setup computes in the mean step."""
     return fmean(job.step_tokens) / (job.prefix_gain if setup.prefix.active else 1)
 
 

@@ -125,13 +125,15 @@ class Search:
         """Returns whether the challenger has won or lost. If not, it chooses which of the two is timed next."""
         assert self._challenger
         index, neighbour = self._challenger
-        challenger, leader = self.tuned.trials[index], self.leader
+        challenger = self.tuned.trials[index]
+        leader = self.leader
         is_over = self._taken >= MOST_TAKEN or not steps_left
         if challenger.failure or (is_over and not challenger.seconds):
             return True
         if len(challenger.seconds) < FEWEST and not is_over:
             return False
-        own, theirs = self.time_of(challenger), self.time_of(leader)
+        own = self.time_of(challenger)
+        theirs = self.time_of(leader)
         needed = math.log(1 + self.min_gain) * (-1 if neighbour.is_leaner else 1)
         margin = math.log(theirs.seconds / own.seconds) - needed
         error = math.hypot(own.error, theirs.error)

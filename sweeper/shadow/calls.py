@@ -59,7 +59,8 @@ class CallTrial:
     most_tokens: int = MOST_TOKENS
 
     def run(self, subject: Subject, backward: Backward) -> Outputs:
-        device, merging = subject.applied.device, subject.applied.merging
+        device = subject.applied.device
+        merging = subject.applied.merging
         batches = [short_inputs(self.inputs, self.most_tokens)]
         if self.merges:
             pad_id = getattr(subject.applied.model.config.get_text_config(), "pad_token_id", None) or 0
@@ -118,7 +119,7 @@ def _another(inputs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _padded(inputs: dict[str, Any], pad_id: int) -> dict[str, Any]:
-    """With more padding on the right. Merging pads batches that had none."""
+    """The inputs with more padding on the right. Merging pads batches that had none."""
     shape = inputs["attention_mask"].shape
     per_token = {key: value for key, value in inputs.items() if isinstance(value, Tensor) and value.shape == shape}
     fillers = {"input_ids": pad_id, "labels": IGNORED, "shift_labels": IGNORED}

@@ -110,7 +110,8 @@ class _Comparison:
 
     def _ruled_out(self, groups: list[str]) -> dict[str, str]:
         """The groups that would change what no comparison of one pass, with dropout off, can show."""
-        setup, found = self.setup, {}
+        setup = self.setup
+        found = {}
         inner = install.unwrapped(self.bench.model)
         if self.true.written:
             harmless = set(SAFE_WITH_STATE)

@@ -124,7 +124,8 @@ class Dispatcher:
 
         The first has no gradients, and the second begins from the same state of the generators.
         """
-        model, with_gradients = self.shadow.model, torch.is_grad_enabled()
+        model = self.shadow.model
+        with_gradients = torch.is_grad_enabled()
         if not (model.training and self._has_dropout) or (with_gradients and not self._replayed_draws):
             return False
         state = Generators(install.device_of(model)).of_torch
@@ -139,7 +140,8 @@ class Dispatcher:
     def finish_merging(self) -> bool:
         """Call after the last of the merged batches. Returns whether all their gradients have reached the weights."""
         self._merged = (), 0
-        mergings, self._mergings = self._mergings, set()
+        mergings = self._mergings
+        self._mergings = set()
         return all([merging.finish() for merging in mergings])  # noqa: C419
 
     def lost_padding_was_read(self) -> bool:
@@ -271,7 +273,8 @@ class Dispatcher:
         return self.shadow.admit(kind, trial, longest)
 
     def _can_merge(self, inputs: dict[str, Any]) -> bool:
-        ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+        ids = inputs.get("input_ids")
+        mask = inputs.get("attention_mask")
         return self.merges and isinstance(ids, Tensor) and isinstance(mask, Tensor) and ids.shape == mask.shape
 
     def _packing(self, found: Findings) -> Packing:

@@ -45,7 +45,8 @@ class Generating:
     @contextmanager
     def dispatching(self) -> Iterator[None]:
         """A block inside the dispatcher's. It patches the class: an attribute would make the shadow stale."""
-        own, ours = GenerationMixin.generate, install.unwrapped(self.shadow.model)
+        own = GenerationMixin.generate
+        ours = install.unwrapped(self.shadow.model)
 
         @wraps(own)
         def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -58,7 +59,7 @@ class Generating:
             yield
 
     def _generate(self, own: Generate, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """After a failure, this generation and all later ones are the model's own."""
+        """Generate on the shadow if it can. After a failure, this generation and all later ones are the model's own."""
         if self._failure or "generation" not in self.shadow.groups:
             return own(*args, **kwargs)
         generators = Generators(install.device_of(self.shadow.model))
@@ -92,7 +93,8 @@ class Generating:
         if found.failure or not (live and live.applied.decoder):
             raise NotHonoured(found.failure or shadow.left_out["generation"])
 
-        decoder, device = live.applied.decoder, live.applied.device
+        decoder = live.applied.decoder
+        device = live.applied.device
         with live.applied.autocast():
             sequences = sampling.generate(decoder, own, *args, **kwargs)
         self.has_run = True
@@ -112,7 +114,8 @@ class _Trial:
     expected: Outputs | None = None
 
     def run(self, subject: Subject, backward: Backward) -> Outputs:
-        model, decoder = subject.applied.model, subject.applied.decoder
+        model = subject.applied.model
+        decoder = subject.applied.decoder
         if self.expected and subject.is_twin and not decoder:  # no other option takes part without it
             return self.expected
         if structure.checkpoints_itself(model):  # which switches the cache off

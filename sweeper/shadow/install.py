@@ -104,7 +104,8 @@ def only(setup: Setup, groups: Collection[str]) -> Setup:
 
 
 def context_of(model: nn.Module, setup: Setup, is_twin: bool = False) -> Context:
-    inner, device = unwrapped(model), device_of(model)
+    inner = unwrapped(model)
+    device = device_of(model)
     facts = ModelFacts("", parameters=sum(weight.numel() for weight in parameters_of(model)))
     if isinstance(inner, PreTrainedModel) and hasattr(inner.config.get_text_config(), "num_hidden_layers"):
         facts = facts_of(inner)

@@ -170,8 +170,9 @@ class Mirror:
             return []
         value = copy(edit.after) if is_mirrored_container(edit.owner, edit.after) else edit.after
         watching.write(other, edit.place, value)
-        for name in HOOK_FLAGS if edit.place[0] in HOOK_TABLES else ():
-            vars(other)[name].update(vars(edit.owner)[name])
+        if edit.place[0] in HOOK_TABLES:
+            for name in HOOK_FLAGS:
+                vars(other)[name].update(vars(edit.owner)[name])
         return [Edit(other, edit.place, before, value)]
 
     def _is_immaterial(self, edit: Edit) -> bool:

@@ -85,7 +85,8 @@ def _observe(model: nn.Module, trusted_hooks: frozenset[int]) -> Observation:
 
 class _PaddedBatch:
     def run(self, subject: Subject, backward: Backward) -> Outputs:
-        model, device = subject.root, subject.applied.device
+        model = subject.root
+        device = subject.applied.device
         embed = model.get_input_embeddings()
         vocabulary, width = embed.weight.shape
         columns = torch.arange(LENGTHS[0], device=device)

@@ -105,7 +105,10 @@ class PrivateCopy(ModelCopy):
 
 
 class _Privatiser(Rebinder):
-    """Also copies whatever a forward pass could write: tensors, containers, generators and the user's own objects."""
+    """A `Rebinder` that also copies whatever a forward pass could write.
+
+    Tensors, containers, generators and the user's own objects.
+    """
 
     def __init__(self, counterparts: Mapping[int, Any]) -> None:
         super().__init__(counterparts)

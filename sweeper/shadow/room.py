@@ -106,7 +106,8 @@ class Room:
 
     def _working_bytes(self, setup: Setup, batch_tokens: int) -> float:
         """What a micro-batch needs with every layer checkpointed: each layer's input, one layer at work, and logits."""
-        model, value_bytes = self.model, _value_bytes(setup)
+        model = self.model
+        value_bytes = _value_bytes(setup)
         rows = min(batch_tokens, Target.loss_chunk) if self.rebatches else batch_tokens
         in_place = self.rebatches and setup.fusion.loss and setup.fusion.triton
         logits = rows * model.vocabulary * (2 * value_bytes if in_place else value_bytes + 12)
@@ -116,7 +117,7 @@ class Room:
 
 
 def kept_tokens(setup: Setup, batch_tokens: int) -> int:
-    """Of a micro-batch of at most this size, the most tokens whose activations are kept."""
+    """The most tokens whose activations are kept, in a micro-batch of at most this size."""
     if setup.checkpointing.mode is CheckpointMode.full:
         return 0
     return min(batch_tokens, setup.threshold_tokens) if setup.checkpointing.depends_on_size else batch_tokens

@@ -26,7 +26,8 @@ from sweeper.shadow.private import private_leaves
 from sweeper.shadow.room import LEAST_BUDGET
 
 # A new shadow and its check take about as long as a few steps. So many are free, and then one for each so many uses.
-FREE_SHADOWS, USES_PER_SHADOW = 8, 50
+FREE_SHADOWS = 8
+USES_PER_SHADOW = 50
 UNCOMPARED = ("compile", "graphs")  # no twin runs them, so they are the first suspects when a real pass fails
 
 
@@ -89,7 +90,7 @@ class Shadow:
 
     @property
     def failed(self) -> dict[str, str]:
-        """Of the groups that are left out, those that could not run in any loop."""
+        """The groups that are left out because they could not run in any loop."""
         return self._dropped | self._failed
 
     @property
@@ -220,7 +221,8 @@ class Shadow:
         with self.active():
             if self.live and not self.in_place:
                 self.refresh()
-        other, self._other = self._other, None
+        other = self._other
+        self._other = None
         keeps_checks = self.live and not self.in_place and _as_checked(setup) == _as_checked(self.setup)
         present = self._set_aside()
         if other and other.live and other.setup == setup:

@@ -16,7 +16,8 @@ def quickly(model: Any, setup: Setup) -> Iterator[None]:
         if not gc.get_freeze_count():  # or each collection would walk a million objects of the imports
             gc.freeze()
             stack.callback(gc.unfreeze)
-        device, inner = install.device_of(model), install.unwrapped(model)
+        device = install.device_of(model)
+        inner = install.unwrapped(model)
         layers = install.LoadedModel().layers(inner)
         if setup.fusion.triton and device.type == "cuda" and layers and install.reads_tokens(inner):
             from sweeper.models import rehearsal

@@ -26,10 +26,12 @@ def log(runs: list[Run], folder: Folder, tracked: Tracked) -> Iterator[None]:
     settings = wandb.setup().settings
     if settings.mode == "disabled":
         raise RuntimeError("W&B is disabled here; see WANDB_MODE")
-    project, offline = tracked.tracker.project or settings.project or "sweeper", settings.mode in ("offline", "dryrun")
+    project = tracked.tracker.project or settings.project or "sweeper"
+    offline = settings.mode in ("offline", "dryrun")
     place = settings.wandb_dir if offline else settings.base_url
     for run in runs:
-        run_id, digest = files.digest(tracked.sweep, run.key), files.digest(run, place, settings.entity, project)
+        run_id = files.digest(tracked.sweep, run.key)
+        digest = files.digest(run, place, settings.entity, project)
         if tracked.logged.get(run_id) != digest:
             opened = wandb.init(
                 project=project,

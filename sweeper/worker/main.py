@@ -18,7 +18,8 @@ from sweeper.records.results import EXIT_DISK_FULL
 from sweeper.runtime import nodes, process
 from sweeper.worker.retiming import retime
 
-POLL_S, PATIENCE_S = 0.02, 120
+POLL_S = 0.02
+PATIENCE_S = 120
 
 
 def run(job: Job, folder: Folder) -> Result:
@@ -52,7 +53,8 @@ def _run_on_nodes(job: Job, folder: Folder, node: Node) -> Result:
         except OSError as error:
             return Result("crashed", f"{node.name} cannot connect to {node.head} at {node.head_address}: {error}")
         process.serve_head(head)
-    if not (peers := nodes.accept_peers(node, place)):
+    peers = nodes.accept_peers(node, place)
+    if not peers:
         return files.read(place.outcome, Result)
     process.peers[:] = peers
     result = run(job, folder)
@@ -69,7 +71,8 @@ def main(path: str, cell_id: str) -> None:
     process.enter_cwd(job.cwd)
     process.share_caches()
     try:
-        if node := Node.here():
+        node = Node.here()
+        if node:
             files.write(folder.cell(cell_id).outcome, _run_on_nodes(job, folder, node))
         elif job.goes_on:
             _go_on(job, folder)

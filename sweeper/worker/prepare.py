@@ -50,7 +50,8 @@ def prepare_all(order: PrepareRequest, folder: Folder) -> list[Prepared]:
                 prepared.append(_draft(workload, machine, order))
                 continue
             if request.on_cpu and machine.kind is DeviceKind.cpu:
-                workload, found = request.on_cpu, _find(request.on_cpu, order)
+                workload = request.on_cpu
+                found = _find(request.on_cpu, order)
             loaded = _language_model(*found, order.began) if found else _own_task(workload, request)
             prepared.append(_prepare(loaded, machine, order, folder))
             _ask_plugins(request, prepared[-1])
@@ -75,7 +76,8 @@ def _find(workload: Workload, order: PrepareRequest) -> tuple[dataset.Source, Wo
         return None
     from sweeper.workloads.fetch import fetch_workload
 
-    if extra := workload.task.keys() - {"_target_"}:
+    extra = workload.task.keys() - {"_target_"}
+    if extra:
         raise BadInput(f"task.{min(extra)} is a keyword of a task of your own, and task._target_ names none.")
     source = dataset.read(workload.data, workload.seed)
     return source, *fetch_workload(workload, order.presets, weights=not order.dry_run)
@@ -86,10 +88,12 @@ def _machine(order: PrepareRequest) -> Machine:
         machine = machines.describe_software(order.cluster.kind, order.cwd)
     else:
         machine = machines.describe(order.settings.device, order.cwd)
-    if cap_gb := order.settings.memory_cap_gb:
+    cap_gb = order.settings.memory_cap_gb
+    if cap_gb:
         if machine.kind is DeviceKind.cpu:
             raise BadInput("memory_cap_gb caps a GPU's memory, and this sweep runs on a CPU.")
-        machine.memory_gb, machine.capped = cap_gb, True
+        machine.memory_gb = cap_gb
+        machine.capped = True
     return machine
 
 
@@ -97,7 +101,8 @@ def _language_model(source: dataset.Source, workload: Workload, model: Path | No
     from sweeper.workloads import saved_adapter
     from sweeper.workloads.model import inspect_model, load_config, load_tokenizer
 
-    asked, saved = workload.adapter, Path(workload.adapter.path) if workload.adapter.path else None
+    asked = workload.adapter
+    saved = Path(workload.adapter.path) if workload.adapter.path else None
     if saved:
         workload = replace(workload, adapter=saved_adapter.settings_of(saved))
     facts = inspect_model(workload, model)
@@ -109,7 +114,8 @@ def _language_model(source: dataset.Source, workload: Workload, model: Path | No
     if saved:
         facts.stamp = files.digest(facts.stamp, saved_adapter.digest(saved))
         data.notes.append(saved_adapter.describe(workload, asked))
-    switch, lengths = facts.rope_switch, list(map(len, data.shuffled + data.longest))
+    switch = facts.rope_switch
+    lengths = list(map(len, data.shuffled + data.longest))
     if switch and min(lengths) <= switch < max(lengths):
         data.notes.append(
             f"RoPE takes other frequencies above {switch:,} tokens, so longer examples are batched apart from the "
@@ -145,7 +151,8 @@ def _own_task(workload: Workload, request: Request) -> _Loaded:
 def _prepare(loaded: _Loaded, machine: Machine, order: PrepareRequest, folder: Folder) -> Prepared:
     quantization.require_possible(workload := loaded.workload)
     _try_optimizer(workload)
-    data, given = loaded.data, workload.step_tokens
+    data = loaded.data
+    given = workload.step_tokens
     step_tokens = max(1, given // workload.shrink) if given else STEP_TOKENS[machine.kind]
     timed_steps = order.settings.timing.steps or TIMED_STEPS[machine.kind]
     steps = make_steps(data.shuffled, data.longest, step_tokens, timed_steps)

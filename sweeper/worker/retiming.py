@@ -34,7 +34,8 @@ def retime(job: Job, folder: Folder) -> Result:
         cells = {cell_id: jobs.contender(job, folder, cell_id, stack) for cell_id in job.cell.contenders}
 
         def turn(cell_id: str, steps: range) -> float:
-            if (result := cells[cell_id](steps)).total_s is None:
+            result = cells[cell_id](steps)
+            if result.total_s is None:
                 raise _CellFailed(replace(result, reason=f"{cell_id}: {result.reason}"))
             return result.total_s
 
@@ -46,7 +47,8 @@ def retime(job: Job, folder: Folder) -> Result:
 
 def _rounds(job: Job, steps: int, turn: Callable[[str, range], float], announce: Callable[[str], object]) -> Result:
     assert job.cell.timing
-    cell_ids, device = job.cell.contenders, job.prepared.machine.kind
+    cell_ids = job.cell.contenders
+    device = job.prepared.machine.kind
     announce("warming up")
     length = math.ceil(SHORTEST_TURN_S / min(turn(cell_id, range(1)) for cell_id in cell_ids))
     result = Result("ok", rounds={cell_id: [] for cell_id in cell_ids}, cycle=steps // math.gcd(steps, length))

@@ -31,7 +31,8 @@ class AppliedSetup(Target):
     ) -> None:
         """Apply these options of the setup to `model` in place. `facts` are `Target`'s."""
         super().__init__(model, setup, device, has_autograd=task.has_autograd, **facts)
-        self.task, self.checks = task, KernelChecks()
+        self.task = task
+        self.checks = KernelChecks()
         self.changes: dict[str, Change] = {}  # by group, in the order of application
         self.busy_tokens, self.rope_switch = 0, rope_switch(model) if self.causal_lm else None
         if task.has_autograd:
@@ -41,7 +42,8 @@ class AppliedSetup(Target):
 
     def install(self, options: Mapping[str, Option]) -> None:
         """Apply those of the options whose group has none yet, in order, or if one fails, none."""
-        kept, self.checks.probing = list(self.changes), True
+        kept = list(self.changes)
+        self.checks.probing = True
         try:
             for stage in ORDER:
                 if stage == ADAPTERS:
@@ -101,7 +103,7 @@ class AppliedSetup(Target):
         return self.task.layers(self.model)
 
     def tokens(self, batch: list[Any]) -> int:
-        """Those that are computed for a micro-batch."""
+        """The tokens that are computed for a micro-batch."""
         if self.shares_prefixes:
             return prefixes.computed_tokens([example.ids for example in batch])
         return self.setup.batching.tokens(batch)

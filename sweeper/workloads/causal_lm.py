@@ -21,7 +21,10 @@ from sweeper.workloads.task import Loss, Task
 
 
 class CausalLM(Task):
-    """Its examples are tokenised once for all cells, before any starts, so it has no `examples` of its own."""
+    """The built-in language model.
+
+    Its examples are tokenised once for all cells, so it has no `examples` of its own.
+    """
 
     def __init__(self, workload: Workload | None = None, folder: str | None = None) -> None:
         """Without a workload, it serves a model that is already built and has its adapters."""
@@ -106,7 +109,8 @@ class CausalLM(Task):
             model.register_forward_hook(lambda _, args, out: keep("logits", getattr(out, "logits", None))),
         ):
             share = compute().float()
-        if not (source := next((each for each in ("head", "decoder", "logits") if each in found), None)):
+        source = next((each for each in ("head", "decoder", "logits") if each in found), None)
+        if not source:
             return Loss(share, None)
         to_logits = torch.nn.Identity() if source == "logits" else head
         with torch.no_grad():

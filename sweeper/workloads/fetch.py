@@ -12,12 +12,14 @@ from sweeper.config import AdapterKind, Model, Workload
 from sweeper.errors import BadInput, summary
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ["adapter_model.safetensors", "adapter_model.bin"]
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ["adapter_model.safetensors", "adapter_model.bin"]
 
 
 def fetch_workload(workload: Workload, presets: list[str], weights: bool) -> tuple[Workload, Path | None]:
     """The workload and its model's folder. If `model` names a PEFT adapter, the workload names its base instead."""
-    folder, saved = fetch(workload.model, presets, weights), None
+    folder = fetch(workload.model, presets, weights)
+    saved = None
     if workload.adapter.path:
         saved = fetch(Model(workload.adapter.path), presets, weights)
         if not (folder and saved and _is_adapter(saved)) or _is_adapter(folder):
@@ -25,7 +27,8 @@ def fetch_workload(workload: Workload, presets: list[str], weights: bool) -> tup
                 f"adapter.path needs a folder with {ADAPTER_CONFIG}, and model= its base model's checkpoint."
             )
     elif folder and _is_adapter(folder):
-        saved, (base, folder) = folder, _fetch_base(workload.model, folder, presets, weights)
+        saved = folder
+        (base, folder) = _fetch_base(workload.model, folder, presets, weights)
         workload = replace(workload, model=base)
     if saved and workload.adapter.kind is AdapterKind.full:
         raise BadInput(f"adapter=full trains no adapter, but {saved} is one. Merge it into its base model first.")
@@ -59,7 +62,8 @@ def _fetch_base(adapter: Model, folder: Path, presets: list[str], weights: bool)
     advice = f"To name the base model yourself: model=BASE adapter.path={adapter.path}"
     try:
         config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-        name, revision = config.get("base_model_name_or_path"), config.get("revision")
+        name = config.get("base_model_name_or_path")
+        revision = config.get("revision")
     except (OSError, ValueError, AttributeError) as error:
         raise BadInput(f"{folder / ADAPTER_CONFIG} cannot be read: {summary(error)}") from error
     if not name or not isinstance(name, str):

@@ -37,7 +37,8 @@ def load_config(workload: Workload, folder: str | None) -> Any:
     if folder:
         return AutoConfig.from_pretrained(folder, trust_remote_code=workload.model.trust_remote_code)
     shape = dict(workload.model.shape)
-    if (model_type := shape.pop("model_type", None)) not in transformers.CONFIG_MAPPING:
+    model_type = shape.pop("model_type", None)
+    if model_type not in transformers.CONFIG_MAPPING:
         raise BadInput(f"model.shape.model_type must be a transformers model type, not {model_type!r}.")
     kind = transformers.CONFIG_MAPPING[model_type]
     defaults = kind()
@@ -68,7 +69,8 @@ def load_model(workload: Workload, folder: str | None, device: torch.device, spl
     A checkpoint stays on the host: it may fit on the device only once it is cast. With `splitting`, this rank
     gets only its own rows of each matrix.
     """
-    config, quantization = load_config(workload, folder), workload.quantization
+    config = load_config(workload, folder)
+    quantization = workload.quantization
     if folder:
         model = _from_checkpoint(workload, config, folder, device, splitting)
     else:
@@ -85,15 +87,18 @@ def _from_checkpoint(
     # transformers would take kernels from the Hub merely because their package is installed, in the reference too.
     options: dict[str, Any] = {"dtype": "auto", "use_kernels": False}
     options["trust_remote_code"] = workload.model.trust_remote_code
-    if is_quantized := bool(getattr(config, "quantization_config", None)):
+    is_quantized = bool(getattr(config, "quantization_config", None))
+    if is_quantized:
         options["device_map"] = {"": device}
     with _one_tensor_at_a_time(splitting) if splitting else nullcontext():
         model, loading = auto_class(config).from_pretrained(folder, output_loading_info=True, **options)
-    if missing := sorted(loading["missing_keys"]):
+    missing = sorted(loading["missing_keys"])
+    if missing:
         raise BadInput(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
     model = saved_adapter.grow_vocabulary(text_tower(model), workload.adapter.path)
     if is_quantized:  # as `quantized.quantize` leaves it; Trainer would look for a PeftModel around it
-        model.is_loaded_in_4bit, model.is_quantized = True, False
+        model.is_loaded_in_4bit = True
+        model.is_quantized = False
     return model
 
 
@@ -144,7 +149,8 @@ def add_lora(model: Any, adapter: Adapter) -> None:
     choices = sorted({name.rpartition(".")[2] for name in linear.difference(routers, grouped)})
     # PEFT only complains if no target at all matches.
     for target in adapter.targets:
-        if not (matches := {name for name in modules if f".{name}".endswith(f".{target}")}):
+        matches = {name for name in modules if f".{name}".endswith(f".{target}")}
+        if not matches:
             raise unknown("adapter target", target, choices)
         if matches.intersection(routers):
             raise BadInput(f"The adapter target '{target}' is a router of experts, which cannot take LoRA.")
@@ -186,7 +192,8 @@ def inspect_model(workload: Workload, folder: Path | None) -> ModelFacts:
 
 def _require_causal(name: str, config: Any) -> None:
     """Refuse other kinds of model: transformers would build a "causal" one of an encoder, or half of T5, too."""
-    text, advice = config.get_text_config(), "Give it its own loss with task._target_."
+    text = config.get_text_config()
+    advice = "Give it its own loss with task._target_."
     if config.is_encoder_decoder:
         raise BadInput(f"{name} is an encoder-decoder, not a causal language model. {advice}")
     if config.model_type == "reformer":

@@ -10,23 +10,27 @@ from sweeper.errors import BadInput, install_advice
 
 def with_checkpoints_own(workload: Workload, config: Any) -> Workload:
     """The workload with the quantisation that its checkpoint already has, if any."""
-    if not (stored := getattr(config, "quantization_config", None)):
+    stored = getattr(config, "quantization_config", None)
+    if not stored:
         return workload
-    name, method = workload.model.path, stored.get("quant_method", "bitsandbytes")
+    name = workload.model.path
+    method = stored.get("quant_method", "bitsandbytes")
     if method != "bitsandbytes" or not stored.get("load_in_4bit"):
         how = "to 8 bits" if method == "bitsandbytes" else f"with {method}"
         raise BadInput(
             f"{name} is quantised {how}, and only bitsandbytes' 4 bits have an fp32 reference here. "
             "Use the unquantised checkpoint, with quantization=nf4 if it does not fit."
         )
-    kind, asked = QuantizationKind(stored.get("bnb_4bit_quant_type", "fp4")), workload.quantization
+    kind = QuantizationKind(stored.get("bnb_4bit_quant_type", "fp4"))
+    asked = workload.quantization
     if asked.active and asked.kind is not kind:
         raise BadInput(f"{name} is already quantised to {kind}, so it cannot be quantization={asked.kind}.")
     return replace(workload, quantization=Quantization(kind, bool(stored.get("bnb_4bit_use_double_quant"))))
 
 
 def require_possible(workload: Workload) -> None:
-    quantization, optimizer = workload.quantization, workload.optimizer
+    quantization = workload.quantization
+    optimizer = workload.optimizer
     if quantization.active and workload.own_task:
         raise BadInput("quantization is for the built-in language model. A task of your own quantises in its `build`.")
     if quantization.active and workload.adapter.kind is AdapterKind.full:

@@ -23,7 +23,8 @@ PLAIN_INITS = (True, False, "gaussian", "orthogonal", "eva")  # these set the ad
 
 def settings_of(folder: Path) -> Adapter:
     """The adapter in our terms, for reports. Its layers are built from its own config, which can say much more."""
-    config, adapter = _read_config(folder), Adapter(path=str(folder))
+    config = _read_config(folder)
+    adapter = Adapter(path=str(folder))
     if config.peft_type != "LORA":
         return adapter
     targets = sorted({name.rpartition(".")[2] for name in _adapted_modules(_read_weights(folder))})
@@ -61,7 +62,8 @@ def grow_vocabulary(model: Any, folder: str | None) -> Any:
 
 def add_to(model: Any, folder: str) -> None:
     """Add the adapter's layers with its saved weights, all trainable as they were. A model without storage will do."""
-    config, every = _read_config(Path(folder)), _read_weights(Path(folder))
+    config = _read_config(Path(folder))
+    every = _read_weights(Path(folder))
     saved = _for_text_tower(every, model)
     if saved.keys() != every.keys():  # its config names modules of the whole multimodal model
         config.target_modules = _adapted_modules(saved) or config.target_modules
@@ -76,9 +78,11 @@ def add_to(model: Any, folder: str) -> None:
         loaded = set_peft_model_state_dict(model, saved)
     except (ValueError, RuntimeError, KeyError) as error:
         raise BadInput(f"{problem}: {' '.join(str(error).split())[:400]}") from error
-    if extra := [name for name in loaded.unexpected_keys if not any(copy in name for copy in COPIES)]:
+    extra = [name for name in loaded.unexpected_keys if not any(copy in name for copy in COPIES)]
+    if extra:
         raise BadInput(f"{problem}: {len(extra)} of its tensors have no place there, such as {extra[0]}.")
-    if missing := [name for name in loaded.missing_keys if name in trainable and ".default" in name]:
+    missing = [name for name in loaded.missing_keys if name in trainable and ".default" in name]
+    if missing:
         raise BadInput(f"{problem}: it lacks {len(missing)} of the tensors that its config asks for: {missing[0]}.")
 
 
@@ -87,7 +91,8 @@ def _read_config(folder: Path) -> Any:
         config = PeftConfig.from_pretrained(str(folder))
     except (ValueError, TypeError, KeyError) as error:
         raise BadInput(f"PEFT cannot read {folder / 'adapter_config.json'}: {summary(error)}") from error
-    if why := _why_unsupported(config):
+    why = _why_unsupported(config)
+    if why:
         raise BadInput(f"The adapter {folder} {why}. {TUNE}")
     config.inference_mode = False  # PEFT saves every adapter as frozen
     if config.peft_type == "LORA":
@@ -97,7 +102,8 @@ def _read_config(folder: Path) -> Any:
 
 def _why_unsupported(config: Any) -> str | None:
     """The built-in workload has no PeftModel around it, so all that the adapter does must be inside its layers."""
-    kind, tuner = getattr(config.peft_type, "value", None), PEFT_TYPE_TO_TUNER_MAPPING.get(config.peft_type, object)
+    kind = getattr(config.peft_type, "value", None)
+    tuner = PEFT_TYPE_TO_TUNER_MAPPING.get(config.peft_type, object)
     if config.task_type not in (None, "CAUSAL_LM"):
         return f"was trained for {config.task_type}, not as a causal language model"
     in_layers = issubclass(tuner, BaseTuner) and tuner.forward is BaseTuner.forward

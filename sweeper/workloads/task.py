@@ -60,10 +60,11 @@ class Task:
 
     def apply(self, target: Target) -> None:
         """Finish the model, for example with adapters. Called once its kernels are in place."""
-        for module in target.model.modules() if self.has_autograd else ():
-            # A transformers decoder fills a KV cache by default, and a recomputed layer would append to it again.
-            if getattr(getattr(module, "config", None), "use_cache", False):
-                module.config.use_cache = False
+        if self.has_autograd:
+            for module in target.model.modules():
+                # A transformers decoder fills a KV cache by default, and a recomputed layer would append to it again.
+                if getattr(getattr(module, "config", None), "use_cache", False):
+                    module.config.use_cache = False
 
     def probe(self, target: Target) -> None:
         """Run one short forward pass, so that options can be seen to act."""
@@ -72,7 +73,8 @@ class Task:
 
     def share(self, model: Any, batch: list[Any], step_terms: int, detailed: bool) -> Loss:
         """A micro-batch's part of the step's mean loss. With `detailed`, its terms are wanted too."""
-        loss, count = self.loss(model, self.contents(batch)).float(), sum(item.labels for item in batch)
+        loss = self.loss(model, self.contents(batch)).float()
+        count = sum(item.labels for item in batch)
         if loss.ndim and loss.numel() != count:
             raise BadInput(f"loss() gave {loss.numel()} terms for examples whose terms() add up to {count}.")
         return Loss(loss.sum() / step_terms, loss.detach().flatten() if loss.ndim else None)

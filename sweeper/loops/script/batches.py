@@ -45,7 +45,7 @@ class Batch:
 
     @property
     def padded(self) -> int:
-        """Its tokens, with the padding."""
+        """The number of tokens, with the padding."""
         return sum(rows * width for rows, width in self.shapes) or len(self)
 
     @property

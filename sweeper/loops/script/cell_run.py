@@ -41,7 +41,8 @@ class _Measured(BaseException):
 
 class CellTakeover:
     def __init__(self, order: CellRun) -> None:
-        self.order, self.folder = order, Folder(Path(order.folder))
+        self.order = order
+        self.folder = Folder(Path(order.folder))
         self.job = self.folder.cell(order.cell_id).read_job()
         self.is_survey = "survey" in self.job.cell.roles
         self.steps = self.folder.read_steps(self.job.prepared.id) if self.job.prepared.script else None
@@ -173,7 +174,7 @@ class CellTakeover:
             prepare_process(cell.choice.setup)
 
     def _requests(self, kind: Any) -> Iterator[Any]:
-        """None asks for the cell that the command was started for."""
+        """Yield the worker's requests. None asks for the cell that the command was started for."""
         with self.order.requests(self.rank).open("rb") as requests:
             for line in requests:
                 yield msgspec.json.decode(line, type=kind | None)
@@ -201,7 +202,7 @@ class CellTakeover:
 
 
 def _attempt(work: Callable[[], Any]) -> Result:
-    """As in any cell, but here a run's refusals also concern one setup only."""
+    """Run `work` as any cell does, except that a run's refusals also concern one setup only."""
 
     def run() -> Result:
         try:

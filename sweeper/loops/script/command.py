@@ -49,7 +49,8 @@ def started(job: Job, folder: Folder) -> Iterator[Callable[[Request], Result]]:
     """
     workload = job.prepared.workload
     with tempfile.TemporaryDirectory(prefix="sweeper-") as name, ExitStack() as stack:
-        scratch, cwd = Path(name).resolve(), Path(job.cwd).resolve()
+        scratch = Path(name).resolve()
+        cwd = Path(job.cwd).resolve()
         words = folder.read_vault().reveal(workload.command)
         guard = Guard(job.files.guard, scratch, writable_paths(job.files.writable, cwd), cwd, words)
         guard = guard.or_next_that_works()
@@ -143,7 +144,7 @@ def _lacks_hook(process: psutil.Process, marker: Path) -> bool:
         return b"libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes()
 
     def has_marker() -> bool:
-        """By its inode, since the process has another root."""
+        """Whether the process holds the marker. That is known by its inode, since the process has another root."""
         for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
             with suppress(FileNotFoundError):
                 if descriptor.samefile(marker):

@@ -22,7 +22,8 @@ class Epoch:
 
     def step(self, batches: Iterator[Any], count: int) -> tuple[Tensor, Tensor | None]:
         """One optimizer step. Returns this rank's loss, and the gradient's norm if the trainer takes it."""
-        trainer, accelerator = self.trainer, self.trainer.accelerator
+        trainer = self.trainer
+        accelerator = self.trainer.accelerator
         samples, labels = trainer.get_batch_samples(batches, count, trainer.args.device)
         trainer.current_gradient_accumulation_steps = count
         loss = torch.zeros((), device=trainer.args.device)
@@ -50,7 +51,8 @@ class OwnEpoch(Epoch):
     arguments: dict[str, Any]
 
     def step(self, batches: Iterator[Any], count: int) -> tuple[Tensor, Tensor | None]:
-        trainer, norms = self.trainer, []
+        trainer = self.trainer
+        norms = []
         trainer._tr_loss = torch.zeros_like(trainer._tr_loss)
         trainer._maybe_log_save_evaluate = lambda _, grad_norm, *__, **___: norms.append(grad_norm)
         one_step = {"train_dataloader": batches, "steps_in_epoch": count, "num_update_steps_per_epoch": 1}

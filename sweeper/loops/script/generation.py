@@ -18,7 +18,8 @@ from sweeper.options.generation import probe
 from sweeper.options.generation.decoder import Decoder
 from sweeper.records import Vector
 
-WARM_UP_TOKENS, TIMED_TOKENS = 3, 24
+WARM_UP_TOKENS = 3
+TIMED_TOKENS = 24
 
 
 class CellGeneration:
@@ -46,7 +47,10 @@ class CellGeneration:
         return (later[0] - start + max(0, self.longest_answer - 2) * per_token) / self.trained_tokens
 
     def fill_cache(self) -> None:
-        """So that the peak memory has a static cache at its largest. The model's own grows only as it is used."""
+        """Generate with a static cache at its largest, so that the peak memory includes it.
+
+        The model's own grows only as it is used.
+        """
         with patch.object(Decoder, "first_tokens", self.trainer.args.max_completion_length or Decoder.first_tokens):
             self._clock_at_tokens(WARM_UP_TOKENS)
 

@@ -27,9 +27,11 @@ def replaying(models: list[Any], given: Iterable[Vector] = (), exact: bool = Fal
     waiting = iter(given)
 
     def on_output(module: Any, args: Any, output: Any) -> None:
-        if not isinstance(own := getattr(output, "log_probs", None), Tensor):
+        own = getattr(output, "log_probs", None)
+        if not isinstance(own, Tensor):
             return
-        values, recorded = own.detach(), next(waiting, None)
+        values = own.detach()
+        recorded = next(waiting, None)
         seen.append(values.float().contiguous().cpu().numpy())
         if recorded is not None and recorded.shape == own.shape:
             theirs = torch.from_numpy(recorded).to(own)
@@ -43,6 +45,10 @@ def replaying(models: list[Any], given: Iterable[Vector] = (), exact: bool = Fal
 
 
 def _is_rounding(own: Tensor, theirs: Tensor) -> Tensor:
-    """For each sequence. Rounding errors cancel in their sum, which a bias too small to see in any token does not."""
-    errors, limit = own - theirs, ROUNDING * theirs.norm(dim=-1, keepdim=True)
+    """Whether each sequence's values differ by rounding alone.
+
+    Rounding errors cancel in their sum, which a bias too small to see in any token does not.
+    """
+    errors = own - theirs
+    limit = ROUNDING * theirs.norm(dim=-1, keepdim=True)
     return (errors.norm(dim=-1, keepdim=True) <= limit) & (errors.sum(-1, keepdim=True).abs() <= limit)

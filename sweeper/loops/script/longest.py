@@ -29,7 +29,8 @@ class Longest:
 
 def find_longest(loader: Any, most_rows: int) -> Longest:
     """A stream may have no end, so only its first `most_rows` are read."""
-    sizes, scanned = _arrow_sizes(loader.dataset), None
+    sizes = _arrow_sizes(loader.dataset)
+    scanned = None
     if not sizes:
         sizes, scanned = _sizes_by_reading(loader.dataset, most_rows)
     count = _batch_size(loader)
@@ -42,7 +43,8 @@ def find_longest(loader: Any, most_rows: int) -> Longest:
 
     # Each row is collated with itself, since some collators need two.
     ranked = sorted(rows, key=lambda index: batch_of([index] * 2).size, reverse=True)
-    longest, batch = ranked[:count], batch_of(ranked[:count])
+    longest = ranked[:count]
+    batch = batch_of(ranked[:count])
     # Rows that were cut to one length need no attention mask, whose size is the square of their length.
     others = () if batch.has_padding else ranked[count:]
     shorter = (index for index in others if batch_of([*longest[1:], index]).has_padding)
@@ -51,7 +53,8 @@ def find_longest(loader: Any, most_rows: int) -> Longest:
 
 def longest_batches(loader: Any, indices: list[int]) -> list[Batch]:
     """The one or two batches that `Longest.rows` stands for."""
-    found, count = read_rows(loader.dataset, indices), _batch_size(loader)
+    found = read_rows(loader.dataset, indices)
+    count = _batch_size(loader)
     rows = [found[index] for index in indices]
     return [Batch.of(loader.collate_fn(rows[start : start + count])) for start in range(1 + (len(rows) > count))]
 
@@ -75,7 +78,8 @@ def _arrow_sizes(dataset: Any) -> Sizes | None:
         or dataset.format["type"] == "custom"
     ):
         return None
-    parts, types = defaultdict(list), pyarrow.types
+    parts = defaultdict(list)
+    types = pyarrow.types
     for table in dataset.with_format("arrow").iter(10_000):
         for name, column in zip(table.column_names, table.columns, strict=True):
             is_list = types.is_list(column.type) or types.is_large_list(column.type)
@@ -91,7 +95,9 @@ def _arrow_sizes(dataset: Any) -> Sizes | None:
 def _sizes_by_reading(dataset: Any, most_rows: int) -> tuple[Sizes, int | None]:
     streamed = isinstance(dataset, IterableDataset)
     rows: Iterator[Any] = islice(dataset, most_rows) if streamed else map(dataset.__getitem__, range(len(dataset)))
-    found, deadline, scanned = [], time.monotonic() + SCAN_S, None
+    found = []
+    deadline = time.monotonic() + SCAN_S
+    scanned = None
     for row in rows:
         found.append({key: _size(value) for key, value in (row.items() if isinstance(row, Mapping) else [("", row)])})
         if time.monotonic() > deadline:

@@ -60,7 +60,10 @@ WHOLE_MATRICES = ("Muon", "Adafactor")  # optimizers whose update of a shard nee
 
 
 class ScriptLoop(Loop):
-    """Its examples are the trainer's batches. A step of them is never split here, since the trainer does that."""
+    """A user's trainer as a `Loop`, whose examples are the trainer's batches.
+
+    A step of them is never split here, since the trainer does that.
+    """
 
     def __init__(self, job: Job, trainer: Any, epoch: Epoch, placement: Placement, log_probs: LogProbs) -> None:
         self.job = job
@@ -144,7 +147,8 @@ class ScriptLoop(Loop):
         self, batches: list[MicroBatch], terms: int, detailed: bool = False
     ) -> Iterator[tuple[MicroBatch, Loss]]:
         """The trainer's forward and backward passes over one step, as the first of its run, and with no update."""
-        trainer, device = self.trainer, self.trainer.args.device
+        trainer = self.trainer
+        device = self.trainer.args.device
         (whole,) = batches
         self._accept_edits()
         parts = [part for batch in whole for part in self._fitting(batch)]
@@ -246,7 +250,10 @@ class ScriptLoop(Loop):
         return found
 
     def model_examples(self, step: list[Batch]) -> list[Example]:
-        """Its rows of token ids, from rank 0. Under FSDP only a setup's own shadow can run the backbone by itself."""
+        """The step's rows of token ids, from rank 0.
+
+        Under FSDP only a setup's own shadow can run the backbone by itself.
+        """
         if not self._can_run_backbone:
             return []
         return ranks.gather([Example.all_labelled(ids) for batch in step for ids in token_rows(batch.inputs)])[0]
@@ -264,7 +271,8 @@ class ScriptLoop(Loop):
 
     def run_worst_batches(self, steps: Steps) -> None:
         """Run a batch of the data's longest examples, and if steps are rebatched, the fullest that they can make."""
-        script, applied = self.job.prepared.script, self.applied
+        script = self.job.prepared.script
+        applied = self.applied
         assert script
         seen = [batch for group in (steps.check, steps.later, *steps.timed) for batch in group]
         rows = [item.index for item in steps.lengths]
@@ -319,7 +327,7 @@ class ScriptLoop(Loop):
         return own + [copy for live in lives for copy in live.copies.values()]
 
     def startup_s(self, steps: Steps, speed: Speed | None) -> float:
-        """Of the first checked step, the real run has only what happens once, such as compilation."""
+        """The time to the first step, with the first checked step's one-off costs, such as compilation."""
         computing_s = sum(map(len, steps.check)) / speed.tokens_per_s if speed else 0
         return self.ready_s + max(0, self._first_check_s - computing_s)
 
@@ -361,9 +369,10 @@ class ScriptLoop(Loop):
             buffer.data.copy_(values)
 
     def _accept_edits(self) -> None:
-        for shadow in self.steps.shadows if self.steps else ():
-            if shadow.live and shadow.live.is_on:
-                shadow.live.mirror.accept()
+        if self.steps:
+            for shadow in self.steps.shadows:
+                if shadow.live and shadow.live.is_on:
+                    shadow.live.mirror.accept()
 
     def _present(self, name: str) -> Tensor:
         """The present weight that holds the one of this original name, or its first rows."""
@@ -381,7 +390,8 @@ class ScriptLoop(Loop):
 
     def _fitting(self, batch: Batch) -> list[Batch]:
         """For lack of memory, the reference and the yardstick may take a batch one example at a time."""
-        cell, script = self.job.cell, self.job.prepared.script
+        cell = self.job.cell
+        script = self.job.prepared.script
         may_split = script and not (self._run or cell.timing or script.own_step or cell.ranks > 1)
         examples = self.examples_in([batch]) if may_split and batch.padded > self.applied.budget else []
         return [Batch.of(collated_like(batch.inputs, [example])) for example in examples] or [batch]

@@ -13,7 +13,8 @@ import numpy as np
 
 def share(trainer: Any, columns: dict[str, Any], recording: bool) -> None:
     """Make the trainer record its precomputed columns in `columns`, or else take them from there."""
-    if own := getattr(trainer, "_precompute_ref_logps", None):
+    own = getattr(trainer, "_precompute_ref_logps", None)
+    if own:
         trainer._precompute_ref_logps = partial(_precompute, own if recording else None, columns)
 
 

@@ -75,7 +75,7 @@ def rescored(trainer: Any, own: Callable[[Any], Any], inputs: Any) -> Any:
 
 
 def at_full_length(rollout: Rollout, tokens: int) -> Rollout:
-    """With every answer repeated until it has so many tokens, which any may reach later in the run."""
+    """The rollout with every answer repeated until it has so many tokens, which any may reach later in the run."""
     shape = rollout["completion_ids"].shape
     longer = dict(rollout)
     for name, value in rollout.items():

@@ -28,7 +28,7 @@ class LogProbs:
             yield
 
     def recorded(self) -> dict[str, Vector]:
-        """Of all ranks."""
+        """The log-probabilities that all ranks have recorded."""
         own = {_key(step, call): values for step, calls in self.steps.items() for call, values in enumerate(calls)}
         return dict(ChainMap(*ranks.gather(own)))
 

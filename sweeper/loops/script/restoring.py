@@ -26,7 +26,7 @@ def is_possible(trainer: Any) -> bool:
 
 
 class Snapshot:
-    """Of a trainer that has not begun to train."""
+    """The state of a trainer that has not begun to train."""
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer

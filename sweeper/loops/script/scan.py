@@ -17,10 +17,12 @@ from sweeper.runtime import ranks
 # The first steps, among which cells' are chosen. Grouping by length sorts so many at a time, the longest first.
 CHOICE_STEPS = 50
 # Every cell reads them again, and images are slow to read. So they end early once they hold so many numbers.
-CHOICE_NUMBERS, FEWEST_STEPS = 10**8, 4
+CHOICE_NUMBERS = 10**8
+FEWEST_STEPS = 4
 SCAN_S = 5  # after those, more are read for this long, for the run's mean size
 # Batches in the first checked step and in the later one. Most scripts wait for the host, so each costs as much.
-MOST_CHECKED, MOST_CHECKED_LATER = 8, 3
+MOST_CHECKED = 8
+MOST_CHECKED_LATER = 3
 ENOUGH_CHECKED, ENOUGH_TOKENS = 4, 4096  # so many batches do, once they hold so many tokens
 
 
@@ -35,7 +37,8 @@ class Scan:
     @classmethod
     def of(cls, trainer: Any, loader: Any) -> Self:
         scan = cls(trainer.args.gradient_accumulation_steps)
-        most, deadline = trainer.state.max_steps * scan.accumulation, time.monotonic() + SCAN_S
+        most = trainer.state.max_steps * scan.accumulation
+        deadline = time.monotonic() + SCAN_S
         numbers = 0
         with closing(fetch(loader, trainer.args.seed)) as batches:
             for index in count():
@@ -77,7 +80,7 @@ class Scan:
         return Steps(check, later, self._typical(timed_steps), [])
 
     def _until(self, items: list[Item], tokens: int) -> list[Item]:
-        """At least two batches, so that accumulation is checked too."""
+        """The first items, up to so many tokens. There are at least two, so that accumulation is checked too."""
         totals = accumulate(self.batches[item.index].padded for item in items)
         return items[: max(2, sum(total <= tokens for total in totals))]
 
@@ -100,6 +103,6 @@ class Scan:
 
 
 def _work(batch: Batch) -> list[float]:
-    """Its tokens and its attention scores, each without padding and with it."""
+    """A batch's tokens and attention scores, each without padding and with it."""
     padded_scores = sum(rows * width**2 for rows, width in batch.shapes) or len(batch)
     return [len(batch), batch.padded, sum(length**2 for length in batch.lengths) or 1, padded_scores]

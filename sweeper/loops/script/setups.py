@@ -75,7 +75,8 @@ def _drop_mixed_precision(trainer: Any, job: Job) -> None:
 def placed(trainer: Any, job: Job) -> Iterator[Placement]:
     """The block of `Trainer.train`."""
     placement = Placement()
-    cell, setup = job.cell, job.cell.choice.setup
+    cell = job.cell
+    setup = job.cell.choice.setup
     if not (is_as_written(job) or cell.choice.is_script):
         setup.require_support(job.prepared.context(setup, in_cell=True, is_twin="twin" in cell.roles))
     _drop_mixed_precision(trainer, job)
@@ -106,7 +107,10 @@ def _prepare(
     /,
     **keywords: Any,
 ) -> Any:
-    """By now `model_init` has run, and neither DDP nor FSDP has."""
+    """Cast the models for an untimed cell, and run the trainer's loop.
+
+    By now `model_init` has run, but not DDP or FSDP.
+    """
     setup = Setup() if is_as_written(job) else install.only(job.cell.choice.setup, ["attention"])
     everyone = [install.bare(model, setup, keep_trainable=True) for model in models_of(trainer)]
     placement.everyone = everyone
@@ -129,7 +133,7 @@ def _prepare(
 
 
 def after_preparing(trainer: Any, job: Job, placement: Placement) -> None:
-    """By now FSDP has sharded the models."""
+    """Apply an untimed cell's precision to models that FSDP has now sharded."""
     if shards(trainer) and not (placement.run or job.cell.timing):
         for applied in placement.everyone:
             applied.apply("precision", applied.setup.precision)
@@ -154,7 +158,8 @@ def _must_upcast(trainer: Any, job: Job) -> bool:
     device = trainer.args.device
     if job.cell.timing or not job.cell.choice.setup.precision.exact or device.type != "cuda":
         return False
-    models, memory_gb = torch.nn.ModuleList(models_of(trainer)), oom_fallbacks.device_gb(job.prepared.machine)
+    models = torch.nn.ModuleList(models_of(trainer))
+    memory_gb = oom_fallbacks.device_gb(job.prepared.machine)
     return shards(trainer) or oom_fallbacks.place_frozen(models, device, memory_gb)
 
 

@@ -21,7 +21,9 @@ class SilentCallbacks(CallbackHandler):
 def silence(trainer: Any, args: Any, scratch: str) -> None:
     """Call before `Trainer.__init__`, which makes the output folder and the Hub repository."""
     transformers.trainer.CallbackHandler = SilentCallbacks
-    args.output_dir, args.report_to, args.push_to_hub = str(Path(scratch, "output")), [], False
+    args.output_dir = str(Path(scratch, "output"))
+    args.report_to = []
+    args.push_to_hub = False
     args.eval_on_start = False
     for name in WRITERS:  # a script may call them before it trains
         setattr(trainer, name, lambda *_, **__: None)

@@ -57,7 +57,8 @@ class Started:
 
     def cell_loop(self, steps: Steps) -> ScriptLoop:
         """The trainer on the weights that all cells start from, after its start-up check."""
-        loop, workload = self.loop(), self.job.prepared.workload
+        loop = self.loop()
+        workload = self.job.prepared.workload
         seed_trainable(self.trainer.model, workload.seed, workload.opened_std, loop.origins)
         began = time.monotonic()
         loop.warm_up([*steps.later, *steps.check])
@@ -77,7 +78,9 @@ class Started:
         return [unseen[start : start + size] for start in range(0, len(unseen) - size + 1, size)]
 
     def _log_probs(self) -> LogProbs:
-        job, script, setup = self.job, self.job.prepared.script, self.job.cell.choice.setup
+        job = self.job
+        script = self.job.prepared.script
+        setup = self.job.cell.choice.setup
         reference = {}
         if script and script.replays and job.cell.id != job.reference:
             reference = safetensors.numpy.load_file(self.folder.cell(job.reference).log_probs)

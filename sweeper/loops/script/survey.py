@@ -46,7 +46,10 @@ LOST_SHARE = 0.1  # of the trainable weights: if more cannot take an update, the
 
 def survey(started: Started, columns: dict[str, Any]) -> Result:
     """Describe the command, and write the steps that its cells will use. `columns` are those that it precomputed."""
-    job, trainer, args, loader = started.job, started.trainer, started.trainer.args, started.epoch.loader
+    job = started.job
+    trainer = started.trainer
+    args = started.trainer.args
+    loader = started.epoch.loader
     assert job.cell.timing
     generated = recorded.record(trainer, loader) if rollouts.generates(trainer) else {}
     if generated:
@@ -55,7 +58,8 @@ def survey(started: Started, columns: dict[str, Any]) -> Result:
     device = job.prepared.machine.kind
     scan = Scan.of(trainer, started.epoch.loader)
     own_step, has_log_probs = _try_step(loop, scan.first_step)
-    processes, warnings = int(os.environ.get(WORLD_SIZE, 1)), list(_lost_updates(loop))
+    processes = int(os.environ.get(WORLD_SIZE, 1))
+    warnings = list(_lost_updates(loop))
     run_steps, step_batches = _length_of_run(trainer, loader, processes / ranks.count())
 
     steps = replace(scan.steps(STEP_TOKENS[device], job.cell.timing.steps or TIMED_STEPS[device]), columns=columns)
@@ -70,7 +74,8 @@ def survey(started: Started, columns: dict[str, Any]) -> Result:
     if not ranks.own():
         started.folder.write_steps(job.prepared.id, steps)
 
-    model, largest = unwrapped(cores_of(trainer)[0]), max(*shares, longest.padded if longest else 1)
+    model = unwrapped(cores_of(trainer)[0])
+    largest = max(*shares, longest.padded if longest else 1)
     outline = outline_of(trainer, Setup())
     script = outline.as_script(
         weights=started.weights,
@@ -126,7 +131,8 @@ def _is_plain_bf16(trainer: Any, script: Script) -> bool:
 
 def _try_step(loop: ScriptLoop, batches: list[Batch]) -> tuple[str | None, bool]:
     """Run one batch as written. Returns why the trainer keeps its step, and whether it uses log-probabilities."""
-    trainer, log_probs = loop.trainer, LogProbs(models_of(loop.trainer))
+    trainer = loop.trainer
+    log_probs = LogProbs(models_of(loop.trainer))
     if getattr(trainer.args, "use_vllm", False) and not rollouts.generates(trainer):  # it does, in another process
         raise Unsupported(GENERATES)
     try:
@@ -146,7 +152,8 @@ def _try_step(loop: ScriptLoop, batches: list[Batch]) -> tuple[str | None, bool]
 
 def _length_of_run(trainer: Any, loader: Any, times_more_ranks: float) -> tuple[int, float]:
     """The real run's optimizer steps, and a process's batches in the mean step: an epoch's last may have fewer."""
-    args, accumulation = trainer.args, trainer.args.gradient_accumulation_steps
+    args = trainer.args
+    accumulation = trainer.args.gradient_accumulation_steps
     try:
         batches = math.ceil(len(loader) / times_more_ranks)
     except TypeError:  # a stream
@@ -173,9 +180,11 @@ def _longest(loader: Any, most_rows: int, warnings: list[str]) -> tuple[list[int
 @torch.no_grad()
 def _lost_updates(loop: ScriptLoop) -> Iterator[str]:
     """Adam moves a weight by about the learning rate, which 16 bits may round away."""
-    rate, weights = loop.trainer.args.learning_rate, list(map(local, loop.weights.values()))
+    rate = loop.trainer.args.learning_rate
+    weights = list(map(local, loop.weights.values()))
     lost = sum(int((weight + rate == weight).sum()) for weight in weights if weight.dtype in NARROW_DTYPES)
-    if (share := lost / max(1, sum(weight.numel() for weight in weights))) > LOST_SHARE:
+    share = lost / max(1, sum(weight.numel() for weight in weights))
+    if share > LOST_SHARE:
         yield (
             f"The script trains weights in 16 bits, where an update of {rate:g} is rounded away for {share:.0%} of "
             "them. Every setup keeps that. To train them all, load the trainable weights in fp32."
@@ -193,7 +202,8 @@ def _stamp(started: Started) -> str:
 
 def _notes(trainer: Any, script: Script) -> Iterator[str]:
     yield from advice_on_autocast(script.precision)
-    if callbacks := users_callbacks(trainer):
+    callbacks = users_callbacks(trainer)
+    if callbacks:
         yield f"Cells call no callback, so the figures lack what {', '.join(callbacks)} may take or change."
     if rollouts.generates(trainer):
         lacks = "the rewards" if rollouts.calls_generate(trainer) else "generating and the rewards"

@@ -29,14 +29,17 @@ def build(job: Job, cleanup: ExitStack | None = None) -> TaskLoop:
 
     Closing `cleanup` reverts what the cell has changed in the process.
     """
-    workload, setup, machine = job.prepared.workload, job.cell.choice.setup, job.prepared.machine
+    workload = job.prepared.workload
+    setup = job.cell.choice.setup
+    machine = job.prepared.machine
     if machine.capped and machine.memory_gb:
         memory.cap(machine.memory_gb)
     task = _task(job)
     task.device = device = torch.device(machine.kind)
     if cleanup and device.type == "cuda" and "yardstick" in job.cell.roles:  # cuDNN would plan for each new length
         cleanup.enter_context(sdpa_kernel(WITHOUT_CUDNN))
-    options, parallel = dict(setup.trainer.options_left(setup)), setup.parallel
+    options = dict(setup.trainer.options_left(setup))
+    parallel = setup.parallel
     if not job.cell.timing:
         options["offload"] = oom_fallbacks.optimizer_offloaded_if_needed(job)
     if parallel.shards:

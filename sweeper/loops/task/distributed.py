@@ -44,7 +44,7 @@ class DistributedLoop(TaskLoop):
 
 
 class ReplicatedLoop(DistributedLoop):
-    """Under DDP, with or without ZeRO. Ranks meet only in a step's last backward pass."""
+    """A task's loop under DDP, with or without ZeRO. Ranks meet only in a step's last backward pass."""
 
     def _backward(self, batch: MicroBatch, terms: int, detailed: bool, last: bool) -> Loss:
         with nullcontext() if last else self.applied.ddp.no_sync():
@@ -55,8 +55,9 @@ class ReplicatedLoop(DistributedLoop):
 
 
 class ShardedLoop(DistributedLoop):
-    """Under FSDP. `weights` are plain tensors on this rank's rows, so the optimizer and the loss scale need no DTensor.
+    """A task's loop under FSDP.
 
+    `weights` are plain tensors on this rank's rows, so the optimizer and the loss scale need no DTensor.
     Every micro-batch's gradient is reduced at once: keeping it for the step's last would need the whole model's room.
     """
 
@@ -115,7 +116,7 @@ class ShardedLoop(DistributedLoop):
         return Loss(share, by_term)
 
     def _norm(self) -> Tensor:
-        """Of the whole gradient, in which the weights that every rank holds count once."""
+        """The norm of the whole gradient, in which the weights that every rank holds count once."""
         replicated = set(self.fsdp.replicated)
 
         def square(of_replicated: bool) -> Tensor:
@@ -128,8 +129,10 @@ class ShardedLoop(DistributedLoop):
 
 
 def init_process_group(rank: Rank, device: DeviceKind) -> None:
-    if on_gpu := device is DeviceKind.cuda:
-        if (visible := torch.cuda.device_count()) < rank.local_size:
+    on_gpu = device is DeviceKind.cuda
+    if on_gpu:
+        visible = torch.cuda.device_count()
+        if visible < rank.local_size:
             raise Unsupported(f"{rank.local_size} processes need a GPU each, and {visible} can be seen")
         torch.cuda.set_device(rank.local_number)
     else:

@@ -139,7 +139,7 @@ class TaskLoop(Loop):
         return self.split(examples * self.applied.copies_to_fill(examples, tokens), fill=True)
 
     def _accumulated(self, count: int, examples: list[Any]) -> list[MicroBatch]:
-        """At least `count` micro-batches per process, of unequal sizes."""
+        """Split the examples into at least `count` micro-batches per process, of unequal sizes."""
         copies = math.ceil((count + 1) * self.applied.setup.parallel.processes / len(examples))
         batches = self.split(examples * copies, fill=True)
         if isinstance(batches[0], DummyBatch):
@@ -168,7 +168,7 @@ class TaskLoop(Loop):
 
 
 class LoopWithoutAutograd(TaskLoop):
-    """For a task that defines `step`: its named tensors take the place of gradients, and nothing is updated."""
+    """The loop of a task that defines `step`. Its named tensors take the place of gradients, and nothing is updated."""
 
     def __init__(self, applied: AppliedSetup, workload: Workload, origins: Origins) -> None:
         super().__init__(applied, workload, origins)

@@ -43,7 +43,8 @@ def import_common() -> None:
 
 
 def _fork_can_start_cuda() -> bool:
-    if child := os.fork():
+    child = os.fork()
+    if child:
         return not os.waitpid(child, 0)[1]
     try:
         import_module("torch").cuda.init()

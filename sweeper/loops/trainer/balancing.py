@@ -75,9 +75,11 @@ class Balancing:
         """Take the routers' logits out of a forward pass, so that the model forms no loss of them."""
 
         def take(_: Any, __: Any, output: Any) -> None:
-            self.router_logits, output.router_logits = output.router_logits, None
+            self.router_logits = output.router_logits
+            output.router_logits = None
 
-        module, ask = backbone(self.model), {"output_router_logits": True}
+        module = backbone(self.model)
+        ask = {"output_router_logits": True}
         with (
             module.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | ask), with_kwargs=True),
             module.register_forward_hook(take),
@@ -89,7 +91,8 @@ class Balancing:
 
         `tokens` says where each example's are, so that a shared one counts once for each example that has it.
         """
-        layers, self.router_logits = self.router_logits, ()
+        layers = self.router_logits
+        self.router_logits = ()
         origins = np.repeat([self.origins[example] for example in row], list(map(len, row)))
         members = origins == np.unique(origins)[:, None]
         shares = [np.bincount(tokens, member / member.sum() / len(layers)) for member in members]

@@ -39,7 +39,8 @@ def groups_of(batches: list[Any], most_tokens: int, shares_prefixes: bool) -> li
         has_room = tokens <= prefixes.KEYS_PER_TOKEN * most_tokens and padded <= PADDED_PER_TOKEN * most_tokens
         return has_room and computed <= most_tokens
 
-    groups, start = [], 0
+    groups = []
+    start = 0
     while start < len(batches):
         end = start + 1
         while end < len(batches) and fits(start, end + 1):

@@ -25,5 +25,6 @@ def refuse_layout(trainer: Any) -> None:
         "tensor parallelism": trainer.get_tp_size() > 1,
         "context parallelism": any(getattr(layout, size, 1) > 1 for size in ("cp_size", "sp_size")),
     }
-    if name := next((name for name, used in uses.items() if used), None):
+    name = next((name for name, used in uses.items() if used), None)
+    if name:
         raise BadInput(f"The trainer uses {name}, which sweeper does not support. {ADVICE}")

@@ -47,9 +47,10 @@ def calls_generate(trainer: Any) -> bool:
 
 def obstacle(trainer: Any) -> str | None:
     """Why its rollouts cannot be made ahead of its step, if it has any."""
-    for name in ("training_step", "_prepare_inputs") if generates(trainer) else ():
-        if any(package_of(method) not in ("trl", "transformers") for method in stock.definitions(trainer, name)):
-            return f"{type(trainer).__name__} generates, and has a `{name}` of its own"
+    if generates(trainer):
+        for name in ("training_step", "_prepare_inputs"):
+            if any(package_of(method) not in ("trl", "transformers") for method in stock.definitions(trainer, name)):
+                return f"{type(trainer).__name__} generates, and has a `{name}` of its own"
     return None
 
 
@@ -76,7 +77,7 @@ def roll_out(trainer: Any, batches: list[Any]) -> list[Rollout]:
 
 
 def with_whole_rows(rollout: Mapping[str, Any]) -> Rollout:
-    """With the tokens that its loss will give the model, under their usual names."""
+    """The rollout with the tokens that its loss will give the model, under their usual names."""
     return {**rollout, **{name: torch.cat([rollout[key] for key in keys], dim=1) for name, keys in JOINED.items()}}
 
 

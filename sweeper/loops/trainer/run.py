@@ -103,7 +103,8 @@ class Run(Running):
 
     def _training_step(self, own: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         steps = self.start()
-        fetched, self._fetched = self._fetched, []
+        fetched = self._fetched
+        self._fetched = []
         if fetched:
             self.training.steps += 1
             steps.plan(own, fetched, num_items_in_batch, self._fitting)
@@ -116,7 +117,8 @@ class Run(Running):
     def _step_on_rollouts(
         self, own: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None
     ) -> Any:
-        halves, device = self._halves, self.trainer.args.device
+        halves = self._halves
+        device = self.trainer.args.device
         if self._fetched:
             began = clock(device)
             with self._rolling_out():
@@ -143,7 +145,8 @@ class Run(Running):
         return self._fetched, labels
 
     def _create_optimizer(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        trainer, setup = self.trainer, self.winner.setup
+        trainer = self.trainer
+        setup = self.winner.setup
         fuses = setup.fusion.optimizer and trainer.args.optim == OptimizerNames.ADAMW_TORCH
         with patch.object(trainer.args, "optim", OptimizerNames.ADAMW_TORCH_FUSED) if fuses else nullcontext():
             optimizer = own(*args, **kwargs)
@@ -185,13 +188,14 @@ class Run(Running):
 
     def _patch(self, models: list[Any]) -> None:
         setup = self.winner.setup
-        for model in models if setup.kernels.patch else ():
-            try:
-                if shards(self.trainer) and not patch_on(model).name:
-                    raise Unsupported(NEEDS_WHOLE_WEIGHTS)
-                apply_patch(model, setup, self.winner.check)
-            except Unsupported as error:
-                self._refused["kernels"] = str(error)
+        if setup.kernels.patch:
+            for model in models:
+                try:
+                    if shards(self.trainer) and not patch_on(model).name:
+                        raise Unsupported(NEEDS_WHOLE_WEIGHTS)
+                    apply_patch(model, setup, self.winner.check)
+                except Unsupported as error:
+                    self._refused["kernels"] = str(error)
 
     @contextmanager
     def _scaling_losses(self) -> Iterator[None]:

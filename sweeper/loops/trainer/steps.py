@@ -105,7 +105,7 @@ class Steps:
 
     @property
     def failed(self) -> dict[str, str]:
-        """Of the groups that are left out, those that could not run under either kind of step."""
+        """The groups that are left out because they could not run under either kind of step."""
         found = self.refused | self.generating.left_out
         if self.shadow.setup.generation.active and not rollouts.calls_generate(self.trainer):
             found["generation"] = NOTHING_GENERATES
@@ -205,7 +205,8 @@ class Steps:
             return self._trainer_step(own, model, inputs, divisor)
         if not self.trainer.accelerator.sync_gradients:  # one rebatched step stands for all batches, at the last
             return torch.zeros((), device=self.trainer.args.device)
-        batches, self._batches = self._batches, []
+        batches = self._batches
+        self._batches = []
         if self.shadow.in_place:
             live = self.shadow.live
             assert live
@@ -218,7 +219,7 @@ class Steps:
         return recovering([self.shadow], work, backup.restore, "A step", lambda: backup.is_complete)
 
     def run_under_fsdp(self, own: TrainerStep, batches: list[Any], divisor: Any) -> Tensor:
-        """These micro-batches of examples, each through the trainer's own step."""
+        """Run these micro-batches of examples, each through the trainer's own step."""
         packed = self.shadow.setup.packed and "batching" in self.shadow.groups
         total = torch.zeros((), device=self.trainer.args.device)
         for batch in rebatched.as_trainers_batches(batches, packed):
@@ -242,7 +243,8 @@ class Steps:
 
     def _admit(self, own: TrainerStep, batches: list[Any]) -> tuple[str | None, str | None]:
         """Check the rebatched step, if need be. Returns why no step can be rebatched, and why this one cannot."""
-        trainer, shadow = self.trainer, self.shadow
+        trainer = self.trainer
+        shadow = self.shadow
         self._train_mode()
         with shadow.active():
             shadow.refresh(together=True)
@@ -273,7 +275,8 @@ class Steps:
         return why, None
 
     def _rebatched_step(self, own: TrainerStep, model: Any, batches: list[Any], divisor: Any) -> Tensor:
-        trainer, shadow = self.trainer, self.shadow
+        trainer = self.trainer
+        shadow = self.shadow
         several = trainer.accelerator.num_processes > 1
         if not shadow.live:  # it has stepped down after a failure
             examples = rebatched.labelled(self._examples)
@@ -376,7 +379,7 @@ class Steps:
         return all([dispatcher.finish_merging() for dispatcher in self.dispatchers])  # noqa: C419
 
     def _why_wrong(self) -> str | None:
-        """After a group's last batch: why its gradient is not the script's, on any rank. That is then avoided."""
+        """Why a finished group's gradient is not the script's, on any rank. That is then avoided."""
         misread = any([dispatcher.lost_padding_was_read() for dispatcher in self.dispatchers])  # noqa: C419
         why = None if self._finish_merging() else UNEVEN_CALLS
         why = ranks.agreed(READS_PADDING if misread else why)
@@ -409,20 +412,24 @@ class Steps:
             dispatcher.may_merge = may_merge
 
     def _merged(self, batches: list[Any]) -> list[Group]:
-        shadow, largest = self.shadow, max(ranks.gather(Sizes.of(batches).batch))
+        shadow = self.shadow
+        largest = max(ranks.gather(Sizes.of(batches).batch))
         if not self._mergeable or self._mergeable[0] != shadow.setup or self._mergeable[1] < largest:
             room = self._room(rebatches=False).mergeable_tokens(shadow.setup, largest, self.can_repeat_batches)
             self._mergeable = shadow.setup, largest, min(ranks.gather(room))
         return groups_of(batches, self._mergeable[2], "prefix" in shadow.groups)
 
     def _room(self, rebatches: bool) -> Room:
-        """For a setup that would take the place of the present one."""
+        """The memory for a setup that would take the place of the present one."""
         room = Room.beside(self.shadow.model, self.trainer.optimizer, rebatches, self.winner.memory_limit_gb)
         room.spare_bytes += self.shadow.live.applied.kept_bytes() if self.shadow.live else 0
         return room
 
     def _train_mode(self) -> None:
-        """As the trainer's own step does for each batch. That is slow, and needless if no flag has moved."""
+        """Put the model in train mode, as the trainer's own step does for each batch.
+
+        That is slow, and needless if no flag has moved.
+        """
         if self._train_flags != list(map(attrgetter("training"), self._modules)) or not self.shadow.live:
             self.trainer.model_wrapped.train()
             self._modules = modules_of(self.trainer.model)
@@ -443,7 +450,8 @@ class Steps:
 
     def _needing_a_budget(self, always: bool = False) -> dict[str, str]:
         """Where the trainer sizes the micro-batches, its own checkpointing may be what makes them fit."""
-        model, checkpointing = unwrapped(self.shadow.model), self.shadow.setup.checkpointing
+        model = unwrapped(self.shadow.model)
+        checkpointing = self.shadow.setup.checkpointing
         if self.winner.measured_with_own_step or (checkpointing.depends_on_size and not always):
             return {}
         is_on = getattr(model, "supports_gradient_checkpointing", False) and checkpoints_itself(model)

@@ -109,7 +109,8 @@ class TuningRun(Run):
         trial = self.tuner.search.trial
         if not trial.failure:
             weights = [weight for weight in self.trainer.model.parameters() if weight.requires_grad]
-            backup, restore_metrics = Backup(weights, self.trainer.args.device), saved_metrics(self.trainer)
+            backup = Backup(weights, self.trainer.args.device)
+            restore_metrics = saved_metrics(self.trainer)
             try:
                 return own(model, inputs, divisor)
             except Exception as error:
@@ -123,7 +124,9 @@ class TuningRun(Run):
         return self.steps.take(own, model, inputs, divisor)
 
     def _on_step_end(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        tuner, steps, state = self.tuner, self.steps, self.trainer.state
+        tuner = self.tuner
+        steps = self.steps
+        state = self.trainer.state
         if tuner and steps and self._is_in_timed_step:
             self._is_in_timed_step = False
             tuner.end_step(steps, steps_left=max(0, state.max_steps - state.global_step))

@@ -41,7 +41,7 @@ def _upcast_inputs(_: torch.nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 def _switch_autocast_off() -> None:
-    """For the rest of the process, since the script's loss may be inside its block too."""
+    """Switch autocast off for the rest of the process, since the script's loss may be inside its block too."""
     own = torch.autocast.__enter__
 
     def enter(self: Any) -> Any:

@@ -95,7 +95,8 @@ class WatchedCell:
             return end.value
 
     def _measure(self, sighting: Sighting) -> Program[Result]:
-        job, found = self.job, models.all_models(sighting)
+        job = self.job
+        found = models.all_models(sighting)
         why = models.why_as_written(sighting, found)
         if why:
             raise Unsupported(f"{why}, so it could only run as it is written")
@@ -122,9 +123,11 @@ class WatchedCell:
         return result
 
     def _put_setup(self, found: list[models.Model]) -> None:
-        job, cell = self.job, self.job.cell
+        job = self.job
+        cell = self.job.cell
         has_setup = not (commands.is_as_written(job) or cell.choice.is_script)
-        setup, is_twin = cell.choice.setup, "twin" in cell.roles
+        setup = cell.choice.setup
+        is_twin = "twin" in cell.roles
         if has_setup:
             setup.require_support(job.prepared.context(setup, in_cell=True, is_twin=is_twin))
         terms = Terms(setup, print, job.check, facts={"timed": bool(cell.timing), "is_twin": is_twin})
@@ -135,10 +138,12 @@ class WatchedCell:
 
     def _survey(self) -> Program[Result]:
         """It takes fewer steps than a cell, unless the script has said that it has enough."""
-        timing, kind = self.job.cell.timing, self.job.prepared.machine.kind
+        timing = self.job.cell.timing
+        kind = self.job.prepared.machine.kind
         assert timing
         timed = timing.steps or TIMED_STEPS[kind]
-        steps, seconds = [], []
+        steps = []
+        seconds = []
         for _ in range(UNTIMED_STEPS - 2 + timed * (1 + timing.passes)):
             batches, step_s = yield from self._step()
             steps.append(batches)
@@ -154,7 +159,8 @@ class WatchedCell:
         )
 
     def _check(self, model: nn.Module, optimizers: list[Any], result: Result) -> Program[None]:
-        job, workload = self.job, self.job.prepared.workload
+        job = self.job
+        workload = self.job.prepared.workload
         self._place.phase.write_text("checking")
         weights = _named(model, optimizers)
         seed_trainable(model, workload.seed, workload.opened_std)
@@ -187,7 +193,9 @@ class WatchedCell:
 
     def _time(self, result: Result) -> Program[None]:
         """No step comes twice, so each time is scaled to the mean step's size."""
-        timing, script, device = self.job.cell.timing, self.job.prepared.script, self.outline.device
+        timing = self.job.cell.timing
+        script = self.job.prepared.script
+        device = self.outline.device
         assert timing
         assert script
         assert self.surveyed

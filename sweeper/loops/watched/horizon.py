@@ -18,7 +18,10 @@ SETTINGS = re.compile(r"args|opts?|options|flags|hparams|cfg|conf(ig)?", re.IGNO
 
 
 def stated_steps(optimizer: Any) -> int:
-    """By a schedule that advances with each step, or by Lightning's trainer. 0 if neither says. Ask after two steps."""
+    """The run's length by a schedule that advances with each step, or by Lightning's trainer.
+
+    0 if neither says. Ask after two steps.
+    """
     kinds: dict[type, bool] = {}
     found = [0]
     for each in gc.get_objects():
@@ -33,7 +36,10 @@ def stated_steps(optimizer: Any) -> int:
 
 
 def guessed_steps(batches_per_step: int, loader_length: int) -> int:
-    """By the names of the script's variables, such as `max_iters` or `args.epochs`. Only a search goes by it."""
+    """The run's length by the names of the script's variables, such as `max_iters` or `args.epochs`.
+
+    Only a search goes by it.
+    """
     counts = [(name, value) for name, value in _variables() if type(value) is int and value > 0]
     epochs = min((value for name, value in counts if EPOCHS.fullmatch(name)), default=0)
     limits = [value for name, value in counts if STEPS.fullmatch(name)]
@@ -59,7 +65,7 @@ def _of_lightning(trainer: Any) -> int:
 
 
 def _variables() -> Iterator[tuple[str, Any]]:
-    """Of the functions of the script that are now running, with the fields of their settings."""
+    """Yield the variables of the script's running functions, with the fields of their settings."""
     frame = inspect.currentframe()
     while frame:
         if frame.f_globals.get("__name__") == "__main__":

@@ -32,8 +32,10 @@ ATOMS = (str, bytes, int, float, type(None), torch.dtype, torch.device, range, t
 OBSERVED = 6  # batches, before a loader is judged
 NOTICEABLE = 0.05  # of the loop's time
 WORKERS_START_S = 2
-MOST_WORKERS, PREFETCHED = 8, 2
-FEW_ITEMS, DEEPEST = 64, 8
+MOST_WORKERS = 8
+PREFETCHED = 2
+FEW_ITEMS = 64
+DEEPEST = 8
 
 
 @dataclass

@@ -25,7 +25,8 @@ from sweeper.shadow.precision import NARROW_DTYPES
 from sweeper.shadow.sharding import is_sharded
 
 NAME = "The script's loop"
-MOST_MODELS, MOST_OPTIMIZERS = 6, 8
+MOST_MODELS = 6
+MOST_OPTIMIZERS = 8
 LEAST_SHARE = 0.01  # of the main model's weights, for another to be worth a shadow
 SLOT = "_compiled_call_impl"  # torch calls this attribute in place of a module, and leaves it out of copies and pickles
 
@@ -68,7 +69,7 @@ class Model:
         return any(uncompiled(each) is not each or _compiled_call(each) for each in modules)
 
     def inputs_of(self, call: Call) -> Any:
-        """By name, where they have names. A wrapper's single mapping stands for itself."""
+        """A call's inputs by name, where they have names. A wrapper's single mapping stands for itself."""
         args, kwargs = call
         try:
             inputs = calls.by_name(uncompiled(self.entry), args, kwargs)
@@ -106,7 +107,7 @@ def _compiled_call(module: nn.Module) -> Any:
 
 
 def all_models(sighting: Sighting) -> list[Model]:
-    """Those with weights that are no part of another. The largest of those that train comes first."""
+    """The called modules that have weights and are no part of another. The largest of those that train comes first."""
     inner = {each for module in sighting.modules for each in modules_of(module)[1:]}
     found = [Model.of(called) for module, called in sighting.modules.items() if module not in inner]
     return sorted((model for model in found if model.weights), key=lambda model: (not model.trains, -model.weights))

@@ -47,11 +47,12 @@ def fuse(optimizer: Any) -> Callable[[], None]:
         for group in optimizer.param_groups:
             group["fused"] = None
         advanced = []
-        for weight in weights if on_gpu and not is_sgd else ():
-            state = optimizer.state.get(weight)
-            if state:
-                state["step"] = own_counts[id(state)] if id(state) in own_counts else torch.zeros(())
-                advanced += [state["step"]] * (weight.grad is not None)
+        if on_gpu and not is_sgd:
+            for weight in weights:
+                state = optimizer.state.get(weight)
+                if state:
+                    state["step"] = own_counts[id(state)] if id(state) in own_counts else torch.zeros(())
+                    advanced += [state["step"]] * (weight.grad is not None)
         if advanced:
             torch._foreach_add_(advanced, 1)
 

@@ -33,7 +33,7 @@ class Recording:
             self._add_gradients(self._by_thirds, losses, divisor=3)
 
     def after_update(self, optimizer: Any) -> None:
-        """Only now has a closure run."""
+        """Record the gradients after the update, since only then has a closure run."""
         own = set(weights_of(optimizer))
         for name, weight in self.weights.items():
             if weight in own and weight.grad is not None:

@@ -34,7 +34,7 @@ _SEARCHING: set["WatchedRun"] = set()  # which must outlive their models, to say
 def begin(
     watcher: Watcher, sighting: Sighting, plan: Winner | Tuning, strict: bool, note: Callable[[Training], None]
 ) -> "WatchedRun | None":
-    """None if the script must run as it is written, which is then said."""
+    """Start a run on the loop that was found. Returns None, and says why, if the script must run as it is written."""
     started: list[WatchedRun] = []
 
     def start() -> str | None:
@@ -122,7 +122,10 @@ class WatchedRun(Running):
             _SEARCHING.discard(self)
 
     def _own_work(self) -> AbstractContextManager[None]:
-        """Through this method the models hold their run, which so lives as long as they do."""
+        """The block of our own passes.
+
+        Through this method the models hold their run, which so lives as long as they do.
+        """
         return self._watcher.suspended()
 
     def _start_step(self, tuner: Tuner) -> None:
@@ -146,7 +149,7 @@ class WatchedRun(Running):
             _SEARCHING.discard(self)
 
     def _fit(self, batches: list[Any]) -> None:
-        """To batches of this size, which the next step's are taken to have."""
+        """Fit the setup to batches of this size, which the next step's are taken to have."""
         shadow = self.steps.shadow
         if not (self._fitting and batches and self.steps.is_on) or shadow.stopped or not Sizes.of(batches).batch:
             return

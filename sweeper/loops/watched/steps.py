@@ -153,7 +153,8 @@ class WatchedSteps:
         return ended
 
     def _call(self, index: int, own: Callable[..., Any], call: Call) -> Any:
-        model, dispatcher = self.models[index], self.dispatchers[index]
+        model = self.models[index]
+        dispatcher = self.dispatchers[index]
         args, kwargs = call
         if self._is_inside or torch._C._current_graph_task_id() != -1:
             return own(*args, **kwargs)
@@ -204,7 +205,8 @@ class WatchedSteps:
 
     def _exclude(self) -> None:
         for model, shadow in zip(self.models, self.shadows, strict=True):
-            setup, groups = shadow.setup, {}
+            setup = shadow.setup
+            groups = {}
             if not install.reads_tokens(install.unwrapped(model.core)):
                 groups = dict.fromkeys(("attention", "batching"), NOT_OF_TEXT)
             elif not setup.packed:

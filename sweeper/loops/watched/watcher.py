@@ -59,7 +59,8 @@ class Watcher:
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """The block of someone else's training, or of our own work."""
-        was, self._is_suspended = self._is_suspended, True
+        was = self._is_suspended
+        self._is_suspended = True
         try:
             yield
         finally:

@@ -48,7 +48,7 @@ class Cache:
 
 @dataclass
 class Prefill:
-    """For the distinct prompts, which are packed into one row."""
+    """Attention over the distinct prompts, which are packed into one row."""
 
     cache: Cache
     bounds: Bounds
@@ -67,7 +67,10 @@ class Prefill:
 
 
 class Step:
-    """For one new token in each row. Taking it twice changes nothing, and nothing in it waits for the device."""
+    """Attention for one new token in each row.
+
+    Taking it twice changes nothing, and nothing in it waits for the device.
+    """
 
     def __init__(self, cache: Cache, positions: Tensor, visible: int) -> None:
         """`visible` is more than any of the `positions`. The rest of the cache is not read."""

@@ -15,7 +15,8 @@ from transformers import LogitsProcessorList
 from sweeper.kernels import generators, noise
 
 LENGTHS = 23, 14, 23, 9  # of the prompts. The third repeats the first.
-PAD, END = 0, 1
+PAD = 0
+END = 1
 TOKENS, END_AFTER = 7, 2  # the first row is made to end early
 # Far from neutral, so that nearly any token would show the loss of one.
 SETTINGS = {"do_sample": True, "temperature": 0.5, "top_p": 0.6, "top_k": 0, "num_beams": 1, "repetition_penalty": 1.0}
@@ -29,7 +30,8 @@ class Generated:
 
 def observe(generate: Callable[..., Tensor], sample: Tensor) -> Generated:
     """The prompts are cut from `sample`, a row of real tokens."""
-    width, device = max(LENGTHS), sample.device
+    width = max(LENGTHS)
+    device = sample.device
     ids = sample.repeat(width)[torch.arange(width) + torch.tensor(LENGTHS)[:, None]]
     mask = (torch.arange(width) >= width - torch.tensor(LENGTHS)[:, None]).long().to(device)
     steering = _Steering()

@@ -77,7 +77,7 @@ def _require_plain(model: Any, config: Any) -> None:
 
 
 def _prompts(ids: Tensor, mask: Tensor | None) -> list[tuple[int, ...]]:
-    """Without their padding, which must be on the left."""
+    """The prompts without their padding, which must be on the left."""
     width = ids.shape[1]
     real = torch.ones_like(ids, device="cpu") if mask is None else mask.cpu()
     paddings = width - real.sum(1)

@@ -29,7 +29,8 @@ class Graphs(Option):
         context.require_causal_lm("graphs=cuda")
         if not context.model.reads_tokens:
             return
-        setup, model = context.setup, context.model
+        setup = context.setup
+        model = context.model
         obstacles = {
             "needs batching=packed": not setup.packed,
             "needs sdpa, flash or our own attention, which can read the bounds on the GPU": setup.attention.backend
@@ -57,7 +58,8 @@ class Graphs(Option):
         module.forward = replayer
         target.replays = True
         change.proofs.append("graphs: the backbone is replayed, once a replay has matched an eager pass")
-        change.pooled_bytes, change.release = replayer.pooled_bytes, replayer.release
+        change.pooled_bytes = replayer.pooled_bytes
+        change.release = replayer.release
         change.captures = lambda: replayer.captures
         change.prove_step, change.warnings = partial(_prove, replayer), partial(_eager_passes, replayer)
         change.on_undo(replayer.release)

@@ -89,7 +89,7 @@ class ModuleReplayer(Replaying):
         return lambda: function.result(graph(tensors, self.states[state] if torch.is_grad_enabled() else []))
 
     def _require_replayable(self, function: _Pass, tensors: list[Tensor]) -> None:
-        """On the real shapes, so that all tuning and compiling is done before the capture."""
+        """Check a replay on the real shapes, so that all tuning and compiling is done before the capture."""
         copies = [each.detach().clone().requires_grad_(each.requires_grad) for each in tensors]
         require_replayable(self.module, function, copies, self._scratch)
 

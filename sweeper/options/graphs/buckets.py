@@ -20,7 +20,8 @@ from sweeper.errors import Unsupported
 from sweeper.kernels.varlen import BOUNDS, DeviceBounds, Keys, placeholder_mask, to_device
 from sweeper.models.attention import VARLEN
 
-SMALLEST_BUCKET, BUCKETS_PER_DOUBLING = 128, 8
+SMALLEST_BUCKET = 128
+BUCKETS_PER_DOUBLING = 8
 
 
 def bucket(tokens: int) -> int:
@@ -52,7 +53,8 @@ class Row:
     def of(cls, keywords: dict[str, Any]) -> "Row":
         row = cls(keywords[BOUNDS].lengths, {}, {}, keywords[BOUNDS].paths)
         for key in sorted(keywords.keys() - {BOUNDS, "attention_mask"}):
-            if isinstance(value := keywords[key], Tensor) and value.shape[:2] == (1, row.tokens):
+            value = keywords[key]
+            if isinstance(value, Tensor) and value.shape[:2] == (1, row.tokens):
                 row.per_token[key] = value
             elif key == VARLEN or isinstance(value, bool | int | float | str | None):
                 row.constants[key] = value
@@ -82,7 +84,7 @@ class Row:
         return max(map(len, self.paths)) if self.paths else max(self.lengths)
 
     def cut(self, tokens: int) -> "Row":
-        """Its first tokens, as two sequences."""
+        """The row's first tokens, as two sequences."""
         kept = {
             key: each[:, :tokens].detach().requires_grad_(each.requires_grad) for key, each in self.per_token.items()
         }

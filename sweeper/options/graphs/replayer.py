@@ -35,7 +35,9 @@ class Replayer(Replaying):
     ) -> None:
         """`batch_of` tells the other options a batch's size, on which alone they may depend."""
         super().__init__(backbone)
-        self.budget, self.checks, self.batch_of = budget, checks, batch_of
+        self.budget = budget
+        self.checks = checks
+        self.batch_of = batch_of
         self.sequences, self.longest = 1, SMALLEST_BUCKET  # the limits of new graphs, which only grow
         self.shared = SharedKeys(SMALLEST_BUCKET, SMALLEST_BUCKET)
 

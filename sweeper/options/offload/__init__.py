@@ -68,7 +68,8 @@ class Offload(Option):
             change.take_optimizer = held.take_optimizer
             change.on_undo(held.let_go)
             change.proofs.append("offload: the optimizer's state waits on the host")
-        change.prove_step, change.host_bytes = partial(_prove, held.inputs), held.host_bytes
+        change.prove_step = partial(_prove, held.inputs)
+        change.host_bytes = held.host_bytes
 
 
 class _Held:

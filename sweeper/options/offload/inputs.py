@@ -37,7 +37,8 @@ class _Saved:
 
 class OffloadedInputs:
     def __init__(self, device: torch.device) -> None:
-        self.device, self.copier = device, Copier(device)
+        self.device = device
+        self.copier = Copier(device)
         self.free: list[Tensor] = []  # one stream makes all copies in order, so a block can be reused at once
         self.latest: Callable[[], _Saved | None] = type(None)
         self.host_bytes = self.sent = self.fetched = 0
@@ -49,7 +50,8 @@ class OffloadedInputs:
     def _pack(self, shape: torch.Size | None, tensor: Tensor) -> Tensor | _Saved:
         if tensor.shape != shape or not tensor.numel():
             return tensor.detach()
-        if earlier := self.latest():
+        earlier = self.latest()
+        if earlier:
             earlier.on_device = None
         blocks = [self._block() for _ in range(math.ceil(tensor.nbytes / BLOCK_BYTES))]
         saved = _Saved(shape, tensor.dtype, blocks, self.latest, tensor.detach().contiguous())
@@ -63,7 +65,8 @@ class OffloadedInputs:
             return saved
         tensor = self._fetch(saved)
         self.copier.finish()
-        if earlier := saved.earlier():
+        earlier = saved.earlier()
+        if earlier:
             self._fetch(earlier)
         saved.on_device = None
         return tensor

@@ -51,7 +51,8 @@ class OffloadedOptimizer:
 
     def __init__(self, optimizer: Any) -> None:
         require_offloadable(optimizer)
-        self.optimizer, self.schedulers_step = optimizer, vars(optimizer).get("step")
+        self.optimizer = optimizer
+        self.schedulers_step = vars(optimizer).get("step")
         self.device = next(self._weights()).device
         self.arriving, self.leaving = Copier(self.device), Copier(self.device)
         self.wanted = True  # a second `train()` may want it again, and the state need not move for that
@@ -59,7 +60,8 @@ class OffloadedOptimizer:
         self.loaded: list[dict[str, Tensor]] = []  # by weight: the same of a checkpoint, while that is loaded
         step: Any = Optimizer.profile_hook_step(self._step)  # which calls the step's hooks, once
         step._wrapped_by_lr_sched = True
-        optimizer.step, optimizer.offloaded = MethodType(step, optimizer), self
+        optimizer.step = MethodType(step, optimizer)
+        optimizer.offloaded = self
         self.hooks = [
             optimizer.register_state_dict_pre_hook(lambda _: torch.get_device_module(self.device).synchronize()),
             optimizer.register_load_state_dict_pre_hook(self._before_loading),
@@ -159,7 +161,8 @@ def _is_large(value: object) -> bool:
 
 
 def _in_buckets(weights: list[Tensor]) -> list[list[Tensor]]:
-    buckets, elements = [list[Tensor]()], 0
+    buckets = [list[Tensor]()]
+    elements = 0
     for weight in weights:
         if elements and elements + weight.numel() > BUCKET_ELEMENTS:
             buckets.append([])

@@ -45,7 +45,8 @@ class Parallel(Option):
 
     def state_gb(self, context: Context) -> float:
         """What one rank's weights, gradients and Adam's moments take on its device. An adapter's are left out."""
-        precision, ranks = context.setup.precision, self.processes
+        precision = context.setup.precision
+        ranks = self.processes
         full = context.workload.adapter.kind is AdapterKind.full
         width = 4 if precision.dtype is Dtype.fp32 or (full and not precision.pure) else 2
         weights, gradients, moments = (width, width, 2 * width) if full else (width, 0, 0)
@@ -98,7 +99,8 @@ class Parallel(Option):
         """Needs the process group."""
         from torch import distributed
 
-        size, backend = distributed.get_world_size(), distributed.get_backend()
+        size = distributed.get_world_size()
+        backend = distributed.get_backend()
         change.proofs.append(f"parallel: {size} processes exchanged gradients through {backend}")
         (self._shard if self.shards else self._replicate)(target, change)
 
@@ -138,7 +140,8 @@ class Parallel(Option):
     def _shard(self, target: Any, change: Change) -> None:
         from sweeper.options.parallel.fsdp import Policy, ShardedModel
 
-        model, precision = target.model, target.setup.precision
+        model = target.model
+        precision = target.setup.precision
         embeddings = [model.get_input_embeddings()] if target.causal_lm else []
         sharded = ShardedModel(model, [*embeddings, *target.layers])
         # Autocast would keep its own copy of each layer for the backward pass. Adapters' copies are small.
@@ -152,13 +155,15 @@ class Parallel(Option):
         except Unsupported:
             sharded.restore()
             raise
-        target.fsdp, change.before_undo = sharded, sharded.restore
+        target.fsdp = sharded
+        change.before_undo = sharded.restore
 
     def _prove_sharding(self, sharded: Any) -> str:
         from sweeper.kernels.shards import local
 
         weights = sharded.weights.values()
-        held, whole = sum(local(weight).numel() for weight in weights), sum(weight.numel() for weight in weights)
+        held = sum(local(weight).numel() for weight in weights)
+        whole = sum(weight.numel() for weight in weights)
         on_host = sum(local(weight).numel() for weight in weights if local(weight).is_cpu)
         where = f", {on_host / held:.0%} of them on the host" if self.offload else ""
         return f"parallel: this rank holds {held:,} of {whole:,} parameters{where}, and reduces in {self.reduce_dtype}"
@@ -208,7 +213,8 @@ def _may_skip_weights(target: Target) -> bool:
     from sweeper.models.structure import expert_blocks
     from sweeper.models.trace import PROBE_TOKENS
 
-    model, keywords = target.model, target.keywords
+    model = target.model
+    keywords = target.keywords
     if expert_blocks(model) or _drops_layers(model):
         return True
     inputs = keywords | {BOUNDS: Bounds([PROBE_TOKENS], target.device)} if keywords else {}

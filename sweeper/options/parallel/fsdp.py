@@ -35,7 +35,7 @@ class Policy:
 
 
 class _Root(nn.Module):
-    """Its forward pass is a whole loss, so the head stays gathered for a chunked or fused loss that reads it."""
+    """FSDP's root, whose forward pass is a whole loss, so that the head stays gathered for a chunked or fused loss."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -53,11 +53,14 @@ class ShardedModel:
     """
 
     def __init__(self, model: nn.Module, parts: list[nn.Module]) -> None:
-        self.model, self.root = model, _Root(model)
+        self.model = model
+        self.root = _Root(model)
         self.originals = dict(model.named_parameters())
         self.weights = dict(self.originals)  # between steps: DTensors, and those that stay whole
         self.units: dict[Any, list[str]] = {}  # the names of the weights that each has sharded
-        self._may_skip, self._used, self._watched = False, set[str](), set[str]()
+        self._may_skip = False
+        self._used = set[str]()
+        self._watched = set[str]()
 
         names = {weight: name for name, weight in self.originals.items()}
         self._places: dict[str, list[tuple[nn.Module, str]]] = defaultdict(list)
@@ -120,11 +123,13 @@ class ShardedModel:
         if self._may_skip:
             by_rank: list[Any] = [None] * dist.get_world_size()
             dist.all_gather_object(by_rank, self._used | {name for name, w in whole.items() if w.grad is not None})
-            used, self._used = set[str]().union(*by_rank), set()
+            used = set[str]().union(*by_rank)
+            self._used = set()
             _zero_missing(whole.values())
             for name in trainable.keys() - used:  # as in one process, where an optimizer then leaves it alone
                 trainable[name].grad = None
-        if gradients := [weight.grad for weight in whole.values() if weight.grad is not None]:
+        gradients = [weight.grad for weight in whole.values() if weight.grad is not None]
+        if gradients:
             dist.all_reduce(flat := torch.cat([gradient.flatten().float() for gradient in gradients]))
             for gradient, total in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
                 gradient.copy_(total.view_as(gradient))
@@ -158,7 +163,8 @@ class ShardedModel:
         """Put the model's original weights back, with their present values. Every rank must."""
         self.reshard()
         for name, original in self.originals.items():
-            if (present := self.weights[name]) is not original:
+            present = self.weights[name]
+            if present is not original:
                 original.data = Shard.of(present).whole()
                 self._put(name, original)
         for unit in self.units:
@@ -195,15 +201,19 @@ def _units(model: nn.Module, parts: list[nn.Module], names: dict[nn.Parameter, s
     def uses(module: nn.Module) -> Counter[nn.Parameter]:
         return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False) if weight in names)
 
-    left, units = uses(model), dict[Any, list[str]]()
+    left = uses(model)
+    units = dict[Any, list[str]]()
     for part in parts:
-        if (own := uses(part)) and all(left[weight] == count for weight, count in own.items()):
-            units[part], left = [names[weight] for weight in own], left - own
+        own = uses(part)
+        if own and all(left[weight] == count for weight, count in own.items()):
+            units[part] = [names[weight] for weight in own]
+            left = left - own
     return units | {None: [names[weight] for weight in left]}
 
 
 def _require_plain(weights: dict[str, nn.Parameter], replicated: list[str]) -> None:
-    if not (sharded := {name: weight for name, weight in weights.items() if name not in replicated}):
+    sharded = {name: weight for name, weight in weights.items() if name not in replicated}
+    if not sharded:
         raise Unsupported("the model has no matrix for FSDP to shard")
     for name, weight in sharded.items():
         if type(weight) not in (nn.Parameter, SplitWeight):

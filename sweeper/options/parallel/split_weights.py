@@ -68,7 +68,9 @@ class SplitWeight(Tensor):
         own: Any = Tensor._make_wrapper_subclass(
             cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
         )
-        own.source, own.view_of_whole, own.shard = source, view, None if view else source
+        own.source = source
+        own.view_of_whole = view
+        own.shard = None if view else source
         return own
 
     @classmethod
@@ -87,8 +89,9 @@ class SplitWeight(Tensor):
         wholes = {key: source.whole() for key, source in sources.items()}
         gathered = tree_map_only(cls, lambda each: each._in(wholes[id(each.source)]), (args, kwargs))
         output = func(*gathered[0], **gathered[1])
-        for key, source in sources.items() if func._schema.is_mutable else ():
-            source.values.copy_(source.part_of(wholes[key]))
+        if func._schema.is_mutable:
+            for key, source in sources.items():
+                source.values.copy_(source.part_of(wholes[key]))
         return output
 
     @property
@@ -100,7 +103,9 @@ class SplitWeight(Tensor):
         if not (isinstance(value, SplitWeight) and value.shard):
             value = Splitting(self.source.device, self.source.values.device).of(value)
         torch._C.TensorBase.data.__set__(self, value)  # type: ignore[attr-defined]
-        self.source, self.view_of_whole, self.shard = value.source, None, value.shard
+        self.source = value.source
+        self.view_of_whole = None
+        self.shard = value.shard
 
     def data_ptr(self) -> int:
         raise Unsupported("a kernel reads a weight's memory itself, and under FSDP that is there only during a step")
@@ -118,12 +123,14 @@ class SplitWeight(Tensor):
 
     def _viewed(self, view: Callable[[Tensor], Any]) -> Any:
         """A view, or a list of them. It is taken again from each gathered tensor, so that a write reaches the rows."""
-        source, earlier = self.source, self.view_of_whole or Tensor.detach
+        source = self.source
+        earlier = self.view_of_whole or Tensor.detach
 
         def one(index: int, whole: Tensor) -> Tensor:
             return tree_leaves(view(earlier(whole)))[index]
 
-        if isinstance(views := view(earlier(_on_meta(source))), Tensor):
+        views = view(earlier(_on_meta(source)))
+        if isinstance(views, Tensor):
             return SplitWeight(source, partial(one, 0))
         return [SplitWeight(source, partial(one, index)) for index in range(len(views))]
 
