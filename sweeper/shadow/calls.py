@@ -77,6 +77,8 @@ class CallTrial:
                 result = subject.root.forward(**inputs)
             layout = layout_of(inputs) if merges and not merging.refusal else subject.unpadding.layout
             result = without_features(result) if self.merges else result
+            if isinstance(inputs.get("logits_to_keep"), int):
+                result = _with_all_columns(result, layout)
             backward(_observe(result, "its second output" if index else "its output", layout, outputs, device))
         if merges and not merging.finish():
             raise NotUnderstood("the gradients of merged batches do not reach the weights")
@@ -108,6 +110,15 @@ def _observe(result: Any, name: str, layout: Layout | None, outputs: Outputs, de
             upstream = noise.normal(key, real.shape, 1 / math.sqrt(real.numel()), real.device)
             total = total + (real * upstream).sum().to(device)
     return total
+
+
+def _with_all_columns(result: Any, layout: Layout | None) -> Any:
+    """Put zeros in front of logits that `logits_to_keep` has cut, so that their padded positions are known."""
+    logits = result.get("logits") if isinstance(result, Mapping) else None
+    if not (layout and isinstance(logits, Tensor) and logits.ndim == 3 and len(logits) == layout.shape[0]):
+        return result
+    cut = layout.shape[1] - logits.shape[1]
+    return {**result, "logits": F.pad(logits, (0, 0, cut, 0))} if cut > 0 else result
 
 
 def _another(inputs: dict[str, Any]) -> dict[str, Any]:

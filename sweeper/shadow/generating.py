@@ -100,7 +100,7 @@ class Generating:
         self.has_run = True
         free_bytes = usable_bytes(device, self.limit_gb) - held_bytes(device)
         if not decoder.captures_graphs or decoder.cache_bytes > KEPT_SHARE * free_bytes:
-            decoder.release()
+            decoder.free_cache()
         return sequences
 
 

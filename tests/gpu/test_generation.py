@@ -1,6 +1,7 @@
 """Decoding from CUDA graphs, on weights that move."""
 
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -34,7 +35,24 @@ def test_replays_follow_the_adapter(name):
             if weight.requires_grad:
                 weight.data.normal_(std=0.1)
     assert decoder.replays == 3 * (probe.TOKENS - 1)
-    assert captures[0] == captures[-1]
+    assert captures[1:] == [0, 0]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_decoding_goes_through_our_attention_layer(family):
+    """It runs in Triton's interpreter too."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model = bare(family, head_dim=16).to(device).eval()
+    sample = torch.arange(10, 50, device=device)
+    own = probe.observe(model.generate, sample)
+    from sweeper.models import fused_layers
+
+    fused_layers.install(model)
+    decoder = Decoder(model, device)
+    attention = model.model.layers[0].self_attn.forward
+    with patch.object(attention, "own_forward", side_effect=AssertionError):
+        ours = probe.observe(partial(sampling.generate, decoder, model.generate), sample)
+    assert distance(ours.logits, own.logits) < 1e-3
 
 
 @pytest.mark.ampere

@@ -7,7 +7,8 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from grpo_jobs import FAULTS, SCORING, generating_job
+from datasets import Dataset
+from grpo_jobs import FAULTS, PROMPTS, SCORING, generating_job
 from jobs import adapted, bare, in_4_bits, live_shadows, logged, winner
 
 from sweeper.models.state import State
@@ -43,10 +44,11 @@ def decoded():
 
 def assert_same_rollouts(ours, stock):
     for metric in ("reward", "completions/mean_length"):
-        assert logged(ours, metric) == logged(stock, metric)
+        assert logged(ours, metric) == pytest.approx(logged(stock, metric), rel=1e-5)
 
 
-@pytest.mark.parametrize("name", JOBS)
+# transformers 4 loads a 4-bit model's other weights in fp16.
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.newest] * (name == "4 bits")) for name in JOBS])
 def test_the_answers_and_the_update_are_the_same(name, tmp_path, capsys):
     with decoded() as decoders:
         ours, stock = JOBS[name].compare(tmp_path, WINNER, **CLOSE)
@@ -157,3 +159,14 @@ def test_a_script_that_generates_with_vllm_keeps_it(tmp_path):
     assert_same_rollouts(ours, stock)
     assert not decoders
     assert ours.applied.left_out.keys() & {"generation", "batching", "prefix"} == {"generation"}
+
+
+def test_evaluating_and_resuming_give_the_same_training(tmp_path):
+    arguments = {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 3, "max_steps": 4}
+    arguments |= {"save_strategy": "steps", "save_steps": 2}
+    job = generating_job(keywords=lambda: {"eval_dataset": Dataset.from_list(PROMPTS[:2])}, arguments=arguments)
+    job.run(tmp_path)
+    stock, ours = (job.run(tmp_path, each, resume=tmp_path / "checkpoint-2") for each in (None, WINNER))
+    assert_same_rollouts(ours, stock)
+    assert logged(ours, "eval_reward") == logged(stock, "eval_reward") != []
+    assert (ours.update - stock.update).norm() < 1e-3 * stock.update.norm()

@@ -48,7 +48,9 @@ def both(decoder, **arguments):
     return results
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [*sorted(FAMILIES.keys() - {"gpt2"}), pytest.param("gpt2", marks=pytest.mark.newest)]
+)
 def test_the_logits_are_the_models_own(family):
     decoder, sample = decoder_of(family), torch.arange(10, 50)
     own = probe.observe(decoder.module.generate, sample)

@@ -1,5 +1,6 @@
 """Jobs whose trainers generate, and faults to plant in their generation."""
 
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
@@ -29,7 +30,9 @@ def generating_job(name="GRPO", keywords=dict, **fields):
 
 def _without_collator(kind):
     def init(self, model, data_collator, **more):
-        kind.__init__(self, model, **more)
+        tokenizer = deepcopy(more.pop("processing_class"))
+        tokenizer.model_input_names = ["input_ids", "attention_mask"]  # transformers 4 would add token types
+        kind.__init__(self, model, processing_class=tokenizer, **more)
 
     return type(kind.__name__, (kind,), {"__init__": init})
 

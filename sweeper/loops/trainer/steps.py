@@ -160,7 +160,10 @@ class Steps:
     @contextmanager
     def rolling_out(self) -> Iterator[None]:
         """The block in which the trainer generates its batches, and takes its passes without gradients over them."""
-        cause = stock.why_trainer_step(self.trainer, self.shadow.setup, [], self.shadow.in_place)
+        if self.shadow.in_place:  # its options are edits to the model, and have not been checked with a cache
+            yield
+            return
+        cause = stock.why_trainer_step(self.trainer, self.shadow.setup, [], sharded=False)
         self._exclude(self._needing_our_batches(str(cause)))
         with ExitStack() as stack:
             for dispatcher in self.dispatchers:

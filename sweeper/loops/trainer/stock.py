@@ -116,7 +116,7 @@ def definitions(owner: Any, name: str) -> Iterator[Any]:
     """Each definition of a method: the instance's own, and those of its classes."""
     for each in (owner, *type(owner).__mro__):
         found = unwrapped_method(vars(each).get(name))
-        if found and not isinstance(found, property):
+        if found and not isinstance(found, property | str):  # older TRL sets a string as `compute_loss_func`
             yield found
 
 

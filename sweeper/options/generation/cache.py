@@ -31,7 +31,7 @@ class Cache:
     def begin_with(self, module: nn.Module, keys: Tensor, values: Tensor) -> None:
         """Write each row's first tokens. Both tensors are (rows, heads, tokens, head size)."""
         layer = self.layers.get(module)
-        if layer is None or layer.values.dtype != values.dtype:
+        if layer is None:
             self.layers[module] = layer = StaticLayer(self.capacity)
             layer.update(keys, values)
             return

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sweeper.errors import Unsupported
 from sweeper.kernels.checks import distance
@@ -22,6 +23,8 @@ from sweeper.options.generation.cache import Cache, Prefill, Step
 from sweeper.options.graphs.replay_check import TOLERANCE, require_replayable
 from sweeper.options.graphs.replaying import Replaying
 
+# cuDNN would plan a kernel for every new length of prompt.
+WITHOUT_PLANS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 SHORTEST = 128  # of the lengths over which a step attends
 
 
@@ -44,6 +47,11 @@ class Decoder(Replaying):
         super().release()
         self.cache = None
 
+    def free_cache(self) -> None:
+        """Give up the cache and the graphs that read it. What has been checked still holds."""
+        self.pools = []
+        self.cache = None
+
     def pooled_bytes(self) -> int:
         return super().pooled_bytes() if self.pools else 0
 
@@ -60,8 +68,11 @@ class Decoder(Replaying):
         autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         model.set_attn_implementation(IMPLEMENTATION)
         try:
-            # A graph must cast the weights itself. It would never see a cached cast change.
-            with torch.no_grad(), torch.autocast(kind, *autocast, cache_enabled=False):
+            with (
+                torch.no_grad(),
+                torch.autocast(kind, *autocast, cache_enabled=False),  # a graph would never see a cached cast change
+                sdpa_kernel(WITHOUT_PLANS),
+            ):
                 yield
         finally:
             model.set_attn_implementation(before)
@@ -69,13 +80,14 @@ class Decoder(Replaying):
     def prefill(self, prompts: list[tuple[int, ...]], most_tokens: int) -> Tensor:
         """Begin answers of at most so many tokens. Returns the logits of each one's first."""
         self.generations += 1
+        self.captures = 0
         lengths = np.array(list(map(len, prompts)))
         self._positions = to_device(lengths, self.device)
         self._longest = int(lengths.max())
         self._state: State | None = None
         capacity = _bucket(self._longest + min(most_tokens, self.first_tokens))
         if not self.cache or self.cache.rows != len(prompts) or self.cache.capacity < capacity:
-            self.pools = []
+            self.free_cache()
             self.cache = Cache(self.windows, len(prompts), capacity)
 
         has_own_masks = self.module.training and has_dropout(self.module)
@@ -89,6 +101,8 @@ class Decoder(Replaying):
         positions = to_device(np.concatenate([np.arange(length) for length in bounds.lengths]), self.device)
         attention = Prefill(self.cache, bounds, to_device(sources, self.device))
         logits = self._logits(ids[None], positions[None], attention, logits_to_keep=to_device(lasts, self.device))
+        if attention.seen != self.windows.keys():
+            raise Unsupported("the model does not pass its keywords on to each attention layer")
         return logits[0, to_device(owners, self.device)]
 
     def step(self, tokens: Tensor) -> Tensor:
@@ -117,6 +131,8 @@ class Decoder(Replaying):
     def _replay(self, function: Any, inputs: list[Tensor], visible: int) -> Sequence[Tensor]:
         is_first = self._state is None  # no code of the script's runs between the steps of one generation
         if self._state is None:
+            if not self._known_state():
+                super().release()  # the graphs of earlier states
             self._state = self._checked_state(
                 (), partial(require_replayable, self.module, function, inputs, self._scratch)
             )

@@ -50,3 +50,13 @@ def test_a_run_that_tunes_itself_trains_the_same(tmp_path, switches):
     assert output.count(SCORING) == 6
     assert "generation=graphs" in output
     assert "s on generating and scoring, and" in output.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_so_it_does_under_ddp(tmp_path):
+    assert python(tmp_path, TRAIN, "GRPO", launcher="torchrun")[0] == 0
+    plain = torch.load(tmp_path / "update.pt")
+    status, output = run(tmp_path, TRAIN, "GRPO", out=None, launcher="torchrun")
+    assert status == 0, output
+    assert (torch.load(tmp_path / "update.pt") - plain).norm() < 1e-3 * plain.norm()
+    assert "generation=graphs" in output.splitlines()[-1]
