@@ -123,7 +123,8 @@ def warnings(
         )
     space = results.study.request.search
     if space and results.out_of_time():
-        yield f"The search used up its {space.minutes:g} minutes. To go on, rerun into this folder with more minutes."
+        how = "repeat the command with a higher search.minutes, and this folder as hydra.sweep.dir"
+        yield f"The search used up its {space.minutes:g} minutes. To go on, {how}."
     devices = {row.device for row in rows if row.tokens_per_s}
     if len(devices) > 1:
         yield (

@@ -194,5 +194,6 @@ def _why_baseline_stays(speedup: Ratio, min_gain: float) -> str | None:
     if speedup.value < 1 + min_gain:
         return f"gains less than {min_gain:.0%} on the baseline"
     if speedup.low < 1 + min_gain:
-        return f"its gain is within the timing noise ({speedup.low:.2f}x to {speedup.high:.2f}x)"
+        interval = f"{speedup.low:.2f}x to {speedup.high:.2f}x"
+        return f"its gain is within the timing noise ({interval}); `sweeper resume DIR timing.passes=8` times it longer"
     return None

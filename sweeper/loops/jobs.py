@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache, partial
 
 from sweeper import user_code
@@ -49,7 +50,8 @@ def contender(job: Job, folder: Folder, cell_id: str, stack: ExitStack) -> Handl
 
     @cache  # started in its first turn, so that no two commands fill the device at once
     def started() -> Callable[[Turn], Result]:
-        return stack.enter_context(command.started(folder.cell(cell_id).read_job(), folder))
+        alone = replace(folder.cell(cell_id).read_job(), goes_on=False)  # in a search, it may have led on to others
+        return stack.enter_context(command.started(alone, folder))
 
     return lambda steps: started()(Turn(steps.start, steps.stop, job.cell.park))
 

@@ -63,6 +63,8 @@ def show_plan(studies: list[Study], verbose: bool = False) -> None:
             say(out, line)
         for note in study.prepared.notes:  # they warn of how the input was read
             say(console(stderr=True), f"Note: {note}", "dim")
+    if any(study.prepared.script for study in studies):
+        say(out, "This command can be tuned.", "green")
     say(out, f"{sum(len(study.cells) for study in studies)} cells, and fp32 twins where the results need them.")
 
 

@@ -43,7 +43,7 @@ def conclusion(workload: WorkloadReport) -> str:
 def _so_far(workload: WorkloadReport) -> str:
     if workload.in_run and workload.winner:
         return f"Unfinished: the training ended before its search did. The best so far: {_winner(workload)}."
-    cause = "was stopped" if workload.unfinished == "stopped" else "used up its minutes"
+    cause = "has cells left to run" if workload.unfinished == "stopped" else "used up its minutes"
     sentences = [f"Unfinished: the sweep {cause}."]
     if not workload.winner:
         sentences.append("No setup is proven yet.")
@@ -146,7 +146,7 @@ def findings(workload: WorkloadReport, verbose: bool = True) -> Iterator[str]:
         length = duration(tokens / (winner.tokens_per_s or 1) / 3600)
         yield f"The winner starts slower, and pays off after {tokens:,.0f} {workload.unit} ({length})."
     if winner and winner.left_out:
-        yield f"Left out of the winner in this trainer: {'; '.join(map(': '.join, winner.left_out.items()))}."
+        yield f"Left out of the winner in this script: {'; '.join(map(': '.join, winner.left_out.items()))}."
     if winner and winner.uncovered:
         yield f"Limits of the winner's logic check: {'; '.join(winner.uncovered)}."
 

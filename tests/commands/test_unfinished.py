@@ -28,7 +28,9 @@ def test_the_terminal_the_page_the_chart_the_export_and_the_run(stopped, capfd):
         assert "unfinished" in said.lower()
         assert "baseline stays" not in said
         assert "No setup beat" not in said
-    assert "Unfinished: the sweep was stopped. No setup is yet proven faster" in stopped.report_html.read_text()
+    assert (
+        "Unfinished: the sweep has cells left to run. No setup is yet proven faster" in stopped.report_html.read_text()
+    )
     report = report_in(stopped.path)
     assert report.unfinished == "stopped"
     assert "equivalent" not in {trace["name"] for trace in charts.speed_against_memory(report)["data"]}

@@ -23,7 +23,10 @@ class Staging:
         real = self.real
         self.cell_id = job.cell.id
         self._phase = ""
-        inputs = [real.cell(job.cell.id).config, *real.workload(job.prepared.id).glob("*.safetensors")]
+        config = self.private.cell(job.cell.id).config
+        files.write(config, job)
+        self._in_both.add(config.relative_to(self.private.path))
+        inputs = list(real.workload(job.prepared.id).glob("*.safetensors"))
         if job.reference != job.cell.id:
             inputs += [real.cell(job.reference).routing, real.cell(job.reference).log_probs]
         for name in {path.relative_to(real.path) for path in inputs if path.exists()} - self._in_both:

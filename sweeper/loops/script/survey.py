@@ -166,7 +166,7 @@ def _length_of_run(trainer: Any, loader: Any, times_more_ranks: float) -> tuple[
 
 
 def _longest(loader: Any, most_rows: int, warnings: list[str]) -> tuple[list[int], Batch | None]:
-    advice = "so the peak memory may be too low. Leave room with select.memory_gb."
+    advice = "so a later batch may need more memory. Leave room with select.memory_gb."
     try:
         found = find_longest(loader, most_rows)
     except Exception as error:  # a loader of the user's own need have no data set and no collator
@@ -209,7 +209,7 @@ def _notes(trainer: Any, script: Script) -> Iterator[str]:
         lacks = "the rewards" if rollouts.calls_generate(trainer) else "generating and the rewards"
         yield f"Cells train on the first step's rollouts. The figures lack the time of {lacks}, and longer prompts."
     if trainer.args.eval_strategy != "no" or trainer.args.save_strategy != "no":
-        yield "The hours are those of training alone, without evaluations and checkpoints."
+        yield "The whole run's estimate leaves out evaluations and checkpoints."
     if script.processes > script.ranks:
         share = f"{script.ranks} of its {script.processes} processes"
         yield f"Cells ran {share}, so exchanging gradients with the others is not in the figures."

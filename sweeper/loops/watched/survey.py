@@ -28,7 +28,7 @@ from sweeper.workloads.digest import digest
 
 VALUES = "real inputs"  # among the columns of a workload's steps
 SAME_VALUES = 0.02  # they may come from another model, whose rounding need not repeat
-UNSEEN_BATCHES = "Only the loop's first steps were seen, so the peak memory may be too low. `run` steps down to fit."
+UNSEEN_BATCHES = "Only the loop's first steps were seen, so a later batch may need more memory. `run` then saves some."
 
 
 @dataclass

@@ -33,7 +33,7 @@ def test_tuning_leaves_no_trace(tuned):
     assert (tuned / "outputs/LATEST").resolve() == tuned / "outputs/a"
     notes = " ".join(report_in(tuned / "outputs/a").notes)
     assert "Diary" in notes
-    assert "without evaluations and checkpoints" in notes
+    assert "leaves out evaluations and checkpoints" in notes
 
 
 @ONE_FOLDER
@@ -157,3 +157,16 @@ def test_a_slow_data_loader_is_named(tmp_path):
     assert report.estimate.loader_step_s >= 0.2
     assert report.estimate.winner_step_s > report.estimate.loader_step_s
     assert any("The data loader, not the model, sets the pace" in warning for warning in report.warnings)
+
+
+def test_a_searchs_close_leaders_are_timed_again(tmp_path):
+    assert tune(tmp_path, TRAIN, "search.minutes=60", "search.moves=[[fusion\\=optimizer]]", arguments=["plain"]) == 0
+    folder = tmp_path / "out"
+    for cell in report_in(folder).cells:
+        if cell.tokens_per_s:
+            retime(Folder(folder), cell.id, 1 if "baseline" in cell.roles else 0.9)
+    with forking(tmp_path):
+        assert main(["resume", "out", "timing.rematch_seconds=0.1", "timing.heats=1"]) == 0
+    cells = report_in(folder).cells
+    assert {cell.status for cell in cells} == {"ok"}
+    assert sum(cell.retimed for cell in cells) >= 2
