@@ -286,7 +286,7 @@ class ScriptLoop(Loop):
             raise Unsupported("checkpointing=above needs sweeper to form the batches; try checkpointing=partial")
         # A small batch goes first, so that the others meet gradients that are already there.
         self.backward([[steps.later[0], worst, *padded]])
-        if self.steps and self.steps.merges:
+        if self.steps and self.steps.dispatched.merges:
             self.backward([_fullest_step([*seen, worst], script.accumulation, applied.budget)])
         examples = sorted(self.examples_in([*seen, worst]), key=len) if self.rebatches else []
         fullest = applied.worst_batches(examples, script.accumulation * worst.padded) if examples else []
@@ -315,7 +315,7 @@ class ScriptLoop(Loop):
         """Where the trainer's batches stay as they are, one of them stands for a step."""
         script = self.job.prepared.script
         assert script
-        size = script.accumulation if self.rebatches or (self.steps and self.steps.merges) else 1
+        size = script.accumulation if self.rebatches or (self.steps and self.steps.dispatched.merges) else 1
         return self.unseen(count, size), script.new_shapes * script.accumulation / size
 
     def generation_s_per_token(self) -> float:

@@ -1,23 +1,22 @@
 """Choosing and taking each optimizer step of a trainer: rebatched by us, or the trainer's own on the shadows."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor
 
 from sweeper.batching.layout import NotUnderstood
 from sweeper.loops.fitting import Fitting
 from sweeper.loops.sizes import Sizes
 from sweeper.loops.trainer import balancing, rebatched, rollouts, stock
-from sweeper.loops.trainer.grouping import Group, groups_of
-from sweeper.loops.trainer.metrics import REBATCHED_METRICS, TokenMetrics, saved_metrics
+from sweeper.loops.trainer.dispatched import DispatchedSteps, TrainerStep
+from sweeper.loops.trainer.metrics import REBATCHED_METRICS, TokenMetrics
 from sweeper.models.structure import checkpoints_itself
-from sweeper.models.traversal import hooks_gradients, modules_of
+from sweeper.models.traversal import modules_of
 from sweeper.options.base import Depth
 from sweeper.options.generation import NOTHING_GENERATES
 from sweeper.options.parallel import Strategy
@@ -25,7 +24,6 @@ from sweeper.options.precision import Dtype
 from sweeper.options.setup import Setup
 from sweeper.records import Winner
 from sweeper.runtime import ranks
-from sweeper.shadow.dispatch import READS_PADDING, Dispatcher, Padding
 from sweeper.shadow.generating import Generating
 from sweeper.shadow.install import core_of, unwrapped
 from sweeper.shadow.recovery import Backup, recovering
@@ -36,10 +34,7 @@ from sweeper.shadow.sharding import is_sharded
 REBATCHED = "a rebatched step"  # the kind of work that the shadow is checked on
 NO_LABELS = "a step has no labelled token"
 HEAD_IS_SHARDED = "FSDP gathers the head only inside the model's forward pass"
-UNEVEN_CALLS = "the step does not call the model alike for each batch"
 LOSS_PARTS = {"fusion": "the fused loss", "kernels": "Liger's cross entropy"}  # of groups whose other parts still run
-
-TrainerStep = Callable[[Any, Any, Any], Tensor]  # the trainer's own `training_step`
 
 
 def models_of(trainer: Any) -> list[Any]:
@@ -73,7 +68,8 @@ class Steps:
         self.shadows = [Shadow(model, terms) for model in cores_of(trainer)]
         self.shadow = self.shadows[0]
         self.recovers = recovers and not self.shadow.in_place  # ranks would no longer gather the same weights
-        self.dispatchers = [Dispatcher(shadow, self.recovers) for shadow in self.shadows]
+        self.dispatched = DispatchedSteps(trainer, self.shadows, self.recovers)
+        self.dispatchers = self.dispatched.dispatchers
         self.generating = Generating(self.dispatchers[0], winner.memory_limit_gb)
         self.metrics: TokenMetrics | None = None
         self.rebatches = False  # whether steps are rebatched, but for an odd one
@@ -81,9 +77,6 @@ class Steps:
         self.refused = refused
         self._say = terms.say
         self._batches: list[Any] = []  # of the present optimizer step, if it is rebatched
-        self._groups: list[Group] = []  # of those that are left, if it is not
-        self._unmergeable: str | None = None  # why the trainer's batches have turned out to be
-        self._mergeable: tuple[Setup, int, int] | None = None  # a setup, a batch's size, and the room for a group
         self._examples: rebatched.Step = []
         self._weights: list[Tensor] = []  # that may get a gradient
         self._metric_names: set[str] = set()
@@ -120,20 +113,9 @@ class Steps:
         return bool(self.shadow.live) and (self.rebatches or self.dispatchers[0].has_run)
 
     @property
-    def merges(self) -> bool:
-        """Whether the model computes the trainer's own batches together, as far as the token budget allows."""
-        merging = self.shadow.live and self.shadow.live.applied.merging
-        return bool(self.dispatchers[0].merges and self.dispatchers[0].has_merged and merging and not merging.refusal)
-
-    @property
     def awaits_check(self) -> bool:
         """Whether no step has yet had anything to check the setup on, such as a label."""
         return not (self.cause or self.rebatches or self.dispatchers[0].left_out or self.shadow.stopped)
-
-    @property
-    def can_repeat_batches(self) -> bool:
-        """Whether one of the trainer's own micro-batches can be run again after a failure."""
-        return self.recovers and self._can_run_again and self.trainer.accelerator.num_processes == 1
 
     @property
     def extra_bytes(self) -> int:
@@ -153,7 +135,7 @@ class Steps:
         if self.metrics:
             self.metrics.flush()
         self._batches = []
-        self._groups = []
+        self.dispatched.begin_step(self._weights)
         if any(ranks.gather(self.extra_bytes)):
             self.release()
 
@@ -165,10 +147,7 @@ class Steps:
             return
         cause = stock.why_trainer_step(self.trainer, self.shadow.setup, [], sharded=False)
         self._exclude(self._needing_our_batches(str(cause)))
-        with ExitStack() as stack:
-            for dispatcher in self.dispatchers:
-                stack.enter_context(dispatcher.dispatching())
-            stack.enter_context(self.generating.dispatching())
+        with self.dispatched.dispatching(), self.generating.dispatching():
             yield
 
     def plan(self, own: TrainerStep, batches: list[Any], divisor: Any, fitting: Fitting | None) -> None:
@@ -199,13 +178,16 @@ class Steps:
             self._exclude(self._needing_our_batches(str(self.cause)))
         elif odd != NO_LABELS:
             self._say(f"The trainer takes a step itself, without the winner's token budget and fused loss: {odd}.")
-        self._prepare_dispatch(len(batches))
-        self._groups = self._merged(batches) if self.dispatchers[0].merges and not self._batches else []
+        self.dispatched.begin_step(self._weights)
+        if not self._batches or self.shadow.in_place:
+            self.dispatched.prepare(len(batches), may_merge=not self.rebatches)
+        if self.dispatchers[0].merges and not self._batches:
+            self.dispatched.merge(batches, partial(self._room, rebatches=False))
 
     def take(self, own: TrainerStep, model: Any, inputs: Any, divisor: Any) -> Tensor:
         """What the trainer's `training_step` would do for one batch, and return."""
         if not self._batches:
-            return self._trainer_step(own, model, inputs, divisor)
+            return self.dispatched.take(own, model, inputs, divisor)
         if not self.trainer.accelerator.sync_gradients:  # one rebatched step stands for all batches, at the last
             return torch.zeros((), device=self.trainer.args.device)
         batches = self._batches
@@ -226,7 +208,7 @@ class Steps:
         packed = self.shadow.setup.packed and "batching" in self.shadow.groups
         total = torch.zeros((), device=self.trainer.args.device)
         for batch in rebatched.as_trainers_batches(batches, packed):
-            total += self._trainer_step(own, self.trainer.model_wrapped, batch, divisor)
+            total += self.dispatched.take(own, self.trainer.model_wrapped, batch, divisor)
         return total
 
     def _fit(self, fitting: Fitting | None, batches: list[Any], rebatches: bool) -> None:
@@ -288,7 +270,7 @@ class Steps:
             if found.failure and several:
                 raise RuntimeError(f"This rank cannot take the step that the others take: {found.failure}.")
             if found.failure:
-                return torch.stack([self._trainer_step(own, model, batch, divisor) for batch in batches]).sum()
+                return torch.stack([self.dispatched.take(own, model, batch, divisor) for batch in batches]).sum()
         if callable(getattr(trainer.optimizer, "train", None)):  # a schedule-free one holds other weights otherwise
             trainer.optimizer.train()
         metrics = self.metrics and TokenMetrics(trainer)
@@ -305,122 +287,9 @@ class Steps:
             rebatched.average_gradients(self._weights)
         return loss
 
-    def _trainer_step(self, own: TrainerStep, model: Any, inputs: Any, divisor: Any) -> Tensor:
-        group = self._group_of(inputs)
-        first = self.dispatchers[0]
-        calls = first.calls
-        if not group.taken:
-            self._back_up(group)
-        index = group.taken
-        backup = group.backup
-        is_repeat = False
-
-        def attempt() -> Tensor:
-            batches = () if is_repeat else group.batches
-            for earlier in group.batches[: index * is_repeat]:
-                with self.trainer.accelerator.no_sync(model):
-                    self._dispatched(own, model, earlier, divisor)
-            return self._dispatched(own, model, inputs, divisor, batches, index)
-
-        def restore() -> None:
-            nonlocal is_repeat
-            assert backup
-            backup.restore()
-            group.restore_metrics()
-            self._finish_merging()
-            is_repeat = True
-            self._groups = [Group([batch]) for each in self._groups for batch in each.batches[each.taken :]]
-            group.batches = group.batches[: index + 1]
-
-        group.taken += 1
-        if backup and self.can_repeat_batches:
-            loss = recovering(self.shadows, attempt, restore, "A micro-batch", lambda: backup.is_complete)
-        else:
-            loss = attempt()
-        if first.calls == calls:
-            first.note_as_written("the step does not call the model's `forward`")
-        if group.taken < len(group.batches) or not self.shadow.setup.packed:
-            return loss
-        why = self._why_wrong()
-        if not why:
-            return loss
-        if not all(ranks.gather(bool(backup and backup.is_complete))):
-            self._say(f"One micro-batch had a wrong loss, and cannot be run again: {why}.")
-            return loss
-        how = "with its padding, which the rest keep too" if why == READS_PADDING else "alone, as the rest will be"
-        self._say(f"A micro-batch is run again {how}: {why}.")
-        restore()
-        return attempt()
-
-    def _dispatched(
-        self, own: TrainerStep, model: Any, inputs: Any, divisor: Any, merged: Sequence[Any] = (), index: int = 0
-    ) -> Tensor:
-        with ExitStack() as stack:
-            for dispatcher in self.dispatchers:
-                stack.enter_context(dispatcher.dispatching(merged, index))
-            return own(model, *send_to_device((inputs, divisor), self.trainer.args.device))
-
-    def _group_of(self, inputs: Any) -> Group:
-        """The next of the step's groups, unless this is not the batch that was expected."""
-        self._groups = [group for group in self._groups if group.taken < len(group.batches)]
-        if self._groups and self._groups[0].batches[self._groups[0].taken] is inputs:
-            return self._groups[0]
-        return Group([inputs])
-
-    def _back_up(self, group: Group) -> None:
-        """Batches are merged only if they could be run again."""
-        first = self.dispatchers[0]
-        group.restore_metrics = saved_metrics(self.trainer)
-        if self._can_run_again:
-            at_stake = first.is_watching and not first.trusts_loss
-            group.backup = Backup(self._weights, self.trainer.args.device, required=at_stake)
-        if len(group.batches) > 1 and not (group.backup and group.backup.is_lasting):
-            self._groups[1:1] = [Group([batch]) for batch in group.batches[1:]]
-            del group.batches[1:]
-
-    def _finish_merging(self) -> bool:
-        return all([dispatcher.finish_merging() for dispatcher in self.dispatchers])  # noqa: C419
-
-    def _why_wrong(self) -> str | None:
-        """Why a finished group's gradient is not the script's, on any rank. That is then avoided."""
-        misread = any([dispatcher.lost_padding_was_read() for dispatcher in self.dispatchers])  # noqa: C419
-        why = None if self._finish_merging() else UNEVEN_CALLS
-        why = ranks.agreed(READS_PADDING if misread else why)
-        if why == READS_PADDING:
-            for dispatcher in self.dispatchers:
-                dispatcher.padding = Padding.read
-        elif why:
-            self._unmergeable = why
-        return why
-
-    @property
-    def _can_run_again(self) -> bool:
-        """FSDP holds gradients where no backup reaches them, and a gradient's hook may have updated a weight."""
-        return not (self.shadow.in_place or hooks_gradients(self._weights) or rollouts.obstacle(self.trainer))
-
     @property
     def _has_patched_loss(self) -> bool:
         return bool(self.shadow.live and self.shadow.live.applied.external_loss)
-
-    def _prepare_dispatch(self, batches: int) -> None:
-        if self._batches and not self.shadow.in_place:
-            return
-        is_librarys = not any(stock.users_code(self.trainer))
-        accumulates = max(batches, self.trainer.args.gradient_accumulation_steps) > 1
-        may_merge = accumulates and not (self.rebatches or self._unmergeable)
-        may_merge = may_merge and stock.can_merge_batches(self.trainer, self._weights, self.shadow.in_place)
-        for dispatcher in self.dispatchers:
-            dispatcher.trusts_loss = is_librarys
-            dispatcher.can_run_again = self._can_run_again
-            dispatcher.may_merge = may_merge
-
-    def _merged(self, batches: list[Any]) -> list[Group]:
-        shadow = self.shadow
-        largest = max(ranks.gather(Sizes.of(batches).batch))
-        if not self._mergeable or self._mergeable[0] != shadow.setup or self._mergeable[1] < largest:
-            room = self._room(rebatches=False).mergeable_tokens(shadow.setup, largest, self.can_repeat_batches)
-            self._mergeable = shadow.setup, largest, min(ranks.gather(room))
-        return groups_of(batches, self._mergeable[2], "prefix" in shadow.groups)
 
     def _room(self, rebatches: bool) -> Room:
         """The memory for a setup that would take the place of the present one."""
@@ -471,7 +340,7 @@ class Steps:
             live = self.shadow.live
             kept = {"batching"} if setup.packed else set()
             refusal = self.dispatchers[0].merges and live and live.applied.merging and live.applied.merging.refusal
-            if self.merges:
+            if self.dispatched.merges:
                 kept.add("budget")
             elif refusal:
                 why = f"{why}, and {refusal}"

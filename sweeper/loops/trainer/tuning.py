@@ -114,7 +114,7 @@ class TuningRun(Run):
             try:
                 return own(model, inputs, divisor)
             except Exception as error:
-                if not (is_out_of_memory(error) and backup.is_complete and self.steps.can_repeat_batches):
+                if not (is_out_of_memory(error) and backup.is_complete and self.steps.dispatched.can_repeat_batches):
                     raise
                 trial.failure = summary(error)
             backup.restore()
