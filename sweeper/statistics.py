@@ -31,8 +31,8 @@ class Ratio:
 
 def speedup(cell: Speed, baseline: Speed, device: DeviceKind) -> Ratio:
     """Speed ratio of two separate timings, with Welch's interval on its logarithm."""
-    (own, own_freedom) = _variance(cell)
-    (base, base_freedom) = _variance(baseline)
+    own, own_freedom = _variance(cell)
+    base, base_freedom = _variance(baseline)
     freedom = (own + base) ** 2 / (own**2 / own_freedom + base**2 / base_freedom) if own + base else math.inf
     process_noise = 2 * PROCESS_STD[device] ** 2, math.inf
     return _ratio(math.log(cell.tokens_per_s / baseline.tokens_per_s), (own + base, freedom), process_noise)

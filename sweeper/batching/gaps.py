@@ -14,8 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-ATTRIBUTES = {"shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad_fn", "is_cuda", "is_cpu", "is_meta"}
-QUESTIONS = {"size", "dim", "numel", "__len__", "__hash__", "is_floating_point", "is_contiguous", "element_size"}
+from sweeper.models.pending import Pending
+
+ATTRIBUTES = {"shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_cpu", "is_meta"}
+OF_THE_GRAPH = {"requires_grad", "grad_fn", "output_nr"}
+QUESTIONS = {"size", "dim", "numel", "__len__", "is_floating_point", "is_contiguous", "element_size"}
 LIKE_FIRST = {"zeros_like", "ones_like", "new_zeros", "new_ones", "new_full", "new_tensor"}
 LIKE_SECOND = {"expand_as", "type_as", "view_as", "to"}
 RESHAPING = {"view", "reshape", "flatten", "unflatten", "contiguous"}  # these keep the order of the values
@@ -24,10 +27,11 @@ ROW_BY_ROW = {"to", "float", "double", "half", "bfloat16", "clone", "linear", "g
 _UNPROVEN = object()
 
 
-class Gaps:
+class Gaps(Pending):
     """The gaps in one call's outputs, and in all that is derived from them."""
 
     def __init__(self, on_read: Callable[[], None]) -> None:
+        super().__init__()
         self.are_read = False
         self._on_read = on_read
         self._tensors: list[weakref.ref[Gapped]] = []
@@ -36,6 +40,7 @@ class Gaps:
         """`missing` is true where `values` are not the real ones. `complete` returns those."""
         gapped = values.as_subclass(Gapped)
         gapped.gaps = self
+        gapped.present = values
         gapped.missing = missing.to(values.device).expand(values.shape)
         gapped.complete = cache(partial(_in_modes, present_modes(values.device), complete))
         self._tensors.append(weakref.ref(gapped))
@@ -47,16 +52,17 @@ class Gaps:
             return
         self.are_read = True
         self._on_read()
-        for reference in self._tensors:
-            gapped = reference()
-            if gapped is not None:
-                values = gapped.complete()
-                with torch._C.DisableTorchFunctionSubclass():
-                    gapped.data.copy_(values.detach())  # for any backward pass that has saved it
+        with self.with_earlier_weights():
+            for reference in self._tensors:
+                gapped = reference()
+                if gapped is not None:
+                    gapped.present.data.copy_(gapped.complete().detach())  # for any backward pass that has saved it
+        self.end_waiting()
 
 
 class Gapped(Tensor):
     gaps: Gaps
+    present: Tensor  # a plain tensor on the same storage
     missing: Tensor
     complete: Callable[[], Tensor]
 
@@ -65,8 +71,10 @@ class Gapped(Tensor):
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             gapped = [each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)]
+            if func is Tensor.__hash__:
+                return id(args[0])
             if _reads_no_value(func, args, gapped):
-                return func(*args, **kwargs)
+                return _on_present(func, args, kwargs)
             if len(gapped) == 1 and not gapped[0].gaps.are_read:
                 result = _without_reading(gapped[0], func, args, kwargs)
                 if result is not _UNPROVEN:
@@ -74,6 +82,15 @@ class Gapped(Tensor):
         for each in gapped:
             each.gaps.fill()
         return _on_complete(func, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Only TorchScript and C++ get here. Autograd has linked their result to `present`, which `fill` completes."""
+        with torch.overrides.enable_reentrant_dispatch():
+            for each in tree_leaves((args, kwargs)):
+                if isinstance(each, cls):
+                    each.gaps.fill()
+        return _on_present(func, args, kwargs or {})
 
 
 def present_modes(device: torch.device) -> Callable[[], AbstractContextManager[None]]:
@@ -99,7 +116,7 @@ def _in_modes(modes: Callable[[], AbstractContextManager[None]], compute: Callab
 
 
 def _on_present(func: Any, args: Any, kwargs: Any) -> Any:
-    args, kwargs = tree_map_only(Gapped, lambda each: each.as_subclass(Tensor), (args, kwargs))
+    args, kwargs = tree_map_only(Gapped, lambda each: each.present, (args, kwargs))
     return func(*args, **kwargs)
 
 
@@ -111,7 +128,7 @@ def _on_complete(func: Any, args: Any, kwargs: Any) -> Any:
 def _reads_no_value(func: Any, args: Any, gapped: list[Gapped]) -> bool:
     name = func.__name__
     if name == "__get__":
-        return getattr(func.__self__, "__name__", "") in ATTRIBUTES
+        return getattr(func.__self__, "__name__", "") in ATTRIBUTES | OF_THE_GRAPH
     if name in LIKE_SECOND:
         return not isinstance(args[0], Gapped)
     return name in QUESTIONS or (name in LIKE_FIRST and len(gapped) == 1 and args[0] is gapped[0])
@@ -127,6 +144,12 @@ def _without_reading(gapped: Gapped, func: Any, args: Any, kwargs: Any) -> Any:
         return _UNPROVEN
     if name not in {"__getitem__", *RESHAPING, *ROW_BY_ROW} or kwargs.get("out") is not None:
         return _UNPROVEN
+
+    device = gapped.device.type
+    if func is F.linear and torch.is_autocast_enabled(device) and gapped.dtype is torch.float32:
+        # Autocast's own copy would be saved for the backward pass, out of the reach of `fill`.
+        narrow = _without_reading(gapped, Tensor.to, (gapped, torch.get_autocast_dtype(device)), {})
+        return _without_reading(narrow, func, (narrow, *args[1:]), kwargs)
 
     result = _on_present(func, args, kwargs)
     rows = gapped.missing[..., :1]

@@ -53,10 +53,11 @@ class SecondPass:
         self._device = next(each for each in inputs.values() if isinstance(each, Tensor)).device
         self._modes = present_modes(self._device)
         self._seed = int(layout.tokens.sum())  # both of its runs must draw the same dropout masks
-        self.gaps = Gaps(on_read.notify)
+        self.is_read = False
 
     def behind(self, outputs: Any) -> Any:
         """The packed call's outputs, which turn to this pass for the values and the gradients at padded positions."""
+        gaps = Gaps(self._note_read)  # which lives only as long as the outputs, and not as their graph
         leaves, structure = tree_flatten(outputs)
         sources = [*_differentiable(self._inputs), *self._weights]
         for index, leaf in enumerate(leaves):
@@ -64,7 +65,7 @@ class SecondPass:
                 padding = _padding_of(leaf, self._layout)
                 joined = _Joined.apply(self, index, padding, leaf, *sources)
                 self._on_read.pin([joined])
-                leaves[index] = self.gaps.mark(joined, padding, partial(self._completed, index, padding, joined))
+                leaves[index] = gaps.mark(joined, padding, partial(self._completed, index, padding, joined))
         return tree_unflatten(leaves, structure)
 
     def gradients(self, index: int, upstream: Tensor) -> list[Tensor | None]:
@@ -76,6 +77,10 @@ class SecondPass:
             if output.requires_grad:
                 output.backward(upstream.to(output.dtype))
         return [each.grad for each in (*_differentiable(inputs), *weights)]
+
+    def _note_read(self) -> None:
+        self.is_read = True
+        self._on_read.notify()
 
     @cached_property
     def _values(self) -> list[Any]:
@@ -106,7 +111,7 @@ class _Joined(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         to_sources: list[Tensor | None] = [None] * ctx.sources
-        if ctx.second.gaps.are_read:
+        if ctx.second.is_read:
             to_sources = ctx.second.gradients(ctx.index, upstream * ctx.padding)
         return None, None, None, upstream, *to_sources
 

@@ -134,7 +134,7 @@ class Forms:
         if names != self._last[0]:  # most rows have the columns of the row before
             telling = not self._chosen and any(objectives.is_telling(normalise(name)) for name in names)
             self._last = names, self.check_columns(where, names), telling
-        (_, forms, telling) = self._last
+        _, forms, telling = self._last
         values = {normalise(name): value for name, value in record.items()}
         # In a table that mixes forms, every row has the columns of all of them.
         filled = (form for form in forms if not all(is_blank(values[name]) for name in form.required.values()))

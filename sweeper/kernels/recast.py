@@ -32,8 +32,8 @@ class Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight) = ctx.saved_tensors
-        (for_x, _, for_bias) = ctx.needs_input_grad
+        x, weight = ctx.saved_tensors
+        for_x, _, for_bias = ctx.needs_input_grad
         rows = upstream.reshape(-1, len(weight))
         wide: Any = {"out_dtype": weight.dtype} if x.is_cuda and x.dtype is not weight.dtype else {}
         to_weight = torch.mm(rows.T, x.reshape(-1, weight.shape[1]), **wide)

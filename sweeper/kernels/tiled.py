@@ -45,7 +45,7 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
-        (host_state, devices, device_states) = ctx.random_state
+        host_state, devices, device_states = ctx.random_state
         to_x = torch.empty_like(x)
         to_weights = list[Any]([None] * len(ctx.weights))
         with torch.random.fork_rng(devices), ExitStack() as stack:  # dropout draws the masks of the forward pass again

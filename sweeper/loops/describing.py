@@ -16,6 +16,7 @@ from sweeper.loops import fitting
 from sweeper.models.dropout import has_dropout
 from sweeper.models.flops import step_flops
 from sweeper.models.structure import checkpoints_itself
+from sweeper.models.traversal import trainable_weights
 from sweeper.options.precision import Dtype, Precision
 from sweeper.options.prefix import dropout_advice
 from sweeper.options.setup import Setup
@@ -89,7 +90,7 @@ class Outline:
 
     def as_script(self, **measured: Any) -> Script:
         """`measured` are the fields that only its steps show."""
-        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        trained = trainable_weights(self.model)
         known: dict[str, Any] = {"weights": "", "new_shapes": 0, "loader_s": 0, "replays": False}
         known |= {"processes": self.processes, "steps": self.steps}
         return Script(

@@ -173,6 +173,7 @@ class Tuner:
             rate = partial(matmul_rate, self.outline.device)
             gain = partial(prediction.gain_of_precision, self.job, step_s)
             tuned.lower_precisions = {name: gain(rate(each)) for name, each in LOWER.items() if each in lower}
+        tuned.stopped = steps.shadow.stopped if leader.choice else None
         training.tuned = tuned
         training.left_out = leader.left_out
         training.applied = applied(leader.choice, leader.left_out) if leader.choice else []

@@ -93,7 +93,7 @@ class Layer(Part):
 
     def fused(self, *args: Any, **kwargs: Any) -> Tensor | None:
         layer = self.module
-        (first, second) = self.skipped_modules()
+        first, second = self.skipped_modules()
         if len(args) != 1 or "attention_mask" not in kwargs or kwargs.get("use_cache"):
             return None
         stream, normed = norm.Fused.apply(args[0], None, *weight_and_numbers(first))
@@ -119,7 +119,7 @@ class Attention(Part):
         if args or cached or VARLEN not in kwargs:
             return None
         x = kwargs["hidden_states"]
-        (cos, sin) = kwargs["position_embeddings"]
+        cos, sin = kwargs["position_embeddings"]
         size = module.head_dim
         if cos.shape[1:-1] != x.shape[1:2] or cos.shape[-1] > size or cos.requires_grad:
             return None

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
@@ -14,7 +13,8 @@ from torch.utils._pytree import tree_map_only
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from sweeper.kernels import cross_entropy
-from sweeper.models.traversal import has_hooks
+from sweeper.models.pending import Pending
+from sweeper.models.traversal import has_hooks, trainable_weights
 
 FP16_SCALE = 128.0  # of the logits' gradient: small probabilities keep their bits, and the head's input cannot overflow
 aten = torch.ops.aten
@@ -79,7 +79,7 @@ class OwnLoss:
     def _total(
         self, head: nn.Linear, forward: cross_entropy.Head, hidden: Tensor, targets: Tensor, dtype: torch.dtype
     ) -> Tensor:
-        weights = [weight for weight in head.parameters() if weight.requires_grad]
+        weights = trainable_weights(head)
         in_fp16 = dtype is torch.float16
         if not len(targets):
             return forward(hidden).float().sum()
@@ -89,23 +89,35 @@ class OwnLoss:
         return cross_entropy.fused(forward, hidden, targets, self.chunk, weights, self.per_token, scale)[0]
 
 
-@dataclass
-class _Source:
+class _Source(Pending):
     """What the head was given."""
 
-    owner: OwnLoss
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    dtype: torch.dtype
-    values: Tensor | None = None
+    def __init__(self, owner: OwnLoss, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.owner = owner
+        self.hidden = hidden
+        self.weight = weight
+        self.bias = bias
+        self.dtype = dtype
+        self.values: Tensor | None = None
+
+    def needs(self, weight: Tensor) -> bool:
+        return weight is self.weight or weight is self.bias
+
+    def fill(self) -> None:
+        self.computed()
 
     def computed(self) -> Tensor:
         if self.values is None:
             self.owner.logits_are_read = True
-            given = self.hidden, self.weight, self.bias
-            self.values = F.linear(*tree_map_only(Tensor, lambda each: each.detach().to(self.dtype), given))
+            given = tree_map_only(Tensor, self._as_in_call, (self.hidden, self.weight, self.bias))
+            with torch.autocast(self.hidden.device.type, enabled=False):
+                self.values = F.linear(*given)
+            self.end_waiting()
         return self.values
+
+    def _as_in_call(self, tensor: Tensor) -> Tensor:
+        return self.earlier.get(tensor, tensor).detach().to(self.dtype)
 
 
 class LazyLogits(Tensor):

@@ -64,8 +64,8 @@ class _InBlocks(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        (x, weight) = ctx.saved_tensors
-        (_, trains_weight, trains_bias) = ctx.needs_input_grad
+        x, weight = ctx.saved_tensors
+        _, trains_weight, trains_bias = ctx.needs_input_grad
         rows = upstream.reshape(-1, len(weight))
         to_x = torch.zeros_like(x)
         for own_rows, block in zip(rows.split(BLOCK, 1), weight.split(BLOCK), strict=True):

@@ -30,8 +30,13 @@ def parameters_of(model: nn.Module) -> Iterator[nn.Parameter]:
     return iter(found.values())
 
 
-def trainable_weights(model: nn.Module) -> list[nn.Parameter]:
+def trainable_weights(model: nn.Module) -> list[Tensor]:
     return [weight for weight in parameters_of(model) if weight.requires_grad]
+
+
+def optimized_weights(optimizer: Any) -> list[Tensor]:
+    """The optimizer's weights that may get a gradient."""
+    return [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
 
 
 def hooks_gradients(weights: Iterable[Tensor]) -> bool:
@@ -100,6 +105,11 @@ def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
 
 def has_hooks(module: nn.Module) -> bool:
     return any(hook_tables(module))
+
+
+def hooks_in(model: nn.Module) -> list[Any]:
+    """The hooks on all of a model's modules."""
+    return [hook for module in modules_of(model) for table in hook_tables(module) for hook in table.values()]
 
 
 def foreign_hooks(model: nn.Module) -> set[int]:

@@ -99,7 +99,7 @@ class Batching(Option):
         return list(map(list, dict.fromkeys(map(tuple, batches))))
 
     def export(self, to: Destination) -> Export:
-        (size, accumulation, _) = self.nearest_batch(to)
+        size, accumulation, _ = self.nearest_batch(to)
         packed = self._stays_packed(to)
         size_key = "micro_batch_size" if to.trainer == "axolotl" else "per_device_train_batch_size"
         export = Export({size_key: size, "gradient_accumulation_steps": accumulation})

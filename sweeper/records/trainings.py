@@ -42,6 +42,7 @@ class Tuned:
     settled: bool = False  # no further trial is worth its cost
     gain: float | None = None  # of the leader, on the script as it is written
     is_measured: bool = False  # otherwise that is an estimate
+    stopped: str | None = None  # why the leader has been given up
     lower_precisions: dict[str, float] = field(default_factory=dict)  # for an fp32 script: their estimated gains
 
 
@@ -61,6 +62,8 @@ class Training:
     def outcome(self) -> str:
         """The setup that its search has found, and the gain."""
         assert self.tuned
+        if self.tuned.stopped:
+            return f"the script as written, since {self.tuned.stopped}"
         if not self.applied:
             failure = next(filter(None, (trial.failure for trial in self.tuned.trials if trial.parent is None)), None)
             if failure:

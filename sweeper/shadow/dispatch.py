@@ -18,6 +18,7 @@ from sweeper.batching.second_pass import OnRead
 from sweeper.batching.shortening import short_inputs
 from sweeper.batching.unpadding import Packing
 from sweeper.kernels.generators import Generators
+from sweeper.models import pending
 from sweeper.models.dropout import has_dropout
 from sweeper.options.precision import Dtype
 from sweeper.runtime import ranks
@@ -26,6 +27,7 @@ from sweeper.shadow.check import Findings
 from sweeper.shadow.detaching import DetachWatch
 from sweeper.shadow.live import Live
 from sweeper.shadow.recovery import recovering
+from sweeper.shadow.rerunning import Reruns
 from sweeper.shadow.shadow import Shadow
 from sweeper.shadow.stand_in import StandIn
 
@@ -55,6 +57,7 @@ class Dispatcher:
         self.trusts_loss = False  # it is a library's, which reads no padding unless that has labels
         self.can_run_again = False  # the loop can repeat a micro-batch whose loss turns out to have read the padding
         self.completes_padding = False  # it cannot, and so padded positions are computed if the script reads them
+        self.reruns: Reruns | None = None  # in a loop that may come to take a double backward pass
         self.calls = 0
         self._replayed_draws: deque[list[bytes]] = deque(maxlen=MOST_REPLAYED)
         self.may_merge = False  # the loop's micro-batches, which nothing but a library's code comes between
@@ -98,6 +101,7 @@ class Dispatcher:
                 yield
             finally:
                 self._stand_in.remove()
+            pending.fill_all()  # logits that the script has kept, and may read after the update
 
     @contextmanager
     def dispatching_one_call(self) -> Iterator[None]:
@@ -215,7 +219,10 @@ class Dispatcher:
             nullcontext() if shadow.in_place else calls.fusing(live.applied, inputs),
             merging.among(*self._merged, self._place) if merging else nullcontext(),
         ):
-            outputs = live.root.forward(*args, **kwargs)
+            if self.reruns:
+                outputs = self.reruns.recording(live.root.forward, args, kwargs)
+            else:
+                outputs = live.root.forward(*args, **kwargs)
         live.mirror.push()
         live.mirror.pin(tensor for _, tensor in calls.tensors_in(outputs, ""))
         self._note_packing(live.unpadding.refusal if may_pack else LABELS_ON_PADDING)

@@ -15,7 +15,7 @@ from sweeper.errors import BadInput, summary
 from sweeper.kernels.generators import Generators
 from sweeper.libraries import module_of
 from sweeper.models import structure
-from sweeper.models.traversal import hook_tables, modules_of
+from sweeper.models.traversal import hooks_in
 from sweeper.options.generation import probe, sampling
 from sweeper.options.generation.sampling import Generate, NotHonoured
 from sweeper.shadow import install
@@ -81,8 +81,7 @@ class Generating:
 
     def _on_shadow(self, own: Generate, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         shadow = self.shadow
-        hooks = (hook for each in modules_of(shadow.model) for table in hook_tables(each) for hook in table.values())
-        if not all(map(_changes_no_value, hooks)):
+        if not all(map(_changes_no_value, hooks_in(shadow.model))):
             raise NotHonoured("the model has a hook, which sees each pass")
         ids = next((each for each in (*args, kwargs.get("inputs"), kwargs.get("input_ids")) if each is not None), None)
         if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point():

@@ -13,7 +13,7 @@ from sweeper.config import LAYER_WIDTHS, ModelFacts
 from sweeper.kernels import card
 from sweeper.kernels.shards import local
 from sweeper.models import families, quantized
-from sweeper.models.traversal import parameters_of
+from sweeper.models.traversal import trainable_weights
 from sweeper.options.budget import Budget
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.options.precision import Dtype
@@ -43,7 +43,7 @@ class Room:
     @classmethod
     def beside(cls, model: Any, optimizer: Any, rebatches: bool, limit_gb: float | None) -> Self:
         """Call it between steps."""
-        weights = [weight for weight in parameters_of(model) if weight.requires_grad]
+        weights = trainable_weights(model)
         to_come = sum(local(weight).nbytes for weight in weights if weight.grad is None)
         if not optimizer.state:
             to_come += sum(2 * local(weight).nbytes for weight in weights)
@@ -133,6 +133,12 @@ def usable_bytes(device: torch.device, limit_gb: float | None = None, share: flo
     else:
         most = held_bytes(device) + psutil.virtual_memory().available
     return min(share * most, limit_gb * 1e9 if limit_gb else most)
+
+
+def fits_at_peak(device: torch.device, limit_gb: float | None, more_bytes: int) -> bool:
+    """Whether there would have been room for this much more, when the process held the most."""
+    peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else held_bytes(device)
+    return peak + more_bytes <= usable_bytes(device, limit_gb)
 
 
 @contextmanager

@@ -266,6 +266,11 @@ class Shadow:
         self.release()
         return True
 
+    def stop(self, why: str) -> None:
+        """Leave the rest of the run as it is written."""
+        self.stopped = why
+        self.release()
+
     def release(self) -> None:
         """Give all memory back. With nothing left to follow the model, the next use is checked again."""
         self._drop_live()

@@ -14,6 +14,7 @@ from sweeper.kernels import cross_entropy
 from sweeper.models.flops import step_flops
 from sweeper.models.structure import decoder_layers
 from sweeper.models.trace import PROBE_TOKENS
+from sweeper.models.traversal import trainable_weights
 from sweeper.options.target import Target
 from sweeper.records import Example
 from sweeper.workloads.model import add_lora, load_model
@@ -61,7 +62,7 @@ class CausalLM(Task):
         head = target.head
         arguments = head, head.hidden_states(tensors.inputs)[tensors.positions], tensors.targets, target.loss_chunk
         if target.fused_cross_entropy and torch.is_grad_enabled():
-            weights = [weight for weight in head.linear.parameters() if weight.requires_grad]
+            weights = trainable_weights(head.linear)
             scale = None
             if target.scaler and target.scaler.is_enabled():
                 scale = target.scaler.scale(torch.full((), 1 / step_terms, device=arguments[1].device))

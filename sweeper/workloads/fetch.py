@@ -28,7 +28,7 @@ def fetch_workload(workload: Workload, presets: list[str], weights: bool) -> tup
             )
     elif folder and _is_adapter(folder):
         saved = folder
-        (base, folder) = _fetch_base(workload.model, folder, presets, weights)
+        base, folder = _fetch_base(workload.model, folder, presets, weights)
         workload = replace(workload, model=base)
     if saved and workload.adapter.kind is AdapterKind.full:
         raise BadInput(f"adapter=full trains no adapter, but {saved} is one. Merge it into its base model first.")

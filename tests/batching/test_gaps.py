@@ -76,3 +76,16 @@ def test_the_usual_losses_need_no_values_in_the_gaps(last):
     gapped, _, gaps = with_gaps()
     assert type(through([*KEEPING_ROWS, last], gapped)) is torch.Tensor
     assert not gaps.are_read
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_gets_the_complete_values_and_gradients_under_autocast():
+    summed = torch.jit.CompilationUnit("def summed(x):\n    return (x * x).sum()\n").summed
+    found = []
+    for hidden in with_gaps()[:2]:
+        weight = WEIGHT.clone().requires_grad_()
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = F.linear(hidden, weight)
+        loss = summed(logits.float())
+        found.append([loss.item(), torch.autograd.grad(loss, weight)[0].tolist()])
+    assert found[0] == found[1]

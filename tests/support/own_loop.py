@@ -131,6 +131,43 @@ def gradient_penalty(generator, critic):
     gan(generator, critic, penalty)
 
 
+def late_penalty(generator, critic):
+    """The critic's inputs are no leaves, and the generator's call is a part of the same graph."""
+    critic.blocks.append(nn.BatchNorm1d(WIDTH, affine=False).to(DEVICE))
+    optimizer = torch.optim.SGD([*generator.parameters(), *critic.parameters()], 0.1)
+    for step in range(STEPS):
+        fake = generator(draw())
+        scores = critic(fake).sin()
+        loss = scores.mean()
+        if step > 6:
+            slopes = torch.autograd.grad(
+                scores.square().sum(), [fake, generator.blocks[0].up.weight], create_graph=True
+            )
+            loss = loss + sum(slope.square().mean() for slope in slopes)
+        descend(optimizer, loss)
+    generator.blocks[0].norm.bias.data += critic.blocks.pop(2).running_mean
+
+
+def late_curvature(model, other):
+    """Steps along the gradient and the Hessian's product with it, in a language model's own loss."""
+    from jobs import bare
+
+    text = bare("llama", attn_implementation="eager").to(DEVICE)
+    weights = list(text.parameters())
+    before = nn.utils.parameters_to_vector(weights).detach()
+    optimizer = torch.optim.SGD(weights, 0.02)
+    for step in range(STEPS):
+        ids = torch.randint(3, 200, (4, 12)).to(DEVICE)
+        mask = (torch.arange(12) < torch.randint(2, 12, (4, 1))).long().to(DEVICE)
+        loss = text(input_ids=ids, attention_mask=mask, labels=ids.where(mask == 1, -100)).loss
+        if step > 6:
+            gradients = torch.autograd.grad(loss, weights, create_graph=True)
+            loss = loss + 0.02 * sum(each.square().sum() for each in gradients)
+        descend(optimizer, loss)
+    change = (nn.utils.parameters_to_vector(weights) - before).detach()
+    model.blocks[0].up.weight.data += change[-2 * WIDTH * WIDTH :].view(-1, WIDTH) + change.norm()
+
+
 def asks_for_gradients(model, other):
     weights = list(model.parameters())
     optimizer = torch.optim.AdamW(weights)

@@ -1,10 +1,12 @@
-"""A loop on padded batches whose loss may begin to read the padding. It saves its weights' change in update.pt.
+"""A loop on padded batches whose loss may begin to read the padding.
 
-Its arguments are the kind of loss, and the step from which that reads the padding.
+It saves its weights' change in update.pt, or else the first logits that it has read after an update.
+Its argument is the kind of loss and the step from which that reads the padding, and perhaps `closure`.
 """
 
 import os
 import sys
+from functools import partial
 
 import torch
 from jobs import adapted, bare
@@ -14,6 +16,7 @@ from transformers import AutoModel
 
 DEVICE = "cuda" if torch.cuda.is_available() and "RANK" not in os.environ else "cpu"
 STEPS = 9
+KEPT = []  # outputs, which the loop reads after the update
 
 
 class Square(torch.autograd.Function):
@@ -66,14 +69,44 @@ def pooling(model, ids, mask, reads):
     return (hidden * weights).sum(1).sin().mean() + outputs.pooler_output.mean()
 
 
+@torch.jit.script
+def mean_square(values):
+    return (values * values).mean()
+
+
+def scripted(model, ids, mask, reads):
+    logits = model(input_ids=ids, attention_mask=mask).logits
+    return mean_square(logits) if reads else logits[mask == 1].square().mean()
+
+
+def after_the_update(model, ids, mask, reads):
+    outputs = model(input_ids=ids, attention_mask=mask, labels=ids.where(mask == 1, -100))
+    KEPT[:] = [outputs] * reads
+    return outputs.loss
+
+
+def without_padding(model, ids, mask, reads):
+    return after_the_update(model, ids, torch.ones_like(mask), reads)
+
+
+def own_head(model, ids, mask, reads):
+    outputs = model(input_ids=ids, attention_mask=mask)
+    KEPT[:] = [outputs] * reads
+    return outputs.logits[mask == 1].square().mean()
+
+
 def built(kind):
     if kind == "pooling":
         return bare("bert", AutoModel, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
     return adapted() if kind == "without_adapter" else bare()
 
 
+def take_gradient(loss):
+    loss().backward()
+
+
 if __name__ == "__main__":
-    kind, reads_from = sys.argv[1].split(":")
+    kind, reads_from, *with_closure = sys.argv[1].split(":")
     torch.manual_seed(0)
     model = wrapped = built(kind).to(DEVICE)
     before = nn.utils.parameters_to_vector(model.parameters()).detach()
@@ -82,11 +115,18 @@ if __name__ == "__main__":
         torch.manual_seed(torch.distributed.get_rank())
         wrapped = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), 0.02)
+    read = []
     for step in range(STEPS):
         ids = torch.randint(3, 200, (4, 12)).to(DEVICE)
         mask = (torch.arange(12) < torch.randint(2, 12, (4, 1))).long().to(DEVICE)
-        globals()[kind](wrapped, ids, mask, step >= int(reads_from)).backward()
-        optimizer.step()
+        backward = partial(take_gradient, partial(globals()[kind], wrapped, ids, mask, step >= int(reads_from)))
+        if with_closure:
+            optimizer.step(backward)
+        else:
+            backward()
+            optimizer.step()
         optimizer.zero_grad()
+        read += [outputs.logits.detach() for outputs in KEPT]
     if not int(os.environ.get("RANK", 0)):
-        torch.save((nn.utils.parameters_to_vector(model.parameters()) - before).detach().cpu(), "update.pt")
+        update = nn.utils.parameters_to_vector(model.parameters()) - before
+        torch.save((read[0] if read else update).detach().cpu(), "update.pt")

@@ -74,9 +74,10 @@ def rescored(trainer: Any, own: Callable[[Any], Any], inputs: Any) -> Any:
     return rollout
 
 
-def at_full_length(rollout: Rollout, tokens: int) -> Rollout:
+def at_full_length(rollout: Rollout, tokens: int | None) -> Rollout:
     """The rollout with every answer repeated until it has so many tokens, which any may reach later in the run."""
     shape = rollout["completion_ids"].shape
+    tokens = tokens or shape[1]  # without a limit, the longest so far is all that is known
     longer = dict(rollout)
     for name, value in rollout.items():
         if value.shape[:2] == shape and not name.startswith("prompt_"):

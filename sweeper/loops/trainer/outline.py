@@ -5,13 +5,14 @@ from typing import Any
 from sweeper.loops.describing import Outline
 from sweeper.loops.trainer import rollouts, stock
 from sweeper.loops.trainer.steps import autocast_of, cores_of, shards
+from sweeper.models.traversal import trainable_weights
 from sweeper.options.setup import Setup
 from sweeper.shadow.copying import uncompiled
 
 
 def outline_of(trainer: Any, setup: Setup) -> Outline:
     args = trainer.args
-    trained = [weight for weight in trainer.model.parameters() if weight.requires_grad]
+    trained = trainable_weights(trainer.model)
     return Outline(
         name=type(trainer).__name__,
         models=cores_of(trainer),

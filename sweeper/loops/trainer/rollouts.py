@@ -62,8 +62,7 @@ def roll_out(trainer: Any, batches: list[Any]) -> list[Rollout]:
     """The rollouts for these batches of prompts. The trainer is then as if its step were about to train on them."""
     began = time.perf_counter()
     trainer.model_wrapped.train()
-    if callable(getattr(trainer.optimizer, "train", None)):  # a schedule-free one holds other weights otherwise
-        trainer.optimizer.train()
+    stock.put_optimizer_in_train_mode(trainer)
     # Later versions count their batches in `training_step`, and earlier ones in `_prepare_inputs`.
     counts_later = any(package_of(method) == "trl" for method in stock.definitions(trainer, "training_step"))
     rollouts = []

@@ -16,7 +16,7 @@ from sweeper.loops.trainer import balancing, rebatched, rollouts, stock
 from sweeper.loops.trainer.dispatched import DispatchedSteps, TrainerStep
 from sweeper.loops.trainer.metrics import REBATCHED_METRICS, TokenMetrics
 from sweeper.models.structure import checkpoints_itself
-from sweeper.models.traversal import modules_of
+from sweeper.models.traversal import modules_of, optimized_weights
 from sweeper.options.base import Depth
 from sweeper.options.generation import NOTHING_GENERATES
 from sweeper.options.parallel import Strategy
@@ -99,9 +99,7 @@ class Steps:
     @property
     def failed(self) -> dict[str, str]:
         """The groups that are left out because they could not run under either kind of step."""
-        found = self.refused | self.generating.left_out
-        if self.shadow.setup.generation.active and not rollouts.calls_generate(self.trainer):
-            found["generation"] = NOTHING_GENERATES
+        found = self.refused | self.generating.left_out | self._idle_generation(self.shadow)
         for dispatcher in reversed(self.dispatchers):
             found |= dispatcher.shadow.failed | dispatcher.left_out
         found.pop("budget", None)  # if batches cannot be merged, a rebatched step still has it
@@ -153,8 +151,7 @@ class Steps:
     def plan(self, own: TrainerStep, batches: list[Any], divisor: Any, fitting: Fitting | None) -> None:
         """Decide who takes the optimizer step over these batches. All ranks decide alike."""
         trainer = self.trainer
-        optimized = (weight for group in trainer.optimizer.param_groups for weight in group["params"])
-        self._weights = [weight for weight in optimized if weight.requires_grad]
+        self._weights = optimized_weights(trainer.optimizer)
         self._batches = []
         lasting = stock.why_trainer_step(trainer, self.shadow.setup, self._weights, self.shadow.in_place)
         if not lasting and divisor is None:
@@ -271,8 +268,7 @@ class Steps:
                 raise RuntimeError(f"This rank cannot take the step that the others take: {found.failure}.")
             if found.failure:
                 return torch.stack([self.dispatched.take(own, model, batch, divisor) for batch in batches]).sum()
-        if callable(getattr(trainer.optimizer, "train", None)):  # a schedule-free one holds other weights otherwise
-            trainer.optimizer.train()
+        stock.put_optimizer_in_train_mode(trainer)
         metrics = self.metrics and TokenMetrics(trainer)
         # A step that would pass the user's limit runs out of memory, and so steps down to a leaner setup.
         with shadow.active(), limited(trainer.args.device, self.winner.memory_limit_gb):
@@ -309,9 +305,11 @@ class Steps:
 
     def _exclude(self, groups: dict[str, str]) -> None:
         for shadow in self.shadows:
-            generates = shadow is self.shadow and rollouts.calls_generate(self.trainer)
-            idle = {"generation": NOTHING_GENERATES} if shadow.setup.generation.active and not generates else {}
-            shadow.exclude(self.refused | idle | groups)
+            shadow.exclude(self.refused | self._idle_generation(shadow) | groups)
+
+    def _idle_generation(self, shadow: Shadow) -> dict[str, str]:
+        generates = shadow is self.shadow and rollouts.calls_generate(self.trainer)
+        return {"generation": NOTHING_GENERATES} if shadow.setup.generation.active and not generates else {}
 
     def _needing_our_batches(self, why: str) -> dict[str, str]:
         """The groups that the shadows do without under the trainer's step."""

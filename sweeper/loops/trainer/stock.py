@@ -13,7 +13,7 @@ from sweeper.libraries import is_users, module_of
 from sweeper.loops.trainer import balancing
 from sweeper.loops.trainer.wrapping import unwrapped_method
 from sweeper.models.structure import rope_switch
-from sweeper.models.traversal import hook_tables, hooks_gradients, modules_of
+from sweeper.models.traversal import hooks_gradients, hooks_in
 from sweeper.options.setup import Setup
 from sweeper.shadow.copying import uncompiled, without_autocast
 from sweeper.shadow.install import reads_tokens, unwrapped
@@ -79,8 +79,7 @@ def can_merge_batches(trainer: Any, weights: list[Tensor], sharded: bool) -> boo
     if any(users_code(trainer)) or hooks_gradients(weights) or "lomo" in trainer.args.optim or sharded:
         return False
     model = unwrapped(trainer.model)
-    hooks = (hook for module in modules_of(model) for table in hook_tables(module) for hook in table.values())
-    if any(map(is_users, hooks)):
+    if any(map(is_users, hooks_in(model))):
         return False
     offloads = getattr(trainer.args, "activation_offloading", False)
     return isinstance(model, PreTrainedModel) and reads_tokens(model) and not (offloads or rope_switch(model))
@@ -110,6 +109,12 @@ def _step_methods(trainer: Any) -> Iterator[tuple[str, Any]]:
     for name in STEP_METHODS:
         for method in definitions(trainer, name):
             yield name, method
+
+
+def put_optimizer_in_train_mode(trainer: Any) -> None:
+    """The stock step begins with this, since a schedule-free optimizer holds other weights in evaluation."""
+    if callable(getattr(trainer.optimizer, "train", None)):
+        trainer.optimizer.train()
 
 
 def definitions(owner: Any, name: str) -> Iterator[Any]:

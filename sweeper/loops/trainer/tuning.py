@@ -12,6 +12,7 @@ from sweeper.loops.trainer.outline import outline_of
 from sweeper.loops.trainer.run import Run
 from sweeper.loops.trainer.wrapping import wrapped
 from sweeper.loops.tuner import Tuner, open_winner
+from sweeper.models.traversal import trainable_weights
 from sweeper.options.setup import Setup
 from sweeper.records.trainings import Training, Tuning
 from sweeper.runtime import ranks
@@ -108,7 +109,7 @@ class TuningRun(Run):
         assert self.tuner
         trial = self.tuner.search.trial
         if not trial.failure:
-            weights = [weight for weight in self.trainer.model.parameters() if weight.requires_grad]
+            weights = trainable_weights(self.trainer.model)
             backup = Backup(weights, self.trainer.args.device)
             restore_metrics = saved_metrics(self.trainer)
             try:

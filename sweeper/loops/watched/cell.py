@@ -25,12 +25,13 @@ from sweeper.loops.sizes import Sizes
 from sweeper.loops.tuner import graphs_of, sizes_of
 from sweeper.loops.watched import casting, models, survey
 from sweeper.loops.watched.discovery import Sighting
-from sweeper.loops.watched.holding import Holding, same_noise, weights_of
+from sweeper.loops.watched.holding import Holding, same_noise
 from sweeper.loops.watched.loaders import Loaders
 from sweeper.loops.watched.recording import Recording
 from sweeper.loops.watched.steps import WatchedSteps
-from sweeper.loops.watched.watcher import Watcher
+from sweeper.loops.watched.watcher import Backward, Watcher
 from sweeper.models.dropout import without_dropout
+from sweeper.models.traversal import optimized_weights
 from sweeper.records import Fingerprints, Folder, Job, Result, Speed, Steps, files
 from sweeper.runtime import machine, ranks
 from sweeper.shadow.shadow import Terms
@@ -80,10 +81,10 @@ class WatchedCell:
         if optimizer is self._edge:
             self._advance(self._next)
 
-    def backward(self, run: Callable[[], Any], roots: Any, is_second_order: bool) -> Any:
+    def backward(self, request: Backward) -> Any:
         if self._recording:
-            self._recording.before_backward(roots)
-        return self.steps.backward(run, roots, is_second_order)
+            self._recording.before_backward(request.roots)
+        return self.steps.backward(request)
 
     def close(self) -> None:
         self._advance(_refuse_new_optimizer)
@@ -222,7 +223,7 @@ class WatchedCell:
         result.memory = memory.peak(device)
         lives = [shadow.live for shadow in self.steps.shadows if shadow.live]
         result.memory.allocated_gb += sum(live.applied.pooled_bytes for live in lives) / 1e9
-        if not all(weight.isfinite().all() for weight in weights_of(self.outline.optimizer)):
+        if not all(weight.isfinite().all() for weight in optimized_weights(self.outline.optimizer)):
             result.faults["training"] = "a weight is NaN or inf after the timed steps"
 
     def _step(self) -> Program[tuple[list[Any], float]]:
@@ -243,7 +244,7 @@ class WatchedCell:
 def _named(model: nn.Module, optimizers: list[Any]) -> dict[str, Any]:
     """The trained weights. One that is in no model, such as a learnt temperature, is named by its place."""
     names: dict[Any, str] = {weight: name for name, weight in model.named_parameters()}
-    weights = dict.fromkeys(weight for optimizer in optimizers for weight in weights_of(optimizer))
+    weights = dict.fromkeys(weight for optimizer in optimizers for weight in optimized_weights(optimizer))
     return {names.get(weight, f"weight {index}"): weight for index, weight in enumerate(weights)}
 
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from sweeper.models.traversal import optimized_weights
+
 DRAWS = ("randn", "randn_like", "rand", "rand_like")
 LOSS_SCALE = 1024.0  # at most; a step that overflows is skipped, and only in the cells that compute in fp16
 
@@ -36,7 +38,9 @@ class Holding:
 
     def _note(self, optimizer: Any, *_: Any) -> None:
         if id(optimizer) not in self._before:  # a subclass's step may call that of its base
-            self._before[id(optimizer)] = [(each, each.detach().to("cpu", copy=True)) for each in weights_of(optimizer)]
+            self._before[id(optimizer)] = [
+                (each, each.detach().to("cpu", copy=True)) for each in optimized_weights(optimizer)
+            ]
 
     @torch.no_grad()
     def _restore(self, optimizer: Any, *_: Any) -> None:
@@ -46,10 +50,6 @@ class Holding:
     def forget(self) -> None:
         """Call after changing the weights on purpose."""
         self._before = {}
-
-
-def weights_of(optimizer: Any) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sweeper.cell.sketch import sketch
 from sweeper.judge import distances
-from sweeper.loops.watched.holding import weights_of
+from sweeper.models.traversal import optimized_weights
 from sweeper.records import BUCKETS, Sketches, Vector
 
 
@@ -34,7 +34,7 @@ class Recording:
 
     def after_update(self, optimizer: Any) -> None:
         """Record the gradients after the update, since only then has a closure run."""
-        own = set(weights_of(optimizer))
+        own = set(optimized_weights(optimizer))
         for name, weight in self.weights.items():
             if weight in own and weight.grad is not None:
                 self._gradients[name] += sketch(name, weight.grad.to_dense())

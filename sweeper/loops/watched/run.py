@@ -18,7 +18,7 @@ from sweeper.loops.watched.discovery import Sighting
 from sweeper.loops.watched.loaders import Loaders
 from sweeper.loops.watched.models import Model
 from sweeper.loops.watched.steps import WatchedSteps
-from sweeper.loops.watched.watcher import Watcher
+from sweeper.loops.watched.watcher import Backward, Watcher
 from sweeper.records import Winner
 from sweeper.records.trainings import Training, Tuning
 from sweeper.runtime import ranks
@@ -78,7 +78,7 @@ class WatchedRun(Running):
             self.tuner.first_step_s = sighting.seconds
         setup = self._setup_for(self.outline.model, self.outline.autocast)
         terms = Terms(setup, self.applied.say, winner.check, winner.asks_for_precision)
-        self.steps = WatchedSteps(found, terms, self._own_work, recovers=True)
+        self.steps = WatchedSteps(found, terms, self._own_work, recovers=True, limit_gb=winner.memory_limit_gb)
         self._loaders = Loaders(helps=True)
         self._fit(batches)
         if self.tuner:
@@ -110,8 +110,8 @@ class WatchedRun(Running):
         elif ranks.count() == 1:  # ranks may have unequal numbers of steps
             self._fit(batches)
 
-    def backward(self, run: Callable[[], Any], roots: Any, is_second_order: bool) -> Any:
-        work = partial(self.steps.backward, run, roots, is_second_order)
+    def backward(self, request: Backward) -> Any:
+        work = partial(self.steps.backward, request)
         return self.tuner.meter.backward(work) if self.tuner and self.tuner.is_searching else work()
 
     def close(self) -> None:

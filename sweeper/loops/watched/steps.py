@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from sweeper.errors import BadInput, is_out_of_memory
-from sweeper.libraries import module_of
+from sweeper.errors import is_out_of_memory
 from sweeper.loops.watched import optimizers
 from sweeper.loops.watched.discovery import Call, ambient_autocast, differentiates_inputs
 from sweeper.loops.watched.layouts import in_layouts
 from sweeper.loops.watched.models import Entry, Model
-from sweeper.models.traversal import hooks_gradients, parameters_of
+from sweeper.loops.watched.watcher import Backward
+from sweeper.models import pending
+from sweeper.models.traversal import hooks_gradients, optimized_weights, parameters_of
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.options.compile import graph_count
 from sweeper.options.generation import NOTHING_GENERATES
@@ -26,16 +27,15 @@ from sweeper.shadow import install
 from sweeper.shadow.check import release_memory
 from sweeper.shadow.copying import uncompiled
 from sweeper.shadow.dispatch import READS_PADDING, Dispatcher, Padding
+from sweeper.shadow.rerunning import DoubleBackward, Reruns
+from sweeper.shadow.room import fits_at_peak
 from sweeper.shadow.shadow import Shadow, Terms
 
 OWN_LOOP = "the script forms its own batches"
 NOT_OF_TEXT = "it is for a transformers model that reads token ids"
-LATE_SECOND_ORDER = (
-    "The script now takes a double backward pass, which its first steps did not, and its forward pass has run under "
-    "options that have none. Run it without sweeper, or make its second step take one too."
-)
+LATE_SECOND_ORDER = "it has begun to take a double backward pass"
 UNSEEN_READ = (
-    "One step had a wrong loss: code that bypasses torch's Python operators has begun to read outputs at padded "
+    "One step had a wrong loss: code that bypasses torch's operators has begun to read outputs at padded "
     "positions. The padding now stays."
 )
 
@@ -44,7 +44,12 @@ class WatchedSteps:
     cause: str | None = OWN_LOOP
 
     def __init__(
-        self, models: list[Model], terms: Terms, own_work: Callable[[], AbstractContextManager[None]], recovers: bool
+        self,
+        models: list[Model],
+        terms: Terms,
+        own_work: Callable[[], AbstractContextManager[None]],
+        recovers: bool,
+        limit_gb: float | None = None,
     ) -> None:
         """`own_work` is the block of our passes, which are not the script's."""
         self.models = models
@@ -52,14 +57,18 @@ class WatchedSteps:
         self.batches: list[Any] = []  # of the main model, in the present step
         self.has_evaluated = False  # in the present step
         self._own_work = own_work
+        self._device = install.device_of(models[0].core)
+        self._limit_gb = limit_gb
         self._is_inside = False  # one of the models' calls
         self._finish_update: Callable[[], None] = noop
+        self._updating: Any = None  # the optimizer whose step has begun
         self._fusable: dict[int, bool] = {}
         self.shadows = [Shadow(model.core, self._terms_of(model, terms)) for model in models]
         self.shadow = self.shadows[0]
         self.dispatchers = [Dispatcher(shadow, recovers and not shadow.in_place) for shadow in self.shadows]
         for dispatcher in self.dispatchers:
             dispatcher.completes_padding = True
+            dispatcher.reruns = Reruns(dispatcher.shadow.model)
             if not _can_complete_padding(dispatcher.shadow):
                 dispatcher.padding = Padding.read  # any later loss may, and its pass could not be run again
         self._exclude()
@@ -118,15 +127,18 @@ class WatchedSteps:
             shadow.end_trial()
             shadow.release()
 
-    def backward(self, run: Callable[[], Any], roots: Any, is_second_order: bool) -> Any:
-        if is_second_order and self.is_on and _reaches_our_nodes(roots):
-            raise BadInput(LATE_SECOND_ORDER)
+    def backward(self, request: Backward) -> Any:
         with ExitStack() as stack:
             for shadow in self.shadows:
                 stack.enter_context(shadow.active(is_whole=False))
-            return run()
+            result = self._double_backward(request) if request.is_second_order else request.take()
+        if self._updating:  # this was its closure
+            self._keep_weights(self._updating)
+        return result
 
     def before_update(self, optimizer: Any) -> None:
+        self._updating = optimizer
+        self._keep_weights(optimizer)
         self._finish_update()  # of a step that has failed
         self._finish_update = noop
         if id(optimizer) not in self._fusable:
@@ -135,13 +147,17 @@ class WatchedSteps:
             self._finish_update = optimizers.fuse(optimizer)
 
     def after_update(self) -> None:
+        self._updating = None
         self._finish_update()
         self._finish_update = noop
 
     def end_step(self) -> tuple[list[Any], bool]:
         """Returns the main model's batches in that step, and whether the script has evaluated meanwhile."""
+        pending.end_step()
         for dispatcher in self.dispatchers:
             shadow = dispatcher.shadow
+            assert dispatcher.reruns
+            dispatcher.reruns.end_step()
             if shadow.live:
                 shadow.live.mirror.end_micro_batch()
             was_completed = dispatcher.padding is Padding.read
@@ -151,6 +167,25 @@ class WatchedSteps:
         self.batches = []
         self.has_evaluated = False
         return ended
+
+    def _double_backward(self, request: Backward) -> Any:
+        double = DoubleBackward(request.roots, request.targets)
+        if not double.outputs:
+            return request.take()
+        self._is_inside = True
+        try:
+            result = double.take(request.take_from, request.roots, request.upstreams)
+        finally:
+            self._is_inside = False
+        self.shadow.terms.say(f"From here on the script runs as it is written, since {LATE_SECOND_ORDER}.")
+        for shadow in self.shadows:
+            shadow.stop(LATE_SECOND_ORDER)
+        return result
+
+    def _keep_weights(self, optimizer: Any) -> None:
+        """The script may read this step's outputs after the update, as to log an accuracy."""
+        with self._own_work():
+            pending.before_update(optimized_weights(optimizer), partial(fits_at_peak, self._device, self._limit_gb))
 
     def _call(self, index: int, own: Callable[..., Any], call: Call) -> Any:
         model = self.models[index]
@@ -225,18 +260,3 @@ class WatchedSteps:
 def _can_complete_padding(shadow: Shadow) -> bool:
     """A second pass needs whole weights. A hook would get empty gradients, and a compiled loss cannot trace gaps."""
     return not (shadow.in_place or hooks_gradients(parameters_of(shadow.model)) or graph_count())
-
-
-def _reaches_our_nodes(roots: Any) -> bool:
-    """Whether a graph has an operation of ours or of the compiler's. None of them has a second derivative."""
-    waiting = [getattr(root, "grad_fn", None) for root in roots]
-    seen = set()
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            function = getattr(node, "_forward_cls", None)
-            if function and module_of(function).startswith(("sweeper.", "torch._functorch", "liger_kernel")):
-                return True
-            waiting += [following for following, _ in node.next_functions]
-    return False

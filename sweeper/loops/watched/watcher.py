@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -21,13 +21,26 @@ SECOND_ORDER = "it takes a double backward pass"
 ASKS_FOR_GRADIENTS = "it calls torch.autograd.grad"
 
 
+@dataclass
+class Backward:
+    """A backward pass that the script has asked for."""
+
+    take_from: Callable[[Any, Any], Any]  # roots and their gradients
+    roots: Any
+    upstreams: Any
+    targets: Any  # whose gradients are wanted; without any, all leaves'
+    is_second_order: bool
+
+    def take(self) -> Any:
+        return self.take_from(self.roots, self.upstreams)
+
+
 class Listener(Protocol):
     def before_update(self, optimizer: Any) -> None: ...
 
     def after_update(self, optimizer: Any) -> None: ...
 
-    def backward(self, run: Callable[[], Any], roots: Any, is_second_order: bool) -> Any:
-        """The script's own backward pass, which `run` takes."""
+    def backward(self, request: Backward) -> Any: ...
 
     def close(self) -> None: ...
 
@@ -130,11 +143,14 @@ class Watcher:
             sighting.optimizers.append(optimizer)
 
     def _backward(
-        self, roots: Any, upstreams: Any, keeps: Any, is_second_order: bool, *args: Any, **kwargs: Any
+        self, roots: Any, upstreams: Any, keeps: Any, is_second_order: bool, targets: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        run = partial(self._own_backward, roots, upstreams, keeps, is_second_order, *args, **kwargs)
+        def take_from(roots: Any, upstreams: Any) -> Any:
+            return self._own_backward(roots, upstreams, keeps, is_second_order, targets, *args, **kwargs)
+
+        request = Backward(take_from, roots, upstreams, targets, is_second_order)
         if not self._is_watching:
-            return run()
+            return request.take()
         discovery = self._discovery
         if discovery and is_second_order:
             discovery.sighting.obstacle = SECOND_ORDER
@@ -142,7 +158,7 @@ class Watcher:
             discovery.sighting.obstacle = ASKS_FOR_GRADIENTS
         listener = self._listener()
         with self.suspended():
-            return listener.backward(run, roots, is_second_order) if listener else run()
+            return listener.backward(request) if listener else request.take()
 
 
 def _nobody() -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sweeper.errors import Unsupported
 from sweeper.kernels.graph import Graph
 from sweeper.models.state import State
-from sweeper.models.traversal import foreign_hooks
+from sweeper.models.traversal import foreign_hooks, trainable_weights
 
 MOST_CAPTURES = 256
 
@@ -61,7 +61,7 @@ class Replaying:
             self._count_capture()
             why = self._why_not(require_replayable)
             state = self._known_state() or State(self.module)
-            self.states[state] = [weight for weight in self.module.parameters() if weight.requires_grad]
+            self.states[state] = trainable_weights(self.module)
             self.verdicts[state, kind] = why
         why = self.verdicts[state, kind]
         if why:

@@ -14,7 +14,9 @@ PACKED = "batching=packed", "fusion=all", "checkpointing=full"
 BEGUN = "has begun to read outputs at padded positions"
 
 
-@pytest.mark.parametrize("loss", ["own_loss", "by_hand", "custom_function", "in_place", "without_adapter", "pooling"])
+@pytest.mark.parametrize(
+    "loss", ["own_loss", "by_hand", "custom_function", "in_place", "without_adapter", "pooling", "scripted"]
+)
 def test_a_loss_that_begins_to_read_the_padding_after_it_was_removed_trains_the_same(tmp_path, loss):
     assert BEGUN in assert_trains_the_same(tmp_path, f"{loss}:6", *PACKED)
 
@@ -22,6 +24,13 @@ def test_a_loss_that_begins_to_read_the_padding_after_it_was_removed_trains_the_
 @pytest.mark.slow
 def test_so_it_does_under_ddp(tmp_path):
     assert BEGUN in assert_trains_the_same(tmp_path, "own_loss:6", *PACKED, launcher="torchrun")
+
+
+@pytest.mark.parametrize(
+    "kind", ["after_the_update:6", "without_padding:6", "own_head:6", "after_the_update:6:closure"]
+)
+def test_logits_that_are_first_read_after_an_update_come_from_the_weights_before_it(tmp_path, kind):
+    assert_trains_the_same(tmp_path, kind, *PACKED, within=1e-5)
 
 
 def test_a_loss_that_never_reads_it_stays_packed(tmp_path):
