@@ -7,6 +7,9 @@ import command
 import pytest
 import torch
 from own_loops import OWN_LOOP
+from torch.utils.data import DataLoader
+
+from sweeper.loops.watched.loaders import Loaders
 
 REPLAYED = ["graphs=cuda", "fusion=optimizer"]
 
@@ -30,3 +33,13 @@ def test_it_trains_the_same(tmp_path, kind, options):
     assert done.returncode == 0, done.stderr
     assert set(options) <= set(done.stderr.rpartition("ended with")[2].replace(",", "").split()), done.stderr
     assert (torch.load(tmp_path / "update.pt") - plain).norm() < 1e-3 * plain.norm()
+
+
+def test_a_loaders_batches_come_pinned():
+    watching = Loaders(helps=True, pins=True)
+    try:
+        batches = list(DataLoader(torch.arange(40), 2))
+    finally:
+        watching.close()
+    assert batches[-1].is_pinned()
+    assert torch.cat([batch.to("cuda", non_blocking=True) for batch in batches]).tolist() == list(range(40))

@@ -1,4 +1,4 @@
-"""A script's data loader: what it costs, and workers for one whose batches they are certain not to change."""
+"""A script's data loader: what it costs, pinned batches, and workers where those are certain not to change them."""
 
 import os
 import shutil
@@ -19,11 +19,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _SingleProcessDataLoaderIter
 
 from sweeper.kernels.generators import Generators
 from sweeper.libraries import package_of
+from sweeper.loops.watched.pinning import Pinning
 from sweeper.runtime import ranks
 from sweeper.shadow.copying import same_objects
 
@@ -46,6 +47,7 @@ class _Usage:
     batch_bytes: int = 0
     why_not: str | None = None  # it can have workers
     workers: int = 0  # that it has been given
+    pinning: Pinning = field(default_factory=Pinning)
 
     @property
     def share(self) -> float:
@@ -55,8 +57,9 @@ class _Usage:
 class Loaders:
     """Times each batch of every `DataLoader`, until `close`."""
 
-    def __init__(self, helps: bool) -> None:
+    def __init__(self, helps: bool, pins: bool = False) -> None:
         self.helps = helps
+        self._pinning_pid = os.getpid() if pins else None  # a forked child cannot call CUDA
         self.longest = 0  # in batches, of those that say
         self._usages: WeakKeyDictionary[Any, _Usage] = WeakKeyDictionary()  # by sampler
         self._most_used = _Usage()
@@ -98,7 +101,15 @@ class Loaders:
             self._most_used = usage
         if self.helps and usage.batches >= OBSERVED and not (usage.why_not or "_next_data" in vars(iterator)):
             _help(iterator, usage)
+        if self._pinning_pid == os.getpid() and _makes_new_tensors(iterator) and not iterator._pin_memory:
+            return usage.pinning(batch)
         return batch
+
+
+def _makes_new_tensors(iterator: Any) -> bool:
+    """A collator of the user's own may hand out the data set's, unless it runs in a worker."""
+    has_workers = bool(iterator._num_workers) or "_next_data" in vars(iterator)
+    return has_workers or iterator._collate_fn is default_collate
 
 
 def _help(iterator: Any, usage: _Usage) -> None:
@@ -129,7 +140,7 @@ def _fetched_ahead(iterator: Any, workers: int, sources: "_Sources") -> Iterator
     indices = _Recording(iterator._sampler_iter)
     fetcher = iterator._dataset_fetcher
     settings = {"num_workers": workers, "prefetch_factor": PREFETCHED, "multiprocessing_context": "fork"}
-    settings |= {"pin_memory": torch.cuda.is_initialized(), "generator": torch.Generator()}
+    settings["generator"] = torch.Generator()
     with warnings.catch_warnings(action="ignore"):  # of forking with threads, and of many workers
         ahead = iter(DataLoader(iterator._dataset, batch_sampler=indices, collate_fn=iterator._collate_fn, **settings))  # type: ignore[arg-type]
     return _batches(ahead, indices, fetcher, sources)

@@ -79,7 +79,7 @@ class WatchedRun(Running):
         setup = self._setup_for(self.outline.model, self.outline.autocast)
         terms = Terms(setup, self.applied.say, winner.check, winner.asks_for_precision)
         self.steps = WatchedSteps(found, terms, self._own_work, recovers=True, limit_gb=winner.memory_limit_gb)
-        self._loaders = Loaders(helps=True)
+        self._loaders = Loaders(helps=True, pins=self.outline.device.type == "cuda")
         self._fit(batches)
         if self.tuner:
             _SEARCHING.add(self)

@@ -72,3 +72,52 @@ def test_a_data_set_of_the_users_own_gets_none(helping):
             return super().__getitem__(index)
 
     assert "Counting` may hold state" in compare(helping, lambda: Counting(torch.arange(ROWS)))
+
+
+@pytest.fixture
+def pinning(monkeypatch):
+    """Tells which batches of an epoch are pinned. Without a GPU, a marked copy stands for that."""
+
+    def pin_memory(tensor):
+        copy = tensor.clone()
+        copy.is_marked = True
+        return copy
+
+    def pinned(loader, use=lambda batch, index: None):
+        watching = loaders.Loaders(helps=False, pins=True)
+        marks = []
+        try:
+            for index, (batch,) in enumerate(loader):
+                assert batch.tolist() == [2 * index, 2 * index + 1]
+                marks.append(hasattr(batch, "is_marked"))
+                use(batch, index)
+        finally:
+            watching.close()
+        return [index for index, is_marked in enumerate(marks) if is_marked]
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    return pinned
+
+
+def test_batches_are_pinned_once_the_script_is_seen_to_leave_them_alone(pinning):
+    assert pinning(DataLoader(tensors(), 2)) == list(range(9, 20))
+
+
+@pytest.mark.parametrize("write", [lambda batch: batch.add_(1), lambda batch: batch.numpy().fill(7)])
+def test_those_of_a_script_that_writes_to_them_are_not(pinning, write):
+    assert not pinning(DataLoader(tensors(), 2), lambda batch, _: write(batch))
+
+
+def test_a_late_write_ends_it(pinning):
+    assert max(pinning(DataLoader(tensors(), 2), lambda batch, index: index == 12 and batch.zero_())) == 12
+
+
+def test_a_script_that_collects_its_batches_gets_only_so_many_pinned(pinning, monkeypatch):
+    monkeypatch.setattr("sweeper.loops.watched.pinning.MOST_BYTES", 5 * 16)
+    kept = []
+    assert len(pinning(DataLoader(tensors(), 2), lambda batch, _: kept.append(batch))) == 5
+
+
+def test_views_of_the_data_set_are_not_pinned(pinning):
+    data = torch.arange(ROWS)
+    assert not pinning(DataLoader(range(ROWS), 2, collate_fn=lambda rows: (data[rows[0] : rows[-1] + 1],)))

@@ -1,0 +1,65 @@
+"""Giving a script its batches in pinned memory. From any other, a copy to the GPU waits for all earlier kernels."""
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+TRUSTED_AFTER = 6  # batches
+WATCHED = 3  # of the latest batches, since a framework may fetch ahead of its step
+MOST_BYTES = 2**30  # of pinned batches that the script holds
+
+
+class Pinning:
+    """For one loader. A copy from pinned memory may end after its call, so the script must not write to its batches."""
+
+    def __init__(self) -> None:
+        self._is_written = False
+        self._batches = 0
+        self._latest: deque[list[_Given]] = deque(maxlen=WATCHED)
+        self._held = WeakIdKeyDictionary()  # by pinned tensor: its bytes
+
+    def __call__(self, batch: Any) -> Any:
+        """`batch` shares no memory with the data set."""
+        self._is_written |= any(given.is_written() for earlier in self._latest for given in earlier)
+        if self._is_written:
+            self._latest.clear()
+            return batch
+        self._batches += 1
+        is_trusted = self._batches > TRUSTED_AFTER + WATCHED
+        if is_trusted and sum(self._held.values()) + sum(each.nbytes for each in _tensors_in(batch)) <= MOST_BYTES:
+            batch = tree_map_only(Tensor, self._pinned, batch)
+        self._latest.append([_Given(each, self._batches <= TRUSTED_AFTER) for each in _tensors_in(batch)])
+        return batch
+
+    def _pinned(self, tensor: Tensor) -> Tensor:
+        if not _is_plain(tensor):
+            return tensor
+        pinned = tensor.pin_memory()
+        self._held[pinned] = pinned.nbytes
+        return pinned
+
+
+class _Given:
+    def __init__(self, tensor: Tensor, by_value: bool) -> None:
+        """Only a comparison `by_value` sees a write through NumPy."""
+        self.tensor = tensor
+        self.version = tensor._version
+        self.values = tensor.clone() if by_value else None
+
+    def is_written(self) -> bool:
+        has_other_values = self.values is not None and not torch.equal(self.tensor, self.values)
+        return self.tensor._version != self.version or has_other_values
+
+
+def _tensors_in(batch: Any) -> list[Tensor]:
+    return list(filter(_is_plain, tree_leaves(batch)))
+
+
+def _is_plain(value: Any) -> bool:
+    """An inference tensor, as in Lightning's validation, counts no writes."""
+    is_dense = type(value) is Tensor and value.layout is torch.strided and value.is_contiguous()
+    return is_dense and value.is_cpu and not (value.requires_grad or value.is_inference())
