@@ -147,6 +147,8 @@ def _what_was_applied(training: Training) -> str:
     left_out = "; ".join(f"{', '.join(groups)} ({why})" for why, groups in by_cause.items())
     if training.obstacle:
         return f"Warning: nothing was applied, since {training.obstacle}."
+    if training.stopped:
+        return f"{training.trainer} took {training.steps:,} steps, and ended as written, since {training.stopped}."
     if training.applied:
         line = f"{training.trainer} took {training.steps:,} steps with {shlex.join(training.applied)}."
     elif training.steps:
@@ -158,7 +160,7 @@ def _what_was_applied(training: Training) -> str:
 
 def _what_was_found(training: Training, folder: RunFolder) -> str:
     assert training.tuned
-    how = "and ended with" if training.tuned.settled else "and its unfinished search had reached"
+    how = "and ended with" if training.tuned.settled or training.stopped else "and its unfinished search had reached"
     sentences = [
         f"{training.trainer} took {training.steps:,} steps, {how} {training.outcome}.",
         *(training.workload.notes if training.workload else ()),

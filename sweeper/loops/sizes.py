@@ -27,7 +27,8 @@ class Sizes:
         """Read from shapes alone, so that nothing waits for the GPU."""
         shapes = list(map(token_shapes, batches))
         tokens = [sum(rows * width for rows, width in each) for each in shapes]
-        return cls(sum(tokens), max(tokens), max((width for each in shapes for _, width in each), default=0))
+        widths = [width for each in shapes for _, width in each]
+        return cls(sum(tokens), max(tokens, default=0), max(widths, default=0))
 
     def unsplittable(self, rebatches: bool) -> int:
         return self.width if rebatches else self.batch

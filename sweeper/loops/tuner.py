@@ -173,11 +173,12 @@ class Tuner:
             rate = partial(matmul_rate, self.outline.device)
             gain = partial(prediction.gain_of_precision, self.job, step_s)
             tuned.lower_precisions = {name: gain(rate(each)) for name, each in LOWER.items() if each in lower}
-        tuned.stopped = steps.shadow.stopped if leader.choice else None
+        training.stopped = steps.shadow.stopped if leader.choice else None
         training.tuned = tuned
         training.left_out = leader.left_out
         training.applied = applied(leader.choice, leader.left_out) if leader.choice else []
-        if self._is_main and len(leader.seconds) > 1:
+        # A later run must try again after a failure, whose cause may have been mended.
+        if self._is_main and len(leader.seconds) > 1 and not (tuned.first_failure or training.stopped):
             remembered.remember(self._identity, search.finished_trials())
 
     def announce(self, training: Training) -> None:

@@ -42,8 +42,12 @@ class Tuned:
     settled: bool = False  # no further trial is worth its cost
     gain: float | None = None  # of the leader, on the script as it is written
     is_measured: bool = False  # otherwise that is an estimate
-    stopped: str | None = None  # why the leader has been given up
     lower_precisions: dict[str, float] = field(default_factory=dict)  # for an fp32 script: their estimated gains
+
+    @property
+    def first_failure(self) -> str | None:
+        """Why the setup that it started from could not be applied."""
+        return next((trial.failure for trial in self.trials if trial.failure and trial.parent is None), None)
 
 
 @dataclass
@@ -53,6 +57,7 @@ class Training:
     applied: list[str] = field(default_factory=list)  # the overrides that its latest step ran under
     left_out: dict[str, str] = field(default_factory=dict)  # by group: why
     obstacle: str | None = None  # why it runs as it is written, from its start
+    stopped: str | None = None  # why it does from some later step on
     notes: list[str] = field(default_factory=list)
     # These two are of a run that tunes itself, once it has taken a step.
     workload: Prepared | None = None
@@ -62,12 +67,11 @@ class Training:
     def outcome(self) -> str:
         """The setup that its search has found, and the gain."""
         assert self.tuned
-        if self.tuned.stopped:
-            return f"the script as written, since {self.tuned.stopped}"
+        if self.stopped:
+            return f"the script as written, since {self.stopped}"
         if not self.applied:
-            failure = next(filter(None, (trial.failure for trial in self.tuned.trials if trial.parent is None)), None)
-            if failure:
-                return f"the script as written, since no setup could be applied ({failure})"
+            if self.tuned.first_failure:
+                return f"the script as written, since no setup could be applied ({self.tuned.first_failure})"
             if len(self.tuned.trials) == 1:
                 return "the script as written, since it compiles its model itself"
             return "the script as written, which no setup beat (measured)"

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
@@ -51,6 +52,17 @@ def differentiates_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool
     """Whether the script has asked for an input's own gradient, as a gradient penalty does."""
     tensors = (each for each in tree_leaves((args, kwargs)) if type(each) is Tensor)
     return torch.is_grad_enabled() and any(each.requires_grad and each.is_leaf for each in tensors)
+
+
+def why_transformed() -> str | None:
+    """What the script has put around the present call, that depends on which operations it runs."""
+    if torch._C._functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0:
+        return "it calls its model inside torch.func or forward-mode AD"
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return "it traces a call of its model"
+    if torch._C._autograd._top_saved_tensors_default_hooks(True):
+        return "it checkpoints or offloads a whole call of its model"
+    return None
 
 
 class Discovery:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-from sweeper.errors import BadInput
+from sweeper.errors import BadInput, summary
 from sweeper.loops.describing import Outline
 from sweeper.loops.running import Running
 from sweeper.loops.sizes import Sizes
@@ -96,19 +96,15 @@ class WatchedRun(Running):
         self.steps.after_update()
         if optimizer is not self._edge:
             return
-        batches, has_evaluated = self.steps.end_step()
         self.training.steps += 1
-        tuner = self.tuner
-        if self.steps.is_on:
-            self.report(self.steps)
-        if tuner and tuner.is_searching:
-            self._end_timed_step(tuner, batches, has_evaluated)
-        elif tuner and self.training.steps == self._next_look:
-            tuner.search.reopen()
-        if tuner and tuner.is_searching:
-            self._start_step(tuner)
-        elif ranks.count() == 1:  # ranks may have unequal numbers of steps
-            self._fit(batches)
+        try:
+            self._between_steps()
+        except Exception as error:
+            if isinstance(error, BadInput) or ranks.count() > 1:  # the other ranks would wait for this one
+                raise
+            self.steps.stop(f"sweeper has failed with {summary(error)}")
+        if self.steps.shadow.stopped and ranks.count() == 1:
+            self._give_up(self.steps.shadow.stopped)
 
     def backward(self, request: Backward) -> Any:
         work = partial(self.steps.backward, request)
@@ -127,6 +123,28 @@ class WatchedRun(Running):
         Through this method the models hold their run, which so lives as long as they do.
         """
         return self._watcher.suspended()
+
+    def _between_steps(self) -> None:
+        batches, has_evaluated = self.steps.end_step()
+        tuner = self.tuner
+        if self.steps.is_on:
+            self.report(self.steps)
+        if tuner and tuner.is_searching:
+            self._end_timed_step(tuner, batches, has_evaluated)
+        elif tuner and self.training.steps == self._next_look:
+            tuner.search.reopen()
+        if tuner and tuner.is_searching:
+            self._start_step(tuner)
+        elif ranks.count() == 1:  # ranks may have unequal numbers of steps
+            self._fit(batches)
+
+    def _give_up(self, why: str) -> None:
+        """End the search, and note that the rest runs as it is written."""
+        self.tuner = self._fitting = None
+        self.steps.is_on = False
+        self.training.applied = []
+        self.training.stopped = why
+        _SEARCHING.discard(self)
 
     def _start_step(self, tuner: Tuner) -> None:
         if tuner.choice:

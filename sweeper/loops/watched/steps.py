@@ -10,7 +10,7 @@ import torch
 
 from sweeper.errors import is_out_of_memory
 from sweeper.loops.watched import optimizers
-from sweeper.loops.watched.discovery import Call, ambient_autocast, differentiates_inputs
+from sweeper.loops.watched.discovery import Call, ambient_autocast, differentiates_inputs, why_transformed
 from sweeper.loops.watched.layouts import in_layouts
 from sweeper.loops.watched.models import Entry, Model
 from sweeper.loops.watched.watcher import Backward
@@ -119,6 +119,12 @@ class WatchedSteps:
         for shadow in self.shadows:
             shadow.release()
 
+    def stop(self, why: str) -> None:
+        self.shadow.terms.say(f"From here on the script runs as it is written, since {why}.")
+        self.is_on = False
+        for shadow in self.shadows:
+            shadow.stop(why)
+
     def close(self) -> None:
         self._finish_update()
         for entry in self._entries:
@@ -169,6 +175,8 @@ class WatchedSteps:
         return ended
 
     def _double_backward(self, request: Backward) -> Any:
+        if torch._C._functorch.peek_interpreter_stack() is not None:  # its graph has only calls that ran as written
+            return request.take()
         double = DoubleBackward(request.roots, request.targets)
         if not double.outputs:
             return request.take()
@@ -177,9 +185,7 @@ class WatchedSteps:
             result = double.take(request.take_from, request.roots, request.upstreams)
         finally:
             self._is_inside = False
-        self.shadow.terms.say(f"From here on the script runs as it is written, since {LATE_SECOND_ORDER}.")
-        for shadow in self.shadows:
-            shadow.stop(LATE_SECOND_ORDER)
+        self.stop(LATE_SECOND_ORDER)
         return result
 
     def _keep_weights(self, optimizer: Any) -> None:
@@ -204,6 +210,10 @@ class WatchedSteps:
             if not index:
                 self.batches.append(model.inputs_of(call))
             if not self.is_on or ambient_autocast() != model.ambient or differentiates_inputs(args, kwargs):
+                return own(*args, **kwargs)
+            why = why_transformed()
+            if why:
+                dispatcher.note_as_written(why)
                 return own(*args, **kwargs)
             with dispatcher.dispatching_one_call():
                 return in_layouts(uncompiled(model.entry)._call_impl(*args, **kwargs), model.layouts)

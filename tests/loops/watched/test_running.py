@@ -76,7 +76,7 @@ def test_what_cannot_be_sped_up_runs_as_written_and_says_why(tmp_path, kind, cau
 )
 def test_a_double_backward_pass_may_come_late(tmp_path, kind, options):
     last_line = assert_trains_the_same(tmp_path, kind, *options).splitlines()[-1]
-    assert "ended with the script as written, since it has begun to take a double backward pass" in last_line
+    assert "as written, since it has begun to take a double backward pass" in last_line
 
 
 def test_a_script_without_a_step_is_told_so(tmp_path):
