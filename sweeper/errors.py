@@ -24,7 +24,8 @@ class Unsupported(Exception):
 
 def warn(message: str) -> None:
     """Warn from inside the user's training, without quoting a line of ours that would tell them nothing."""
-    warnings.warn_explicit(message, UserWarning, "sweeper", 0)
+    with warnings.catch_warnings(action="always"):  # some trainers ignore all warnings, for their libraries' sake
+        warnings.warn_explicit(message, UserWarning, "sweeper", 0)
 
 
 def unknown(what: str, name: str, valid: Iterable[str]) -> BadInput:

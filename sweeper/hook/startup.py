@@ -29,6 +29,7 @@ def install() -> None:
         return
     callbacks: dict[str, Callable[[Any], object]] = {
         "torch": partial(_on_torch, order),
+        "torch.utils.checkpoint": lambda _: import_module("sweeper.kernels.recomputing"),
         "transformers.training_args": partial(_on_arguments, order),
         "transformers.trainer": partial(_on_trainer, order),
     }

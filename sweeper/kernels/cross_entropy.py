@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+
+from sweeper.kernels.recomputing import checkpoint
 
 Head = Callable[[Tensor], Tensor]  # from hidden states to logits
 CrossEntropy = Callable[[Tensor, Tensor], Tensor]  # from logits and targets to per-token losses

@@ -8,7 +8,6 @@ from statistics import fmean
 from typing import Any, Protocol
 
 import torch
-from accelerate.utils import find_batch_size
 
 from sweeper.judge.precisions import LOWER, lower_than
 from sweeper.loops import describing, remembered
@@ -24,6 +23,7 @@ from sweeper.runtime import ranks
 from sweeper.search import prediction
 from sweeper.search.job import JobFacts, matmul_rate
 from sweeper.search.search import Neighbour, Search, Step
+from sweeper.shadow.calls import tensors_in
 from sweeper.shadow.shadow import Shadow
 
 
@@ -64,7 +64,11 @@ def open_winner(tuning: Tuning) -> Winner:
 def sizes_of(batches: list[Any]) -> list[int]:
     """The length of each example. Without token ids, each counts as one."""
     lengths = [length for batch in batches for length in row_lengths(batch)]
-    return lengths or [1] * sum(find_batch_size(batch) or 1 for batch in batches)
+    return lengths or [1] * sum(map(_rows_of, batches))
+
+
+def _rows_of(batch: Any) -> int:
+    return next((len(tensor) for _, tensor in tensors_in(batch, "") if tensor.ndim), 1)
 
 
 class Tuner:
@@ -214,7 +218,7 @@ class Tuner:
         if steps.shadow.setup != trial.choice.setup:
             return "a step did not fit in memory under it, or failed"
         if not (steps.has_used_shadow or steps.awaits_check):
-            return next(iter(steps.left_out.values()), "the step does not reach it")
+            return next(iter([*steps.failed.values(), *steps.left_out.values()]), "the step does not reach it")
         parent = self.search.tuned.trials[trial.parent].choice if trial.parent is not None else None
         new = [
             group

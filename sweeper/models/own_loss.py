@@ -116,12 +116,22 @@ class _Source(Pending):
             self.end_waiting()
         return self.values
 
+    def likeliest(self) -> Tensor:
+        """Each position's token with the largest logit, for an accuracy. It holds a chunk of the logits at a time."""
+        hidden, weight, bias = tree_map_only(Tensor, self._as_in_call, (self.hidden, self.weight, self.bias))
+        with torch.autocast(hidden.device.type, enabled=False):
+            chunks = [F.linear(rows, weight, bias).argmax(-1) for rows in hidden.flatten(0, -2).split(self.owner.chunk)]
+        return torch.cat(chunks).view(hidden.shape[:-1])
+
     def _as_in_call(self, tensor: Tensor) -> Tensor:
         return self.earlier.get(tensor, tensor).detach().to(self.dtype)
 
 
 class LazyLogits(Tensor):
-    """A tensor whose values are computed when an operator first reads them. Casting and detaching it read nothing."""
+    """A tensor whose values are computed when an operator first reads them.
+
+    Casting and detaching it read nothing, and `argmax` keeps nothing.
+    """
 
     source: _Source
     compute: Callable[[], Tensor]
@@ -142,6 +152,9 @@ class LazyLogits(Tensor):
         if isinstance(first, cls) and first.source.values is None:
             if func in (aten.detach.default, aten.alias.default):
                 return cls(first.source, first.dtype, first.compute)
+            keeps_order = first.dtype in (first.source.dtype, torch.float32)
+            if func is aten.argmax.default and args[1:] in [(-1,), (first.ndim - 1,)] and keeps_order and not kwargs:
+                return first.source.likeliest()
             if func is aten._to_copy.default and kwargs.get("device", first.device) == first.device:
                 dtype = kwargs.get("dtype") or first.dtype
                 return cls(first.source, dtype, cache(lambda: first.compute().to(dtype, copy=True)))

@@ -6,6 +6,7 @@ from itertools import chain
 from torch import Tensor, nn
 
 from sweeper.models.edits import own_objects
+from sweeper.models.surroundings import Surroundings
 
 CONTAINERS = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict)  # which are never called
 TENSOR_TABLES = ("_parameters", "_buffers")
@@ -15,7 +16,10 @@ IGNORED = vars(nn.Module()).keys() - MODULE_TABLES
 
 
 class State:
-    """The attributes of its modules and configs: train or eval, dropout rates, active adapters, hooks, weights."""
+    """The attributes of its modules and configs: train or eval, dropout rates, active adapters, hooks, weights.
+
+    And whatever else the script's own code in it may read.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         owners = own_objects(model)
@@ -28,8 +32,11 @@ class State:
         self._copies = [dict(each) if isinstance(each, dict) else copy(each) for each in self._live]
         self._tables = [table[name] for table in map(vars, owners) for name in TENSOR_TABLES if table.get(name)]
         self._tensors = self._identities()
+        self._surroundings = Surroundings(model)
 
     def holds(self) -> bool:
+        if self._surroundings.changed():
+            return False
         try:
             return not any(self._empty) and self._live == self._copies and self._identities() == self._tensors
         except RuntimeError:  # a tensor has been replaced, and the two have no single answer to ==

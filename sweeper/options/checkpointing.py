@@ -115,7 +115,9 @@ class Checkpointer:
 
     def forward(self, target: Target, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         import torch
-        from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+        from torch.utils.checkpoint import create_selective_checkpoint_contexts, noop_context_fn
+
+        from sweeper.kernels.recomputing import checkpoint
 
         if index >= self.active or not torch.is_grad_enabled():
             return forward(*args, **kwargs)

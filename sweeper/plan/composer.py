@@ -2,8 +2,9 @@
 
 import json
 import re
+import warnings
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -111,14 +112,25 @@ class Composer:
 def composing(options: Presets | str | None = None, known: Known | None = None) -> Iterator[Composer]:
     """A composer with these presets, or with the options in this folder."""
     with initialised(CONF):
-        ConfigStore.instance().store("schema", Config)
+        with _without_migration_warnings():
+            ConfigStore.instance().store("schema", Config)
         yield Composer(options if isinstance(options, Presets) else Presets(options), known)
 
 
 @contextmanager
 def initialised(folder: Path) -> Iterator[None]:
-    with initialize_config_dir(str(folder), job_name="sweeper", version_base="1.3"):
-        submitit_keys.register()  # after Hydra's search for plugins, in which the real launcher registers its own
+    with ExitStack() as stack:
+        with _without_migration_warnings():
+            stack.enter_context(initialize_config_dir(str(folder), job_name="sweeper", version_base="1.3"))
+            submitit_keys.register()  # after Hydra's search for plugins, in which the real launcher registers its own
+        yield
+
+
+@contextmanager
+def _without_migration_warnings() -> Iterator[None]:
+    """Hydra 1.4 warns of calls that have no other form in 1.3, which a user can do nothing about."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The version_base parameter|ConfigStore config .* is already registered")
         yield
 
 

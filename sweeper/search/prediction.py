@@ -149,6 +149,9 @@ def estimated_gain(job: JobFacts, leader: Trial, step_s: float) -> float:
     padding = sum(job.padded_tokens) / sum(job.step_tokens) if "batching" not in leader.left_out else 1
     if setup.prefix.active and "prefix" not in leader.left_out:
         ratio *= job.prefix_gain
+    if not job.room.rebatches and "fusion" in leader.left_out:  # the head still takes every position, as written
+        head = _head_share(job)
+        return 1 / (head + (1 - head) / (ratio * padding))
     if not (job.context.on_gpu and job.room.rebatches):
         return ratio * padding
     waiting_s = job.accumulation * job.context.model.layers * HOST_S_PER_LAYER * (RECOMPUTING if job.checkpoints else 1)
@@ -253,6 +256,13 @@ def _device_s(setup: Setup, job: JobFacts) -> float:
     """The time that the mean step would take a device that never waited for the host."""
     flops = job.flops_per_token * _computed_tokens(setup, job) / (1 - sum(_attention_shares(job)))
     return flops / job.flops_per_s / MATMUL_EFFICIENCY
+
+
+def _head_share(job: JobFacts) -> float:
+    """The output layer's share of the FLOPs, at the least: its forward pass, and the gradient of its input."""
+    model = job.context.model
+    has_head = bool(job.attention_flops)  # they are counted only for a model with one
+    return min(1, 4 * model.vocabulary * model.hidden / job.flops_per_token) if has_head else 0
 
 
 def _attention_shares(job: JobFacts) -> tuple[float, float]:

@@ -4,12 +4,19 @@ import inspect
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from copy import copy
 from dataclasses import dataclass, is_dataclass, replace
+from enum import Enum
+from functools import partial
+from numbers import Number
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from sweeper.batching.layout import Layout, NotUnderstood, is_per_token
 from sweeper.batching.merging import without_features
@@ -22,6 +29,10 @@ from sweeper.shadow.observing import Backward, Outputs, Subject
 from sweeper.workloads.applied import AppliedSetup
 
 MOST_TOKENS, FEWEST_TOKENS = 256, 32  # in a row of the trial
+CONSTANTS = (type(None), Number, np.generic, str, bytes, range, slice, Enum, torch.dtype, torch.device)
+CODE = (type, FunctionType, MethodType, BuiltinFunctionType, partial)
+MORE_PADDING = 3
+DEEPEST = 6  # of the objects inside an input
 
 Signature = tuple[object, ...]
 
@@ -57,11 +68,12 @@ class CallTrial:
     fuses_loss: bool = False  # the model's own loss may be fused
     merges: bool = False  # batches may be merged, and so the trial has two
     most_tokens: int = MOST_TOKENS
+    is_whole: bool = False  # the inputs are not shortened
 
     def run(self, subject: Subject, backward: Backward) -> Outputs:
         device = subject.applied.device
         merging = subject.applied.merging
-        batches = [short_inputs(self.inputs, self.most_tokens)]
+        batches = [self.inputs if self.is_whole else short_inputs(self.inputs, self.most_tokens)]
         if self.merges:
             pad_id = getattr(subject.applied.model.config.get_text_config(), "pad_token_id", None) or 0
             batches.append(_padded(_another(short_inputs(self.inputs, self.most_tokens // 2)), pad_id))
@@ -88,7 +100,8 @@ class CallTrial:
         return outputs
 
     def smaller(self) -> "CallTrial | None":
-        return replace(self, most_tokens=FEWEST_TOKENS) if self.most_tokens > FEWEST_TOKENS else None
+        can_shrink = self.most_tokens > FEWEST_TOKENS and not self.is_whole
+        return replace(self, most_tokens=FEWEST_TOKENS) if can_shrink else None
 
 
 def fusing(applied: AppliedSetup, inputs: Mapping[str, Any]) -> AbstractContextManager[None]:
@@ -131,10 +144,17 @@ def _another(inputs: dict[str, Any]) -> dict[str, Any]:
 
 def _padded(inputs: dict[str, Any], pad_id: int) -> dict[str, Any]:
     """The inputs with more padding on the right. Merging pads batches that had none."""
-    shape = inputs["attention_mask"].shape
-    per_token = {key: value for key, value in inputs.items() if isinstance(value, Tensor) and value.shape == shape}
+    rows, width = inputs["attention_mask"].shape
+    shapes = {(rows, width)}
+    kept = inputs.get("logits_to_keep")
+    if isinstance(kept, int) and kept:  # of the last positions, to which the labels may have been cut
+        shapes.add((rows, kept))
+        inputs = inputs | {"logits_to_keep": kept + MORE_PADDING}
+    elif isinstance(kept, Tensor) and kept.dtype is torch.bool:
+        inputs = inputs | {"logits_to_keep": F.pad(kept, (0, MORE_PADDING))}
+    per_token = {key: value for key, value in inputs.items() if isinstance(value, Tensor) and value.shape in shapes}
     fillers = {"input_ids": pad_id, "labels": IGNORED, "shift_labels": IGNORED}
-    return inputs | {key: F.pad(each, (0, 3), value=fillers.get(key, 0)) for key, each in per_token.items()}
+    return inputs | {key: F.pad(each, (0, MORE_PADDING), value=fillers.get(key, 0)) for key, each in per_token.items()}
 
 
 def tensors_in(value: object, name: str) -> Iterator[tuple[str, Tensor]]:
@@ -152,16 +172,28 @@ def tensors_in(value: object, name: str) -> Iterator[tuple[str, Tensor]]:
         yield from tensors_in(vars(value), name)
 
 
-def _private(value: Any, device: torch.device) -> Any:
+def _private(value: Any, device: torch.device, depth: int = 0) -> Any:
     """An input that the trial may write to, in fp32, and cut off from the graph that made it."""
     if isinstance(value, Tensor):
         dtype = torch.float32 if value.is_floating_point() else None
         return value.detach().to(device, dtype, copy=True).requires_grad_(value.requires_grad)
-    if type(value) in (list, tuple):
-        return type(value)(_private(each, device) for each in value)
-    if type(value) is dict:
-        return {key: _private(each, device) for key, each in value.items()}
-    return value
+    if isinstance(value, (*CONSTANTS, *CODE)):
+        return value
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    inner = partial(_private, device=device, depth=depth + 1)
+    if isinstance(value, PackedSequence):  # whose sizes stay on the host
+        return value._replace(data=inner(value.data))
+    if isinstance(value, list | tuple):
+        items = map(inner, value)
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    if isinstance(value, nn.Module) or depth > DEEPEST or not (isinstance(value, dict) or hasattr(value, "__dict__")):
+        raise NotUnderstood(f"it is given a {type(value).__name__}, of which the check can make no copy")
+    new = copy(value)
+    table = new if isinstance(new, dict) else vars(new)
+    for key, each in list(table.items()):
+        table[key] = inner(each)
+    return new
 
 
 def _without_padding(tensor: Tensor, layout: Layout | None) -> Tensor:

@@ -29,6 +29,7 @@ Problem = Callable[[list[str]], str | None]  # what is wrong with running these 
 class Findings:
     left_out: dict[str, str] = field(default_factory=dict)  # the groups that failed, and why
     failure: str | None = None  # why the trial cannot run under the setup at all
+    cannot_run: bool = False  # the failure is an error of the script's own pass, which shortened inputs may cause
     differs: bool = False  # the failure is that its result is another, even without any option
     inconclusive: bool = False  # the script's own result is NaN or inf, so a later batch must decide
     writes_state: bool = False  # the model's forward pass does
@@ -71,7 +72,7 @@ class _Comparison:
         found = self.found
         why = _attempt_in_memory(self._observe_script)
         if why:
-            return Findings(failure=f"the model could not be run in fp32: {why}")
+            return Findings(failure=f"the model cannot be checked: {why}", cannot_run=True)
         if not self.true.is_finite:
             return Findings(failure="the script's own result is NaN or inf", inconclusive=True)
         found.writes_state = bool(self.true.written)
@@ -115,7 +116,7 @@ class _Comparison:
         inner = install.unwrapped(self.bench.model)
         if self.true.written:
             harmless = set(SAFE_WITH_STATE)
-            if not install.reads_tokens(inner):
+            if not (install.reads_tokens(inner) or self.true.wrote_outside):
                 harmless.add("graphs")  # which then replay the writes to buffers, and refuse any other
             if setup.checkpointing.mode is CheckpointMode.none and not isinstance(inner, PreTrainedModel):
                 harmless.add("checkpointing")  # there it switches nothing off

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from enum import Enum, auto
 from functools import cached_property, partial
 from typing import Any
@@ -277,7 +278,10 @@ class Dispatcher:
         trial = calls.CallTrial(
             inputs, packing, fuses_loss=not self.shadow.in_place, merges=may_pack and self._can_merge(inputs)
         )
-        return self.shadow.admit(kind, trial, longest)
+        found = self.shadow.admit(kind, trial, longest)
+        if found.cannot_run and not (trial.merges or self.shadow.in_place):  # it may be written for one size of batch
+            return self.shadow.admit(kind, replace(trial, is_whole=True), longest)
+        return found
 
     def _can_merge(self, inputs: dict[str, Any]) -> bool:
         ids = inputs.get("input_ids")

@@ -21,6 +21,7 @@ from sweeper.kernels import generators
 from sweeper.models import structure
 from sweeper.models.dropout import without_dropout
 from sweeper.models.precise_head import precise_head
+from sweeper.models.surroundings import Surroundings
 from sweeper.options.checkpointing import CheckpointMode
 from sweeper.options.fusion import Fusion
 from sweeper.options.precision import Dtype, Precision
@@ -77,6 +78,7 @@ class Observation:
     drew_random_numbers: bool
     hook_calls: list[tuple[str, list[torch.Size]]]  # of the first forward pass
     written: str | None  # a piece of its own state that the model wrote in that pass
+    wrote_outside: bool  # of its modules' attributes and buffers
     removed_padding: bool
 
     @property
@@ -146,13 +148,15 @@ class Bench:
     ) -> Observation:
         device = subject.applied.device
         written = model_copy.watch()
+        surroundings = Surroundings(model_copy.root)
         model_copy.hook_calls.clear()
-        effects: list[tuple[list[Any], str | None]] = []
+        effects: list[tuple[list[Any], str | None, bool]] = []
 
         def end_first_forward_pass() -> None:
             if not effects:
                 guarding.close()
-                effects.append((list(model_copy.hook_calls), written()))
+                outside = surroundings.changed()
+                effects.append((list(model_copy.hook_calls), written() or outside, bool(outside)))
 
         def backward(loss: Tensor) -> None:
             end_first_forward_pass()
@@ -174,6 +178,7 @@ class Bench:
             gradients = {name: weight.grad for name, weight in named if weight.grad is not None}
             sketches = _sketches(gradients | outputs.input_gradients, scale)
         finally:
+            surroundings.restore()
             for leaf in self.leaves.values():
                 leaf.grad = None
         return Observation(outputs, sketches, drew, *effects[0], subject.unpadding.removed)
@@ -225,6 +230,7 @@ def _twin_of(setup: Setup, groups: Collection[str]) -> tuple[Setup, list[str]]:
 
 
 def _sketches(gradients: dict[str, Tensor], scale: float) -> Sketches:
+    gradients = {name: each.to_dense() if each.is_sparse else each for name, each in gradients.items()}
     sketched = {name: sketch(name, gradient) / scale for name, gradient in gradients.items()}
     sizes = {name: gradient.numel() for name, gradient in gradients.items()}
     return Sketches(0.0, np.zeros(0), sketched, sizes)

@@ -15,6 +15,7 @@ from sweeper.errors import Unsupported
 from sweeper.kernels.shards import Shard, local
 from sweeper.libraries import is_users, package_of
 from sweeper.models.rebinding import cell_contents
+from sweeper.models.surroundings import Surroundings
 from sweeper.models.trace import Trace
 from sweeper.shadow.copying import (
     COLLECTIONS,
@@ -31,6 +32,14 @@ from sweeper.shadow.copying import (
 from sweeper.shadow.watching import Watch
 
 OPENED_STD = 0.002
+IN_PLACE = {
+    "__setitem__",
+    "__iadd__",
+    "__isub__",
+    "__imul__",
+    "__itruediv__",
+    "__ipow__",
+}  # besides `add_` and its like
 
 Leaves = dict[Tensor, nn.Parameter]  # by trainable weight: its substitute
 
@@ -65,6 +74,7 @@ class PrivateCopy(ModelCopy):
         weights = {weight: alias(weight) for weight in frozen if not _wraps_tensors(weight)} | leaves
         self._buffers = {buffer: _fp32_clone(buffer) for buffer in model.buffers()}
         self._own_tensors = {id(tensor) for tensor in (*weights, *self._buffers)}
+        self._own_storages = {_storage_of(each) for each in (*model.parameters(), *Surroundings(model).tensors)} - {0}
         super().__init__(model, weights | self._buffers, self._stand_in, trusted_hooks, _Privatiser)
         self._copied_names = {self.of(module): name for module, name in self._names.items()}
 
@@ -88,7 +98,7 @@ class PrivateCopy(ModelCopy):
 
     def guard(self) -> "_Guard":
         """The block in which a forward pass must compute on this copy alone, and in fp32."""
-        return _Guard(self._own_tensors, {id(weight) for weight in self.root.parameters()})
+        return _Guard(self._own_tensors, self._own_storages, {id(weight) for weight in self.root.parameters()})
 
     def dissolve(self) -> None:
         """Let go of its tensors now. Options tie modules into cycles, which only a garbage collection would free."""
@@ -156,9 +166,10 @@ class _Privatiser(Rebinder):
 class _Guard(Trace):
     """Stops a pass that reaches the user's own tensors, as through a global, before it can write to them."""
 
-    def __init__(self, users_tensors: set[int], own_weights: set[int]) -> None:
+    def __init__(self, users_tensors: set[int], users_storages: set[int], own_weights: set[int]) -> None:
         super().__init__()
         self.users_tensors = users_tensors
+        self.users_storages = users_storages
         self.own_weights = own_weights
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -168,10 +179,26 @@ class _Guard(Trace):
                 raise Unsupported("the model reaches its own modules from outside its tree, so a copy cannot run alone")
             if isinstance(value, nn.Parameter) and id(value) not in self.own_weights and value.requires_grad:
                 raise Unsupported("the model computes with a trainable weight that is not among its parameters")
+        if any(_storage_of(each) in self.users_storages for each in _written_by(func, args, kwargs or {})):
+            raise Unsupported("the model's forward pass writes to a weight or a global tensor, which a copy shares")
         result = super().__torch_function__(func, types, args, kwargs)
         if self.matmul_dtypes[torch.bfloat16] or self.matmul_dtypes[torch.float16]:
             raise Unsupported("the model computes in 16 bits by itself")
         return result
+
+
+def _written_by(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    name = getattr(func, "__name__", "")
+    is_in_place = name in IN_PLACE or (name.endswith("_") and not name.endswith("__") and name != "requires_grad_")
+    first = next(iter([*args, *kwargs.values()]), None) if is_in_place else None
+    return [each for each in tree_leaves([first, kwargs.get("out")]) if isinstance(each, Tensor)]
+
+
+def _storage_of(tensor: Tensor) -> int:
+    """Its address, or 0 if it has none of its own."""
+    with torch._C.DisableTorchFunction():
+        has_storage = tensor.layout is torch.strided and not _wraps_tensors(tensor)
+        return tensor.untyped_storage().data_ptr() if has_storage else 0
 
 
 def _is_users_object(value: object) -> bool:

@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import vision
-from jobs import Job, adapted, bare, batch_shapes, logged, winner
+from jobs import Job, adapted, bare, batch_shapes, logged, padded, winner
 from transformers import Trainer
 from trl_jobs import OWN_STEPS
 
@@ -40,6 +40,22 @@ def test_batches_of_one_example_are_merged_too(tmp_path):
     job = Job(arguments=SMOOTHED.arguments | {"per_device_train_batch_size": 1})
     job.compare(tmp_path, ROOMY)
     assert passes_of_a_step(job, tmp_path, ROOMY) == 1
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("rows", [1, 2])
+def test_so_are_batches_whose_logits_and_labels_are_cut_as_ms_swift_cuts_them(rows, tmp_path):
+    def cut(examples):
+        batch = dict(padded(examples))
+        labels = batch["labels"]
+        labels[:, :3] = -100
+        if rows > 1:
+            return batch | {"labels": labels[:, 2:], "logits_to_keep": labels.shape[1] - 2}
+        kept = torch.arange(labels.shape[1]) >= 2
+        return batch | {"labels": labels[:, kept], "logits_to_keep": kept}
+
+    ours, _ = Job(collator=cut, arguments=THREE | {"per_device_train_batch_size": rows}).compare(tmp_path, ROOMY)
+    assert not ours.applied.left_out
 
 
 @pytest.mark.newest

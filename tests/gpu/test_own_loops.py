@@ -43,3 +43,19 @@ def test_a_loaders_batches_come_pinned():
         watching.close()
     assert batches[-1].is_pinned()
     assert torch.cat([batch.to("cuda", non_blocking=True) for batch in batches]).tolist() == list(range(40))
+
+
+@pytest.mark.parametrize(
+    ("script", "kind"),
+    [("odd_loop.py", "reads_a_changing_global"), ("odd_loop.py", "writes_globals"), ("own_loop.py", "late_penalty")],
+)
+@pytest.mark.usefixtures("nothing_remembered")
+def test_no_graph_is_replayed_where_it_would_be_wrong(tmp_path, script, kind):
+    words = [sys.executable, OWN_LOOP.with_name(script), kind]
+    subprocess.run(words, cwd=tmp_path, check=True)
+    plain = torch.load(tmp_path / "update.pt")
+
+    done = command.run("run", *REPLAYED, "--", *words, cwd=tmp_path)
+
+    assert done.returncode == 0, done.stderr
+    assert (torch.load(tmp_path / "update.pt") - plain).norm() < 1e-3 * plain.norm()

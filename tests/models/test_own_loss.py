@@ -17,6 +17,7 @@ USES = {
     "a slice, cast first": lambda out: out.loss + out.logits.double()[:, :-1].square().mean(),
     "in place": lambda out: out.logits.div_(2).square().mean() + out.logits[0, 0, 0],
     "an accuracy": lambda out: out.loss * out.logits.argmax(-1).float().mean(),
+    "the likeliest position": lambda out: out.loss * out.logits.argmax(1).float().mean(),
     "a list": lambda out: out.loss * out.logits.tolist()[0][0][0],
     "an array": lambda out: out.loss * float(out.logits.detach().numpy().max()),
     "a pickle": lambda out: out.loss * pickle.loads(pickle.dumps(out.logits.detach())).max(),
@@ -40,7 +41,10 @@ def test_it_gives_the_models_own_results(name, inputs):
     with own_loss.fusing():
         found = outcome(model, USES[name], **inputs)
     torch.testing.assert_close(found, outcome(model, USES[name], **inputs), rtol=1e-4, atol=1e-4)
-    assert (own_loss.has_fused, own_loss.logits_are_read) == (True, name not in ("none", "only the shape"))
+    assert (own_loss.has_fused, own_loss.logits_are_read) == (
+        True,
+        name not in ("none", "only the shape", "an accuracy"),
+    )
 
 
 def test_a_model_that_caps_its_logits_keeps_its_own_loss():

@@ -289,6 +289,13 @@ def broken_library(model, other):
     plain(model, other)
 
 
+def broken_search(model, other):
+    from sweeper.search.search import Search
+
+    Search.record = lambda *_: 1 / 0
+    plain(model, other)
+
+
 def never_steps(model, other):
     loss_of(model).backward()
 

@@ -1,6 +1,5 @@
 """Replaying a backbone from CUDA graphs, one for each state of the model and each bucket of packed tokens."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_unflatten
 
-from sweeper.errors import Unsupported
+from sweeper.errors import Unsupported, warn
 from sweeper.kernels.checks import KernelChecks
 from sweeper.kernels.graph import Graph
 from sweeper.kernels.varlen import BOUNDS
@@ -55,7 +54,7 @@ class Replayer(Replaying):
                 raise
             if str(error) not in self.causes:
                 self.causes.add(str(error))
-                warnings.warn(f"Some passes run without CUDA graphs: {error}.", stacklevel=2)
+                warn(f"Some passes run without CUDA graphs: {error}.")
         return self.forward(**kwargs)
 
     def _replay(self, row: Row) -> Any:
