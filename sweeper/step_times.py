@@ -35,6 +35,12 @@ def at_size(trial: Trial, tokens: float) -> list[float]:
     return np.exp(times - np.clip(power, 0, 1) * sizes).tolist()
 
 
+def as_passes(trial: Trial, tokens: float) -> list[list[float]]:
+    """Those times as a cell's passes of one step each, of which a variance needs two."""
+    seconds = at_size(trial, tokens)
+    return [[each] for each in (2 * seconds if len(seconds) == 1 else seconds)]
+
+
 def step_time(trial: Trial, tokens: float) -> StepTime:
     """The trial's time for a step of this many tokens."""
     seconds = at_size(trial, tokens)

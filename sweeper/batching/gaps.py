@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from sweeper.kernels.generators import Generators, forked
 from sweeper.models.pending import Pending
 
 ATTRIBUTES = {"shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_cpu", "is_meta"}
@@ -22,7 +23,8 @@ QUESTIONS = {"size", "dim", "numel", "__len__", "is_floating_point", "is_contigu
 LIKE_FIRST = {"zeros_like", "ones_like", "new_zeros", "new_ones", "new_full", "new_tensor"}
 LIKE_SECOND = {"expand_as", "type_as", "view_as", "to"}
 RESHAPING = {"view", "reshape", "flatten", "unflatten", "contiguous"}  # these keep the order of the values
-ROW_BY_ROW = {"to", "float", "double", "half", "bfloat16", "clone", "linear", "gelu", "tanh", "mul", "div"}
+CASTS = {"to", "float", "double", "half", "bfloat16", "clone"}
+ROW_BY_ROW = {*CASTS, "linear", "layer_norm", "dropout", "gelu", "relu", "silu", "tanh", "add", "mul", "div"}
 
 _UNPROVEN = object()
 
@@ -115,6 +117,12 @@ def _in_modes(modes: Callable[[], AbstractContextManager[None]], compute: Callab
         return compute()
 
 
+def _with_same_draws(before: Generators, compute: Callable[[], Tensor]) -> Tensor:
+    with forked(before.device):
+        before.restore()
+        return compute()
+
+
 def _on_present(func: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = tree_map_only(Gapped, lambda each: each.present, (args, kwargs))
     return func(*args, **kwargs)
@@ -144,6 +152,8 @@ def _without_reading(gapped: Gapped, func: Any, args: Any, kwargs: Any) -> Any:
         return _UNPROVEN
     if name not in {"__getitem__", *RESHAPING, *ROW_BY_ROW} or kwargs.get("out") is not None:
         return _UNPROVEN
+    if kwargs.get("inplace") or (name == "layer_norm" and len(args[1]) > 1):
+        return _UNPROVEN
 
     device = gapped.device.type
     if func is F.linear and torch.is_autocast_enabled(device) and gapped.dtype is torch.float32:
@@ -151,6 +161,9 @@ def _without_reading(gapped: Gapped, func: Any, args: Any, kwargs: Any) -> Any:
         narrow = _without_reading(gapped, Tensor.to, (gapped, torch.get_autocast_dtype(device)), {})
         return _without_reading(narrow, func, (narrow, *args[1:]), kwargs)
 
+    complete = partial(_on_complete, func, args, kwargs)
+    if name == "dropout":
+        complete = partial(_with_same_draws, Generators(gapped.device), complete)
     result = _on_present(func, args, kwargs)
     rows = gapped.missing[..., :1]
     if name == "__getitem__":
@@ -163,7 +176,7 @@ def _without_reading(gapped: Gapped, func: Any, args: Any, kwargs: Any) -> Any:
         missing = rows
     else:
         return _UNPROVEN
-    return gapped.gaps.mark(result, missing, partial(_on_complete, func, args, kwargs))
+    return gapped.gaps.mark(result, missing, complete)
 
 
 def _discards_gaps(gapped: Gapped, func: Any, args: Any, kwargs: Any) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sweeper.batching.inputs import layout_inputs
+from sweeper.batching.late_cache import LateCache, with_cache
 from sweeper.batching.layout import BOUNDARY_KEYS, Layout, NotUnderstood, is_per_token
 from sweeper.batching.second_pass import OnRead, SecondPass, watched
 from sweeper.kernels.gathering import gathered
@@ -41,6 +42,7 @@ class Unpadding(Option):
         self.allowed: Packing | None = None
         self.watches = False
         self.on_read: OnRead | None = None
+        self.late_cache: LateCache | None = None  # stands for the one that the script would get by default
         self.layout: Layout | None = None  # of the latest batch, as it was given
         self.packed = False  # whether any batch has been packed
         self.removed = False  # whether padding has been removed since `padding_was_read`
@@ -53,7 +55,13 @@ class Unpadding(Option):
         backbone.forward = update_wrapper(forward, backbone.forward, updated=())
 
     @contextmanager
-    def handling(self, allowed: Packing, watches: bool = False, on_read: OnRead | None = None) -> Iterator[None]:
+    def handling(
+        self,
+        allowed: Packing,
+        watches: bool = False,
+        on_read: OnRead | None = None,
+        late_cache: LateCache | None = None,
+    ) -> Iterator[None]:
         """The block of one call of the model. With `watches`, `padding_was_read` will cover it.
 
         With `on_read`, the outputs at padded positions are computed after all, if anything reads them.
@@ -61,11 +69,12 @@ class Unpadding(Option):
         self.allowed = allowed
         self.watches = watches
         self.on_read = on_read
+        self.late_cache = late_cache
         self.layout = self.refusal = None
         try:
             yield
         finally:
-            self.allowed = self.on_read = None
+            self.allowed = self.on_read = self.late_cache = None
 
     def padding_was_read(self) -> bool | None:
         """Whether a watched padded position has had a gradient since the last call. None if none was watched."""
@@ -77,8 +86,18 @@ class Unpadding(Option):
     def _forward(self, target: Any, backbone: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.allowed is None:
             return forward(*args, **kwargs)
-        if target.causal_lm and backbone.training and torch.is_grad_enabled() and kwargs.get("use_cache") is None:
-            kwargs["use_cache"] = False  # as transformers' checkpointing does: a recomputed layer would fill it twice
+        is_training = target.causal_lm and backbone.training and torch.is_grad_enabled()
+        if not is_training or kwargs.get("use_cache") is not None:
+            return self._handle(target, backbone, forward, args, kwargs)
+        # Without a cache, as under transformers' checkpointing: a recomputed layer would fill it twice.
+        outputs = self._handle(target, backbone, forward, args, kwargs | {"use_cache": False})
+        if self.late_cache is None or not _fills_cache(backbone, kwargs):
+            return outputs
+        return with_cache(outputs, self.late_cache)
+
+    def _handle(
+        self, target: Any, backbone: Any, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         inputs = dict(zip(["input_ids"], args, strict=False)) | kwargs
         inputs = {key: value for key, value in inputs.items() if value is not None}
         if target.causal_lm and structure.has_other_towers(target.model):

@@ -30,7 +30,7 @@ from sweeper.records.manifest import InRun
 from sweeper.records.trainings import Training, Trial, Tuned
 from sweeper.redaction import Vault
 from sweeper.report import outputs
-from sweeper.step_times import at_size
+from sweeper.step_times import as_passes
 
 CHECKED = (
     "Each setup passed the start-up check in fp32, and was timed on real steps. `sweeper tune` gives the full verdict."
@@ -133,14 +133,13 @@ def _result(trial: Trial, prepared: Prepared) -> Result:
     if trial.failure or not trial.first_s:
         return Result("unsupported" if trial.failure else "skipped", trial.failure or "the training ended before it")
     tokens = max(1, round(prepared.script.step_tokens))
-    seconds = at_size(trial, tokens)
-    passes = [[each] for each in seconds * (2 if len(seconds) == 1 else 1)]
+    passes = as_passes(trial, tokens)
     return Result(
         "ok",
         machine=prepared.machine,
         speed=Speed([tokens], passes[0], passes, padding=0),
         memory=Memory(trial.peak_gb, None),
-        startup_s=max(0, trial.first_s - seconds[0]),
+        startup_s=max(0, trial.first_s - passes[0][0]),
         proofs=trial.proofs,
         left_out=trial.left_out,
     )

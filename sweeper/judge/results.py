@@ -57,9 +57,7 @@ class StudyResults:
         for cell in self.study.cells:
             spent[bool(cell.contenders)] += self.result(cell).total_s or 0
         allowance_s = min(spent[False], self.at_stake_s())
-        script = self.study.prepared.script
-        may_end = script and script.owns_loop  # its steps cannot be repeated, and it must not reach its last
-        return max(0, allowance_s - spent[True]) if timing.rematch_seconds and not may_end else 0
+        return max(0, allowance_s - spent[True]) if timing.rematch_seconds else 0
 
     def at_stake_s(self) -> float:
         """What the wrong one of two close leaders may cost. Only a script says how long its run is."""

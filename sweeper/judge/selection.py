@@ -71,6 +71,9 @@ class SpeedComparison:
 
     def next_retiming(self, close: list[CellReport], winner: CellReport | None, settings: Settings) -> list[CellReport]:
         """The cells to re-time next: at first all, then the winner and any that lead it by over `min_gain`."""
+        script = self.results.study.prepared.script
+        if script and script.owns_loop:  # its steps cannot be repeated
+            return []
         if not any(row.retimed for row in close):
             return close if self._first_retiming_pays(close) else []
         if not (winner and winner.retimed) or any(row.provisional for row in close):  # twins come first

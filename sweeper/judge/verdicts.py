@@ -90,9 +90,8 @@ def _check(row: CellReport, cell: Cell, results: StudyResults, check: Check) -> 
         failures += equivalence.direction(distances(cell), check.min_cosine)
     elif not exact:
         yardstick = results.study.yardstick
-        assert yardstick, "planning adds one whenever a cell is not its own twin"
-        why_unchecked = _why_unchecked(yardstick, results, "the yardstick")
-        if not why_unchecked:
+        why_unchecked = _why_unchecked(yardstick, results, "the yardstick") if yardstick else "it has no yardstick"
+        if yardstick and not why_unchecked:
             failures += equivalence.rounding(distances(cell), distances(yardstick), check)
     failures += _runtime_failures(cell, results, check)
     if not exact:

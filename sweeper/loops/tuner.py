@@ -81,7 +81,6 @@ class Tuner:
             outline, tuning.choice.setup, tuning.pinned, tuning.select.memory_gb
         )
         self._identity = describing.identity(outline, (tuning, self.is_deterministic))
-        self.first_step_s = 0.0  # of `first_batches`, if the script has taken that step as it is written
         self.rollouts_s: list[float] = []  # of each step, if its batches are generated; the first's as written
         self._graphs_before = 0
         self._is_main = not ranks.own()  # the script may end its process group before the search concludes
@@ -163,8 +162,8 @@ class Tuner:
         tuned.is_measured = bool(script and leader.seconds)
         if script:
             tuned.gain = search.time_of(script).seconds / step_s
-        elif self.first_step_s and not self.job.is_of_text:  # its steps are alike
-            tuned.gain = self.first_step_s / step_s
+        elif self.job.script_steps_s and not self.job.is_of_text:  # its steps are alike
+            tuned.gain = min(self.job.script_steps_s) / step_s
         else:
             tuned.gain = prediction.estimated_gain(self.job, leader, step_s)
         if len(self.rollouts_s) > 1:

@@ -43,6 +43,8 @@ def next_stage(results: StudyResults, settings: Settings) -> list[Cell]:
             return unproven
         if _has_beaten_baseline(report, settings):
             twins = _twins([cell for cell in due if "baseline" not in cell.roles], rows, results)
+    if not yardstick and any(cell.choice.setup != cell.choice.setup.twin() for cell in moves):
+        return [make_yardstick(study), *moves]  # as for channels-last in fp32, which rounds otherwise than its twin
     cells = moves or _last_checks(results, report, settings, twins)
     return cells or _sizing(results, report) or _previews(results, report, settings)
 

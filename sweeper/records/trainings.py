@@ -72,6 +72,8 @@ class Training:
         if not self.applied:
             if self.tuned.first_failure:
                 return f"the script as written, since no setup could be applied ({self.tuned.first_failure})"
+            if self.tuned.trials[self.tuned.leader].choice:
+                return "the script as written, since no option has anything to act on"
             if len(self.tuned.trials) == 1:
                 return "the script as written, since it compiles its model itself"
             return "the script as written, which no setup beat (measured)"

@@ -54,6 +54,7 @@ class JobFacts:
     step_tokens: list[int] = field(default_factory=list)  # of the steps so far, and with their padding
     padded_tokens: list[int] = field(default_factory=list)
     prefix_gains: list[float] = field(default_factory=list)  # of the steps so far: see `sizes.prefix_gain`
+    script_steps_s: list[float] = field(default_factory=list)  # of its first steps, if those ran as written
     largest_batch: int = 0  # of the trainer's so far, with its padding; 0 if they hold no tokens
     unsplittable: int = 1  # the most tokens so far that a setup cannot divide among micro-batches
 

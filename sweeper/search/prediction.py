@@ -133,12 +133,18 @@ def neighbours(job: JobFacts, leader: Trial, step_s: float, steps_left: int) -> 
 
 
 def estimated_gain(job: JobFacts, leader: Trial, step_s: float) -> float:
-    """Estimate the leader's gain on the script, from the work that it saves.
-
-    Padding, recomputation, kernels and launches.
-    """
+    """Estimate the leader's gain on the script. Steps that ran as written bound it, though still warming up."""
     if not (leader.choice and job.is_of_text):
         return 1
+    mean_tokens = fmean(job.padded_tokens)
+    steps = zip(job.script_steps_s, job.padded_tokens, strict=False)
+    bounds = [seconds * max(1, mean_tokens / tokens) / step_s for seconds, tokens in steps]
+    return min([_gain_by_work(job, leader, step_s), *bounds])
+
+
+def _gain_by_work(job: JobFacts, leader: Trial, step_s: float) -> float:
+    """The gain from the padding, recomputation, kernels and launches that the leader saves."""
+    assert leader.choice
     setup = leader.choice.setup
     ratio = 1.0
     if setup.fusion.of_loss_or_lora and not job.compiles:

@@ -61,6 +61,16 @@ def signature(inputs: Mapping[str, Any], packs: bool) -> Signature:
     return tuple(parts)
 
 
+def pads_with_own_token(model: Any, inputs: Mapping[str, Any]) -> bool:
+    """A decoder's classifier finds a row's end by that token, and reads a padded position if the padding is another."""
+    ids = inputs.get("input_ids")
+    mask = inputs.get("attention_mask")
+    pad_id = getattr(model.config.get_text_config(), "pad_token_id", None)
+    if pad_id is None or not (hasattr(model, "score") and isinstance(ids, Tensor) and isinstance(mask, Tensor)):
+        return True
+    return ids.shape == mask.shape and bool(((ids == pad_id) | (mask != 0)).all())
+
+
 @dataclass
 class CallTrial:
     inputs: dict[str, Any]

@@ -12,7 +12,9 @@ import torch
 from accelerate.utils import convert_to_fp32, send_to_device
 from torch import Tensor
 
+from sweeper.batching import late_cache
 from sweeper.batching.examples import has_labels_on_padding
+from sweeper.batching.late_cache import LateCache
 from sweeper.batching.layout import NotUnderstood
 from sweeper.batching.merging import Merging
 from sweeper.batching.second_pass import OnRead
@@ -21,6 +23,7 @@ from sweeper.batching.unpadding import Packing
 from sweeper.kernels.generators import Generators
 from sweeper.models import pending
 from sweeper.models.dropout import has_dropout
+from sweeper.models.structure import checkpoints_itself
 from sweeper.options.precision import Dtype
 from sweeper.runtime import ranks
 from sweeper.shadow import calls, install
@@ -28,7 +31,7 @@ from sweeper.shadow.check import Findings
 from sweeper.shadow.detaching import DetachWatch
 from sweeper.shadow.live import Live
 from sweeper.shadow.recovery import recovering
-from sweeper.shadow.rerunning import Reruns
+from sweeper.shadow.rerunning import Reruns, as_written
 from sweeper.shadow.shadow import Shadow
 from sweeper.shadow.stand_in import StandIn
 
@@ -67,6 +70,7 @@ class Dispatcher:
         self._place = 0  # of the next call in its micro-batch
         self._detaching = DetachWatch()
         self._as_written: str | None = None  # why the latest call did not go to the shadow
+        self._reads_cache = False  # the script does, that of a training pass
         self.has_run = False
         self.has_packed = False
         self.has_merged = False
@@ -192,8 +196,8 @@ class Dispatcher:
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         shadow = self.shadow
-        is_generating = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
-        if is_generating or self.must_draw_as_written():
+        is_generating = any(kwargs.get(name) is not None for name in late_cache.NAMES)
+        if is_generating or self._reads_cache or self.must_draw_as_written():
             return shadow.model.forward(*args, **kwargs)
         shadow.refresh()
         try:
@@ -211,12 +215,13 @@ class Dispatcher:
         watches = may_pack and found.shows_padding and self.padding is not Padding.read
         merging = live.applied.merging if packing is Packing.all and self._can_merge(inputs) else None
         on_read = self._on_read(live) if watches and self.completes_padding and torch.is_grad_enabled() else None
+        cache = None if merging else self._late_cache(args, kwargs)
         if merging:
             self._mergings.add(merging)
             self.has_merged = True
         with (
             live.applied.autocast(),
-            live.unpadding.handling(packing, watches, on_read),
+            live.unpadding.handling(packing, watches, on_read, cache),
             nullcontext() if shadow.in_place else calls.fusing(live.applied, inputs),
             merging.among(*self._merged, self._place) if merging else nullcontext(),
         ):
@@ -231,6 +236,20 @@ class Dispatcher:
         gives_fp32 = is_upcast or live.plan.script_precision.dtype is Dtype.fp32
         is_narrow = live.applied.setup.precision.dtype is not Dtype.fp32
         return convert_to_fp32(outputs) if gives_fp32 and is_narrow else outputs
+
+    def _late_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LateCache | None:
+        """None for a library's step, which reads no cache, and where the model's own checkpointing switches it off."""
+        model = install.unwrapped(self.shadow.model)
+        if self.trusts_loss or not install.reads_tokens(model) or checkpoints_itself(model):
+            return None
+        again = as_written(self.shadow.model, args, kwargs)
+
+        def compute() -> Any:
+            self._reads_cache = True
+            self.note_as_written("it reads the keys and values that a training pass returns")
+            return again()
+
+        return LateCache(compute)
 
     def _on_read(self, live: Live) -> OnRead:
         state = live.mirror.present_state()
@@ -259,6 +278,8 @@ class Dispatcher:
         shadow = self.shadow
         merges = may_pack and self._can_merge(inputs)
         kind = (may_pack, merges, *calls.signature(inputs, may_pack and not merges))
+        if may_pack:
+            kind += (calls.pads_with_own_token(install.unwrapped(shadow.model), inputs),)
         found = shadow.verdict(kind)
         if not shadow.in_place:
             return found or self._admit(kind, inputs, _longest(inputs), may_pack)

@@ -110,7 +110,7 @@ def context_of(model: nn.Module, setup: Setup, is_twin: bool = False) -> Context
     if isinstance(inner, PreTrainedModel) and hasattr(inner.config.get_text_config(), "num_hidden_layers"):
         facts = facts_of(inner)
     facts.reads_tokens = reads_tokens(inner)
-    facts.has_feature_maps = any(isinstance(module, nn.Conv2d) for module in modules_of(model))
+    facts.has_feature_maps = any(isinstance(module, nn.Conv2d | nn.ConvTranspose2d) for module in modules_of(model))
     machine = Machine(DeviceKind.cuda if device.type == "cuda" else DeviceKind.cpu)
     machine.before_ampere = card.is_before_ampere(device)
     return Context(setup, Workload(), facts, machine, in_cell=True, is_twin=is_twin)

@@ -37,7 +37,7 @@ Backward = Callable[[Sequence[Any], Sequence[Any]], Any]  # of roots and their g
 
 @dataclass(eq=False)
 class _Call:
-    again: Callable[[], list[Tensor]] | None  # its outputs on the user's model; None if it cannot be run again
+    again: Callable[[], Any] | None  # its outputs on the user's model; None if it cannot be run again
     numbers: range  # the sequence numbers of its nodes
 
     def has(self, edge: Edge) -> bool:
@@ -50,14 +50,13 @@ class Reruns:
     def __init__(self, model: nn.Module) -> None:
         self._is_sharded = is_sharded(model)  # then a call by one rank would wait for the others
         self._model = model
-        self._device = install.device_of(model)
         self._calls: WeakSet[_Call] = WeakSet()
 
     def recording(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Answer this call of the model with its shadow's `forward`."""
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        again = partial(_run_again, self._model, args, kwargs, Generators(self._device), present_modes(self._device))
+        again = as_written(self._model, args, kwargs)
         first = torch._C._autograd._get_sequence_nr()
         outputs = forward(*args, **kwargs)
         call = _Call(None if self._is_sharded else again, range(first, torch._C._autograd._get_sequence_nr()))
@@ -111,7 +110,7 @@ class DoubleBackward:
                 assert call.again
                 ends = [GradientEdge(*edge) for edge in self.outputs[call]]
                 found = torch.autograd.grad(roots, ends, upstreams, create_graph=True, allow_unused=True)
-                again = call.again()
+                again = [output for _, output in tensors_in(call.again(), "")]
                 for index, gradient in zip(self.outputs[call].values(), found, strict=True):
                     if gradient is not None:
                         roots.append(again[index])
@@ -134,17 +133,22 @@ class DoubleBackward:
             yield
 
 
-def _run_again(
-    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], before: Generators, modes: Callable[[], Any]
-) -> list[Tensor]:
-    """It leaves the generators and the model's buffers as they were."""
-    buffers = {buffer: buffer.clone() for buffer in model.buffers()}
-    with generators.forked(before.device), modes():
-        before.restore()
-        outputs = model.forward(*args, **kwargs)
-    for buffer, values in buffers.items():
-        buffer.data.copy_(values)
-    return [output for _, output in tensors_in(outputs, "")]
+def as_written(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+    """Returns a function that makes this call as if now, and leaves the generators and the buffers as they were."""
+    device = install.device_of(model)
+    before = Generators(device)
+    modes = present_modes(device)
+
+    def again() -> Any:
+        buffers = {buffer: buffer.clone() for buffer in model.buffers()}
+        with generators.forked(device), modes():
+            before.restore()
+            outputs = model.forward(*args, **kwargs)
+        for buffer, values in buffers.items():
+            buffer.data.copy_(values)
+        return outputs
+
+    return again
 
 
 def _without(number: int, gradients: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -22,9 +22,13 @@ KEEPING_ROWS = [
     lambda x: F.linear(x, WEIGHT),
     lambda x: (x / 2).tanh() * 2,
     lambda x: x[None][0, :, :],
+    lambda x: F.silu(F.layer_norm(x, [5]) + WEIGHT[0]).relu(),
+    lambda x: F.dropout(x, 0.3),
 ]
 MIXING_ROWS = [
     lambda x: x.flip(1),
+    lambda x: F.layer_norm(x, [4, 5]),
+    lambda x: F.relu(x.clone(), inplace=True),
     lambda x: x.view(3, -1).roll(1, 1).view(3, 4, 5),
     lambda x: x - x.mean(1, keepdim=True),
     lambda x: x.clone().add_(1),
@@ -60,6 +64,7 @@ def with_gaps():
 
 
 def through(operations, tensor):
+    torch.manual_seed(0)
     for operation in operations:
         tensor = operation(tensor)
     return tensor

@@ -296,6 +296,20 @@ def broken_search(model, other):
     plain(model, other)
 
 
+def convolves(model, other):
+    network = nn.Sequential(nn.Unflatten(1, (1, 4, 4)), nn.ConvTranspose2d(1, 2, 1), nn.Flatten(), model.blocks[0].down)
+    optimizer = torch.optim.Adadelta(network.to(DEVICE).parameters())
+    for _ in range(4 * STEPS):
+        descend(optimizer, loss_of(network))
+
+
+def samples_after_its_first_step(model, other):
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(STEPS):
+        descend(optimizer, loss_of(model))
+        time.sleep(0.01 if step else 3)
+
+
 def never_steps(model, other):
     loss_of(model).backward()
 

@@ -12,7 +12,7 @@ import torch
 from jobs import adapted, bare
 from torch import nn
 from torch.nn import functional as F
-from transformers import AutoModel
+from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 DEVICE = "cuda" if torch.cuda.is_available() and "RANK" not in os.environ else "cpu"
 STEPS = 9
@@ -95,9 +95,32 @@ def own_head(model, ids, mask, reads):
     return outputs.logits[mask == 1].square().mean()
 
 
+def masked_words(model, ids, mask, reads):
+    return model(input_ids=ids, attention_mask=mask, labels=ids.where(mask == 1, -100)).loss
+
+
+def classifying(model, ids, mask, reads):
+    """With other padding than its own token, the model classifies a row by its last position."""
+    return model(input_ids=ids if reads else ids * mask, attention_mask=mask, labels=ids[:, 0] % 2).loss
+
+
+def continuing(model, ids, mask, reads):
+    """It counts the outputs by their places, and may go on from the cache, as latent reasoning does."""
+    loss, _, cache, hidden = model(input_ids=ids, labels=ids, output_hidden_states=True).to_tuple()
+    loss = loss + hidden[1].square().mean()
+    return loss + model(input_ids=ids, past_key_values=cache, labels=ids).loss if reads else loss
+
+
 def built(kind):
-    if kind == "pooling":
-        return bare("bert", AutoModel, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    if kind == "classifying":
+        return bare("llama", AutoModelForSequenceClassification, pad_token_id=0)
+    if kind in ("pooling", "masked_words"):
+        return bare(
+            "bert",
+            AutoModel if kind == "pooling" else AutoModelForMaskedLM,
+            hidden_dropout_prob=0,
+            attention_probs_dropout_prob=0,
+        )
     return adapted() if kind == "without_adapter" else bare()
 
 

@@ -7,7 +7,6 @@ import math
 import time
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
-from statistics import fmean
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -33,8 +32,10 @@ from sweeper.loops.watched.watcher import Backward, Watcher
 from sweeper.models.dropout import without_dropout
 from sweeper.models.traversal import optimized_weights
 from sweeper.records import Fingerprints, Folder, Job, Result, Speed, Steps, files
+from sweeper.records.trainings import Trial
 from sweeper.runtime import machine, ranks
 from sweeper.shadow.shadow import Terms
+from sweeper.step_times import as_passes
 
 T = TypeVar("T")
 Program = Generator[None, None, T]
@@ -193,7 +194,7 @@ class WatchedCell:
         result.fingerprints = Fingerprints(self.beginning.weights, job.prepared.examples, repeated)
 
     def _time(self, result: Result) -> Program[None]:
-        """No step comes twice, so each time is scaled to the mean step's size."""
+        """No step comes twice, so each counts as a pass, with its time scaled to the mean step's size."""
         timing = self.job.cell.timing
         script = self.job.prepared.script
         device = self.outline.device
@@ -202,23 +203,24 @@ class WatchedCell:
         assert self.surveyed
         memory.reset_peak(device)
         contention = CpuContention()
-        passes: list[list[float]] = []
+        usual = Trial(None)
+        unusual = Trial(None)  # the steps that have warmed up, captured, compiled or evaluated
         tokens = padded = 0
         for index in range(1 + timing.passes):
             self._place.phase.write_text(f"timing pass {index}" if index else "warming up")
-            usual: list[tuple[int, float]] = []
-            unusual: list[tuple[int, float]] = []  # those that have captured, compiled or evaluated
             for _ in self.surveyed.timed:
                 graphs = graphs_of(self.steps)
                 batches, seconds = yield from self._step()
                 size = max(1, sum(sizes_of(batches)))
-                (usual if graphs == graphs_of(self.steps) and batches else unusual).append((size, seconds))
+                alike = usual if index and batches and graphs == graphs_of(self.steps) else unusual
+                alike.tokens.append(size)
+                alike.seconds.append(seconds)
                 tokens += size
-                padded += max(size, Sizes.of(batches).step if batches else 0)
-            sizes, times = zip(*(usual or unusual), strict=True)
-            passes.append([fmean(times) / fmean(sizes) * script.step_tokens])
+                padded += max(size, Sizes.of(batches).step)
+        step_tokens = max(1, round(script.step_tokens))
+        passes = as_passes(usual if usual.seconds else unusual, step_tokens)
         padding = 0 if self.steps.dispatchers[0].has_packed else 1 - tokens / padded
-        result.speed = Speed([max(1, round(script.step_tokens))], passes[0], passes[1:], padding)
+        result.speed = Speed([step_tokens], [unusual.seconds[0]], passes, padding)
         result.speed.crowded = contention.seen()
         result.memory = memory.peak(device)
         lives = [shadow.live for shadow in self.steps.shadows if shadow.live]

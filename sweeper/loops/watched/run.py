@@ -75,7 +75,7 @@ class WatchedRun(Running):
         batches = models.first_batches(sighting, found[0])
         if isinstance(plan, Tuning):
             self.tuner = Tuner(plan, self.outline, batches, is_deterministic=False)
-            self.tuner.first_step_s = sighting.seconds
+            self.tuner.job.script_steps_s.append(sighting.seconds)
         setup = self._setup_for(self.outline.model, self.outline.autocast)
         terms = Terms(setup, self.applied.say, winner.check, winner.asks_for_precision)
         self.steps = WatchedSteps(found, terms, self._own_work, recovers=True, limit_gb=winner.memory_limit_gb)
@@ -113,6 +113,8 @@ class WatchedRun(Running):
     def close(self) -> None:
         if self._last_note.alive:
             self.conclude(self.steps)
+            if self._next_look and self.training.tuned:  # it has settled once, and may have been looking again
+                self.training.tuned.settled = True
             self._last_note()
             self.steps.close()
             _SEARCHING.discard(self)
@@ -146,8 +148,16 @@ class WatchedRun(Running):
         self.training.stopped = why
         _SEARCHING.discard(self)
 
+    @staticmethod
+    def _times_script(tuner: Tuner) -> bool:
+        """Whether one more step runs as written. Many scripts sample or save after their first, which slows the second.
+
+        A model of text has another estimate of its gain.
+        """
+        return len(tuner.job.script_steps_s) == 1 and not tuner.job.is_of_text
+
     def _start_step(self, tuner: Tuner) -> None:
-        if tuner.choice:
+        if tuner.choice and not self._times_script(tuner):
             tuner.take_setup(self.steps)
         else:
             self.steps.is_on = False
@@ -158,6 +168,9 @@ class WatchedRun(Running):
         tuner.count(batches)
         if not self._last_step and taken == STEPS_AS_WRITTEN + 1:
             self._last_step = horizon.guessed_steps(len(batches), self._loaders.longest)
+        if self._times_script(tuner):
+            tuner.job.script_steps_s.append(tuner.meter.stop()[0])
+            return
         tuner.end_step(self.steps, horizon.steps_left(self._last_step, taken), has_evaluated or not batches)
         if not tuner.is_searching:
             self.steps.is_on = bool(tuner.choice)

@@ -33,6 +33,7 @@ from sweeper.shadow.shadow import Shadow, Terms
 
 OWN_LOOP = "the script forms its own batches"
 NOT_OF_TEXT = "it is for a transformers model that reads token ids"
+NOT_FUSABLE = "the optimizer is not torch's Adam, AdamW or SGD, or the script has chosen how it runs"
 LATE_SECOND_ORDER = "it has begun to take a double backward pass"
 UNSEEN_READ = (
     "One step had a wrong loss: code that bypasses torch's operators has begun to read outputs at padded "
@@ -63,6 +64,7 @@ class WatchedSteps:
         self._finish_update: Callable[[], None] = noop
         self._updating: Any = None  # the optimizer whose step has begun
         self._fusable: dict[int, bool] = {}
+        self._is_fused = False  # an optimizer is, by the script itself
         self.shadows = [Shadow(model.core, self._terms_of(model, terms)) for model in models]
         self.shadow = self.shadows[0]
         self.dispatchers = [Dispatcher(shadow, recovers and not shadow.in_place) for shadow in self.shadows]
@@ -77,9 +79,16 @@ class WatchedSteps:
     @property
     def left_out(self) -> dict[str, str]:
         found = {"budget": OWN_LOOP} | self._left_out_of_calls | self.shadow.left_out
+        fusion = self.shadow.setup.fusion
         own_loss = self.shadow.live and self.shadow.live.applied.own_loss
-        if self.shadow.setup.fusion.loss and not (own_loss and own_loss.has_fused and not own_loss.logits_are_read):
-            found.setdefault("fusion", "the script computes its loss from the model's outputs (the fused loss only)")
+        if fusion.loss and not (own_loss and own_loss.has_fused and not own_loss.logits_are_read):
+            why = (
+                "the script reads the logits" if own_loss else "the loss is not that of a causal model of transformers"
+            )
+            found.setdefault("fusion", f"{why} (the fused loss only)")
+        if fusion.optimizer and self._fusable and not any(self._fusable.values()) and not self._is_fused:
+            has_more = replace(fusion, optimizer=False).active
+            found.setdefault("fusion", f"{NOT_FUSABLE} (the fused optimizer only)" if has_more else NOT_FUSABLE)
         return found
 
     @property
@@ -149,6 +158,7 @@ class WatchedSteps:
         self._finish_update = noop
         if id(optimizer) not in self._fusable:
             self._fusable[id(optimizer)] = optimizers.can_fuse(optimizer)
+            self._is_fused |= any(group.get("fused") for group in optimizer.param_groups)
         if self.is_on and self.shadow.setup.fusion.optimizer and self._fusable[id(optimizer)]:
             self._finish_update = optimizers.fuse(optimizer)
 

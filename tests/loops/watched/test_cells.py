@@ -48,6 +48,15 @@ def test_a_search_finds_a_winner_that_trains_the_same(tmp_path):
     assert "fusion=optimizer" in assert_trains_the_same(tmp_path, "plain", out="out")
 
 
+@pytest.mark.slow
+def test_a_search_in_fp32_adds_a_yardstick_for_channels_last_and_re_times_nothing(tmp_path):
+    moves = "search.moves=[['fusion.channels_last=true']]", "search.minutes=10"
+    assert tune(tmp_path, OWN_LOOP, "+experiment=auto", *moves, arguments=["convolves"]) == 0
+    cells = report_in(tmp_path / "out").cells
+    assert {row.verdict for row in cells if "fusion.channels_last=true" in row.overrides} == {"equivalent"}
+    assert not list(tmp_path.glob("out/cells/rematch*"))
+
+
 def test_bf16_is_judged_against_fp32_when_it_is_asked_for(tmp_path):
     assert tune(tmp_path, OWN_LOOP, "precision=bf16", arguments=["plain"]) == 0
     assert _verdicts(tmp_path) == ["equivalent"]

@@ -33,8 +33,14 @@ def test_logits_that_are_first_read_after_an_update_come_from_the_weights_before
     assert_trains_the_same(tmp_path, kind, *PACKED, within=1e-5)
 
 
-def test_a_loss_that_never_reads_it_stays_packed(tmp_path):
-    assert "batching=packed" in assert_trains_the_same(tmp_path, "own_loss:99", *PACKED).splitlines()[-1]
+@pytest.mark.parametrize("loss", ["own_loss", "masked_words", "classifying", "continuing"])
+def test_a_loss_that_never_reads_it_stays_packed(tmp_path, loss):
+    assert "batching=packed" in assert_trains_the_same(tmp_path, f"{loss}:99", *PACKED).splitlines()[-1]
+
+
+@pytest.mark.parametrize("kind", ["classifying:6", "continuing:6", "continuing:0"])
+def test_a_model_gets_what_it_reads_by_itself_and_a_script_the_cache(tmp_path, kind):
+    assert_trains_the_same(tmp_path, kind, *PACKED)
 
 
 def test_one_that_always_does_never_loses_it(tmp_path):

@@ -1,6 +1,7 @@
 """`sweeper run` on scripts that own their loops."""
 
 import os
+import re
 
 import own_loops
 import pytest
@@ -26,7 +27,7 @@ OPTIONS = {
 def test_each_kind_of_loop_trains_the_same(tmp_path, kind):
     output = assert_trains_the_same(tmp_path, kind, *ANY_MODULE)
     assert "took 14 steps" in output
-    assert "fusion=optimizer" in output
+    assert ("fusion=optimizer" in output) != (kind == "closure")  # L-BFGS has no fused form
     assert ("checkpointing=full" in output) != (kind == "evaluates")  # its batch norm must run only once
 
 
@@ -77,6 +78,17 @@ def test_what_cannot_be_sped_up_runs_as_written_and_says_why(tmp_path, kind, cau
 def test_a_double_backward_pass_may_come_late(tmp_path, kind, options):
     last_line = assert_trains_the_same(tmp_path, kind, *options).splitlines()[-1]
     assert "as written, since it has begun to take a double backward pass" in last_line
+
+
+def test_an_optimizer_that_has_no_fused_form_is_not_said_to_be_fused(tmp_path):
+    output = assert_trains_the_same(tmp_path, "convolves", "fusion=optimizer", "checkpointing=none")
+    assert "the optimizer is not torch's Adam" in output
+    assert "fusion=optimizer" not in output.splitlines()[-1]
+
+
+def test_a_pause_after_the_first_step_is_not_taken_for_a_gain(tmp_path):
+    output = run(tmp_path, OWN_LOOP, "samples_after_its_first_step", out=None, overrides=ANY_MODULE)[1]
+    assert float(re.findall(r"at ([\d.]+)x", output)[-1]) < 100  # the pause would make it 300
 
 
 def test_a_script_without_a_step_is_told_so(tmp_path):
