@@ -6,12 +6,16 @@ from itertools import chain
 from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from sweeper.batching import prefixes
 from sweeper.batching.layout import Layout, NotUnderstood
 from sweeper.options.setup import Setup
+from sweeper.shadow.calls import tensors_in
+
+OF_LAYOUT = ("input_ids", "attention_mask", "position_ids")
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,17 @@ def row_lengths(inputs: Any) -> list[int]:
         has_mask = isinstance(mask, Tensor) and mask.numel() == rows.numel()
         lengths += mask.reshape(rows.shape).ne(0).sum(1).tolist() if has_mask else [rows.shape[1]] * len(rows)
     return lengths
+
+
+def rows_of(inputs: Any) -> int:
+    return next((len(tensor) for _, tensor in tensors_in(inputs, "") if tensor.ndim), 1)
+
+
+def for_sizing(inputs: Any) -> Any:
+    """A batch without the images or features that it would keep in memory until its step ends."""
+    if not _token_ids(inputs):
+        return torch.empty(rows_of(inputs), device="meta")
+    return {key: value for key, value in inputs.items() if str(key).endswith(OF_LAYOUT)}
 
 
 def prefix_gain(batches: list[Any], rebatches: bool) -> float:

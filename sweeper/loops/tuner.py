@@ -13,7 +13,7 @@ from sweeper.judge.precisions import LOWER, lower_than
 from sweeper.loops import describing, remembered
 from sweeper.loops.describing import Outline
 from sweeper.loops.metering import Meter
-from sweeper.loops.sizes import Sizes, prefix_gain, row_lengths
+from sweeper.loops.sizes import Sizes, prefix_gain, row_lengths, rows_of
 from sweeper.options.compile import graph_count
 from sweeper.options.precision import Dtype
 from sweeper.options.setup import Setup
@@ -23,7 +23,6 @@ from sweeper.runtime import ranks
 from sweeper.search import prediction
 from sweeper.search.job import JobFacts, matmul_rate
 from sweeper.search.search import Neighbour, Search, Step
-from sweeper.shadow.calls import tensors_in
 from sweeper.shadow.shadow import Shadow
 
 
@@ -64,11 +63,7 @@ def open_winner(tuning: Tuning) -> Winner:
 def sizes_of(batches: list[Any]) -> list[int]:
     """The length of each example. Without token ids, each counts as one."""
     lengths = [length for batch in batches for length in row_lengths(batch)]
-    return lengths or [1] * sum(map(_rows_of, batches))
-
-
-def _rows_of(batch: Any) -> int:
-    return next((len(tensor) for _, tensor in tensors_in(batch, "") if tensor.ndim), 1)
+    return lengths or [1] * sum(map(rows_of, batches))
 
 
 class Tuner:

@@ -1,7 +1,10 @@
 """Loops that do what research code does with a model. Its argument names one, whose change goes to update.pt."""
 
+import gc
 import sys
 import warnings
+import weakref
+from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
@@ -110,6 +113,42 @@ def knows_its_batch_size(net):
 def forces_reentrant_checkpoints(net):
     torch.utils.checkpoint.checkpoint = lambda *args, **_: checkpoint(*args, use_reentrant=True)
     train(net, lambda _: net(draw()))
+
+
+def survives_a_failed_update(net):
+    optimizer = torch.optim.AdamW(net.parameters())
+    for step in range(STEPS):
+        if step == LATE:
+            with suppress(ZeroDivisionError):
+                optimizer.step(lambda: 1 / 0)
+        descend(optimizer, net(draw()).square().mean())
+    assert optimizer.param_groups[0]["fused"] is None
+
+
+def resumes_in_another_layout(net):
+    optimizer = torch.optim.AdamW(net.parameters())
+    for step in range(STEPS):
+        descend(optimizer, net(draw()).square().mean())
+        if not step:
+            state = optimizer.state[net.blocks[0].up.weight]
+            state["exp_avg"] = state["exp_avg"].T.contiguous().T
+
+
+def frees_its_tensors(net):
+    """Neither an earlier step's outputs nor an earlier micro-batch's inputs stay alive."""
+    optimizer = torch.optim.SGD(net.parameters(), 0.05)
+    earlier = []
+    for step in range(STEPS):
+        for _ in range(3):
+            inputs = draw()
+            outputs = net(inputs)
+            outputs.square().mean().backward()
+            if step > LATE:
+                gc.collect()
+                assert not any(reference() is not None for reference in earlier)
+            earlier += [weakref.ref(inputs), weakref.ref(outputs)] * (step > 1)
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from sweeper.libraries import package_of
 from sweeper.loops.watched.layouts import Layouts, layouts_of
 
 LIGHTNING = ("lightning", "lightning_fabric", "pytorch_lightning")
+MOST_CALLS = 1024  # of a step, that are noted
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -119,7 +120,7 @@ class Discovery:
         if not called or (torch.is_grad_enabled() and not called.with_gradients):
             called = Called(module, ambient_autocast(), module.training, with_gradients=torch.is_grad_enabled())
             self.sighting.modules[module] = called
-        if called.with_gradients == torch.is_grad_enabled():
+        if torch.is_grad_enabled() and len(called.calls) < MOST_CALLS:  # which keeps their inputs
             called.calls.append((args, kwargs))
 
     @staticmethod

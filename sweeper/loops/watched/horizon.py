@@ -3,7 +3,9 @@
 import gc
 import inspect
 import re
+import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
@@ -69,9 +71,19 @@ def _variables() -> Iterator[tuple[str, Any]]:
     frame = inspect.currentframe()
     while frame:
         if frame.f_globals.get("__name__") == "__main__":
-            for name, value in (frame.f_globals | dict(frame.f_locals)).items():
+            for name, value in (frame.f_globals | _locals_of(frame)).items():
                 yield name, value
                 if SETTINGS.fullmatch(name):
                     fields = value if type(value) is dict else getattr(value, "__dict__", {})
                     yield from ((str(key), field) for key, field in fields.items())
         frame = frame.f_back
+
+
+def _locals_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13, a function keeps the dict that is made for this, and with it one step's tensors for good."""
+    snapshot = frame.f_locals
+    found = dict(snapshot)
+    is_only_ours = sys.getrefcount(snapshot) == 3  # the frame's, the variable and the argument; no `locals()` has it
+    if type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and is_only_ours:
+        snapshot.clear()
+    return found

@@ -22,7 +22,9 @@ def can_fuse(optimizer: Any) -> bool:
     )
     weights = [weight for group in groups for weight in group["params"]]
     is_dense = all(type(each) is torch.nn.Parameter and each.is_floating_point() for each in weights)
-    return is_open and is_plain and is_dense and len({weight.device for weight in weights}) == 1
+    moments = ((weight, each) for weight in weights for each in optimizer.state.get(weight, {}).values())
+    is_alike = all(_is_like(each, weight) for weight, each in moments if isinstance(each, Tensor) and each.ndim)
+    return is_open and is_plain and is_dense and is_alike and len({weight.device for weight in weights}) == 1
 
 
 def fuse(optimizer: Any) -> Callable[[], None]:
@@ -61,4 +63,9 @@ def fuse(optimizer: Any) -> Callable[[], None]:
 
 def _suits(weight: Tensor) -> bool:
     assert weight.grad is not None
-    return not weight.grad.is_sparse and weight.grad.stride() == weight.stride()
+    return not weight.grad.is_sparse and _is_like(weight.grad, weight)
+
+
+def _is_like(tensor: Tensor, weight: Tensor) -> bool:
+    """The fused kernel walks them together, element by element in memory."""
+    return tensor.stride() == weight.stride() and tensor.dtype is weight.dtype

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from sweeper.errors import is_out_of_memory
+from sweeper.loops.sizes import for_sizing
 from sweeper.loops.watched import optimizers
-from sweeper.loops.watched.discovery import Call, ambient_autocast, differentiates_inputs, why_transformed
+from sweeper.loops.watched.discovery import MOST_CALLS, Call, ambient_autocast, differentiates_inputs, why_transformed
 from sweeper.loops.watched.layouts import in_layouts
 from sweeper.loops.watched.models import Entry, Model
 from sweeper.loops.watched.watcher import Backward
@@ -55,7 +56,7 @@ class WatchedSteps:
         """`own_work` is the block of our passes, which are not the script's."""
         self.models = models
         self.is_on = True  # otherwise the script runs as it is written
-        self.batches: list[Any] = []  # of the main model, in the present step
+        self.batches: list[Any] = []  # of the main model, in the present step, as far as they show their sizes
         self.has_evaluated = False  # in the present step
         self._own_work = own_work
         self._device = install.device_of(models[0].core)
@@ -217,8 +218,8 @@ class WatchedSteps:
                 if model.entry.training:
                     dispatcher.must_draw_as_written()
                 return self._evaluate(own, call)
-            if not index:
-                self.batches.append(model.inputs_of(call))
+            if not index and len(self.batches) < MOST_CALLS:
+                self.batches.append(for_sizing(model.inputs_of(call)))
             if not self.is_on or ambient_autocast() != model.ambient or differentiates_inputs(args, kwargs):
                 return own(*args, **kwargs)
             why = why_transformed()

@@ -3,11 +3,13 @@
 A training's first two steps run as they are written. It imports nothing but torch until then.
 """
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from traceback import walk_stack
 from typing import Any, Protocol
 
 import torch
@@ -53,7 +55,6 @@ class Watcher:
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
         self._discovery: Discovery | None = None
         self._listener: Callable[[], Listener | None] = _nobody
-        self._depth = 0  # of optimizers' steps
         self._thread = threading.get_ident()
         self._is_suspended = False
         self._own_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
@@ -97,16 +98,12 @@ class Watcher:
     def _before_update(self, optimizer: Any, *_: Any) -> None:
         if not self._is_watching:
             return
-        self._depth += 1
         listener = self._listener()
-        if self._depth == 1 and listener and optimizer in self._known:
+        if listener and optimizer in self._known and not _is_nested():
             listener.before_update(optimizer)
 
     def _after_update(self, optimizer: Any, *_: Any) -> None:
-        if not (self._is_watching and self._depth):
-            return
-        self._depth -= 1
-        if self._depth:  # a subclass's call of `super().step`, or an optimizer inside another
+        if not self._is_watching or _is_nested():
             return
         is_new = optimizer not in self._known
         self._known.add(optimizer)
@@ -159,6 +156,12 @@ class Watcher:
         listener = self._listener()
         with self.suspended():
             return listener.backward(request) if listener else request.take()
+
+
+def _is_nested() -> bool:
+    """Whether the step that calls a hook is inside another, as `super().step` is. Counting would miss a failure."""
+    step = sys._getframe(2)
+    return any(frame.f_code is step.f_code for frame, _ in walk_stack(step.f_back))
 
 
 def _nobody() -> None:

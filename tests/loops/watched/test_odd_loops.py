@@ -24,6 +24,9 @@ BOTH = " ".join(OPTIONS)
         ("writes_its_inputs", BOTH),
         ("consumes_an_iterator", "it is given a list_iterator"),
         ("knows_its_batch_size", BOTH),
+        ("survives_a_failed_update", "took 14 steps"),
+        ("resumes_in_another_layout", "checkpointing=full"),
+        ("frees_its_tensors", BOTH),
         ("forces_reentrant_checkpoints", BOTH),
     ],
 )
