@@ -152,6 +152,7 @@ class Tuner:
         leader = self.search.leader
         if leader.choice and search.previous is leader:
             leader.choice = leader.choice.as_setup(steps.shadow.setup)
+            leader.left_out = steps.left_out  # which may have grown since the search
         step_s = search.time_of(leader).seconds
         script = next((trial for trial in tuned.trials if not trial.choice and trial.seconds), None)
         tuned.is_measured = bool(script and leader.seconds)

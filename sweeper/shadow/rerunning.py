@@ -52,6 +52,10 @@ class Reruns:
         self._model = model
         self._calls: WeakSet[_Call] = WeakSet()
 
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._calls)
+
     def recording(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Answer this call of the model with its shadow's `forward`."""
         if not torch.is_grad_enabled():

@@ -215,6 +215,15 @@ def ddp(model, other):
         optimizer.zero_grad()
 
 
+def uneven_ranks(model, other):
+    torch.distributed.init_process_group("gloo")
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with wrapped.join():
+        for _ in range(STEPS if torch.distributed.get_rank() else 4):
+            descend(optimizer, loss_of(wrapped))
+
+
 def fabric(model, other):
     from lightning.fabric import Fabric
 

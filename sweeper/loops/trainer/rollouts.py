@@ -29,7 +29,7 @@ class Halves:
 
     def notes(self) -> list[str]:
         """The first step, with its checks, counts only if it is the only one."""
-        if not self.rollouts_s:
+        if not self.training_s:
             return []
         making, training = (fmean(seconds[1:] or seconds) for seconds in (self.rollouts_s, self.training_s))
         return [f"A step spent {making:.3g} s on generating and scoring, and {training:.3g} s on training."]

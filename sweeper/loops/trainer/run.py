@@ -50,6 +50,7 @@ class Run(Running):
         self._fetched: list[Any] = []
         self._rollouts: list[Any] = []  # of the present step, that have yet to be trained on
         self._halves = rollouts.Halves()
+        self._training_began = 0.0
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -124,13 +125,13 @@ class Run(Running):
             with self._rolling_out():
                 self._fetched = rollouts.roll_out(self.trainer, self._fetched)
             self._rollouts = list(self._fetched)
-            halves.rollouts_s.append(clock(device) - began)
-            halves.training_s.append(0)
+            self._training_began = clock(device)
+            halves.rollouts_s.append(self._training_began - began)
         if not self._rollouts:  # the script takes a step of its own
             return own(model, inputs, num_items_in_batch)
-        began = clock(device)
         loss = own(model, self._rollouts.pop(0), num_items_in_batch)
-        halves.training_s[-1] += clock(device) - began
+        if not self._rollouts:  # only then, since reading the clock waits for the GPU
+            halves.training_s.append(clock(device) - self._training_began)
         return loss
 
     def _rolling_out(self) -> AbstractContextManager[None]:

@@ -16,6 +16,7 @@ from sweeper.libraries import package_of
 from sweeper.loops.watched.layouts import Layouts, layouts_of
 
 LIGHTNING = ("lightning", "lightning_fabric", "pytorch_lightning")
+UNEVEN_RANKS = "it uses DDP's `join`, and so its processes may not take their steps together"
 MOST_CALLS = 1024  # of a step, that are noted
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -102,7 +103,10 @@ class Discovery:
 
     def _call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_recomputed = torch._C._current_graph_task_id() != -1
-        self.sighting.has_ddp |= isinstance(module, DistributedDataParallel)
+        if isinstance(module, DistributedDataParallel):
+            self.sighting.has_ddp = True
+            if module._join_config.enable:
+                self.sighting.obstacle = UNEVEN_RANKS
         if is_recomputed or threading.get_ident() != self._thread or _only_passes_on(module):
             return self._own(module, *args, **kwargs)
         self._note(module, args, kwargs)

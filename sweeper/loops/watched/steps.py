@@ -34,6 +34,7 @@ from sweeper.shadow.shadow import Shadow, Terms
 
 OWN_LOOP = "the script forms its own batches"
 NOT_OF_TEXT = "it is for a transformers model that reads token ids"
+NO_OWN_LOSS = "the loss is not that of a causal language model of transformers"
 NOT_FUSABLE = "the optimizer is not torch's Adam, AdamW or SGD, or the script has chosen how it runs"
 LATE_SECOND_ORDER = "it has begun to take a double backward pass"
 UNSEEN_READ = (
@@ -69,9 +70,10 @@ class WatchedSteps:
         self.shadows = [Shadow(model.core, self._terms_of(model, terms)) for model in models]
         self.shadow = self.shadows[0]
         self.dispatchers = [Dispatcher(shadow, recovers and not shadow.in_place) for shadow in self.shadows]
-        for dispatcher in self.dispatchers:
+        self._reruns = [Reruns(shadow.model) for shadow in self.shadows]
+        for dispatcher, reruns in zip(self.dispatchers, self._reruns, strict=True):
             dispatcher.completes_padding = True
-            dispatcher.reruns = Reruns(dispatcher.shadow.model)
+            dispatcher.reruns = reruns
             if not _can_complete_padding(dispatcher.shadow):
                 dispatcher.padding = Padding.read  # any later loss may, and its pass could not be run again
         self._exclude()
@@ -83,9 +85,7 @@ class WatchedSteps:
         fusion = self.shadow.setup.fusion
         own_loss = self.shadow.live and self.shadow.live.applied.own_loss
         if fusion.loss and not (own_loss and own_loss.has_fused and not own_loss.logits_are_read):
-            why = (
-                "the script reads the logits" if own_loss else "the loss is not that of a causal model of transformers"
-            )
+            why = "the script reads the logits" if own_loss else NO_OWN_LOSS
             found.setdefault("fusion", f"{why} (the fused loss only)")
         if fusion.optimizer and self._fusable and not any(self._fusable.values()) and not self._is_fused:
             has_more = replace(fusion, optimizer=False).active
@@ -171,10 +171,10 @@ class WatchedSteps:
     def end_step(self) -> tuple[list[Any], bool]:
         """Returns the main model's batches in that step, and whether the script has evaluated meanwhile."""
         pending.end_step()
+        for reruns in self._reruns:
+            reruns.end_step()
         for dispatcher in self.dispatchers:
             shadow = dispatcher.shadow
-            assert dispatcher.reruns
-            dispatcher.reruns.end_step()
             if shadow.live:
                 shadow.live.mirror.end_micro_batch()
             was_completed = dispatcher.padding is Padding.read
@@ -187,6 +187,8 @@ class WatchedSteps:
 
     def _double_backward(self, request: Backward) -> Any:
         if torch._C._functorch.peek_interpreter_stack() is not None:  # its graph has only calls that ran as written
+            return request.take()
+        if not (self.is_on or any(each.has_calls for each in self._reruns)):
             return request.take()
         double = DoubleBackward(request.roots, request.targets)
         if not double.outputs:

@@ -1,5 +1,7 @@
 """`tune` and `run --` on trainers that generate."""
 
+import json
+
 import pytest
 import torch
 from command import report_in
@@ -21,6 +23,13 @@ def test_a_setup_is_judged_on_recorded_rollouts_and_both_halves_are_timed(tmp_pa
     assert row.training_s > 0
     assert "generating s" in capfd.readouterr().out
     assert not any(SCORING in log.read_text() for log in tmp_path.glob("out/cells/*/log.txt"))
+
+
+@pytest.mark.slow
+def test_so_it_is_without_a_limit_on_the_answers(tmp_path):
+    unlimited = {"max_completion_length": None, "generation_kwargs": {"max_length": 64}}
+    assert tune(tmp_path, TRAIN, *SETUP, arguments=["GRPO", json.dumps(unlimited)]) == 0
+    assert [row.verdict for row in rows(report_in(tmp_path / "out"))] == ["equivalent"]
 
 
 @pytest.mark.slow

@@ -18,7 +18,9 @@ BEGUN = "has begun to read outputs at padded positions"
     "loss", ["own_loss", "by_hand", "custom_function", "in_place", "without_adapter", "pooling", "scripted"]
 )
 def test_a_loss_that_begins_to_read_the_padding_after_it_was_removed_trains_the_same(tmp_path, loss):
-    assert BEGUN in assert_trains_the_same(tmp_path, f"{loss}:6", *PACKED)
+    output = assert_trains_the_same(tmp_path, f"{loss}:6", *PACKED)
+    assert BEGUN in output
+    assert "batching=packed" not in output.splitlines()[-1]
 
 
 @pytest.mark.slow

@@ -49,6 +49,11 @@ def test_ranks_under_ddp_train_the_same(tmp_path):
     assert "checkpointing=full" in assert_trains_the_same(tmp_path, "ddp", *ANY_MODULE, launcher="torchrun")
 
 
+@pytest.mark.slow
+def test_no_rank_waits_for_one_that_has_run_out_of_data(tmp_path):
+    assert "DDP's `join`" in assert_trains_the_same(tmp_path, "uneven_ranks", launcher="torchrun", within=0)
+
+
 def test_a_script_that_compiles_runs_as_written(tmp_path):
     assert "as written" in assert_trains_the_same(tmp_path, "compiled", within=0)
 
