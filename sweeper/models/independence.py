@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sweeper.errors import Unsupported
 from sweeper.kernels import generators
@@ -138,7 +138,8 @@ def _probing(model: Any) -> Iterator[None]:
     with ExitStack() as stack:
         for name, module in model.named_modules():
             if name.endswith(".experts") or type(module).__name__.endswith("Experts"):
-                stack.enter_context(module.register_forward_hook(_zeros))
+                for part in module if isinstance(module, nn.ModuleList) else [module]:  # transformers 4 has a list
+                    stack.enter_context(part.register_forward_hook(_zeros))
         if model.config._attn_implementation == "flex_attention":
             model.set_attn_implementation("eager")
             stack.callback(model.set_attn_implementation, "flex_attention")

@@ -238,8 +238,8 @@ CASES = {
 }
 
 
-# Under transformers 4, three of these jobs fail as written, and experts that are modules keep their padding.
-NEWEST = ("its own checkpointing", "later NEFTune", "an encoder and a decoder", "experts")
+# Under transformers 4, these jobs fail as written.
+NEWEST = ("its own checkpointing", "later NEFTune", "an encoder and a decoder")
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.newest] * (name in NEWEST)) for name in CASES])
