@@ -14,11 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sweeper.kernels.generators import Generators, forked
+from sweeper.kernels.generators import Generators
 from sweeper.models.pending import Pending
 
 ATTRIBUTES = {"shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_cpu", "is_meta"}
-OF_THE_GRAPH = {"requires_grad", "grad_fn", "output_nr"}
+ATTRIBUTES |= {"requires_grad", "grad_fn", "output_nr"}
 QUESTIONS = {"size", "dim", "numel", "__len__", "is_floating_point", "is_contiguous", "element_size"}
 LIKE_FIRST = {"zeros_like", "ones_like", "new_zeros", "new_ones", "new_full", "new_tensor"}
 LIKE_SECOND = {"expand_as", "type_as", "view_as", "to"}
@@ -117,12 +117,6 @@ def _in_modes(modes: Callable[[], AbstractContextManager[None]], compute: Callab
         return compute()
 
 
-def _with_same_draws(before: Generators, compute: Callable[[], Tensor]) -> Tensor:
-    with forked(before.device):
-        before.restore()
-        return compute()
-
-
 def _on_present(func: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = tree_map_only(Gapped, lambda each: each.present, (args, kwargs))
     return func(*args, **kwargs)
@@ -136,7 +130,7 @@ def _on_complete(func: Any, args: Any, kwargs: Any) -> Any:
 def _reads_no_value(func: Any, args: Any, gapped: list[Gapped]) -> bool:
     name = func.__name__
     if name == "__get__":
-        return getattr(func.__self__, "__name__", "") in ATTRIBUTES | OF_THE_GRAPH
+        return getattr(func.__self__, "__name__", "") in ATTRIBUTES
     if name in LIKE_SECOND:
         return not isinstance(args[0], Gapped)
     return name in QUESTIONS or (name in LIKE_FIRST and len(gapped) == 1 and args[0] is gapped[0])
@@ -163,7 +157,7 @@ def _without_reading(gapped: Gapped, func: Any, args: Any, kwargs: Any) -> Any:
 
     complete = partial(_on_complete, func, args, kwargs)
     if name == "dropout":
-        complete = partial(_with_same_draws, Generators(gapped.device), complete)
+        complete = partial(_in_modes, Generators(gapped.device).replayed, complete)
     result = _on_present(func, args, kwargs)
     rows = gapped.missing[..., :1]
     if name == "__getitem__":

@@ -37,6 +37,13 @@ class Generators:
         np.random.set_state(self.numpy)
         random.setstate(self.python)
 
+    @contextmanager
+    def replayed(self) -> Iterator[None]:
+        """A block that draws the numbers that came next at that moment, and leaves the generators as they are now."""
+        with forked(self.device):
+            self.restore()
+            yield
+
 
 @contextmanager
 def forked(device: torch.device, seed: int | None = None) -> Iterator[None]:

@@ -47,14 +47,15 @@ class _Place:
 
 
 class Surroundings:
-    """Their state at one moment."""
+    """The state, at one moment, of all that a model's code reaches outside its modules."""
 
     def __init__(self, model: nn.Module) -> None:
+        modules = modules_of(model)
         names = set(ALWAYS_READ)
-        search = _Search(modules_of(model), names)
+        search = _Search(modules, names)
         while search.found_names - names:
             names |= search.found_names
-            search = _Search(modules_of(model), names)
+            search = _Search(modules, names)
         self._places = search.places
         self.tensors = search.tensors
 
@@ -148,10 +149,8 @@ class _Search:
     def _visit_container(self, name: str, container: Any) -> None:
         items = _items(container)
         if isinstance(container, CONTAINERS):
-            refill = partial(
-                _refill, container, dict.copy(container) if isinstance(container, dict) else list(container)
-            )
-            self.places.append(_Place(name, partial(_items, container), refill))
+            held = dict.copy(container) if isinstance(container, dict) else list(container)
+            self.places.append(_Place(name, partial(_items, container), partial(_refill, container, held)))
         self._waiting += [(name, each) for each in items]
 
 

@@ -32,14 +32,8 @@ from sweeper.shadow.copying import (
 from sweeper.shadow.watching import Watch
 
 OPENED_STD = 0.002
-IN_PLACE = {
-    "__setitem__",
-    "__iadd__",
-    "__isub__",
-    "__imul__",
-    "__itruediv__",
-    "__ipow__",
-}  # besides `add_` and its like
+# The operations that write to their first argument, besides `add_` and its like.
+IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
 
 Leaves = dict[Tensor, nn.Parameter]  # by trainable weight: its substitute
 
@@ -74,7 +68,6 @@ class PrivateCopy(ModelCopy):
         weights = {weight: alias(weight) for weight in frozen if not _wraps_tensors(weight)} | leaves
         self._buffers = {buffer: _fp32_clone(buffer) for buffer in model.buffers()}
         self._own_tensors = {id(tensor) for tensor in (*weights, *self._buffers)}
-        self._own_storages = {_storage_of(each) for each in (*model.parameters(), *Surroundings(model).tensors)} - {0}
         super().__init__(model, weights | self._buffers, self._stand_in, trusted_hooks, _Privatiser)
         self._copied_names = {self.of(module): name for module, name in self._names.items()}
 
@@ -98,7 +91,9 @@ class PrivateCopy(ModelCopy):
 
     def guard(self) -> "_Guard":
         """The block in which a forward pass must compute on this copy alone, and in fp32."""
-        return _Guard(self._own_tensors, self._own_storages, {id(weight) for weight in self.root.parameters()})
+        shared = *self.model.parameters(), *Surroundings(self.model).tensors
+        storages = set(map(_storage_of, shared)) - {0}
+        return _Guard(self._own_tensors, storages, {id(weight) for weight in self.root.parameters()})
 
     def dissolve(self) -> None:
         """Let go of its tensors now. Options tie modules into cycles, which only a garbage collection would free."""

@@ -17,7 +17,6 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from sweeper.batching.gaps import present_modes
 from sweeper.errors import BadInput
-from sweeper.kernels import generators
 from sweeper.kernels.generators import Generators
 from sweeper.libraries import module_of
 from sweeper.shadow import install
@@ -32,7 +31,7 @@ NO_RERUN = (
 )
 
 Edge = tuple[Any, int]  # a node of autograd's graph, and the number of one of its inputs
-Backward = Callable[[Sequence[Any], Sequence[Any]], Any]  # of roots and their gradients
+TakeBackward = Callable[[Sequence[Any], Sequence[Any]], Any]  # of roots and their gradients
 
 
 @dataclass(eq=False)
@@ -106,7 +105,7 @@ class DoubleBackward:
             raise BadInput(NO_RERUN)
         self._skipped = {node for node, _ in inside if _lacks_second_derivative(node)}
 
-    def take(self, backward: Backward, roots: Sequence[Any], upstreams: Sequence[Any]) -> Any:
+    def take(self, backward: TakeBackward, roots: Sequence[Any], upstreams: Sequence[Any]) -> Any:
         roots = list(roots)
         upstreams = list(upstreams)
         with self._cut():
@@ -145,8 +144,7 @@ def as_written(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
     def again() -> Any:
         buffers = {buffer: buffer.clone() for buffer in model.buffers()}
-        with generators.forked(device), modes():
-            before.restore()
+        with before.replayed(), modes():
             outputs = model.forward(*args, **kwargs)
         for buffer, values in buffers.items():
             buffer.data.copy_(values)

@@ -28,7 +28,7 @@ from sweeper.loops.watched.holding import Holding, same_noise
 from sweeper.loops.watched.loaders import Loaders
 from sweeper.loops.watched.recording import Recording
 from sweeper.loops.watched.steps import WatchedSteps
-from sweeper.loops.watched.watcher import Backward, Watcher
+from sweeper.loops.watched.watcher import BackwardRequest, Watcher
 from sweeper.models.dropout import without_dropout
 from sweeper.models.traversal import optimized_weights
 from sweeper.records import Fingerprints, Folder, Job, Result, Speed, Steps, files
@@ -82,7 +82,7 @@ class WatchedCell:
         if optimizer is self._edge:
             self._advance(self._next)
 
-    def backward(self, request: Backward) -> Any:
+    def backward(self, request: BackwardRequest) -> Any:
         if self._recording:
             self._recording.before_backward(request.roots)
         return self.steps.backward(request)

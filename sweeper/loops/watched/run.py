@@ -18,7 +18,7 @@ from sweeper.loops.watched.discovery import Sighting
 from sweeper.loops.watched.loaders import Loaders
 from sweeper.loops.watched.models import Model
 from sweeper.loops.watched.steps import WatchedSteps
-from sweeper.loops.watched.watcher import Backward, Watcher
+from sweeper.loops.watched.watcher import BackwardRequest, Watcher
 from sweeper.records import Winner
 from sweeper.records.trainings import Training, Tuning
 from sweeper.runtime import ranks
@@ -106,7 +106,7 @@ class WatchedRun(Running):
         if self.steps.shadow.stopped and ranks.count() == 1:
             self._give_up(self.steps.shadow.stopped)
 
-    def backward(self, request: Backward) -> Any:
+    def backward(self, request: BackwardRequest) -> Any:
         work = partial(self.steps.backward, request)
         return self.tuner.meter.backward(work) if self.tuner and self.tuner.is_searching else work()
 

@@ -14,7 +14,7 @@ from sweeper.loops.watched import optimizers
 from sweeper.loops.watched.discovery import MOST_CALLS, Call, ambient_autocast, differentiates_inputs, why_transformed
 from sweeper.loops.watched.layouts import in_layouts
 from sweeper.loops.watched.models import Entry, Model
-from sweeper.loops.watched.watcher import Backward
+from sweeper.loops.watched.watcher import BackwardRequest
 from sweeper.models import pending
 from sweeper.models.traversal import hooks_gradients, optimized_weights, parameters_of
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
@@ -143,7 +143,7 @@ class WatchedSteps:
             shadow.end_trial()
             shadow.release()
 
-    def backward(self, request: Backward) -> Any:
+    def backward(self, request: BackwardRequest) -> Any:
         with ExitStack() as stack:
             for shadow in self.shadows:
                 stack.enter_context(shadow.active(is_whole=False))
@@ -185,7 +185,7 @@ class WatchedSteps:
         self.has_evaluated = False
         return ended
 
-    def _double_backward(self, request: Backward) -> Any:
+    def _double_backward(self, request: BackwardRequest) -> Any:
         if torch._C._functorch.peek_interpreter_stack() is not None:  # its graph has only calls that ran as written
             return request.take()
         if not (self.is_on or any(each.has_calls for each in self._reruns)):

@@ -24,7 +24,7 @@ ASKS_FOR_GRADIENTS = "it calls torch.autograd.grad"
 
 
 @dataclass
-class Backward:
+class BackwardRequest:
     """A backward pass that the script has asked for."""
 
     take_from: Callable[[Any, Any], Any]  # roots and their gradients
@@ -42,7 +42,7 @@ class Listener(Protocol):
 
     def after_update(self, optimizer: Any) -> None: ...
 
-    def backward(self, request: Backward) -> Any: ...
+    def backward(self, request: BackwardRequest) -> Any: ...
 
     def close(self) -> None: ...
 
@@ -145,7 +145,7 @@ class Watcher:
         def take_from(roots: Any, upstreams: Any) -> Any:
             return self._own_backward(roots, upstreams, keeps, is_second_order, targets, *args, **kwargs)
 
-        request = Backward(take_from, roots, upstreams, targets, is_second_order)
+        request = BackwardRequest(take_from, roots, upstreams, targets, is_second_order)
         if not self._is_watching:
             return request.take()
         discovery = self._discovery
