@@ -41,6 +41,7 @@ TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "hea
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 BATCH, STEP = 2, 8  # examples
+CLASSES = 4
 PROMPTS, ANSWERS, ANSWER_TOKENS = 4, 8, 256  # in a step of GRPO: each prompt gets so many answers
 ON_GPU = torch.cuda.is_available()
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
@@ -56,6 +57,11 @@ class Job:
     has_pairs: bool = False  # of answers to each example, for DPO
     generates: bool = False  # its answers, for GRPO
     steps: int = 600
+    per_step: int = STEP  # examples
+
+    @property
+    def classifies(self):
+        return self.shape["model_type"] == "bert"
 
     @property
     def has_images(self):
@@ -68,6 +74,7 @@ JOBS = {
     "agent": Job(LLAMA_8B, in_4_bits=True, median=250, longest=800, system_prompt=1200),
     "dpo": Job(LLAMA_8B, in_4_bits=True, median=300, longest=1024, has_pairs=True),
     "vlm": Job({"model_type": "qwen3_vl"}, in_4_bits=False, median=120, longest=512),
+    "bert": Job({"model_type": "bert", "num_labels": CLASSES}, in_4_bits=False, median=60, longest=256, per_step=32),
     "grpo": Job(
         QWEN_2B | {"model_type": "qwen3", "tie_word_embeddings": True},
         in_4_bits=False,
@@ -75,6 +82,7 @@ JOBS = {
         longest=400,
         generates=True,
         steps=12,
+        per_step=PROMPTS,
     ),
 }
 
@@ -97,6 +105,8 @@ def folder_of(job, models):
 
 
 def auto_class(job):
+    if job.classifies:
+        return transformers.AutoModelForSequenceClassification
     return transformers.AutoModelForImageTextToText if job.has_images else transformers.AutoModelForCausalLM
 
 
@@ -107,6 +117,8 @@ def tokenizer():
 
 
 def config_of(job, tiny):
+    if job.classifies:
+        return transformers.AutoConfig.for_model(**job.shape | (TINY if tiny else {}))
     if not job.has_images:
         return transformers.AutoConfig.for_model(**job.shape | (TINY if tiny else {}), max_position_embeddings=32_768)
     rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [4, 2, 2] if tiny else [24, 20, 20]}
@@ -120,7 +132,7 @@ def config_of(job, tiny):
 def save_model(job, models, tiny):
     transformers.set_seed(0)
     with torch.device("cuda" if ON_GPU else "cpu"):
-        model = auto_class(job).from_config(config_of(job, tiny), dtype=DTYPE)
+        model = auto_class(job).from_config(config_of(job, tiny), dtype=torch.float32 if job.classifies else DTYPE)
     if job.in_4_bits:
         nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": DTYPE}
         quantization = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4)
@@ -153,6 +165,9 @@ def examples(job, count, vocabulary, shrink):
         own = length(job.median, job.longest)
         if job.generates:
             yield {"prompt": text(own)}, ANSWERS * (own + ANSWER_TOKENS // shrink)
+            continue
+        if job.classifies:
+            yield {"input_ids": words(own), "labels": int(random.integers(CLASSES))}, own
             continue
         if job.has_pairs:
             chosen, rejected = length(200, 512), length(160, 512)
@@ -195,6 +210,8 @@ def load(job, options):
             str(folder), max_seq_length=32_768, dtype=dtype, load_in_4bit=job.in_4_bits, **saving
         )
         return fast.get_peft_model(model, **lora, **saving), {}
+    if job.classifies:
+        return auto_class(job).from_pretrained(folder), {}
     model = auto_class(job).from_pretrained(folder, dtype=dtype)
     if job.has_images or options.fp16:  # TRL would cast a 4-bit model's adapters to bf16
         return get_peft_model(model, LoraConfig(**lora)), {}
@@ -206,8 +223,8 @@ def make_trainer(job, options):
     transformers.set_seed(0)
     model, adapters = load(job, options)
     vocabulary = model.config.get_text_config().vocab_size
-    shrink, per_step = 16 if options.tiny else 1, PROMPTS if job.generates else STEP
-    rows, sizes = zip(*examples(job, options.steps * per_step, vocabulary, shrink), strict=True)
+    shrink = 16 if options.tiny else 1
+    rows, sizes = zip(*examples(job, options.steps * job.per_step, vocabulary, shrink), strict=True)
     arguments = {
         "output_dir": "trained/everyday",
         "per_device_train_batch_size": options.batch,
@@ -227,6 +244,10 @@ def make_trainer(job, options):
     if job.has_images:
         config = transformers.TrainingArguments(**arguments, remove_unused_columns=False)
         trainer = transformers.Trainer(model, config, with_images(), data)
+    elif job.classifies:
+        arguments |= {"per_device_train_batch_size": job.per_step, "gradient_accumulation_steps": 1}
+        config = transformers.TrainingArguments(**arguments | {"gradient_checkpointing": False})
+        trainer = transformers.Trainer(model, config, train_dataset=data, processing_class=tokenizer())
     elif job.generates:
         arguments |= {"per_device_train_batch_size": ANSWERS, "gradient_accumulation_steps": PROMPTS}
         answers = {"num_generations": ANSWERS, "max_completion_length": ANSWER_TOKENS // shrink}
@@ -240,7 +261,7 @@ def make_trainer(job, options):
     for weight in trainer.model.parameters():
         if options.fp16 and weight.requires_grad:
             weight.data = weight.data.float()
-    return trainer, np.reshape(sizes, (-1, per_step)).sum(1)
+    return trainer, np.reshape(sizes, (-1, job.per_step)).sum(1)
 
 
 def parser():

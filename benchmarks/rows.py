@@ -94,6 +94,7 @@ ROWS = {
     "qlora-8gb": everyday("qlora", "select.memory_gb=8"),
     "qlora-t4": everyday("qlora", arguments="--fp16", env={"SWEEPER_CARD": "t4"}),
     **{name: row for name, row in _everyday_rows("grpo").items() if name in ("grpo", "grpo-script", "grpo-tune")},
+    "bert-script": _everyday_rows("bert")["bert-script"],
     **{name: _sft(name) for name in ("dense", "dropout", "short", "moe", "nf4", "nf4-lean", "lean")},
     "longest": Row(Command([str(HERE / "sft.py"), "longest"])),
     "shard": Row(Command([str(HERE / "shard.py")])),
