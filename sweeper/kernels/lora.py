@@ -14,6 +14,13 @@ from torch import Tensor
 from sweeper.kernels import frozen
 from sweeper.kernels.frozen import dense
 
+MOST_DECODED_ROWS = 128
+
+
+def is_decoding(x: Tensor) -> bool:
+    """Whether a layer's input is one token in each of a few rows, and needs no gradient."""
+    return x.ndim == 3 and x.shape[1] == 1 and 0 < len(x) <= MOST_DECODED_ROWS and not torch.is_grad_enabled()
+
 
 @dataclass
 class Projection:
@@ -44,6 +51,10 @@ class Projection:
     def outer(self, upstream: Tensor, x: Tensor) -> Tensor:
         """The gradient of a matrix, from that of its output and from its input."""
         return upstream.T @ x
+
+    def decode(self, x: Tensor, *tensors: Tensor) -> Tensor:
+        """One layer's output for an input that `is_decoding`."""
+        return Fused.apply(x, self, *tensors)[0]
 
     def forward(self, x: Tensor, down: Tensor, drawn: Tensor | None) -> Tensor:
         if drawn is None:

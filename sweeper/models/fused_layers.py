@@ -11,6 +11,7 @@ import torch
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 
+from sweeper.kernels.lora import is_decoding
 from sweeper.kernels.triton import experts, mlp, norm, rope
 from sweeper.kernels.triton.dropout import HashedProjection
 from sweeper.kernels.varlen import BOUNDS
@@ -150,7 +151,7 @@ class Mlp(Part):
 
     def fused(self, *args: Any, **kwargs: Any) -> Tensor | None:
         projections = [self.module._modules[name] for name in self.parts.names]
-        operands = joint_operands(projections, args[0]) if args else None
+        operands = joint_operands(projections, args[0]) if args and not is_decoding(args[0]) else None
         if not operands or operands.rank > mlp.LARGEST_RANK or any(bias is not None for bias in operands.tensors[1::4]):
             return None
         tensors = operands.tensors if len(projections) == 3 else _gate_and_up_apart(operands)

@@ -12,7 +12,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from sweeper.kernels.frozen import Weight
-from sweeper.kernels.lora import Fused, Projection
+from sweeper.kernels.lora import Fused, Projection, is_decoding
 from sweeper.models.quantized import weight_of
 from sweeper.models.traversal import has_hooks
 
@@ -153,6 +153,8 @@ class FusedLinear(nn.Module, lora.LoraLayer):
         if self.siblings and (output := self.siblings.output(self, x)) is not None:
             return output
         operands = self.operands(x)
+        if operands and is_decoding(x):
+            return operands.projection.decode(operands.rows(x), *operands.tensors)[:, None]
         if operands:
             return operands.outputs(x)[0]
         frozen = self.base_layer(x)

@@ -3,17 +3,23 @@
 from collections import Counter
 from contextlib import nullcontext
 from copy import deepcopy
+from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 from jobs import adapted, bare, in_4_bits, winner
 
+from sweeper.kernels.checks import distance
+from sweeper.options.generation import probe, sampling
+from sweeper.options.generation.decoder import Decoder
 from sweeper.records import Example
 from sweeper.workloads.applied import AppliedSetup
 from sweeper.workloads.causal_lm import CausalLM
 
 pytest.importorskip("triton")
+from sweeper.kernels.triton import decoding
 from sweeper.models.fused_layers import PARTS, Attention, Experts, Layer, Mlp, RmsNorm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -122,3 +128,20 @@ def test_4_bit_layers_go_through_the_same_kernels():
     model, applied, plain = fused_and_plain("llama", in_4_bits)
     assert_same_step(model, applied, plain.train())  # as loaded, in eval mode, some CPUs would repack it for inference
     assert parts_called(model) == {Layer, Attention, Mlp}
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "mistral", "phi3"])
+def test_decoding_takes_one_kernel_for_each_lora_layer_and_each_attention(name):
+    model, _, plain = fused_and_plain(name)
+    model, sample = model.eval().get_base_model(), torch.arange(10, 50, device=DEVICE)
+    decoder = Decoder(model, sample.device, uses_triton=True)
+    decoder.captures_graphs = False
+    own = probe.observe(plain.eval().generate, sample)
+    with (
+        patch.object(decoding, "linear", wraps=decoding.linear) as linear,
+        patch.object(decoding, "attention", wraps=decoding.attention) as attention,
+    ):
+        ours = probe.observe(partial(sampling.generate, decoder, model.generate), sample)
+    assert distance(ours.logits, own.logits) < 1e-3
+    assert attention.call_count == probe.TOKENS - 1
+    assert linear.call_count == attention.call_count * sum(hasattr(each, "lora_A") for each in model.modules())

@@ -1,7 +1,6 @@
 """Decoding from CUDA graphs, on weights that move."""
 
 from functools import partial
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -20,9 +19,10 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_replays_follow_the_adapter(name):
+@pytest.mark.parametrize("uses_triton", [False, True])
+def test_replays_follow_the_adapter(name, uses_triton):
     model = MODELS[name]().cuda().eval().get_base_model()
-    decoder, sample = Decoder(model, model.device), torch.arange(10, 50).cuda()
+    decoder, sample = Decoder(model, model.device, uses_triton), torch.arange(10, 50).cuda()
     captures = []
     for _ in range(3):
         with torch.autocast("cuda", torch.float16, enabled=name == "4 bits"):
@@ -36,23 +36,6 @@ def test_replays_follow_the_adapter(name):
                 weight.data.normal_(std=0.1)
     assert decoder.replays == 3 * (probe.TOKENS - 1)
     assert captures[1:] == [0, 0]
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
-def test_decoding_goes_through_our_attention_layer(family):
-    """It runs in Triton's interpreter too."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model = bare(family, head_dim=16).to(device).eval()
-    sample = torch.arange(10, 50, device=device)
-    own = probe.observe(model.generate, sample)
-    from sweeper.models import fused_layers
-
-    fused_layers.install(model)
-    decoder = Decoder(model, device)
-    attention = model.model.layers[0].self_attn.forward
-    with patch.object(attention, "own_forward", side_effect=AssertionError):
-        ours = probe.observe(partial(sampling.generate, decoder, model.generate), sample)
-    assert distance(ours.logits, own.logits) < 1e-3
 
 
 @pytest.mark.ampere

@@ -10,11 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from sweeper.errors import Unsupported
 from sweeper.kernels import card, cross_entropy, cudnn, lora, short_attention, varlen
-from sweeper.kernels.checks import relative_error
+from sweeper.kernels.checks import distance, relative_error
 from sweeper.kernels.frozen import KEPT, Kept
 
 pytest.importorskip("triton")
-from sweeper.kernels.triton import attention, dequantising, experts, mlp, norm, rope
+from sweeper.kernels.triton import attention, decoding, dequantising, experts, mlp, norm, rope
 from sweeper.kernels.triton import cross_entropy as triton_cross_entropy
 from sweeper.kernels.triton.dropout import HashedProjection
 
@@ -223,3 +223,34 @@ def test_a_kept_matrix_follows_any_write_to_its_source(dtype, written):
     expected[0, 0] = expected[0, 0] if written else 7
     assert weight.dense() is first is weight.for_backward()
     assert torch.equal(first, expected)
+
+
+@pytest.mark.parametrize(("rows", "rank", "has_bias"), [(1, 1, True), (37, 16, False), (32, 24, True)])
+def test_a_lora_layer_in_decoding(dtype, rows, rank, has_bias):
+    x, weight = randn(dtype, rows, WIDTH), randn(dtype, 70, WIDTH, std=WIDTH**-0.5)
+    bias = randn(dtype, 70) if has_bias else None
+    down, up = randn(torch.float32, rank, WIDTH, std=WIDTH**-0.5), randn(torch.float32, 70, rank)
+    (expected,) = lora.plain(
+        x.float(), lora.Projection(0.7), weight.float(), bias.float() if has_bias else None, down, up
+    )
+    assert distance(decoding.linear(x, 0.7, weight, bias, down, up).float(), expected) < LIMITS[dtype]
+
+
+@pytest.mark.parametrize(("group", "size", "window"), [(1, 16, None), (3, 24, 5), (2, 128, None), (2, 16, 1)])
+def test_attention_in_decoding(dtype, group, size, window):
+    positions = torch.tensor([0, 1, 70, 129], device=DEVICE)
+    query, key, value = (randn(dtype, 4, heads, size) for heads in (2 * group, 2, 2))
+    cache = randn(dtype, 2, 4, 2, 130, size)
+    for row, position in enumerate(positions):
+        cache[:, row, :, position:] = torch.nan
+    expected_cache = cache.clone()
+
+    found = decoding.attention([query, key, value], *cache, positions, 0.3, window)
+
+    for row, position in enumerate(positions.tolist()):
+        expected_cache[:, row, :, position] = torch.stack([key[row], value[row]])
+        first = max(0, position + 1 - window) if window else 0
+        keys, values = expected_cache[:, row, :, first : position + 1].float()
+        expected = (0.3 * query[row].float().view(2, group, size) @ keys.mT).softmax(-1) @ values
+        assert distance(found[row].float(), expected.flatten(0, 1)) < LIMITS[dtype]
+    torch.testing.assert_close(cache, expected_cache, rtol=0, atol=0, equal_nan=True)

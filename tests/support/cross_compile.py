@@ -13,10 +13,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
-from sweeper.kernels.triton import attention, cross_entropy, dequantising, dropout, experts, mlp, norm, rope
+from sweeper.kernels.triton import attention, cross_entropy, decoding, dequantising, dropout, experts, mlp, norm, rope
 from sweeper.kernels.varlen import Bounds
 
-MODULES = attention, cross_entropy, dequantising, dropout, experts, mlp, norm, rope
+MODULES = attention, cross_entropy, decoding, dequantising, dropout, experts, mlp, norm, rope
 TOKENS = 32
 
 
@@ -56,6 +56,14 @@ def launch_all(dtype, largest):
     state = SimpleNamespace(shape=torch.Size([2, size]), blocksize=size, dtype=dtype, nested=True, state2=inner)
     state.code, state.absmax, state.offset = torch.zeros(16), torch.zeros(2).byte(), torch.zeros(())
     dequantising.Fused(torch.zeros(size, 1).byte(), state).dense()
+
+    rank = decoding.LARGEST_RANK if largest else 1
+    adapter = torch.zeros(rank, 4096), torch.zeros(64, rank)
+    decoding.linear(x, 1.0, torch.zeros(64, 4096, dtype=dtype), torch.zeros(64, dtype=dtype), *adapter)
+    for size in (128, head_size):
+        query, key = (torch.zeros(2, count, size, dtype=dtype) for count in (32 if largest else 1, 1))
+        cache = torch.zeros(2, 2, 1, 128, size, dtype=dtype)
+        decoding.attention([query, key, key], *cache, torch.zeros(2).long(), 1.0, None)
 
     count = 16 if largest else 1
     rows, shares = leaves(dtype, (TOKENS * count, 2 * width), (TOKENS, count))

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sweeper.kernels.frozen import Quantized, Weight
+from sweeper.kernels.frozen import Quantized, Weight, dense
 from sweeper.kernels.lora import Projection
-from sweeper.kernels.triton import dequantising
+from sweeper.kernels.triton import decoding, dequantising
 from sweeper.kernels.triton.tiles import dot, lacks_tensor_cores, load, rank_block, store
 
 FIRST, SECOND, SHIFT = tl.constexpr(0x2C1B3C6D), tl.constexpr(0x297A2D39), tl.constexpr(15)  # of the hash
@@ -47,6 +47,12 @@ class HashedProjection(Projection):
     def outer(self, upstream: Tensor, x: Tensor) -> Tensor:
         """In fp32 at once, which saves autograd a cast."""
         return upstream.T @ x if x.dtype is torch.float32 else torch.mm(upstream.T, x, out_dtype=torch.float32)
+
+    def decode(self, x: Tensor, *tensors: Tensor) -> Tensor:
+        weight, bias, down, up = tensors
+        if self.rate or len(down) > decoding.LARGEST_RANK:
+            return super().decode(x, *tensors)
+        return decoding.linear(x, self.scale, dense(weight), bias, down, up)
 
     def forward(self, x: Tensor, down: Tensor, drawn: Tensor | None) -> Tensor:
         if drawn is None or len(down) > LARGEST_RANK * len(drawn):

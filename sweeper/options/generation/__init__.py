@@ -41,7 +41,7 @@ class Generation(Option):
         from sweeper.options.generation.decoder import Decoder
 
         with target.autocast():
-            target.decoder = decoder = Decoder(target.model, target.device)
+            target.decoder = decoder = Decoder(target.model, target.device, target.setup.fusion.triton)
         how = "replayed from CUDA graphs" if decoder.captures_graphs else "run eagerly, since a CPU has no graphs"
         change.proofs.append(f"generation: each distinct prompt is read once, and decoding is {how}")
         change.pooled_bytes = decoder.pooled_bytes

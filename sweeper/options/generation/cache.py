@@ -106,6 +106,20 @@ class Step:
         return self._masks[window]
 
 
+class FusedStep(Step):
+    """The same in one kernel for each layer, which reads only as far as each row's position. It has no dropout."""
+
+    def attend(self, module: nn.Module, _: object, heads: list[Tensor], options: dict[str, Any]) -> Tensor:
+        from sweeper.kernels.triton import decoding
+
+        scale, dropout = _scale_and_dropout(heads[0], options)
+        if dropout or heads[1].shape != heads[2].shape:
+            return super().attend(module, _, heads, options)
+        layer = self.cache.layers[module]
+        window = self.cache.windows[module].size
+        return decoding.attention(_in_one_dtype(heads), layer.keys, layer.values, self.positions, scale, window)
+
+
 def _in_one_dtype(heads: list[Tensor]) -> list[Tensor]:
     """The values' own. Under autocast, RoPE may leave the others in fp32, and sdpa would cast them."""
     return [each.to(heads[2].dtype) for each in heads]

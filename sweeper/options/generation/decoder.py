@@ -19,7 +19,7 @@ from sweeper.models.attention import IMPLEMENTATION, VARLEN
 from sweeper.models.dropout import has_dropout
 from sweeper.models.masks import read_windows
 from sweeper.models.state import State
-from sweeper.options.generation.cache import Cache, Prefill, Step
+from sweeper.options.generation.cache import Cache, FusedStep, Prefill, Step
 from sweeper.options.graphs.replay_check import TOLERANCE, require_replayable
 from sweeper.options.graphs.replaying import Replaying
 
@@ -34,8 +34,9 @@ class Decoder(Replaying):
     cache: Cache | None
     first_tokens = 1024  # of each answer, that a new cache has room for; it grows for any more
 
-    def __init__(self, model: Any, device: torch.device) -> None:
+    def __init__(self, model: Any, device: torch.device, uses_triton: bool = False) -> None:
         super().__init__(model)
+        self.uses_triton = uses_triton
         self.device = device
         self.captures_graphs = device.type == "cuda"
         self.windows = read_windows(model, device)
@@ -112,6 +113,8 @@ class Decoder(Replaying):
         if visible > self.cache.capacity:
             self.pools = []
             self.cache.grow(_bucket(2 * self.cache.capacity))
+        if self.uses_triton:  # then one graph serves all lengths
+            visible = self.cache.capacity
         function = partial(self._decode, self.cache, visible)
         inputs = [tokens, self._positions]
         (logits,) = self._replay(function, inputs, visible) if self.captures_graphs else function(inputs)
@@ -121,7 +124,8 @@ class Decoder(Replaying):
 
     def _decode(self, cache: Cache, visible: int, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         tokens, positions = inputs
-        return [self._logits(tokens[:, None], positions[:, None], Step(cache, positions, visible))[:, 0]]
+        attention = (FusedStep if self.uses_triton else Step)(cache, positions, visible)
+        return [self._logits(tokens[:, None], positions[:, None], attention)[:, 0]]
 
     def _logits(self, ids: Tensor, positions: Tensor, attention: Prefill | Step, **keywords: Any) -> Tensor:
         mask = placeholder_mask(ids.shape[1], self.device)
