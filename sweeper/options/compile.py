@@ -57,6 +57,7 @@ class Compile(Option):
     def install(self, target: Target, change: Change) -> None:
         import torch
 
+        from sweeper.kernels.written_attention import compile_graph
         from sweeper.models.structure import expert_blocks, reads_tokens
 
         for block in expert_blocks(target.model).values():  # their shapes depend on the data
@@ -64,7 +65,7 @@ class Compile(Option):
         if self.mode is CompileMode.model or not (target.owns_weights or reads_tokens(target.model)):
             parts = [target.model] if self.mode is CompileMode.model else target.layers
             for part in parts:
-                part.forward = _ForAnyLoop(part.forward, IN_TORCH[self.mode], dynamic=None)
+                part.forward = _ForAnyLoop(part.forward, IN_TORCH[self.mode], dynamic=None, backend=compile_graph)
             require_graphs(f"{len(parts)} modules", change)
             return
         for layer in target.layers:  # they share their code, so it is compiled once
@@ -76,11 +77,17 @@ class Compile(Option):
 class Compiled:
     """A function that is called under our dynamo settings. With `dynamic=None`, it expects its shapes to stay."""
 
-    def __init__(self, function: Callable[..., Any], mode: str = "default", dynamic: bool | None = True) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        mode: str = "default",
+        dynamic: bool | None = True,
+        backend: Any = "inductor",
+    ) -> None:
         import torch
 
         self.function = function
-        self.compiled = torch.compile(function, dynamic=dynamic, mode=mode)
+        self.compiled = torch.compile(function, dynamic=dynamic, mode=mode, backend=backend)
         update_wrapper(self, function, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
