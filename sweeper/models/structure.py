@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from sweeper.errors import Unsupported
 from sweeper.kernels import varlen
 from sweeper.libraries import package_of
+from sweeper.models.traversal import modules_of
 
 
 def backbone(model: Any) -> Any:
@@ -142,10 +143,9 @@ def drop_input_gradients(model: nn.Module) -> None:
             del module._forward_hooks[key]
 
 
-def checkpoints_itself(model: Any) -> bool:
-    """Whether transformers' own checkpointing is on. The property was renamed within 5.x."""
-    renamed = hasattr(type(model), "is_activation_checkpointing")
-    return model.is_activation_checkpointing if renamed else model.is_gradient_checkpointing
+def checkpoints_itself(model: nn.Module) -> bool:
+    """Whether transformers' own checkpointing is on. Its property for that is too slow to ask at every call."""
+    return any(vars(module).get("gradient_checkpointing") for module in modules_of(model))
 
 
 def switch_own_checkpointing(model: Any, on: bool) -> None:

@@ -158,9 +158,11 @@ def _gain_by_work(job: JobFacts, leader: Trial, step_s: float) -> float:
     if not job.room.rebatches and "fusion" in leader.left_out:  # the head still takes every position, as written
         head = _head_share(job)
         return 1 / (head + (1 - head) / (ratio * padding))
-    if not (job.context.on_gpu and job.room.rebatches):
+    if not job.context.on_gpu:
         return ratio * padding
     waiting_s = job.accumulation * job.context.model.layers * HOST_S_PER_LAYER * (RECOMPUTING if job.checkpoints else 1)
+    if not (job.fills_budget or setup.graphs.active):  # then the leader launches about as many kernels as the script
+        waiting_s = 0
     return max(ratio * padding * min(step_s, _device_s(setup, job)), waiting_s, step_s) / step_s
 
 

@@ -238,9 +238,10 @@ class Dispatcher:
         return convert_to_fp32(outputs) if gives_fp32 and is_narrow else outputs
 
     def _late_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LateCache | None:
-        """None for a library's step, which reads no cache, and where the model's own checkpointing switches it off."""
+        """None for a library's step, which reads no cache, and where the call or checkpointing has decided on one."""
         model = install.unwrapped(self.shadow.model)
-        if self.trusts_loss or not install.reads_tokens(model) or checkpoints_itself(model):
+        has_chosen = kwargs.get("use_cache") is not None
+        if self.trusts_loss or has_chosen or not install.reads_tokens(model) or checkpoints_itself(model):
             return None
         again = as_written(self.shadow.model, args, kwargs)
 

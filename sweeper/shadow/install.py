@@ -17,7 +17,7 @@ from sweeper.config import DeviceKind, Machine, ModelFacts, Workload
 from sweeper.errors import Unsupported
 from sweeper.kernels import card
 from sweeper.kernels.shards import Shard, local
-from sweeper.models import structure
+from sweeper.models import encoders, structure
 from sweeper.models.own_loss import OwnLoss
 from sweeper.models.structure import reads_tokens as reads_tokens
 from sweeper.models.trace import PROBE_TOKENS
@@ -59,7 +59,9 @@ def forward_examples(target: Target, lengths: list[int]) -> None:
         ids = np.arange(length)
         ids[length // 2 :] += index
         examples.append(Example.all_labelled(ids % PROBE_TOKENS))
-    structure.backbone(target.model)(**collate(examples, target).inputs, use_cache=False)
+    backbone = structure.backbone(target.model)
+    with encoders.without_pooler(backbone):
+        backbone(**collate(examples, target).inputs, use_cache=False)
 
 
 def unwrapped(model: Any) -> Any:

@@ -9,7 +9,13 @@ import torch
 import trl_jobs
 import vision
 from jobs import Job, adapted, bare, in_4_bits, live_shadows, token_rows, tokenizer, winner
-from transformers import AutoModelForMaskedLM, Trainer, TrainerCallback
+from transformers import (
+    AutoModelForMaskedLM,
+    AutoModelForSequenceClassification,
+    DataCollatorWithPadding,
+    Trainer,
+    TrainerCallback,
+)
 
 from sweeper.cell import memory
 from sweeper.options.patch import process_restored
@@ -152,3 +158,16 @@ def test_an_encoder_with_attention_dropout_keeps_flash(tmp_path):
     job = replace(JOB, model=model, rows=partial(token_rows, 18, 100))
     ours = job.run(tmp_path, winner(precision={"dtype": "bf16"}, attention={"backend": "flash"}))
     assert not {"attention", "batching"} & ours.applied.left_out.keys(), ours.applied.left_out
+
+
+@pytest.mark.ampere
+def test_a_classifier_with_a_pooler_is_replayed(tmp_path):
+    dropout = {"attention_probs_dropout_prob": 0, "hidden_dropout_prob": 0}
+    model = partial(bare, "bert", AutoModelForSequenceClassification, **SHAPE, **dropout)
+    rows = [{"input_ids": row["input_ids"], "labels": index % 2} for index, row in enumerate(token_rows(18, 100))]
+    job = replace(JOB, model=model, rows=lambda: rows, collator=DataCollatorWithPadding(tokenizer()))
+    options = {"precision": {"dtype": "bf16"}, "attention": {"backend": "flash"}, "graphs": {"kind": "cuda"}}
+    with live_shadows() as built:
+        ours, _ = job.compare(tmp_path, winner(**options), BF16)
+    assert "graphs" not in ours.applied.left_out, ours.applied.left_out
+    assert built[-1].applied.changes["graphs"].captures() > 1

@@ -1,7 +1,8 @@
 """Replaying any module from CUDA graphs, one for each state of it and each shape of its inputs that comes again."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -91,7 +92,8 @@ class ModuleReplayer(Replaying):
     def _require_replayable(self, function: _Pass, tensors: list[Tensor]) -> None:
         """Check a replay on the real shapes, so that all tuning and compiling is done before the capture."""
         copies = [each.detach().clone().requires_grad_(each.requires_grad) for each in tensors]
-        require_replayable(self.module, function, copies, self._scratch)
+        with _timing_convolutions():
+            require_replayable(self.module, function, copies, self._scratch)
 
     def _is_recurring(self, kind: tuple[Any, ...]) -> bool:
         """Whether it is the first kind of call, or one of the first few that have come again."""
@@ -101,6 +103,18 @@ class ModuleReplayer(Replaying):
         if self._seen[kind] < 2 and recurring < MOST_KINDS:
             self._seen[kind] += 1 if self._seen else 2
         return self._seen[kind] > 1
+
+
+@contextmanager
+def _timing_convolutions() -> Iterator[None]:
+    """Let cuDNN time its algorithms, which pays for shapes that come again. It keeps its choices after the block."""
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.benchmark
+    cudnn.benchmark = before or not (cudnn.deterministic or torch.are_deterministic_algorithms_enabled())
+    try:
+        yield
+    finally:
+        cudnn.benchmark = before
 
 
 def _outline(leaves: list[Any], what: str) -> list[Any]:
