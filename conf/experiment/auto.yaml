@@ -1,7 +1,7 @@
 # @package _global_
 # Search for the fastest setup. Needs only model= and data=; search.minutes=N sets an allowance.
 timing:
-  steps: 2  # enough to search by; close leaders are re-timed
+  steps: 2  # enough to search by, as close leaders are re-timed. On a GPU, a model of over 1B weights gets half as many.
 search:
   # Each move is tried on the leader so far. Those that usually buy most come first.
   # A move's later alternatives are tried only if the earlier ones cannot run, or are not equivalent.

@@ -18,7 +18,7 @@ from sweeper import clock, user_code, versions
 from sweeper.batching import prefixes
 from sweeper.config import STEP_TOKENS, TIMED_STEPS, AdapterKind, DeviceKind, Lengths, Machine, ModelFacts, Workload
 from sweeper.data import dataset
-from sweeper.data.steps import make_steps
+from sweeper.data.steps import halved, make_steps
 from sweeper.errors import BadInput, install_advice, summary
 from sweeper.options.budget import padded_tokens
 from sweeper.records import Folder, Prepared, PrepareRequest, Request, files, fingerprint
@@ -26,6 +26,7 @@ from sweeper.runtime import machine as machines
 from sweeper.runtime.process import enter_cwd, exit_now, quick_imports
 from sweeper.workloads import quantization
 
+LARGE_MODEL = 10**9  # weights; its default step takes a second in bf16, and ten in fp32
 DRIVER_ONLY = ("cli.py", "commands", "launch", "plan", "report")  # a change there leaves results valid
 
 
@@ -53,7 +54,7 @@ def prepare_all(order: PrepareRequest, folder: Folder) -> list[Prepared]:
                 workload = request.on_cpu
                 found = _find(request.on_cpu, order)
             loaded = _language_model(*found, order.began) if found else _own_task(workload, request)
-            prepared.append(_prepare(loaded, machine, order, folder))
+            prepared.append(_prepare(loaded, machine, order, folder, is_search=bool(request.search)))
             _ask_plugins(request, prepared[-1])
     for name in [] if order.cluster else named:
         user_code.resolve(name)
@@ -148,7 +149,7 @@ def _own_task(workload: Workload, request: Request) -> _Loaded:
     return _Loaded(workload, facts, dataset.Dataset(items, [], [], preview), partial(digested, task))
 
 
-def _prepare(loaded: _Loaded, machine: Machine, order: PrepareRequest, folder: Folder) -> Prepared:
+def _prepare(loaded: _Loaded, machine: Machine, order: PrepareRequest, folder: Folder, is_search: bool) -> Prepared:
     quantization.require_possible(workload := loaded.workload)
     _try_optimizer(workload)
     data = loaded.data
@@ -156,6 +157,8 @@ def _prepare(loaded: _Loaded, machine: Machine, order: PrepareRequest, folder: F
     step_tokens = max(1, given // workload.shrink) if given else STEP_TOKENS[machine.kind]
     timed_steps = order.settings.timing.steps or TIMED_STEPS[machine.kind]
     steps = make_steps(data.shuffled, data.longest, step_tokens, timed_steps)
+    if is_search and machine.kind is DeviceKind.cuda and not given and loaded.facts.parameters > LARGE_MODEL:
+        steps = halved(steps, data.shuffled, step_tokens)
 
     workload = replace(workload, step_tokens=step_tokens)
     used = steps.check, steps.later, steps.lengths, *steps.timed

@@ -8,15 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from sweeper.data.steps import LATER_SHARE
+from sweeper.data.steps import CHOICE_STEPS, LATER_SHARE, most_typical
 from sweeper.errors import Unsupported
 from sweeper.loops.script.batches import Batch, fetch
 from sweeper.records import Item, Steps
 from sweeper.runtime import ranks
 
-# The first steps, among which cells' are chosen. Grouping by length sorts so many at a time, the longest first.
-CHOICE_STEPS = 50
-# Every cell reads them again, and images are slow to read. So they end early once they hold so many numbers.
+# Every cell reads the first steps again, and images are slow to read. So they end once they hold so many numbers.
 CHOICE_NUMBERS = 10**8
 FEWEST_STEPS = 4
 SCAN_S = 5  # after those, more are read for this long, for the run's mean size
@@ -85,21 +83,12 @@ class Scan:
         return items[: max(2, sum(total <= tokens for total in totals))]
 
     def _typical(self, wanted: int) -> list[list[Item]]:
-        """The steps that are together most like the mean step, in tokens, in padding and in attention's work.
-
-        A few steps taken at random can be a quarter slower per token than the run, if its lengths vary much.
-        """
+        """The steps that are most like the mean step, in tokens, in padding and in attention's work."""
         steps = [
             self.items[start : start + self.accumulation] for start in range(0, len(self.items), self.accumulation)
         ]
-        work = np.array([np.sum([_work(self.batches[item.index]) for item in step], axis=0) for step in steps])
-        deviations = work / work.mean(axis=0) - 1
-        chosen: list[int] = []
-        for _ in range(min(wanted, len(steps))):
-            misfits = np.linalg.norm(deviations[chosen].sum(axis=0) + deviations, axis=1)
-            misfits[chosen] = np.inf
-            chosen.append(int(misfits.argmin()))
-        return [steps[index] for index in sorted(chosen)]
+        work = [np.sum([_work(self.batches[item.index]) for item in step], axis=0) for step in steps]
+        return [steps[index] for index in most_typical(work, wanted)]
 
 
 def _work(batch: Batch) -> list[float]:
