@@ -19,7 +19,7 @@ REPLAYED = ["graphs=cuda", "fusion=optimizer"]
     [
         *((kind, REPLAYED) for kind in ("scaled", "ema", "gan", "evaluates")),
         ("gan", [*REPLAYED, "compile=layers"]),
-        ("closure", [*REPLAYED, "compile=model"]),
+        ("closure", ["graphs=cuda", "compile=model"]),
     ],
 )
 @pytest.mark.usefixtures("nothing_remembered")

@@ -8,7 +8,7 @@ from torch import Tensor
 from sweeper.kernels.triton.tiles import dot, lacks_tensor_cores, load, rank_block, store
 
 LARGEST_RANK = 32  # every program reads all of an adapter's A
-LINEAR_TILE = {"ROWS": 32, "COLUMNS": 32, "DEPTH": 128, "num_warps": 4, "num_stages": 3}
+LINEAR_TILE = {"ROWS": 32, "COLUMNS": 32, "DEPTH": 128, "num_warps": 2, "num_stages": 4}
 SMALL_LINEAR_TILE = LINEAR_TILE | {"DEPTH": 32}
 KEY_TILE_BYTES = 2**14
 
