@@ -4,7 +4,7 @@ import os
 import shlex
 import signal
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from sweeper.launch.driver import Launcher, advance_detached, drive, prepare
 from sweeper.launch.forkserver import ForkServer
 from sweeper.launch.local import LocalLauncher, early_fork_server, visible_gpus
 from sweeper.launch.slurm import SlurmLauncher
-from sweeper.launch.survey import prepare_commands, refusal
+from sweeper.launch.survey import Surveys, WaitingSurvey, refusal
 from sweeper.plan import requests, secrets
 from sweeper.plan.cells import carry_over, plan_study
 from sweeper.plan.command_line import reading
@@ -59,15 +59,17 @@ def sweep(
     secrets.hide(order, vault)
     typed = vault.hide(["tune", *line.given, "--", *command] if command else line.given)
     multirun = vault.hide(multirun)
-    manifest, steps = _plan(order, typed, asked.folder, vault)
-    if dry_run:
-        summary.show_plan(manifest.studies, verbose)
-        return Outcome(0, outputs.planned(manifest), None)
-    folder = places.make_folder(asked.folder, asked.dated)
-    if command:
-        places.link_latest(folder)
-    with locks.driving(folder):
-        return _run(folder, manifest, vault, steps, verbose, multirun=multirun, server=server)
+    with ExitStack() as stack:
+        surveys = Surveys(stack)
+        manifest, steps = _plan(order, typed, asked.folder, vault, surveys)
+        if dry_run:
+            summary.show_plan(manifest.studies, verbose)
+            return Outcome(0, outputs.planned(manifest), None)
+        folder = places.make_folder(asked.folder, asked.dated)
+        if command:
+            places.link_latest(folder)
+        with locks.driving(folder):
+            return _run(folder, manifest, vault, steps, verbose, surveys.waiting, multirun=multirun, server=server)
 
 
 def resume(path: str, overrides: list[str], retry_failed: bool, verbose: bool = False) -> Outcome:
@@ -84,15 +86,18 @@ def resume(path: str, overrides: list[str], retry_failed: bool, verbose: bool = 
     secrets.refuse_those_of_environment(files.to_json(overrides), ())
     settings = overridden(earlier.settings)
     folder.require_writable()
-    with locks.driving(folder):
+    with locks.driving(folder), ExitStack() as stack:
+        surveys = Surveys(stack)
         order = PrepareRequest([study.request for study in earlier.studies], settings, earlier.cwd, [], dry_run=False)
-        manifest, steps = _plan(order, earlier.command, folder.path, vault)
+        manifest, steps = _plan(order, earlier.command, folder.path, vault, surveys)
         # Preparing can take minutes, in which `report` may have set another rule.
         manifest.settings = overridden(folder.with_last_rule(settings))
-        return _run(folder, manifest, vault, steps, verbose, retry_failed)
+        return _run(folder, manifest, vault, steps, verbose, surveys.waiting, retry_failed)
 
 
-def _plan(order: PrepareRequest, command: list[str], output: Path, vault: Vault) -> tuple[Manifest, dict[str, Steps]]:
+def _plan(
+    order: PrepareRequest, command: list[str], output: Path, vault: Vault, surveys: Surveys
+) -> tuple[Manifest, dict[str, Steps]]:
     for number in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs with SIGINT ignored
         signal.signal(number, signal.default_int_handler)
     os.environ.update(files.mapped(order, vault.reveal).settings.env)
@@ -103,7 +108,7 @@ def _plan(order: PrepareRequest, command: list[str], output: Path, vault: Vault)
     order = replace(order, cluster=sbatch.cluster(order.settings))
     with suppress(BadInput):  # the folder has no earlier sweep whose cells could be reused
         order.began = Folder(output).read_manifest().began or order.began
-    prepared = prepare_commands(order, output, vault) if order.requests[0].workload.command else prepare(order, vault)
+    prepared = surveys.prepare(order, output, vault) if order.requests[0].workload.command else prepare(order, vault)
     studies: dict[str, Study] = {}
     for request, (facts, _) in zip(order.requests, prepared, strict=True):
         study = plan_study(request, facts, order.settings)
@@ -119,6 +124,7 @@ def _run(
     vault: Vault,
     steps: dict[str, Steps],
     verbose: bool,
+    survey: WaitingSurvey | None,
     retry_failed: bool = False,
     multirun: object = None,
     server: ForkServer | None = None,
@@ -145,8 +151,10 @@ def _run(
         say(console(), f"Submitted {submitted} cells as {launcher.name}. Later stages and the report follow.")
         say(console(), f"To see how far it is: {shlex.join(['sweeper', 'status', str(folder.path)])}")
         return Outcome(0, stages.judged(folder, manifest), folder.path)
+    if survey:
+        survey.hand_over(folder)
     try:
-        drive(folder, manifest, launcher)
+        drive(folder, manifest, launcher, survey.launcher if survey else None)
     except KeyboardInterrupt:
         conclude(folder, manifest, verbose)
         raise

@@ -62,11 +62,16 @@ def prepare_in(scratch: Folder, order: PrepareRequest) -> list[Prepared]:
     return reply
 
 
-def drive(folder: Folder, manifest: Manifest, launcher: Launcher) -> None:
-    """Submit stage after stage and wait for each. An interruption cancels the running cells."""
+def drive(folder: Folder, manifest: Manifest, launcher: Launcher, of_survey: Launcher | None = None) -> None:
+    """Submit stage after stage and wait for each. An interruption cancels the running cells.
+
+    `of_survey` has a job that is already going on with the search.
+    """
+    launchers = list(filter(None, [of_survey, launcher]))
     with Progress(folder, manifest) as progress:
         try:
-            _wait(launcher, progress)  # for jobs that outlived an earlier driver
+            for each in launchers:  # jobs may also have outlived an earlier driver
+                _wait(each, progress)
             while cell_ids := stage(folder, manifest):
                 launcher.submit(cell_ids)
                 progress.expect(cell_ids)
@@ -75,8 +80,9 @@ def drive(folder: Folder, manifest: Manifest, launcher: Launcher) -> None:
             raise
         except BaseException:
             folder.stop.unlink(missing_ok=True)
-            launcher.cancel()
-            _wait(launcher, progress)
+            for each in launchers:
+                each.cancel()
+                _wait(each, progress)
             raise
 
 

@@ -14,11 +14,12 @@ TRUSTED = ("ok", "oom")  # a worker goes on only if it has given its memory back
 
 class GoingOn:
     def __init__(self, folder: Folder, first: Job) -> None:
+        """A survey goes on only where the folder has one search, since its workload had no id yet."""
         self.folder = folder
         self.manifest = folder.read_manifest()
-        self.study = next(
-            study for study in self.manifest.studies if study.is_search and study.prepared.id == first.prepared.id
-        )
+        searches = [study for study in self.manifest.studies if study.is_search]
+        is_survey = "survey" in first.cell.roles
+        (self.study,) = (study for study in searches if is_survey or study.prepared.id == first.prepared.id)
 
     def job_after(self, last: Job, result: Result) -> Job | None:
         """The next cell's job, with its config written. None if the driver must decide, or start a new process."""

@@ -78,7 +78,7 @@ class Progress:
         self.live.update(self.overall, description=f"{self.done} of {total} cells done{self.left}")
 
     def _with_later_cells(self, jobs: set[str]) -> set[str]:
-        """The cells that are in flight. A search's job, which is named after its first, may be at a later one."""
+        """The cells that are in flight. A search's job, named after its first or its survey, may be at a later one."""
         searches = [study for study in self.manifest.studies if study.is_search]
         changes = [_changed_at(self.folder.planned_cells(study)) for study in searches]
         if changes != self._changes:
@@ -87,7 +87,7 @@ class Progress:
         places = {cell.id: self.folder.cell(cell.id) for study in searches for cell in study.cells}
         ended = {cell_id for cell_id, place in places.items() if place.result.exists()}
         started = {cell_id for cell_id, place in places.items() if jobs and place.phase.exists()}
-        return (jobs | started) - ended
+        return (jobs | started) & {cell.id for cell in self.manifest.cells} - ended
 
     def _estimate(self) -> None:
         left = time_left(self.folder, self.manifest, self.waiting, self.at_once)

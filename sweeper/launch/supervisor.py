@@ -128,23 +128,34 @@ class Supervisor:
 
         job = self.cell_folder.read_job()
         log = self.cell_folder.log
-        search = GoingOn(self.folder, job)
+        folder = self._folder_of_search() if "survey" in job.cell.roles else self.folder
+        if not folder:
+            return
+        search = GoingOn(folder, job)
         while not self._stopped() and (start := time.monotonic()) < deadline - self.timeout_s / 2:
             following = search.job_after(job, result)
             if not following:
                 return
             job = following
-            place = self.folder.cell(following.cell.id)
+            place = folder.cell(following.cell.id)
             logged = log.stat().st_size
             others = self._others_on_gpus(worker)
             place.phase.write_text("starting")
-            files.write_bytes(self.cell_folder.next_cell, job.cell.id.encode())
+            files.write(self.cell_folder.next_cell, [str(folder.path), job.cell.id])
             result = self._result(worker, place, deadline)
             result.total_s = time.monotonic() - start
             self._note_sharing(result, others, worker)
             finish(place, result, logs.since(log, logged))
             if not search.keeps(job, result):
                 return
+
+    def _folder_of_search(self) -> Folder | None:
+        """Wait for the driver to plan the search from this job's survey. None if it stops the job instead."""
+        while not (path := files.read_if_there(self.cell_folder.handover, str)):
+            if self._stopped():
+                return None
+            time.sleep(POLL_S)
+        return Folder(Path(path))
 
     def _result(self, worker: Worker, place: CellFolder, deadline: float) -> Result:
         while worker.poll() is None:

@@ -7,10 +7,11 @@ import re
 import shlex
 import tempfile
 import time
-from dataclasses import replace
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sweeper.config import DeviceKind, LauncherKind, Model, Settings
+from sweeper.config import DeviceKind, LauncherKind, Model
 from sweeper.errors import BadInput
 from sweeper.guard import GuardKind
 from sweeper.guard.caches import cache_folder
@@ -22,6 +23,7 @@ from sweeper.options.setup import Setup
 from sweeper.records import (
     INTERRUPTED,
     Cell,
+    CellFolder,
     Choice,
     Folder,
     Job,
@@ -63,54 +65,102 @@ NEXT_STEPS = {
 }
 
 
-def prepare_commands(order: PrepareRequest, output: Path, vault: Vault) -> list[tuple[Prepared, Steps]]:
-    """What `prepare` is to other workloads. Bad input leaves no files behind."""
-    # Compute nodes share the file system of the output folder, but not /tmp.
-    shared = next(path for path in (output.resolve(), *output.resolve().parents) if path.is_dir())
-    with tempfile.TemporaryDirectory(prefix=".sweeper-", dir=shared if order.cluster else None) as name:
-        scratch = Folder(Path(name))
-        scratch.write_vault(vault)
-        surveyed = [_survey(scratch, draft, order.settings, order.cwd) for draft in prepare_in(scratch, order)]
+@dataclass
+class WaitingSurvey:
+    """A survey whose command is still at the start of its training, and so can measure the search's cells."""
+
+    launcher: Launcher
+    place: CellFolder
+
+    def hand_over(self, folder: Folder) -> None:
+        files.write(self.place.handover, str(folder.path.resolve()))
+
+
+@dataclass
+class Surveys:
+    """The starts of a user's command before its cells. Their files, and a job that goes on, end with `stack`."""
+
+    stack: ExitStack
+    waiting: WaitingSurvey | None = None
+
+    def prepare(self, order: PrepareRequest, output: Path, vault: Vault) -> list[tuple[Prepared, Steps]]:
+        """What `driver.prepare` is to other workloads. Bad input leaves no files behind."""
+        # Compute nodes share the file system of the output folder, but not /tmp.
+        shared = next(path for path in (output.resolve(), *output.resolve().parents) if path.is_dir())
+        temporary = tempfile.TemporaryDirectory(prefix=".sweeper-", dir=shared if order.cluster else None)
+        self.scratch = Folder(Path(self.stack.enter_context(temporary)))
+        self.order = order
+        self.scratch.write_vault(vault)
+        surveyed = [self._survey(draft) for draft in prepare_in(self.scratch, order)]
         for request, prepared in zip(order.requests, surveyed, strict=True):
-            if order.dry_run or not request.search:  # a search has one job, whose start shows the same
-                _require_repeatable(scratch, prepared, order.settings, order.cwd)
+            if order.dry_run or not request.search:  # a search's cells share a start, and any other shows the same
+                self._require_repeatable(prepared)
         if any(choice.setup.plugins for request in order.requests for choice in request.choices):
-            surveyed = prepare_in(scratch, replace(order, surveyed=surveyed))
-        return [(prepared, scratch.read_steps(prepared.id)) for prepared in surveyed]
+            surveyed = prepare_in(self.scratch, replace(order, surveyed=surveyed))
+        return [(prepared, self.scratch.read_steps(prepared.id)) for prepared in surveyed]
 
+    def _survey(self, draft: Prepared) -> Prepared:
+        """Complete a workload of which only the command and the machine are known."""
+        scratch = self.scratch
+        say(console(stderr=True), "Starting the command, to look at its trainer and its data")
+        first = self._run(draft, ranks=1)
+        while first.guard:
+            say(console(stderr=True), NOTICES[first.guard], "yellow")
+            draft.guard = first.guard
+            first = self._run(draft, ranks=1)
+        if first.reason == NEEDS_ALL_RANKS or first.status in ("crashed", "oom"):
+            census = scratch.cell(_cell_id(draft)).path / CENSUS
+            launched = int(census.read_text()) if census.exists() else 1
+            has_gpus = self._is_local and draft.machine.kind is DeviceKind.cuda
+            if launched > 1 and not (has_gpus and launched > len(visible_gpus(draft.machine))):
+                say(console(stderr=True), f"Starting it with all {launched} of its processes, since one will not do")
+                first = self._run(draft, launched)
+        _require_ok(scratch, draft, first)
+        steps = scratch.read_steps(draft.id)
+        prepared = _completed(draft, first, steps)
+        scratch.write_steps(prepared.id, steps)
+        assert prepared.script
+        prepared.script.survey_s = first.total_s or 0
+        return prepared
 
-def _survey(scratch: Folder, draft: Prepared, settings: Settings, cwd: str) -> Prepared:
-    """Complete a workload of which only the command and the machine are known."""
-    say(console(stderr=True), "Starting the command, to look at its trainer and its data")
-    first = _run(scratch, draft, settings, cwd, ranks=1)
-    ranks = 1
-    while first.guard:
-        say(console(stderr=True), NOTICES[first.guard], "yellow")
-        draft.guard = first.guard
-        first = _run(scratch, draft, settings, cwd, ranks)
-    if first.reason == NEEDS_ALL_RANKS or first.status in ("crashed", "oom"):
-        census = scratch.cell(_cell_id(draft)).path / CENSUS
-        launched = int(census.read_text()) if census.exists() else 1
-        is_local = settings.launcher.kind is LauncherKind.local and draft.machine.kind is DeviceKind.cuda
-        if launched > 1 and not (is_local and launched > len(visible_gpus(draft.machine))):
-            say(console(stderr=True), f"Starting it with all {launched} of its processes, since one will not do")
-            first = _run(scratch, draft, settings, cwd, launched)
-            ranks = launched
-    _require_ok(scratch, draft, first)
-    steps = scratch.read_steps(draft.id)
-    prepared = _completed(draft, first, steps)
-    scratch.write_steps(prepared.id, steps)
-    assert prepared.script
-    prepared.script.survey_s = first.total_s or 0
-    return prepared
+    def _require_repeatable(self, prepared: Prepared) -> None:
+        assert prepared.script
+        say(console(stderr=True), "Starting it again, to see that it builds the same weights and batches")
+        second = self._run(prepared, prepared.script.ranks)
+        _require_ok(self.scratch, prepared, second)
+        prepared.script.survey_s += second.total_s or 0
 
+    @property
+    def _is_local(self) -> bool:
+        return self.order.settings.launcher.kind is LauncherKind.local
 
-def _require_repeatable(scratch: Folder, prepared: Prepared, settings: Settings, cwd: str) -> None:
-    assert prepared.script
-    say(console(stderr=True), "Starting it again, to see that it builds the same weights and batches")
-    second = _run(scratch, prepared, settings, cwd, prepared.script.ranks)
-    _require_ok(scratch, prepared, second)
-    prepared.script.survey_s += second.total_s or 0
+    def _run(self, prepared: Prepared, ranks: int) -> Result:
+        order = self.order
+        settings = order.settings
+        cell = Cell(_cell_id(prepared), ["survey"], Choice(Setup(), []), settings.timing, ranks=ranks)
+        cell.limit_gb = settings.select.memory_gb
+        is_one_search = len(order.requests) == 1 and bool(order.requests[0].search) and not order.dry_run
+        goes_on = is_one_search and self._is_local and ranks == 1
+        place = self.scratch.cell(cell.id)
+        place.log.unlink(missing_ok=True)
+        files.write(place.config, Job(cell, prepared, order.cwd, cell.id, files=settings.files, goes_on=goes_on))
+        for _ in range(1 + settings.launcher.retries):
+            launcher: Launcher = SlurmLauncher(self.scratch, settings)
+            if self._is_local:
+                launcher = LocalLauncher(self.scratch, settings.launcher, visible_gpus(prepared.machine))
+            place.result.unlink(missing_ok=True)
+            launcher.submit([cell.id])
+            self.stack.callback(_end, launcher)
+            while launcher.poll() and not (goes_on and place.result.exists()):
+                time.sleep(launcher.poll_s)
+            result = place.read_result() or Result("lost", "its job ended without a result")
+            if result.goes_on and result.status == "ok":
+                self.waiting = WaitingSurvey(launcher, place)
+            else:
+                _end(launcher)
+            if result.status not in INTERRUPTED:
+                break
+        return result
 
 
 def _completed(draft: Prepared, result: Result, steps: Steps) -> Prepared:
@@ -138,30 +188,6 @@ def _cell_id(prepared: Prepared) -> str:
     return f"survey-{prepared.id}"
 
 
-def _run(scratch: Folder, prepared: Prepared, settings: Settings, cwd: str, ranks: int) -> Result:
-    cell = Cell(_cell_id(prepared), ["survey"], Choice(Setup(), []), settings.timing, ranks=ranks)
-    cell.limit_gb = settings.select.memory_gb
-    place = scratch.cell(cell.id)
-    place.log.unlink(missing_ok=True)
-    files.write(place.config, Job(cell, prepared, cwd, reference=cell.id, files=settings.files))
-    launcher: Launcher = SlurmLauncher(scratch, settings)
-    if settings.launcher.kind is LauncherKind.local:
-        launcher = LocalLauncher(scratch, settings.launcher, visible_gpus(prepared.machine))
-    for _ in range(1 + settings.launcher.retries):
-        place.result.unlink(missing_ok=True)
-        launcher.submit([cell.id])
-        try:
-            _wait(launcher)
-        except KeyboardInterrupt:
-            launcher.cancel()
-            _wait(launcher)
-            raise
-        result = place.read_result() or Result("lost", "its job ended without a result")
-        if result.status not in INTERRUPTED:
-            break
-    return result
-
-
 def _require_ok(scratch: Folder, prepared: Prepared, result: Result) -> None:
     """Refuse the command with the cause, the next step and the log. Most causes name their next step themselves."""
     if result.status == "ok":
@@ -186,6 +212,8 @@ def _kept(log: Path, command: list[str]) -> Path:
     return path
 
 
-def _wait(launcher: Launcher) -> None:
+def _end(launcher: Launcher) -> None:
+    if launcher.poll():
+        launcher.cancel()
     while launcher.poll():
         time.sleep(launcher.poll_s)

@@ -23,24 +23,26 @@ def measure(job: Job, folder: Folder, rank: Rank | None = None) -> Result:
 
 
 @contextmanager
-def one_after_another(folder: Folder) -> Iterator[Callable[[Job], Result]]:
+def one_after_another() -> Iterator[Callable[[Job, Folder], Result]]:
     """Yields `measure` for the cells of a search. It can be called again after a result that `goes_on`."""
     with ExitStack() as stack:
         asks: list[Callable[[command.Request], Result]] = []
 
-        def in_command(job: Job) -> Result:
+        def in_command(job: Job, folder: Folder) -> Result:
             if asks:
-                return asks[0](job)
+                return asks[0](command.LaterCell(job, folder))
             asks.append(stack.enter_context(command.started(job, folder)))
             return asks[0](None)
 
-        def here(job: Job) -> Result:
+        def measure_next(job: Job, folder: Folder) -> Result:
+            if job.prepared.workload.command:
+                return _attempt(job, partial(in_command, job, folder))
             with process.as_if_new():
                 result = _attempt(job, partial(_here, job, folder, None))
             result.goes_on = job.leaves_process_usable(result.status) and process.gives_memory_back()
             return result
 
-        yield lambda job: _attempt(job, partial(in_command, job)) if job.prepared.workload.command else here(job)
+        yield measure_next
 
 
 def contender(job: Job, folder: Folder, cell_id: str, stack: ExitStack) -> Handler:

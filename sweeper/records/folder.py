@@ -43,7 +43,8 @@ class CellFolder:
     pid = _Entry("worker.pid")  # exists while the worker runs
     outcome = _Entry("outcome.json")  # written by the worker; its supervisor turns it into result.json
     sources = _Entry("sources.json")  # the user's code that the running worker has imported
-    next_cell = _Entry("next.txt")  # from the supervisor to a worker that goes on: the id of its next cell
+    next_cell = _Entry("next.json")  # from the supervisor to a worker that goes on: its next cell's folder and id
+    handover = _Entry("handover.json")  # from the driver to a survey that goes on: the folder of the search
     result = _Entry("result.json")
     sketches = _Entry("sketches.safetensors")
     later_sketches = _Entry("sketches-later.safetensors")

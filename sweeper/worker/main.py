@@ -31,15 +31,17 @@ def run(job: Job, folder: Folder) -> Result:
 def _go_on(job: Job, folder: Folder) -> None:
     """Measure this cell, and then each that the supervisor names."""
     named = folder.cell(job.cell.id).next_cell
-    with jobs.one_after_another(folder) as measure:
-        while (result := measure(job)).goes_on:
+    with jobs.one_after_another() as measure:
+        while (result := measure(job, folder)).goes_on:
             files.write(folder.cell(job.cell.id).outcome, result)
             deadline = time.monotonic() + PATIENCE_S
             while not named.exists():
                 if time.monotonic() > deadline:  # the supervisor has been killed
                     return
                 time.sleep(POLL_S)
-            job = folder.cell(named.read_text()).read_job()
+            path, cell_id = files.read(named, list[str])
+            folder = Folder(Path(path))
+            job = folder.cell(cell_id).read_job()
             named.unlink()
     files.write(folder.cell(job.cell.id).outcome, result)
 

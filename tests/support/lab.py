@@ -92,10 +92,10 @@ class InProcess:
 
     def _go_on(self, job):
         search = GoingOn(self.folder, job)
-        with jobs.one_after_another(self.folder) as measure:
-            finish(self.folder.cell(job.cell.id), result := measure(job))
+        with jobs.one_after_another() as measure:
+            finish(self.folder.cell(job.cell.id), result := measure(job, self.folder))
             while job := search.job_after(job, result):
-                finish(self.folder.cell(job.cell.id), result := measure(job))
+                finish(self.folder.cell(job.cell.id), result := measure(job, self.folder))
                 if not search.keeps(job, result):
                     return
 

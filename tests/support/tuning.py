@@ -119,7 +119,7 @@ def forking(home, popen=Forked):
     patches = {
         "sweeper.loops.script.command.psutil.Popen": popen,
         "sweeper.launch.survey.prepare_in": lambda scratch, order: prepare_all(order, scratch),
-        "sweeper.launch.survey.LocalLauncher": lambda folder, *_: InProcess(folder),
+        "sweeper.launch.survey.LocalLauncher": lambda folder, *_: InProcess(folder, goes_on=False),
         "sweeper.commands.sweep.LocalLauncher": lambda folder, *_: InProcess(folder),
         "sweeper.commands.sweep.signal": mock.Mock(),
     }

@@ -44,12 +44,15 @@ class CellTakeover:
         self.order = order
         self.folder = Folder(Path(order.folder))
         self.job = self.folder.cell(order.cell_id).read_job()
-        self.is_survey = "survey" in self.job.cell.roles
         self.steps = self.folder.read_steps(self.job.prepared.id) if self.job.prepared.script else None
         self.columns = self.steps.columns if self.steps else {}
         self.rank = int(os.environ.get("LOCAL_RANK", 0))
         self._uses_liger = False  # the script asks its trainer for it, which patches the process
         self._seen: set[int] = set()  # the indices of the batches that this process has run
+
+    @property
+    def is_survey(self) -> bool:
+        return "survey" in self.job.cell.roles
 
     def after_torch(self) -> None:
         from sweeper.loops.watched.holding import Holding

@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -38,7 +39,16 @@ UNHOOKED = (
     "PYTHONPATH: add to that variable instead of replacing it, and use Python 3.11 or newer without -I, -E or -S"
 )
 
-Request = Turn | Job | None  # a turn of re-timing; a later cell of a search; or the cell that it was started for
+
+@dataclass
+class LaterCell:
+    """A further cell of a search. A survey has another folder than the cells that follow it."""
+
+    job: Job
+    folder: Folder
+
+
+Request = Turn | LaterCell | None  # None is the cell that it was started for
 
 
 @contextmanager
@@ -108,10 +118,10 @@ def _ask(
     request: Request,
 ) -> Result:
     """The first reply counts: rank 0's result, or the failure of any rank."""
-    if isinstance(request, Job):
-        staging.begin(request)
+    if isinstance(request, LaterCell):
+        staging.begin(request.job, request.folder)
     for pipe in requests:
-        pipe.write(msgspec.json.encode(request.cell.id if isinstance(request, Job) else request) + b"\n")
+        pipe.write(msgspec.json.encode(request.job.cell.id if isinstance(request, LaterCell) else request) + b"\n")
     reply = b""
     while b"\n" not in reply:
         if not isinstance(request, Turn):
@@ -120,7 +130,7 @@ def _ask(
             reply += replies.read(2**16)
         elif (code := command.poll()) is not None:
             return _result_of_ending(code, order)
-        elif order.census and any(_lacks_hook(process, order.marker) for process in _tree(command)):
+        elif order.census and not request and any(_lacks_hook(process, order.marker) for process in _tree(command)):
             return Result("unsupported", UNHOOKED)
     result = msgspec.json.decode(reply.partition(b"\n")[0], type=Result)
     if result.goes_on:

@@ -13,14 +13,13 @@ from sweeper.records import Folder, Job, files
 
 class Staging:
     def __init__(self, job: Job, real: Folder, private: Folder) -> None:
-        self.real = real
         self.private = private
         self._in_both: set[Path] = set()
-        self.begin(job)
+        self.begin(job, real)
 
-    def begin(self, job: Job) -> None:
+    def begin(self, job: Job, real: Folder) -> None:
         """Copy in what the cell reads."""
-        real = self.real
+        self.real = real
         self.cell_id = job.cell.id
         self._phase = ""
         config = self.private.cell(job.cell.id).config

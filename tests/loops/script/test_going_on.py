@@ -1,12 +1,15 @@
 """The cells of a search for a script share one start of it."""
 
 import json
+import signal
 import sys
 
+import psutil
 import pytest
-from command import OUT, report_in, run
+from command import OUT, report_in, run, start, wait_for
 from tuning import QUICK, TRAIN, tune
 
+from sweeper.launch.processes import is_alive
 from sweeper.records import Folder, files
 
 pytestmark = pytest.mark.slow
@@ -42,10 +45,10 @@ def test_a_trainer_that_may_keep_state_is_started_for_each_cell(tmp_path):
     assert len(list(tmp_path.glob("out/cells/*/log.txt"))) == len(list(tmp_path.glob("out/cells/*"))) > 2
 
 
-def test_from_the_command_line_it_is_one_job_and_a_killed_driver_loses_none_of_its_cells(tmp_path):
+def test_from_the_command_line_the_surveys_job_takes_all_cells_and_a_killed_driver_loses_none_of_its_cells(tmp_path):
     done = run("tune", OUT, *QUICK, NO_RETRIES, "--", sys.executable, TRAIN, "plain", cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert len(list(tmp_path.glob("out/jobs/*"))) == 1
+    assert not list(tmp_path.glob("out/jobs/*"))
     assert "as written: ok" in done.stderr
 
     folder, before = Folder(tmp_path / "out"), report_in(tmp_path / "out")
@@ -56,3 +59,29 @@ def test_from_the_command_line_it_is_one_job_and_a_killed_driver_loses_none_of_i
     files.write(folder.planned_cells(study), planned)
     assert run("report", "out", cwd=tmp_path).returncode == 0
     assert report_in(folder.path).cells == before.cells
+
+
+@pytest.mark.parametrize("kind", ["QLoRA", "DPO", "GRPO"])
+def test_a_survey_leaves_the_trainer_as_a_new_start_has_it(tmp_path, kind):
+    command = "--", sys.executable, TRAIN, kind
+    done = run("tune", OUT, *QUICK, NO_RETRIES, *command, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert not list(tmp_path.glob("out/superseded/*"))
+    assert tune(tmp_path, TRAIN, NO_RETRIES, arguments=[kind], out="apart") == 0
+
+    def of_reference(name):
+        return next(each for cell_id, each in fingerprints(tmp_path / name).items() if cell_id.startswith("reference"))
+
+    assert of_reference("out") == of_reference("apart")
+
+
+def test_an_interrupted_search_ends_the_surveys_command_and_resumes(tmp_path):
+    with start("tune", OUT, *QUICK, "--", sys.executable, TRAIN, "plain", cwd=tmp_path) as driver:
+        wait_for(lambda: list(tmp_path.glob("out/cells/reference*/result.json")))
+        descendants = psutil.Process(driver.pid).children(recursive=True)
+        driver.send_signal(signal.SIGINT)
+        driver.communicate()
+    assert descendants
+    assert not any(map(is_alive, descendants))
+    assert run("resume", "out", cwd=tmp_path).returncode == 0
+    assert report_in(tmp_path / "out").winner
