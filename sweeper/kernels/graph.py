@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch._utils import _unflatten_dense_tensors
 
+from sweeper.kernels.buffers import values_kept
+
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
@@ -54,11 +56,9 @@ class Graph:
 
     def _recompute(self, random_state: Tensor) -> None:
         """The backward pass overwrites the activations, so a retained graph needs its forward pass again."""
-        values = [buffer.clone() for buffer in self._buffers]
         torch.cuda.set_rng_state(random_state)
-        self._forward.replay()
-        for buffer, before in zip(self._buffers, values, strict=True):
-            buffer.data.copy_(before)
+        with values_kept(self._buffers):
+            self._forward.replay()
 
     def _capture_backward(self, outputs: Sequence[Tensor], weights: Sequence[Tensor], scratch: Tensor) -> None:
         torch.rand((), device=outputs[0].device)  # torch hands the generator's state only to a graph that advances it

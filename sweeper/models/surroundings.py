@@ -1,7 +1,8 @@
-"""What a script's own model code reaches beyond its modules' attributes: globals, closures and other objects.
+"""What a model's code reaches beyond its modules' attributes: globals, closures and other objects.
 
 A CUDA graph would not see the script change it, and a pass on a copy of the model would write to it. It is found from
 the names in that code, so a change to `args.step` means nothing to a model that reads only `args.temperature`.
+All code is followed but that of torch, transformers and the like.
 """
 
 import dis
@@ -12,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import islice
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -19,7 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sweeper.libraries import LIBRARIES, package_of
+from sweeper.libraries import HUB_KERNELS, LIBRARIES, module_of, package_of
 from sweeper.models import edits
 from sweeper.models.rebinding import cell_contents
 from sweeper.models.traversal import modules_of
@@ -29,6 +31,8 @@ CONTAINERS = (dict, list, set, deque)
 NUMPY_GENERATORS = (np.random.Generator, np.random.RandomState)
 # A module's call reads the first three. OmegaConf and UserDict keep their values under the others.
 ALWAYS_READ = {"forward", "__call__", "training", "_content", "_val", "data"}
+KNOWN = LIBRARIES | {"numpy"} | sys.stdlib_module_names - {"__main__"}  # their globals are no setting of a model
+MOST_OF_PACKAGES = 512  # functions, classes and Python modules; one helper may lead into all of sympy
 MOST_ITEMS = 4096  # of a container or an array; a larger one is data, and not a setting
 
 
@@ -37,6 +41,7 @@ class _Place:
     name: str
     read: Callable[[], list[Any]]
     restore: Callable[[], object]
+    is_generator: bool = False
 
     def __post_init__(self) -> None:
         self._held = self.read()
@@ -57,16 +62,26 @@ class Surroundings:
             names |= search.found_names
             search = _Search(modules, names)
         self._places = search.places
-        self.tensors = search.tensors
+        self._own_places = search.own_places
+        self.tensors = search.own_tensors
 
     def changed(self) -> str | None:
         """The name of a value that is another now, if there is one."""
-        return next((place.name for place in self._places if not place.holds()), None)
+        return _first_changed(self._places)
+
+    def written(self) -> str | None:
+        """The same, less an installed package's globals, closures and class attributes. It keeps its caches there."""
+        return _first_changed(self._own_places)
 
     def restore(self) -> None:
-        for place in self._places:
+        """Put back what is `written`."""
+        for place in self._own_places:
             if not place.holds():
                 place.restore()
+
+
+def _first_changed(places: list[_Place]) -> str | None:
+    return next((place.name for place in places if not place.holds()), None)
 
 
 class _Search:
@@ -78,9 +93,28 @@ class _Search:
         self._names = names
         self._seen: dict[int, Any] = {id(module): module for module in modules}
         self._waiting: list[tuple[str, Any]] = []
+        self._of_packages: list[Callable[[], None]] = []  # visits to what an installed package's code holds
         for module in modules:
-            self._waiting += [(name, vars(module)[name]) for name in names & vars(module).keys()]
+            self._waiting += [(name, vars(module)[name]) for name in sorted(names & vars(module).keys())]
             self._waiting.append(("", type(module)))
+        self._visit_waiting()
+        self.own_places = list(self.places)
+        self.own_tensors = list(self.tensors)
+        for visit in islice(self._of_packages, MOST_OF_PACKAGES):  # which grows, so the nearest come first
+            visit()
+            self._visit_waiting()
+        self.own_places += [place for place in self.places[len(self.own_places) :] if place.is_generator]
+
+    def _visit_state_of(self, code: Any, visit: Callable[[], None]) -> None:
+        """Visit what a function, a class or a Python module holds: now, after all else, or never."""
+        if _is_known(code):
+            return
+        if _is_installed(_module_of(code).partition(".")[0]):
+            self._of_packages.append(visit)
+        else:
+            visit()
+
+    def _visit_waiting(self) -> None:
         while self._waiting:
             name, value = self._waiting.pop()
             if not isinstance(value, ATOMS) and id(value) not in self._seen:
@@ -98,7 +132,7 @@ class _Search:
             self.found_names.update(value.fget.__code__.co_names if isinstance(value.fget, FunctionType) else ())
             self._waiting.append((name, value.fget))
         elif isinstance(value, partial):
-            given = [*value.args, *value.keywords.values()] if _is_scripts(value.func) else []
+            given = [] if _is_known(value.func) else [*value.args, *value.keywords.values()]
             self._waiting += [(name, each) for each in (value.func, *given)]
         elif isinstance(value, (tuple, *CONTAINERS)):
             self._visit_container(name, value)
@@ -106,8 +140,7 @@ class _Search:
             self.places += _inner_state(name, value)
             self.tensors += [value] if isinstance(value, Tensor) else []
         elif isinstance(value, ModuleType):
-            if _is_scripts(value):
-                self._visit_table(vars(value), self._names & vars(value).keys())
+            self._visit_state_of(value, partial(self._visit_table, vars(value), self._names & vars(value).keys()))
         elif package_of(value) == "sweeper":
             self._waiting.append((name, getattr(value, "__wrapped__", None)))
         else:
@@ -118,8 +151,9 @@ class _Search:
 
     def _visit_function(self, function: FunctionType) -> None:
         self._waiting.append(("", vars(function).get("__wrapped__")))
-        if not _is_scripts(function):
-            return
+        self._visit_state_of(function, partial(self._visit_scope, function))
+
+    def _visit_scope(self, function: FunctionType) -> None:
         attributes, global_names = _names_in(function.__code__)
         self.found_names |= attributes
         self._visit_table(function.__globals__, global_names)
@@ -132,16 +166,19 @@ class _Search:
 
     def _visit_class(self, kind: type) -> None:
         for base in kind.__mro__:
-            for name in self._names & vars(base).keys():
-                value = vars(base)[name]
-                if _is_scripts(base):
-                    restore = partial(edits.put, base, (name,), value)
-                    self.places.append(_Place(name, partial(_entry, vars(base), name), restore))
-                if _is_scripts(base) or isinstance(value, property | FunctionType):
-                    self._waiting.append((name, value))
+            attributes = {name: vars(base)[name] for name in sorted(self._names & vars(base).keys())}
+            self._waiting += [item for item in attributes.items() if isinstance(item[1], property | FunctionType)]
+            if attributes:
+                self._visit_state_of(base, partial(self._visit_attributes, base, attributes))
+
+    def _visit_attributes(self, kind: type, attributes: dict[str, Any]) -> None:
+        for name, value in attributes.items():
+            restore = partial(edits.put, kind, (name,), value)
+            self.places.append(_Place(name, partial(_entry, vars(kind), name), restore))
+            self._waiting.append((name, value))
 
     def _visit_table(self, table: dict[str, Any], names: set[str] | frozenset[str]) -> None:
-        for name in names:
+        for name in sorted(names):
             (value,) = _entry(table, name)
             self.places.append(_Place(name, partial(_entry, table, name), partial(_put, table, name, value)))
             self._waiting.append((name, value))
@@ -162,23 +199,32 @@ def _inner_state(name: str, value: Any) -> Iterator[_Place]:
     elif isinstance(value, np.ndarray):
         if value.size <= MOST_ITEMS:
             yield _Place(name, lambda: [value.tobytes()], partial(np.copyto, value, value.copy()))
-    elif isinstance(value, torch.Generator):
-        yield _Place(name, lambda: [value.get_state().numpy().tobytes()], partial(value.set_state, value.get_state()))
-    elif isinstance(value, np.random.Generator):
-        bits = value.bit_generator
-        yield _Place(name, lambda: [pickle.dumps(bits.state)], partial(setattr, bits, "state", bits.state))
-    elif isinstance(value, np.random.RandomState):
-        yield _Place(name, lambda: [pickle.dumps(value.get_state())], partial(value.set_state, value.get_state()))
     elif not isinstance(value, random.SystemRandom):
-        yield _Place(name, lambda: [pickle.dumps(value.getstate())], partial(value.setstate, value.getstate()))
+        read, write = _state_of_generator(value)
+        yield _Place(name, lambda: [_as_bytes(read())], partial(write, read()), is_generator=True)
 
 
-def _is_scripts(code: Any) -> bool:
-    """Whether a function, a class or a Python module is outside the installed packages, whose caches come and go."""
-    package = code.__name__.partition(".")[0] if isinstance(code, ModuleType) else package_of(code)
-    if package in LIBRARIES or package in sys.stdlib_module_names - {"__main__"}:
-        return False
-    return not _is_installed(package)
+def _state_of_generator(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    """The functions that read it and write it."""
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return partial(getattr, bits, "state"), partial(setattr, bits, "state")
+    if isinstance(generator, random.Random):
+        return generator.getstate, generator.setstate
+    return generator.get_state, generator.set_state
+
+
+def _as_bytes(state: Any) -> bytes:
+    return state.numpy().tobytes() if isinstance(state, Tensor) else pickle.dumps(state)
+
+
+def _module_of(code: Any) -> str:
+    return code.__name__ if isinstance(code, ModuleType) else module_of(code)
+
+
+def _is_known(code: Any) -> bool:
+    module = _module_of(code)
+    return module.partition(".")[0] in KNOWN or module.startswith(HUB_KERNELS)
 
 
 @cache

@@ -155,7 +155,7 @@ class Bench:
         def end_first_forward_pass() -> None:
             if not effects:
                 guarding.close()
-                outside = surroundings.changed()
+                outside = surroundings.written()
                 effects.append((list(model_copy.hook_calls), written() or outside, bool(outside)))
 
         def backward(loss: Tensor) -> None:

@@ -17,6 +17,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from sweeper.batching.gaps import present_modes
 from sweeper.errors import BadInput
+from sweeper.kernels.buffers import values_kept
 from sweeper.kernels.generators import Generators
 from sweeper.libraries import module_of
 from sweeper.shadow import install
@@ -143,12 +144,8 @@ def as_written(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     modes = present_modes(device)
 
     def again() -> Any:
-        buffers = {buffer: buffer.clone() for buffer in model.buffers()}
-        with before.replayed(), modes():
-            outputs = model.forward(*args, **kwargs)
-        for buffer, values in buffers.items():
-            buffer.data.copy_(values)
-        return outputs
+        with before.replayed(), modes(), values_kept(model.buffers()):
+            return model.forward(*args, **kwargs)
 
     return again
 

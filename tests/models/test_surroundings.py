@@ -1,6 +1,8 @@
 """What a model's code reaches outside its modules: a graph must see it change, and a check must leave it alone."""
 
+import importlib
 import random
+import sys
 from argparse import Namespace
 from functools import partial
 
@@ -107,3 +109,49 @@ def test_what_a_pass_has_written_is_put_back():
     assert (SEEN, Model.calls, surroundings.changed()) == ([], 0, None)
     model(torch.ones(3))
     assert [first] == SEEN
+
+
+PACKAGE = """
+import random
+from torch import nn
+
+GAIN = 1.0
+CACHE = {}
+DRAWS = random.Random(0)
+
+class Layer(nn.Module):
+    def forward(self, values):
+        CACHE[values.shape] = True
+        self.args.calls += 1
+        return values * GAIN * self.args.scale + DRAWS.random()
+"""
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    """A layer of a package that lies where pip puts them, and that package."""
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/layers_by_pip.py").write_text(PACKAGE)
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    package = importlib.import_module("layers_by_pip")
+    layer = package.Layer()
+    layer.args = Namespace(scale=1.0, calls=0)
+    yield layer, package
+    del sys.modules["layers_by_pip"]
+
+
+@pytest.mark.parametrize("name", ["GAIN", "scale"])
+def test_a_graph_sees_what_an_installed_package_reads(installed, name):
+    layer, package = installed
+    state = State(layer)
+    setattr(package if name == "GAIN" else layer.args, name, 2.0)
+    assert not state.holds()
+
+
+def test_an_installed_package_keeps_its_caches_and_nothing_else_of_a_pass(installed):
+    layer, package = installed
+    surroundings = Surroundings(layer)
+    first = layer(torch.ones(3))
+    surroundings.restore()
+    assert (layer.args.calls, len(package.CACHE), surroundings.written()) == (0, 1, None)
+    assert torch.equal(layer(torch.ones(3)), first)

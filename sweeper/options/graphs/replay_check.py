@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from sweeper.errors import Unsupported
 from sweeper.kernels import noise
+from sweeper.kernels.buffers import values_kept
 from sweeper.kernels.checks import distance
 from sweeper.kernels.generators import Generators
 from sweeper.kernels.graph import Function, Graph, gradients
@@ -23,17 +24,13 @@ def require_replayable(
     model: nn.Module, function: Function, inputs: Sequence[Tensor], scratch_for: Callable[[list[Tensor]], Tensor]
 ) -> None:
     """Compare an eager pass with a replay, under the same seed. Leaves the generators and the buffers as they were."""
-    buffers = {buffer: buffer.clone() for buffer in model.buffers()}
-    try:
+    with values_kept(model.buffers()):
         with on_new_leaves(model) as weights:
             expected = _eager_outcome(model, function, inputs, weights)
         # Whatever still holds an eager pass, as a debugger does, ties its leaves to a stream that no capture may use.
         with on_new_leaves(model) as weights:
             graph = Graph(function, inputs, weights, torch.cuda.graph_pool_handle(), scratch_for(weights))
             found = _outcome(lambda tensors: graph(tensors, weights), inputs, weights)
-    finally:
-        for buffer, values in buffers.items():
-            buffer.data.copy_(values)
     for what, own, true in zip(("output", "gradient"), found, expected, strict=False):
         error = float(distance(own, true))
         if true.isfinite().all() and not error <= TOLERANCE:  # fp16 may overflow in both
