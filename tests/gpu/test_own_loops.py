@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import closing
 
 import command
 import pytest
@@ -9,7 +10,7 @@ import torch
 from own_loops import OWN_LOOP
 from torch.utils.data import DataLoader
 
-from sweeper.loops.watched.loaders import Loaders
+from sweeper.loops.loaders import Loaders
 
 REPLAYED = ["graphs=cuda", "fusion=optimizer"]
 
@@ -43,6 +44,15 @@ def test_a_loaders_batches_come_pinned():
         watching.close()
     assert batches[-1].is_pinned()
     assert torch.cat([batch.to("cuda", non_blocking=True) for batch in batches]).tolist() == list(range(40))
+
+
+def test_they_stay_pinned_when_workers_take_over(monkeypatch):
+    monkeypatch.setattr("sweeper.loops.loaders.NOTICEABLE", 0)
+    monkeypatch.setattr("sweeper.loops.loaders.WORKERS_START_S", 0)
+    with closing(Loaders(helps=True)) as watching:
+        batches = list(DataLoader(torch.arange(40), 2, pin_memory=True))
+    assert "was given" in watching.notes()[0]
+    assert all(batch.is_pinned() for batch in batches)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """One `train()` of a trainer under a winner. The setup acts inside `training_step`, and nowhere else."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -11,6 +11,7 @@ from transformers.training_args import OptimizerNames
 
 from sweeper.cell.timing import clock
 from sweeper.errors import Unsupported, is_out_of_memory
+from sweeper.loops.loaders import Loaders
 from sweeper.loops.running import Running
 from sweeper.loops.trainer import overheads, rollouts
 from sweeper.loops.trainer.refusals import refuse_layout
@@ -80,6 +81,8 @@ class Run(Running):
             stack.enter_context(overheads.optimizer_without_waiting(trainer))
             stack.enter_context(overheads.losses_filtered_on_device(trainer))
             stack.enter_context(self._scaling_losses())
+            if self._cell_facts is None:
+                stack.enter_context(self._helping_loaders())
             yield
 
     def start(self) -> Steps:
@@ -216,13 +219,19 @@ class Run(Running):
         if getattr(self.trainer.optimizer, "scaler", None) is scaler:
             self.trainer.optimizer = self.trainer.optimizer.optimizer  # the next `train()` prepares it again
 
+    @contextmanager
+    def _helping_loaders(self) -> Iterator[None]:
+        with closing(Loaders(helps=True)) as loaders:
+            yield
+        self.training.notes += loaders.notes()
+
     def _finish_steps(self) -> None:
         if self.steps:
             self.steps.release()
         self.steps = None
 
     def _finish(self) -> None:
-        self.training.notes = self._halves.notes()
+        self.training.notes += self._halves.notes()
         if self.steps:
             self.conclude(self.steps)
         else:

@@ -19,13 +19,13 @@ from sweeper.cell.updates import perturbing_factors
 from sweeper.config import TIMED_STEPS
 from sweeper.errors import Unsupported
 from sweeper.loops import commands
+from sweeper.loops.loaders import Loaders
 from sweeper.loops.metering import Meter
 from sweeper.loops.sizes import Sizes
 from sweeper.loops.tuner import graphs_of, sizes_of
 from sweeper.loops.watched import casting, models, survey
 from sweeper.loops.watched.discovery import Sighting
 from sweeper.loops.watched.holding import Holding, same_noise
-from sweeper.loops.watched.loaders import Loaders
 from sweeper.loops.watched.recording import Recording
 from sweeper.loops.watched.steps import WatchedSteps
 from sweeper.loops.watched.watcher import BackwardRequest, Watcher

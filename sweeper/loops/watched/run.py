@@ -10,12 +10,12 @@ from typing import Any
 
 from sweeper.errors import BadInput, summary
 from sweeper.loops.describing import Outline
+from sweeper.loops.loaders import Loaders
 from sweeper.loops.running import Running
 from sweeper.loops.sizes import Sizes
 from sweeper.loops.tuner import Tuner, open_winner
 from sweeper.loops.watched import horizon, models
 from sweeper.loops.watched.discovery import Sighting
-from sweeper.loops.watched.loaders import Loaders
 from sweeper.loops.watched.models import Model
 from sweeper.loops.watched.steps import WatchedSteps
 from sweeper.loops.watched.watcher import BackwardRequest, Watcher

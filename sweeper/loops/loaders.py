@@ -4,18 +4,16 @@ import os
 import shutil
 import time
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
-from types import FunctionType, MethodType
+from itertools import chain, islice, repeat
 from typing import Any
 from unittest.mock import patch
-from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -23,20 +21,15 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _SingleProcessDataLoaderIter
 
 from sweeper.kernels.generators import Generators
-from sweeper.libraries import package_of
-from sweeper.loops.watched.pinning import Pinning
+from sweeper.loops.batch_sources import Sources, Unproven
+from sweeper.loops.pinning import Pinning
 from sweeper.runtime import ranks
-from sweeper.shadow.copying import same_objects
 
-PACKAGES = {"torch", "torchvision", "datasets", "transformers", "accelerate", "pathlib"}
-ATOMS = (str, bytes, int, float, type(None), torch.dtype, torch.device, range, type)
 OBSERVED = 6  # batches, before a loader is judged
 NOTICEABLE = 0.05  # of the loop's time
 WORKERS_START_S = 2
 MOST_WORKERS = 8
 PREFETCHED = 2
-FEW_ITEMS = 64
-DEEPEST = 8
 
 
 @dataclass
@@ -61,7 +54,7 @@ class Loaders:
         self.helps = helps
         self._pinning_pid = os.getpid() if pins else None  # a forked child cannot call CUDA
         self.longest = 0  # in batches, of those that say
-        self._usages: WeakKeyDictionary[Any, _Usage] = WeakKeyDictionary()  # by sampler
+        self._usages: weakref.WeakKeyDictionary[Any, _Usage] = weakref.WeakKeyDictionary()  # by sampler
         self._most_used = _Usage()
         own = _BaseDataLoaderIter.__next__
         self._patch = patch.object(_BaseDataLoaderIter, "__next__", lambda iterator: self._next(own, iterator))
@@ -116,43 +109,54 @@ def _help(iterator: Any, usage: _Usage) -> None:
     """Let workers fetch the rest of this epoch, if that is safe and pays."""
     if type(iterator) is not _SingleProcessDataLoaderIter or isinstance(iterator._dataset, IterableDataset):
         return
-    left_s = (len(iterator) - iterator._num_yielded) * usage.waited_s / usage.batches
     workers = min(MOST_WORKERS, len(os.sched_getaffinity(0)) // ranks.count() - 1)
-    if workers < 1 or not (usage.workers or (usage.share > NOTICEABLE and left_s > WORKERS_START_S)):
+    if workers < 1 or not (usage.workers or usage.share > NOTICEABLE):
         return
-    sources = _Sources()
+    sources = Sources()
     try:
         sources.add([iterator._dataset, iterator._collate_fn, iterator._index_sampler])
-        if (
-            not iterator._auto_collation
-            or shutil.disk_usage("/dev/shm").free < 4 * workers * PREFETCHED * usage.batch_bytes
-        ):
-            raise _Unproven("it forms its batches itself, or /dev/shm is too small for them")
-    except _Unproven as why:
+        if not iterator._auto_collation:
+            raise Unproven("it forms its batches itself")
+        if shutil.disk_usage("/dev/shm").free < 4 * workers * PREFETCHED * usage.batch_bytes:
+            raise Unproven("/dev/shm is too small for its batches")
+    except Unproven as why:
         usage.why_not = str(why)
         return
-    usage.workers = workers
-    iterator._next_data = partial(next, _fetched_ahead(iterator, workers, sources))  # type: ignore[method-assign]
+    left = len(iterator) - iterator._num_yielded  # only now, since a sampler of the script's own may have no length
+    pays = usage.workers or left * usage.waited_s / usage.batches > WORKERS_START_S
+    if pays and left > 1:
+        usage.workers = workers
+        _fetch_ahead(iterator, left - 1, workers, sources)
 
 
-def _fetched_ahead(iterator: Any, workers: int, sources: "_Sources") -> Iterator[Any]:
-    """Workers have a copy of the data. If the script changes its own, it fetches the remaining batches itself."""
-    indices = _Recording(iterator._sampler_iter)
-    fetcher = iterator._dataset_fetcher
-    settings = {"num_workers": workers, "prefetch_factor": PREFETCHED, "multiprocessing_context": "fork"}
-    settings["generator"] = torch.Generator()
+def _fetch_ahead(iterator: Any, count: int, workers: int, sources: Sources) -> None:
+    """Let workers fetch `count` batches. The epoch's last must not be among them: a sampler may draw as it ends.
+
+    Workers have a copy of the data. If the script changes its own, it fetches the remaining batches itself.
+    """
+    indices = _Recording(islice(iterator._sampler_iter, count))
+    iterator._sampler_iter = chain(indices.issued, iterator._sampler_iter)
     with warnings.catch_warnings(action="ignore"):  # of forking with threads, and of many workers
-        ahead = iter(DataLoader(iterator._dataset, batch_sampler=indices, collate_fn=iterator._collate_fn, **settings))  # type: ignore[arg-type]
-    return _batches(ahead, indices, fetcher, sources)
+        loader: DataLoader[Any] = DataLoader(
+            iterator._dataset,
+            batch_sampler=indices,
+            collate_fn=iterator._collate_fn,
+            pin_memory=iterator._pin_memory,
+            num_workers=workers,
+            prefetch_factor=PREFETCHED,
+            multiprocessing_context="fork",
+            generator=torch.Generator(),
+        )
+        from_workers = _while_unchanged(iter(loader), indices, sources)
+    own = weakref.proxy(iterator)  # so that a loop that ends early ends its workers at once
+    by_itself = map(type(iterator)._next_data, repeat(own))
+    iterator._next_data = partial(next, chain(from_workers, by_itself))
 
 
-def _batches(ahead: Iterator[Any], indices: "_Recording", fetcher: Any, sources: "_Sources") -> Iterator[Any]:
+def _while_unchanged(ahead: Iterator[Any], indices: "_Recording", sources: Sources) -> Iterator[Any]:
     while indices.issued and sources.are_unchanged():
-        batch = next(ahead)
         indices.issued.popleft()
-        yield batch
-    del ahead
-    yield from map(fetcher.fetch, chain(indices.issued, indices.source))
+        yield next(ahead)
 
 
 class _Recording:
@@ -166,58 +170,3 @@ class _Recording:
         for indices in self.source:
             self.issued.append(indices)
             yield indices
-
-
-class _Unproven(Exception):
-    pass
-
-
-class _Sources:
-    """All that a batch is made from. Each part is a library's, and of a kind whose change can be seen at once."""
-
-    def __init__(self) -> None:
-        self._tensors: list[tuple[Tensor, int]] = []
-        self._holders: list[tuple[Any, list[Any]]] = []  # each a list or a view of a dict's values, and what it held
-        self._seen: set[int] = set()
-
-    def are_unchanged(self) -> bool:
-        same_versions = all(tensor._version == version for tensor, version in self._tensors)
-        return same_versions and all(same_objects(list(holder), held) for holder, held in self._holders)
-
-    def add(self, value: Any, depth: int = 0) -> None:
-        if isinstance(value, ATOMS) or id(value) in self._seen:
-            return
-        self._seen.add(id(value))
-        if isinstance(value, Tensor) and value.is_cpu:
-            self._tensors.append((value, value._version))
-        elif type(value) in (list, tuple, dict):
-            self._add_items(value.values() if isinstance(value, dict) else value, depth)
-        elif isinstance(value, partial):
-            self.add([value.func, *value.args, value.keywords], depth)
-        elif (
-            package_of(value) not in PACKAGES
-            or isinstance(value, np.ndarray | Tensor | torch.Generator)
-            or depth > DEEPEST
-        ):
-            name = getattr(value, "__qualname__", type(value).__name__)
-            raise _Unproven(f"`{name}` may hold state that the script changes, or that fetching does")
-        elif isinstance(value, MethodType):
-            self.add(value.__self__, depth)
-        elif package_of(value) == "datasets":  # its table cannot be changed
-            self._holders.append((vars(value).values(), list(vars(value).values())))
-            self.add(getattr(value, "_format_kwargs", None), depth + 1)
-        elif hasattr(value, "padding_side"):  # a tokenizer
-            self._holders.append((vars(value).values(), list(vars(value).values())))
-        elif not isinstance(value, FunctionType):
-            self.add(getattr(value, "__dict__", None), depth + 1)
-
-    def _add_items(self, items: Any, depth: int) -> None:
-        self._holders.append((items, list(items)))
-        for item in items:
-            is_fixed = isinstance(item, ATOMS) or (
-                type(item) is tuple and all(isinstance(each, ATOMS) for each in item)
-            )
-            if not is_fixed and len(items) > FEW_ITEMS:
-                raise _Unproven("the script may change the rows of its data")
-            if not is_fixed:
-                self.add(item, depth)

@@ -1,11 +1,17 @@
+import multiprocessing
 import os
+from contextlib import closing
+from unittest.mock import Mock
 
 import datasets
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from jobs import Job, token_rows, tokenizer, winner
+from torch.utils.data import DataLoader, RandomSampler, Subset, TensorDataset
+from transformers import DataCollatorForSeq2Seq
+from trl import SFTConfig, SFTTrainer
 
-from sweeper.loops.watched import loaders
+from sweeper.loops import loaders
 
 ROWS = 40
 
@@ -74,6 +80,64 @@ def test_a_data_set_of_the_users_own_gets_none(helping):
     assert "Counting` may hold state" in compare(helping, lambda: Counting(torch.arange(ROWS)))
 
 
+@pytest.mark.parametrize(("replacement", "note"), [(False, "was given 2 workers"), (True, "`Generator` may hold")])
+def test_a_generator_that_the_script_shares_with_its_sampler_gives_the_same_numbers(helping, replacement, note):
+    def numbers():
+        generator = torch.Generator().manual_seed(0)
+        data = TensorDataset(torch.arange(2 * ROWS + 1))
+        loader = DataLoader(data, 2, sampler=RandomSampler(data, replacement, generator=generator))
+        return [(batch, torch.rand((), generator=generator)) for _ in range(2) for batch in loader]
+
+    expected = numbers()
+    with closing(helping()) as watching:
+        torch.testing.assert_close(numbers(), expected, rtol=0, atol=0)
+    assert note in watching.notes()[0]
+
+
+def test_a_sampler_may_have_no_length(helping):
+    class Pairs:
+        def __iter__(self):
+            return ([index, index + 1] for index in range(0, ROWS, 2))
+
+    with closing(helping()):
+        batches = [batch for (batch,) in DataLoader(tensors(), batch_sampler=Pairs())]
+    assert torch.cat(batches).tolist() == list(range(ROWS))
+
+
+def test_workers_end_with_a_loop_that_breaks_off(helping):
+    before = set(multiprocessing.active_children())
+    with closing(helping()):
+        for index, _ in enumerate(DataLoader(tensors(), 2)):
+            if index == 10:
+                assert len(set(multiprocessing.active_children()) - before) == 2
+                break
+    assert set(multiprocessing.active_children()) <= before
+
+
+def trainer_job(**fields):
+    """Two epochs of 20 batches."""
+    arguments = {"max_steps": 20, "per_device_train_batch_size": 2, "save_strategy": "steps", "save_steps": 11}
+    return Job(rows=lambda: datasets.Dataset.from_list(token_rows(ROWS, 12)), arguments=arguments, **fields)
+
+
+@pytest.mark.parametrize("is_sft", [False, True])
+@pytest.mark.usefixtures("helping")
+def test_a_trainer_gets_workers_and_trains_the_same_also_when_resumed(tmp_path, monkeypatch, is_sft):
+    if is_sft:
+        keywords = {"processing_class": tokenizer()}
+        job = trainer_job(trainer=SFTTrainer, config=SFTConfig, collator=None, keywords=lambda _: keywords)
+    else:
+        job = trainer_job(collator=DataCollatorForSeq2Seq(tokenizer()))
+    fetch_ahead = Mock(wraps=loaders._fetch_ahead)
+    monkeypatch.setattr(loaders, "_fetch_ahead", fetch_ahead)
+
+    _, stock = job.compare(tmp_path)
+    resumed = job.run(tmp_path, winner(), resume=str(tmp_path / "checkpoint-11"))
+
+    assert fetch_ahead.call_count == 3
+    assert (resumed.update - stock.update).norm() < 1e-4 * stock.update.norm()
+
+
 @pytest.fixture
 def pinning(monkeypatch):
     """Tells which batches of an epoch are pinned. Without a GPU, a marked copy stands for that."""
@@ -113,7 +177,7 @@ def test_a_late_write_ends_it(pinning):
 
 
 def test_a_script_that_collects_its_batches_gets_only_so_many_pinned(pinning, monkeypatch):
-    monkeypatch.setattr("sweeper.loops.watched.pinning.MOST_BYTES", 5 * 16)
+    monkeypatch.setattr("sweeper.loops.pinning.MOST_BYTES", 5 * 16)
     kept = []
     assert len(pinning(DataLoader(tensors(), 2), lambda batch, _: kept.append(batch))) == 5
 
