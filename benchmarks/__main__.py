@@ -13,7 +13,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.rows import EXAMPLES, HERE, ROWS, UNSLOTH, Command, Row
+from benchmarks.rows import EXAMPLES, HERE, LLAMA_FACTORY, ROWS, UNSLOTH, Command, Row
 
 COLUMNS = "Row", "Card", "Command, s", "Speed", "Peak GB", "Against", "Its command, s", "Its speed", "Ratio"
 
@@ -25,9 +25,14 @@ class Figures:
     peak_gb: float | None = None
 
 
-def measure(command: Command, python: str, options: argparse.Namespace) -> Figures:
+def python_of(command: Command, options: argparse.Namespace) -> str | None:
+    others = {UNSLOTH: options.unsloth_python, LLAMA_FACTORY: options.llama_factory_python}
+    return others.get(command.needs, sys.executable)
+
+
+def measure(command: Command, options: argparse.Namespace) -> Figures:
     path = os.pathsep.join(filter(None, [str(HERE.parent), str(EXAMPLES), os.environ.get("PYTHONPATH")]))
-    words = command.words(python, options.set, options.arguments)
+    words = command.words(python_of(command, options), options.set, options.arguments)
     with tempfile.TemporaryDirectory() as scratch:
         figures = Path(scratch, "figures.json")
         caches = {
@@ -47,13 +52,12 @@ def cells_of(row: Row, options: argparse.Namespace) -> list[str]:
         return f"{figures.rate:,.{0 if figures.rate > 100 else 2}f} {row.unit}" if figures.rate else ""
 
     if row.inputs:
-        measure(row.inputs, sys.executable, options)
-    ours = measure(row.ours, sys.executable, options)
+        measure(row.inputs, options)
+    ours = measure(row.ours, options)
     cells = [f"{ours.seconds:.0f}", speed(ours), f"{ours.peak_gb:.1f}" if ours.peak_gb else ""]
-    python = options.unsloth_python if row.peer_name == UNSLOTH else sys.executable
-    if not (row.peer and python):
+    if not (row.peer and python_of(row.peer, options)):
         return [*cells, "", "", "", ""]
-    peer = measure(row.peer, python, options)
+    peer = measure(row.peer, options)
     return [*cells, row.peer_name, f"{peer.seconds:.0f}", speed(peer), f"{ours.rate / peer.rate:.2f}x"]
 
 
@@ -69,7 +73,10 @@ def main() -> None:
     parser.add_argument("--home", type=Path, default="outputs/benchmarks", help="where models and data are kept")
     parser.add_argument("--set", action="append", default=[], metavar="OVERRIDE", help="for sweeper; may be repeated")
     parser.add_argument("--unsloth-python", help="an interpreter that has Unsloth and flash-attn; else it is left out")
+    parser.add_argument("--llama-factory-python", help="an interpreter that has LLaMA-Factory and sweeper")
     options, arguments = parser.parse_known_args()
+    if "llama-factory" in options.rows and not options.llama_factory_python:
+        parser.error("the row llama-factory needs --llama-factory-python")
     options.arguments = arguments
     options.home.mkdir(parents=True, exist_ok=True)
     device = card()

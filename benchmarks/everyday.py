@@ -32,6 +32,9 @@ GEMMA_4B |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256
 GEMMA_4B |= {"sliding_window": 1024}
 QWEN_2B = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "vocab_size": 151_936}
 QWEN_2B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+QWEN_4B = {"model_type": "qwen3", "hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
+QWEN_4B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151_936}
+QWEN_4B |= {"tie_word_embeddings": True}
 VISION = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16}
 VISION |= {"deepstack_visual_indexes": [5, 11, 17]}
 TINY_VISION = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "deepstack_visual_indexes": [0]}
@@ -42,6 +45,7 @@ TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 BATCH, STEP = 2, 8  # examples
 CLASSES = 4
+SHRINK = 16  # a tiny job's examples are so many times shorter
 PROMPTS, ANSWERS, ANSWER_TOKENS = 4, 8, 256  # in a step of GRPO: each prompt gets so many answers
 ON_GPU = torch.cuda.is_available()
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
@@ -58,6 +62,7 @@ class Job:
     generates: bool = False  # its answers, for GRPO
     steps: int = 600
     per_step: int = STEP  # examples
+    rank: int = 16  # of its adapters
 
     @property
     def classifies(self):
@@ -74,6 +79,7 @@ JOBS = {
     "agent": Job(LLAMA_8B, in_4_bits=True, median=250, longest=800, system_prompt=1200),
     "dpo": Job(LLAMA_8B, in_4_bits=True, median=300, longest=1024, has_pairs=True),
     "vlm": Job({"model_type": "qwen3_vl"}, in_4_bits=False, median=120, longest=512),
+    "alpaca": Job(QWEN_4B, in_4_bits=False, median=170, longest=2048, rank=8, steps=400),
     "bert": Job({"model_type": "bert", "num_labels": CLASSES}, in_4_bits=False, median=60, longest=256, per_step=32),
     "grpo": Job(
         QWEN_2B | {"model_type": "qwen3", "tie_word_embeddings": True},
@@ -99,9 +105,14 @@ class Clock(transformers.TrainerCallback):
         if state.global_step in (1, self.last // 2, self.last):
             self.ends[state.global_step] = now()
 
+    def rate(self, step_tokens):
+        """The tokens per second of the second half."""
+        half = self.last // 2
+        return float(step_tokens[half : self.last].sum()) / (self.ends[self.last] - self.ends[half])
+
 
 def folder_of(job, models):
-    return models / job.shape["model_type"]
+    return models / "-".join(str(job.shape.get(key, "base")) for key in ("model_type", "hidden_size"))
 
 
 def auto_class(job):
@@ -182,6 +193,13 @@ def examples(job, count, vocabulary, shrink):
         yield row | {"input_ids": prompt + ids, "labels": [-100] * len(prompt) + ids}, len(prompt) + own
 
 
+def data_of(job, vocabulary, options):
+    """The job's data set, and the tokens of each of its steps."""
+    shrink = SHRINK if options.tiny else 1
+    rows, sizes = zip(*examples(job, options.steps * job.per_step, vocabulary, shrink), strict=True)
+    return Dataset.from_list(list(rows)), np.reshape(sizes, (-1, job.per_step)).sum(1)
+
+
 def with_images():
     pad = transformers.DataCollatorForSeq2Seq(tokenizer())
     pixels = torch.randn(STEP * 40 * 40, PATCH_VALUES)
@@ -202,7 +220,7 @@ def made_up_reward(completion_ids, **_):
 def load(job, options):
     """The model, and the keywords with which a trainer adds its adapters if it has none."""
     folder, dtype = folder_of(job, options.models), torch.float16 if options.fp16 else DTYPE
-    lora = {"r": 16, "lora_alpha": 16, "target_modules": TARGETS}
+    lora = {"r": job.rank, "lora_alpha": 16, "target_modules": TARGETS}
     if options.unsloth:
         fast = unsloth.FastVisionModel if job.has_images else unsloth.FastLanguageModel
         saving = {"use_gradient_checkpointing": "unsloth" if options.checkpointing else False}
@@ -222,9 +240,7 @@ def make_trainer(job, options):
     """Returns it with the tokens of each of its steps."""
     transformers.set_seed(0)
     model, adapters = load(job, options)
-    vocabulary = model.config.get_text_config().vocab_size
-    shrink = 16 if options.tiny else 1
-    rows, sizes = zip(*examples(job, options.steps * job.per_step, vocabulary, shrink), strict=True)
+    data, step_tokens = data_of(job, model.config.get_text_config().vocab_size, options)
     arguments = {
         "output_dir": "trained/everyday",
         "per_device_train_batch_size": options.batch,
@@ -240,7 +256,6 @@ def make_trainer(job, options):
         "logging_steps": 10,
         "disable_tqdm": True,
     }
-    data = Dataset.from_list(list(rows))
     if job.has_images:
         config = transformers.TrainingArguments(**arguments, remove_unused_columns=False)
         trainer = transformers.Trainer(model, config, with_images(), data)
@@ -250,7 +265,8 @@ def make_trainer(job, options):
         trainer = transformers.Trainer(model, config, train_dataset=data, processing_class=tokenizer())
     elif job.generates:
         arguments |= {"per_device_train_batch_size": ANSWERS, "gradient_accumulation_steps": PROMPTS}
-        answers = {"num_generations": ANSWERS, "max_completion_length": ANSWER_TOKENS // shrink}
+        longest = ANSWER_TOKENS // SHRINK if options.tiny else ANSWER_TOKENS
+        answers = {"num_generations": ANSWERS, "max_completion_length": longest}
         config = trl.GRPOConfig(**arguments, **answers, shuffle_dataset=False)
         trainer = trl.GRPOTrainer(model, made_up_reward, config, data, processing_class=tokenizer(), **adapters)
     else:
@@ -261,7 +277,7 @@ def make_trainer(job, options):
     for weight in trainer.model.parameters():
         if options.fp16 and weight.requires_grad:
             weight.data = weight.data.float()
-    return trainer, np.reshape(sizes, (-1, job.per_step)).sum(1)
+    return trainer, step_tokens
 
 
 def parser():
@@ -269,7 +285,7 @@ def parser():
     made.add_argument("job", choices=JOBS)
     made.add_argument("--models", type=Path, default="models")
     made.add_argument("--save", action="store_true", help="only save the model, unless it is there")
-    made.add_argument("--steps", type=int, help="600, or 12 of GRPO")
+    made.add_argument("--steps", type=int, help="instead of the job's own number")
     made.add_argument("--stop", type=int, help="end after so many of those steps")
     made.add_argument("--batch", type=int, default=BATCH, help=f"examples in a micro-batch; a step has {STEP}")
     made.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, default=True)
@@ -293,7 +309,7 @@ def main():
     began = now()
     loss = trainer.train().training_loss
     print(f"The first step ended {clock.ends[1] - began:.1f} s after train(). The mean loss is {loss:.3f}.")
-    report(float(step_tokens[last // 2 : last].sum()) / (clock.ends[last] - clock.ends[last // 2]))
+    report(clock.rate(step_tokens))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 EXAMPLES = HERE.parent / "examples"
-UNSLOTH = "Unsloth"
+UNSLOTH, LLAMA_FACTORY = "Unsloth", "LLaMA-Factory"  # each has its own pins, and so its own interpreter
 OWN_LOOPS = {
     "gpt2_loop": "--vocabulary 50304 --context 1024 --width 768 --heads 12 --layers 12 --batch 4 --accumulate 1"
     " --steps 100000",
@@ -26,6 +26,7 @@ class Command:
     script: list[str] = field(default_factory=list)
     sweeper: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
+    needs: str = ""  # the library whose interpreter runs the script
 
     def words(self, python: str, overrides: list[str], arguments: list[str]) -> list[str]:
         """`overrides` are more for sweeper, and `arguments` for the script."""
@@ -50,7 +51,7 @@ def everyday(job: str, *overrides: str, arguments: str = "", env: dict[str, str]
     script = [str(HERE / "everyday.py"), job, *arguments.split()]
     at_its_best = ["--unsloth"] if job in ("dpo", "grpo") else ["--unsloth", "--batch=8", "--no-checkpointing"]
     ours = Command(script, ["run", *overrides], env or {})
-    return Row(ours, UNSLOTH, Command([*script, *at_its_best]), Command([*script, "--save"]))
+    return Row(ours, UNSLOTH, Command([*script, *at_its_best], needs=UNSLOTH), Command([*script, "--save"]))
 
 
 def _everyday_rows(job: str) -> dict[str, Row]:
@@ -66,9 +67,15 @@ def _everyday_rows(job: str) -> dict[str, Row]:
     }
 
 
+def _llama_factory() -> Row:
+    trl = everyday("alpaca", arguments="--batch=1")
+    script = [str(HERE / "llama_factory.py"), *trl.ours.script[1:]]
+    return Row(Command(script, ["run"], needs=LLAMA_FACTORY), "`SFTTrainer` under `run`", trl.ours, trl.inputs)
+
+
 def _sft(name: str) -> Row:
     script = [str(HERE / "sft.py"), name]
-    return Row(Command(script), UNSLOTH, Command([*script, "--unsloth"]))
+    return Row(Command(script), UNSLOTH, Command([*script, "--unsloth"], needs=UNSLOTH))
 
 
 def _own_loop_rows(example: str) -> dict[str, Row]:
@@ -95,6 +102,7 @@ ROWS = {
     "qlora-t4": everyday("qlora", arguments="--fp16", env={"SWEEPER_CARD": "t4"}),
     **{name: row for name, row in _everyday_rows("grpo").items() if name in ("grpo", "grpo-script", "grpo-tune")},
     "bert-script": _everyday_rows("bert")["bert-script"],
+    "llama-factory": _llama_factory(),
     **{name: _sft(name) for name in ("dense", "dropout", "short", "moe", "nf4", "nf4-lean", "lean")},
     "longest": Row(Command([str(HERE / "sft.py"), "longest"])),
     "shard": Row(Command([str(HERE / "shard.py")])),

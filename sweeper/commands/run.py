@@ -92,7 +92,8 @@ def _hooked(
         status = child.run(command, hook.environment(order), write_when_settled)
         trainings = list(read().values())
         if not trainings:
-            say(console(stderr=True), f"sweeper: Warning: nothing was applied: {redact(_why_not(notes))}.", "yellow")
+            why = redact(_why_not(notes, status))
+            say(console(stderr=True), f"sweeper: Warning: nothing was applied: {why}.", "yellow")
     conclude(trainings, folder)
     return status, trainings
 
@@ -171,9 +172,11 @@ def _what_was_found(training: Training, folder: RunFolder) -> str:
     return " ".join(filter(None, sentences))
 
 
-def _why_not(notes: Path) -> str:
+def _why_not(notes: Path, status: int) -> str:
     if (notes / hook.OBSTACLE).exists():
         return (notes / hook.OBSTACLE).read_text()
+    if status:
+        return "the command failed before sweeper saw it train"
     if (notes / hook.TORCH).exists():
         return "the command did not step a torch optimizer twice"
     if (notes / hook.OLD_PYTHON).exists():

@@ -104,6 +104,11 @@ def test_run_says_why_nothing_was_applied(command, cause, capfd):
     assert "Warning: nothing was applied" in capfd.readouterr().err
 
 
+def test_a_command_that_fails_early_gets_no_advice_on_the_hook(capfd):
+    assert main(["run", "--", sys.executable, "-c", "import no_such_library"]) == 1
+    assert "nothing was applied: the command failed before" in " ".join(capfd.readouterr().err.split())
+
+
 def test_run_refuses_a_python_that_would_ignore_the_hook():
     done = run("run", WINNER, "--", sys.executable, "-I", "train.py")
     assert (done.returncode, "With -I" in done.stderr) == (2, True)
