@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sweeper.batching.layout import BOUNDARY_KEYS, Layout, NotUnderstood
+from sweeper.kernels.host_values import on_host
 from sweeper.records import IGNORED, Example
 
 PLAIN_KEYS = {"input_ids", "labels", "attention_mask", "position_ids", "length", "seq_idx", "token_type_ids"}
@@ -30,8 +31,8 @@ def examples_in(batch: Any, relative_positions: bool) -> list[Example]:
     consecutive = all((np.diff(layout.positions[each]) == 1).all() for each in layout.sequences)
     if not (consecutive if relative_positions else layout.counts_from_zero):
         raise NotUnderstood("its positions do not count each example's tokens from zero")
-    ids = batch["input_ids"].cpu().numpy().astype(np.int64)
-    labels = batch["labels"].cpu().numpy().astype(np.int64)
+    ids = on_host(batch["input_ids"]).numpy().astype(np.int64)
+    labels = on_host(batch["labels"]).numpy().astype(np.int64)
     try:
         examples = [Example.from_labels(ids.take(each), labels.take(each)) for each in layout.sequences]
     except ValueError:
@@ -61,6 +62,6 @@ def has_labels_on_padding(batch: Mapping[str, Any]) -> bool:
     labels = batch.get("labels")
     if not (isinstance(mask, Tensor) and isinstance(labels, Tensor) and mask.ndim == 2 and mask.shape == labels.shape):
         return False
-    masked = mask == 0
-    labelled = labels.to(mask.device) != IGNORED
+    masked = on_host(mask) == 0
+    labelled = on_host(labels) != IGNORED
     return bool((masked & labelled).any() | (masked[:, :-1] & labelled[:, 1:]).any())

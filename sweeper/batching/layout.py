@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sweeper.batching import prefixes
+from sweeper.kernels.host_values import on_host
 
 BOUNDARY_KEYS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}  # position_ids say the same
 
@@ -66,14 +67,14 @@ class Layout:
         for name, value in (("attention_mask", mask), ("position_ids", position_ids)):
             if value is not None and not (isinstance(value, Tensor) and value.shape in (shape, (1, width))):
                 raise NotUnderstood(f"{name} is not one value per token")
-        given = np.arange(width) if position_ids is None else position_ids.cpu().numpy()
+        given = np.arange(width) if position_ids is None else on_host(position_ids).numpy()
         positions = np.broadcast_to(given, shape)
         if mask is None:
             starts = np.flatnonzero(np.diff(positions, prepend=positions[:, :1]) != 1)
             sequences = np.split(np.arange(rows * width), starts[1:])
             return cls(shape, sequences, positions.flatten(), packed=len(sequences) > rows)
 
-        real = np.broadcast_to(mask.cpu().double().numpy(), shape)
+        real = np.broadcast_to(on_host(mask).double().numpy(), shape)
         sequences = [np.flatnonzero(row) + index * width for index, row in enumerate(real)]
         unbroken = all(len(each) and each[-1] - each[0] < len(each) for each in sequences)
         if not (unbroken and np.isin(real, (0, 1)).all()):

@@ -18,6 +18,7 @@ from transformers.utils import ModelOutput
 
 from sweeper.batching.layout import NotUnderstood
 from sweeper.batching.unpadding import UNUSED_KEYS
+from sweeper.kernels.host_values import is_known, on_host, sent
 from sweeper.models.state import State
 from sweeper.options.base import Change, Option
 
@@ -33,6 +34,7 @@ class Merging(Option):
         self._batches: Sequence[Inputs] = ()
         self._index = 0
         self._place = 0  # of the present call in its micro-batch
+        self._is_unchanged = False
         self._passes: dict[int, _Pass] = {}  # by their call's place in a micro-batch
         self._states: list[State] = []
 
@@ -42,8 +44,12 @@ class Merging(Option):
         base.forward = update_wrapper(partial(self._forward, base.forward), base.forward, updated=())
 
     @contextmanager
-    def among(self, batches: Sequence[Inputs], index: int, place: int) -> Iterator[None]:
-        """The block of one call of the model, the one at this place in the micro-batch `batches[index]`."""
+    def among(self, batches: Sequence[Inputs], index: int, place: int, is_unchanged: bool = False) -> Iterator[None]:
+        """The block of one call of the model, the one at this place in the micro-batch `batches[index]`.
+
+        With `is_unchanged`, the caller answers for the model being as it was in the first batch's call.
+        """
+        self._is_unchanged = is_unchanged
         self._batches = batches
         self._index = index
         self._place = place
@@ -70,6 +76,8 @@ class Merging(Option):
             if not self._index:
                 merged = _Merged([{name: batch.get(key) for name, key in call.keys.items()} for batch in batches])
                 self._passes[self._place] = _Pass(call, merged, forward(**inputs | merged.inputs))
+            elif self._is_unchanged and self._place in self._passes:
+                call.state = self._passes[self._place].call.state
             else:
                 call.state = self._state()
         except NotUnderstood as why:
@@ -152,6 +160,8 @@ class _Merged:
         raise NotUnderstood(f"the model has an output of shape {tuple(output.shape)}, which is no sum of batches")
 
     def _joined(self, tensors: list[Tensor]) -> Tensor:
+        if all(map(is_known, tensors)):
+            return sent(self._joined(list(map(on_host, tensors))), tensors[0].device)
         if all(tensor.shape[:2] == shape for tensor, shape in zip(tensors, self.shapes, strict=True)):
             tensors = [F.pad(each, (0, 0) * (each.ndim - 2) + (0, self.shape[1] - each.shape[1])) for each in tensors]
         if len({tensor.shape[1:] for tensor in tensors}) > 1:

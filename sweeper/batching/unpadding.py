@@ -17,6 +17,7 @@ from sweeper.batching.late_cache import LateCache, with_cache
 from sweeper.batching.layout import BOUNDARY_KEYS, Layout, NotUnderstood, is_per_token
 from sweeper.batching.second_pass import OnRead, SecondPass, watched
 from sweeper.kernels.gathering import gathered
+from sweeper.kernels.host_values import on_host
 from sweeper.kernels.varlen import to_device
 from sweeper.models import encoders, structure, vision
 from sweeper.options.base import Change, Option
@@ -76,12 +77,17 @@ class Unpadding(Option):
         finally:
             self.allowed = self.on_read = self.late_cache = None
 
-    def padding_was_read(self) -> bool | None:
-        """Whether a watched padded position has had a gradient since the last call. None if none was watched."""
+    def padding_was_read(self, was_in_reach: bool = True) -> bool | None:
+        """Whether a watched padded position has had a gradient since the last call. None if none was watched.
+
+        Finding out waits for the GPU, which is needless unless the padding `was_in_reach` of the loss.
+        """
         readings = self._readings
         self._readings = []
         self.removed = False
-        return any(map(bool, readings)) if readings else None
+        if not readings:
+            return None
+        return was_in_reach and any(map(bool, readings))
 
     def _forward(self, target: Any, backbone: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.allowed is None:
@@ -117,7 +123,7 @@ class Unpadding(Option):
             self.refusal = str(why) if may_pack else None
 
         if target.on_layout and layout and "input_ids" in inputs:
-            ids = inputs["input_ids"].cpu().numpy()
+            ids = on_host(inputs["input_ids"]).numpy()
             target.on_layout(*((packed.row, ids.take(packed.sources)) if packed else (layout, ids)))
         if not packed:
             outputs = _as_given(target, forward, *args, **kwargs)
@@ -228,7 +234,7 @@ def _whole_numbers(inputs: dict[str, Any]) -> NDArray[Any] | None:
     tensors = [value for value in inputs.values() if isinstance(value, Tensor)]
     if any(tensor.is_floating_point() for tensor in tensors):
         return None
-    return np.column_stack([tensor.flatten(0, 1).cpu().numpy() for tensor in tensors])
+    return np.column_stack([on_host(tensor).flatten(0, 1).numpy() for tensor in tensors])
 
 
 def layout_of(inputs: dict[str, Any]) -> Layout:

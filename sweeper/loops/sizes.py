@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sweeper.batching import prefixes
 from sweeper.batching.layout import Layout, NotUnderstood
+from sweeper.kernels.host_values import on_host
 from sweeper.options.setup import Setup
 from sweeper.shadow.calls import tensors_in
 
@@ -53,8 +54,10 @@ def row_lengths(inputs: Any) -> list[int]:
     for key, ids in _token_ids(inputs).items():
         mask = inputs.get(key.replace("input_ids", "attention_mask"))
         rows = ids.flatten(0, -2)
-        has_mask = isinstance(mask, Tensor) and mask.numel() == rows.numel()
-        lengths += mask.reshape(rows.shape).ne(0).sum(1).tolist() if has_mask else [rows.shape[1]] * len(rows)
+        if isinstance(mask, Tensor) and mask.numel() == rows.numel():
+            lengths += on_host(mask).reshape(rows.shape).ne(0).sum(1).tolist()
+        else:
+            lengths += [rows.shape[1]] * len(rows)
     return lengths
 
 
@@ -84,7 +87,7 @@ def token_rows(inputs: Any) -> list[NDArray[np.int64]]:
         layout = Layout.read(ids, inputs.get("attention_mask"), inputs.get("position_ids"))
     except NotUnderstood:
         layout = Layout.read(ids, None, None)
-    flat = ids.cpu().numpy().astype(np.int64)
+    flat = on_host(ids).numpy().astype(np.int64)
     return [flat.take(sequence) for sequence in layout.sequences if len(sequence) > 1]
 
 

@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,6 +14,8 @@ from torch.utils._pytree import tree_map_only
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from sweeper.kernels import cross_entropy
+from sweeper.kernels.host_values import on_host
+from sweeper.kernels.varlen import to_device
 from sweeper.models.pending import Pending
 from sweeper.models.traversal import has_hooks, trainable_weights
 
@@ -67,14 +70,16 @@ class OwnLoss:
             return own()
         hidden = logits.source.hidden.flatten(0, -2)
         if shift_labels is None:
-            shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
-        targets = shift_labels.flatten().to(hidden.device)
+            shift_labels = F.pad(on_host(labels)[..., 1:], (0, 1), value=ignore_index)
+        targets = on_host(shift_labels).flatten().numpy()
         if len(targets) != len(hidden):
             return own()
-        (positions,) = torch.nonzero(targets != ignore_index, as_tuple=True)
-        total = self._total(head, forward, hidden[positions], targets[positions], logits.source.dtype)
+        positions = np.flatnonzero(targets != ignore_index)
+        labelled = hidden[to_device(positions, hidden.device)]
+        total = self._total(head, forward, labelled, to_device(targets[positions], hidden.device), logits.source.dtype)
         self.has_fused = True
-        return total / (len(positions) if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).to(total))
+        count = len(positions) if num_items_in_batch is None else num_items_in_batch
+        return total / (count.to(total) if isinstance(count, Tensor) else count)
 
     def _total(
         self, head: nn.Linear, forward: cross_entropy.Head, hidden: Tensor, targets: Tensor, dtype: torch.dtype

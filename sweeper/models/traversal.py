@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from operator import is_, itemgetter, methodcaller
+from operator import attrgetter, is_, itemgetter, methodcaller
 from typing import Any
 
 from torch import Tensor, nn
+
+_HOOK_TABLES = attrgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def modules_of(model: nn.Module) -> list[nn.Module]:
@@ -100,7 +102,7 @@ def quick_parameters(model: nn.Module, remembered: RememberedParameters) -> Iter
 
 
 def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    return module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return _HOOK_TABLES(module)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -109,7 +111,8 @@ def has_hooks(module: nn.Module) -> bool:
 
 def hooks_in(model: nn.Module) -> list[Any]:
     """The hooks on all of a model's modules."""
-    return [hook for module in modules_of(model) for table in hook_tables(module) for hook in table.values()]
+    tables = filter(None, chain.from_iterable(map(_HOOK_TABLES, modules_of(model))))
+    return [hook for table in tables for hook in table.values()]
 
 
 def foreign_hooks(model: nn.Module) -> set[int]:

@@ -24,6 +24,7 @@ from sweeper.batching.shortening import short_inputs
 from sweeper.batching.unpadding import Packing, layout_of
 from sweeper.cell.sketch import sketch
 from sweeper.kernels import noise
+from sweeper.kernels.host_values import on_host
 from sweeper.records import IGNORED
 from sweeper.shadow.observing import Backward, Outputs, Subject
 from sweeper.workloads.applied import AppliedSetup
@@ -55,7 +56,7 @@ def signature(inputs: Mapping[str, Any], packs: bool) -> Signature:
         if isinstance(value, Tensor):
             parts.append((key, value.ndim, value.requires_grad))
             if packs and value.ndim == 2 and "mask" in key:
-                parts.append((len(value) > 1, bool(value.all())))
+                parts.append((len(value) > 1, bool(on_host(value).all())))
         elif value is not None:
             parts.append((key, value if isinstance(value, bool | str) else type(value)))
     return tuple(parts)
@@ -68,7 +69,7 @@ def pads_with_own_token(model: Any, inputs: Mapping[str, Any]) -> bool:
     pad_id = getattr(model.config.get_text_config(), "pad_token_id", None)
     if pad_id is None or not (hasattr(model, "score") and isinstance(ids, Tensor) and isinstance(mask, Tensor)):
         return True
-    return ids.shape == mask.shape and bool(((ids == pad_id) | (mask != 0)).all())
+    return ids.shape == mask.shape and bool(((on_host(ids) == pad_id) | (on_host(mask) != 0)).all())
 
 
 @dataclass

@@ -23,6 +23,7 @@ from sweeper.batching.unpadding import Packing
 from sweeper.kernels.generators import Generators
 from sweeper.models import pending
 from sweeper.models.dropout import has_dropout
+from sweeper.models.own_loss import LazyLogits
 from sweeper.models.structure import checkpoints_itself
 from sweeper.options.precision import Dtype
 from sweeper.runtime import ranks
@@ -34,6 +35,7 @@ from sweeper.shadow.recovery import recovering
 from sweeper.shadow.rerunning import Reruns, as_written
 from sweeper.shadow.shadow import Shadow
 from sweeper.shadow.stand_in import StandIn
+from sweeper.shadow.steadiness import Steadiness
 
 LABELS_ON_PADDING = "tokens under a zero in the mask have labels"
 READS_PADDING = "the loss may read the outputs at padded positions, which packing does not compute"
@@ -67,6 +69,8 @@ class Dispatcher:
         self.may_merge = False  # the loop's micro-batches, which nothing but a library's code comes between
         self._merged: tuple[Sequence[Any], int] = (), 0  # the batches that are computed together, and the present one
         self._mergings: set[Merging] = set()  # of each shadow that has taken part in them
+        self._steadiness = Steadiness(shadow)
+        self._gave_values = False  # whether a call has returned more than a loss and logits that are not computed
         self._place = 0  # of the next call in its micro-batch
         self._detaching = DetachWatch()
         self._as_written: str | None = None  # why the latest call did not go to the shadow
@@ -151,7 +155,7 @@ class Dispatcher:
         self._merged = (), 0
         mergings = self._mergings
         self._mergings = set()
-        return all([merging.finish() for merging in mergings])  # noqa: C419
+        return all([self._steadiness.finish(), *(merging.finish() for merging in mergings)])
 
     def lost_padding_was_read(self) -> bool:
         """Call after a micro-batch's backward pass. Returns whether its loss has read padding that was not computed."""
@@ -161,7 +165,9 @@ class Dispatcher:
             return False
         unpadding = self.shadow.live.unpadding
         removed = unpadding.removed
-        was_read = unpadding.padding_was_read()
+        own_loss = self.shadow.live.applied.own_loss
+        has_only_loss = self.trusts_loss and own_loss and not (own_loss.logits_are_read or self._gave_values)
+        was_read = unpadding.padding_was_read(was_in_reach=not has_only_loss)
         if was_read is not None:  # the batch had padding that shows in the outputs
             was_read |= detached
         if was_read is not None and self.padding is not Padding.read:
@@ -199,7 +205,8 @@ class Dispatcher:
         is_generating = any(kwargs.get(name) is not None for name in late_cache.NAMES)
         if is_generating or self._reads_cache or self.must_draw_as_written():
             return shadow.model.forward(*args, **kwargs)
-        shadow.refresh()
+        batches, index = self._merged
+        is_unchanged = self._steadiness.refresh(index, len(batches))
         try:
             inputs = calls.by_name(shadow.model, args, kwargs)
         except NotUnderstood as why:
@@ -223,14 +230,16 @@ class Dispatcher:
             live.applied.autocast(),
             live.unpadding.handling(packing, watches, on_read, cache),
             nullcontext() if shadow.in_place else calls.fusing(live.applied, inputs),
-            merging.among(*self._merged, self._place) if merging else nullcontext(),
+            merging.among(batches, index, self._place, is_unchanged) if merging else nullcontext(),
         ):
             if self.reruns:
                 outputs = self.reruns.recording(live.root.forward, args, kwargs)
             else:
                 outputs = live.root.forward(*args, **kwargs)
         live.mirror.push()
-        live.mirror.pin(tensor for _, tensor in calls.tensors_in(outputs, ""))
+        tensors = [tensor for _, tensor in calls.tensors_in(outputs, "")]
+        live.mirror.pin(tensors)
+        self._gave_values |= any(each.numel() > 1 and not isinstance(each, LazyLogits) for each in tensors)
         self._note_packing(live.unpadding.refusal if may_pack else LABELS_ON_PADDING)
         is_upcast = shadow.terms.autocast and shadow.terms.upcasts_outputs
         gives_fp32 = is_upcast or live.plan.script_precision.dtype is Dtype.fp32

@@ -40,7 +40,7 @@ class _Group:
             return []
         found: list[Edit] = []
         for record in self._records:
-            if not same_objects(list(chain.from_iterable(record.views)), record.seen):
+            if not same_objects(record.contents(), record.seen):
                 found += record.update()
         self._gather()
         return found
@@ -48,7 +48,7 @@ class _Group:
     def _gather(self) -> None:
         tables = [table for record in self._records for table in record.tables.values()]
         self._empty = [table for table in tables if not table]  # most are, and this is the quickest test of them
-        self._views = [view for record in self._records for view in record.views if view]
+        self._views = [view for record in self._records for view in record.views.values() if view]
         self._seen = list(chain.from_iterable(record.seen for record in self._records))
 
 
@@ -57,9 +57,12 @@ class _Record:
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
-        self.tables = _tables(owner)
-        self.copies = {place: table.copy() for place, table in self.tables.items()}
-        self._look()
+        self.tables: dict[Place, Any] = {}
+        self.copies: dict[Place, Any] = {}
+        self.views: dict[Place, Iterable[Any]] = {}
+        for place, table in _tables(owner).items():
+            self._add(place, table)
+        self.seen = self.contents()
 
     def update(self) -> list[Edit]:
         """Returns what has changed, and takes that as the new state."""
@@ -82,15 +85,20 @@ class _Record:
         for edit in found:
             if len(edit.place) == 1:  # an attribute, which may hold another table now
                 self.tables.pop(edit.place, None)
+                self.views.pop(edit.place, None)
                 if _is_table(self.owner, edit.place[0], edit.after):
-                    self.tables[edit.place] = edit.after
-                    self.copies[edit.place] = edit.after.copy()
-        self._look()
+                    self._add(edit.place, edit.after)
+        self.seen = self.contents()
         return found
 
-    def _look(self) -> None:
-        self.views = [table.values() if isinstance(table, dict) else table for table in self.tables.values()]
-        self.seen = list(chain.from_iterable(self.views))
+    def contents(self) -> list[Any]:
+        return list(chain.from_iterable(self.views.values()))
+
+    def _add(self, place: Place, table: Any) -> None:
+        """A view is made once, since many new objects at each call would set off full garbage collections."""
+        self.tables[place] = table
+        self.copies[place] = table.copy()
+        self.views[place] = table.values() if isinstance(table, dict) else table
 
 
 def read(owner: Any, place: Place) -> Any:

@@ -7,11 +7,14 @@ import pytest
 import torch
 import vision
 from jobs import Job, adapted, bare, batch_shapes, logged, padded, winner
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 from trl_jobs import OWN_STEPS
 
 from sweeper.batching import merging
+from sweeper.batching.layout import Layout
+from sweeper.kernels.host_values import is_known
 from sweeper.models.state import State
+from sweeper.shadow.mirror import Mirror
 
 ROOMY = winner(budget={"tokens": 2000})
 THREE = {"gradient_accumulation_steps": 3, "per_device_train_batch_size": 2}
@@ -70,6 +73,46 @@ def test_dpo_with_checkpointing_has_two_states_and_two_passes(tmp_path):
     assert (ours.update - stock.update).norm() < 1e-4 * stock.update.norm()
     assert logged(ours, "logps/chosen") == pytest.approx(logged(stock, "logps/chosen"), rel=1e-5)
     assert passes_of_a_step(job, tmp_path, ROOMY) == 2
+
+
+FIVE = Job(arguments=SMOOTHED.arguments | {"gradient_accumulation_steps": 5, "per_device_train_batch_size": 1})
+
+
+def calls_in_the_fourth_step(owner, name, folder):
+    """The arguments of each call of this method in that step of `FIVE`."""
+    own = getattr(owner, name)
+    with patch.object(owner, name, autospec=True, side_effect=own) as method:
+        FIVE.run(folder, ROOMY, max_steps=3)
+        in_three_steps = method.call_count
+        FIVE.run(folder, ROOMY, max_steps=4)
+    return [call.args for call in method.call_args_list[2 * in_three_steps :]]
+
+
+def test_the_model_is_compared_with_its_shadow_for_the_plan_and_the_first_and_the_last_batch(tmp_path):
+    assert len(calls_in_the_fourth_step(Mirror, "pull", tmp_path)) == 3
+
+
+def test_masks_are_read_from_the_host(tmp_path):
+    masks = [mask for _, mask, _ in calls_in_the_fourth_step(Layout, "read", tmp_path)]
+    assert masks
+    assert all(map(is_known, masks))
+
+
+@pytest.mark.parametrize("after_batches", [1, 4])
+@pytest.mark.parametrize("part", ["lm_head", "model.norm"])
+def test_a_change_that_a_library_makes_between_batches_is_noticed(part, after_batches, tmp_path):
+    class Changing(TrainerCallback):
+        batches = 0
+
+        def on_substep_end(self, args, state, control, model, **_):
+            self.batches += state.global_step == 3
+            if state.global_step == 3 and self.batches == after_batches:
+                model.get_base_model().get_submodule(part).temperature = 2
+
+    job = replace(FIVE, arguments=FIVE.arguments | {"max_steps": 4}, keywords=lambda _: {"callbacks": [Changing()]})
+    with patch("sweeper.loops.trainer.stock.users_code", lambda _: iter(())):
+        ours = job.run(tmp_path, ROOMY)
+    assert any("run again alone" in text for text in ours.warned)
 
 
 def test_a_step_of_the_users_own_sees_each_gradient_in_time(tmp_path):

@@ -43,6 +43,25 @@ def test_plain_lora_leaves_nothing_out_and_generates_afterwards(tmp_path):
     assert ours.model.eval().generate(input_ids=prompt, max_new_tokens=3, min_new_tokens=3).shape == (1, 6)
 
 
+def test_a_step_of_merged_batches_does_not_wait_for_the_gpu(tmp_path):
+    class Forbidding(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            torch.cuda.set_sync_debug_mode("error" if state.global_step == 3 else "default")
+
+    def keep_its_step(trainer):
+        trainer.model_accepts_loss_kwargs = False
+        trainer.add_callback(Forbidding())
+
+    arguments = {"use_cpu": False, "max_steps": 5, "gradient_accumulation_steps": 3, "logging_steps": 5}
+    job = replace(JOB, rows=partial(token_rows, 45), arguments=arguments, then=keep_its_step)
+    try:
+        ours = job.run(tmp_path, winner(**TUNED))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not ours.warned
+    assert not ours.applied.left_out
+
+
 def test_a_loss_of_the_users_keeps_the_model_options(tmp_path):
     ours, _ = replace(JOB, trainer=Halving).compare(tmp_path, winner(**TUNED), BF16)
     assert ours.applied.left_out.keys() == {"budget"}, ours.applied.left_out

@@ -11,6 +11,7 @@ from sweeper.loops.sizes import Sizes
 from sweeper.loops.trainer import rollouts, stock
 from sweeper.loops.trainer.grouping import Group, groups_of
 from sweeper.loops.trainer.metrics import saved_metrics
+from sweeper.loops.trainer.walks import QuickWalks
 from sweeper.models.traversal import hooks_gradients
 from sweeper.options.setup import Setup
 from sweeper.runtime import ranks
@@ -31,6 +32,7 @@ class DispatchedSteps:
         self.shadow = shadows[0]
         self.recovers = recovers
         self.dispatchers = [Dispatcher(shadow, recovers) for shadow in shadows]
+        self._walks = QuickWalks()
         self._weights: list[Tensor] = []  # that may get a gradient
         self._groups: list[Group] = []  # of the step's batches that are left
         self._unmergeable: str | None = None  # why the trainer's batches have turned out to be
@@ -87,6 +89,7 @@ class DispatchedSteps:
         calls = first.calls
         if not group.taken:
             self._back_up(group)
+            self._walks.look_at(model)
         index = group.taken
         backup = group.backup
         is_repeat = False
@@ -131,7 +134,7 @@ class DispatchedSteps:
     def _dispatched(
         self, own: TrainerStep, model: Any, inputs: Any, divisor: Any, merged: Sequence[Any] = (), index: int = 0
     ) -> Tensor:
-        with self.dispatching(merged, index):
+        with self.dispatching(merged, index), self._walks.taken(self.dispatchers[0].trusts_loss):
             return own(model, *send_to_device((inputs, divisor), self.trainer.args.device))
 
     def _group_of(self, inputs: Any) -> Group:

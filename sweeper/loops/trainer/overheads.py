@@ -9,8 +9,10 @@ from unittest.mock import patch
 
 import torch
 from accelerate.data_loader import DataLoaderShard
+from accelerate.utils import recursively_apply, send_to_device
 from torch import Tensor
 
+from sweeper.kernels.host_values import sent
 from sweeper.loops.trainer.wrapping import wrapped
 from sweeper.models.traversal import RememberedParameters, quick_parameters
 
@@ -95,6 +97,18 @@ def batches_on_host(trainer: Any) -> Iterator[None]:
     resumed = trainer.accelerator.gradient_state.active_dataloader  # another one, in the epoch of a checkpoint
     with on_host(trainer.callback_handler.train_dataloader), on_host(resumed):
         yield
+
+
+@contextmanager
+def batches_known_on_host(trainer: Any, batches: Iterator[Any]) -> Iterator[Iterator[Any]]:
+    """Yields the same batches on the same device, sent so that neither that nor reading them waits for the GPU."""
+    loader = trainer.callback_handler.train_dataloader
+    device = loader.device if isinstance(loader, DataLoaderShard) else None
+    if not device:
+        yield batches
+        return
+    with batches_on_host(trainer):
+        yield (send_to_device(recursively_apply(sent, batch, device), device) for batch in batches)
 
 
 def on_host(loader: Any) -> AbstractContextManager[Any]:

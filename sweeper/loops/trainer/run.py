@@ -141,10 +141,14 @@ class Run(Running):
         return self.start().rolling_out()
 
     def _get_batch_samples(self, own: Callable[..., Any], batches: Iterator[Any], count: int, device: Any) -> Any:
-        rebatches = bool(self.steps and self.steps.rebatches)
-        if rebatches and self.trainer.accelerator.num_processes == 1:
-            device = "cpu"  # for the count of labels, which the step reads too
-        with overheads.batches_on_host(self.trainer) if rebatches else nullcontext():
+        steps = self.steps
+        with ExitStack() as stack:
+            if steps and steps.rebatches:
+                stack.enter_context(overheads.batches_on_host(self.trainer))
+                if self.trainer.accelerator.num_processes == 1:
+                    device = "cpu"  # for the count of labels, which the step reads too
+            elif steps and steps.dispatchers[0].trusts_loss:
+                batches = stack.enter_context(overheads.batches_known_on_host(self.trainer, batches))
             self._fetched, labels = own(batches, count, device)
         return self._fetched, labels
 

@@ -1,0 +1,91 @@
+"""Shortening the libraries' walks through the model, which they take for each of the trainer's batches.
+
+On a model of 1,500 modules, they add 10 ms to a batch of SFT and 80 ms to one of DPO, in which the GPU is idle.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from operator import attrgetter
+from typing import Any
+from unittest.mock import patch
+
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
+from torch import nn
+
+from sweeper.libraries import is_users
+from sweeper.models.traversal import modules_of
+
+ADAPTER_LAYERS = BaseTunerLayer, AuxiliaryTrainingWrapper
+
+
+class QuickWalks:
+    def __init__(self) -> None:
+        self._modules: list[nn.Module] = []  # the model first
+        self._members: set[nn.Module] = set()
+        self._may_skip_train = False
+
+    def look_at(self, model: nn.Module) -> None:
+        """Call whenever the user's code may have changed the model."""
+        modules = modules_of(model)
+        is_known = modules == self._modules  # new modules get one real call of `train`
+        if not is_known:
+            self._modules = modules
+            self._members = set(modules)
+        kinds: set[Any] = set(map(type, modules))
+        has_own_train = any(is_users(kind.train) for kind in kinds) or any("train" in vars(each) for each in modules)
+        self._may_skip_train = is_known and not has_own_train
+
+    @contextmanager
+    def taken(self, is_librarys: bool) -> Iterator[None]:
+        """The block of the trainer's step. `is_librarys` says that it has no code of the user's."""
+        with ExitStack() as stack:
+            if self._may_skip_train:
+                stack.enter_context(patch.object(nn.Module, "train", self._quick_train(nn.Module.train)))
+            if is_librarys:
+                stack.enter_context(patch.object(nn.Module, "modules", self._quick_modules(nn.Module.modules)))
+                stack.enter_context(patch.object(PeftModel, "get_model_status", _lazily(PeftModel.get_model_status)))
+            yield
+
+    def _quick_train(self, own: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
+        def train(module: nn.Module, mode: bool = True) -> nn.Module:
+            if module is self._modules[0] and mode is True and all(map(attrgetter("training"), self._modules)):
+                return module
+            return own(module, mode)
+
+        return train
+
+    def _quick_modules(self, own: Callable[..., Iterator[nn.Module]]) -> Callable[..., Iterator[nn.Module]]:
+        def modules(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[nn.Module]:
+            if args or kwargs or module not in self._members:  # we may edit our copies as we walk them
+                return own(module, *args, **kwargs)
+            return iter(modules_of(module))
+
+        return modules
+
+
+def _lazily(own: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda model: _Status(model, own)
+
+
+class _Status:
+    """PEFT's report on a model's adapters. Switching them off asks for it, and reads only `enabled`."""
+
+    def __init__(self, model: Any, report: Callable[[Any], Any]) -> None:
+        self._model = model
+        self._report = report
+
+    @property
+    def enabled(self) -> Any:
+        layers = (each for each in modules_of(self._model) if isinstance(each, ADAPTER_LAYERS))
+        found = {not layer.disable_adapters for layer in layers}
+        return found.pop() if len(found) == 1 else self._whole.enabled
+
+    @cached_property
+    def _whole(self) -> Any:
+        return self._report(self._model)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._whole, name)

@@ -1,0 +1,74 @@
+"""The libraries' walks through a model give the same results when they are shortened."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+from jobs import adapted
+from torch import nn
+
+from sweeper.loops.trainer.walks import QuickWalks
+
+
+@contextmanager
+def later_batch(model, meanwhile=lambda: None):
+    walks = QuickWalks()
+    walks.look_at(model)
+    model.train()
+    meanwhile()
+    walks.look_at(model)
+    with walks.taken(is_librarys=True):
+        yield
+
+
+def test_a_model_in_train_mode_is_not_walked():
+    model = adapted()
+    with later_batch(model), patch.object(nn.Module, "children", side_effect=AssertionError):
+        assert model.train() is model
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.get_base_model().model.norm.eval(),
+        lambda model: model.get_base_model().add_module("added", nn.Dropout().eval()),
+    ],
+)
+def test_a_module_in_eval_mode_is_put_in_train_mode(change):
+    model = adapted()
+    with later_batch(model, lambda: change(model)):
+        model.train()
+    assert all(module.training for module in model.modules())
+
+
+def test_the_users_own_train_method_runs_each_time():
+    class Counting(nn.Identity):
+        calls = 0
+
+        def train(self, mode=True):
+            self.calls += 1
+            return super().train(mode)
+
+    model = nn.Sequential(Counting())
+    with later_batch(model):
+        model.train()
+    assert model[0].calls == 2
+
+
+def test_modules_come_in_the_same_order():
+    model = adapted()
+    expected = list(model.modules())
+    with later_batch(model):
+        assert list(model.modules()) == expected
+
+
+@pytest.mark.parametrize("switched_off", [0, 1, None])
+@pytest.mark.parametrize("saved", [[], ["lm_head"]])
+def test_the_status_of_adapters_is_pefts_own(switched_off, saved):
+    model = adapted(modules_to_save=saved)
+    for layer in [module for module in model.modules() if hasattr(module, "lora_A")][:switched_off]:
+        layer.enable_adapters(False)
+    expected = model.get_model_status()
+    with later_batch(model):
+        status = model.get_model_status()
+        assert (status.enabled, status.trainable_params) == (expected.enabled, expected.trainable_params)
