@@ -11,6 +11,7 @@ from sweeper.search.search import Neighbour
 
 GAINS = {"channels-last": 0.2, "blocks": 0.25, "whole": 0.25, "whole after blocks": 0.08}
 CHECK_S, BLOCK_S = 2, 20  # the start-up check, and compiling one block
+COMPILE_S_PER_LEAF = 0.4  # of a whole model: Stable Diffusion's UNet takes over five minutes
 WAITS_BELOW_S = 0.1  # a step that is this short probably waits for the host; a longer one less so
 GRAPHS_GAIN = 0.4
 
@@ -44,4 +45,5 @@ def neighbours(choice: Choice, job: JobFacts, step_s: float) -> Iterator[Neighbo
         yield Neighbour(choice.with_named("compile=layers"), GAINS["blocks"], BLOCK_S)
     if setup.compile.mode is not CompileMode.model:
         gain = GAINS["whole after blocks" if setup.compiled else "whole"]
-        yield Neighbour(choice.with_named("compile=model"), gain, COMPILE_S)
+        cost_s = max(COMPILE_S, COMPILE_S_PER_LEAF * job.blocks.leaves)
+        yield Neighbour(choice.with_named("compile=model"), gain, cost_s)

@@ -23,12 +23,14 @@ class Blocks:
 
     are_alike: bool  # its layers are copies of one block, which is compiled once
     has_lora: bool
+    leaves: int  # the modules without children
 
     @classmethod
     def of(cls, model: Any, layers: list[Any]) -> "Blocks":
         shapes = Counter(tuple(weight.shape for weight in layer.parameters()) for layer in layers)
         has_lora = any(hasattr(module, "lora_A") for module in model.modules())
-        return cls(len(layers) > 1 and len(shapes) == 1, has_lora)
+        leaves = sum(not module._modules for module in model.modules())
+        return cls(len(layers) > 1 and len(shapes) == 1, has_lora, leaves)
 
 
 @dataclass

@@ -159,7 +159,17 @@ class Search:
 
         untried = (
             each
-            for each in self.neighbours(self.leader, step_s, steps_left)
+            for each in self._neighbours_of_leader(step_s, steps_left)
             if (each.choice and each.choice.setup) not in tried and profit_s(each) > 0
         )
         return max(untried, key=profit_s, default=None)
+
+    def _neighbours_of_leader(self, step_s: float, steps_left: int) -> list[Neighbour]:
+        """The script has those of the setup that it has beaten, which a longer run may have the time for."""
+        leader = self.leader
+        if leader.choice or leader.parent is None:
+            return self.neighbours(leader, step_s, steps_left)
+        beaten = self.tuned.trials[leader.parent]
+        beaten_s = self.time_of(beaten).seconds
+        found = self.neighbours(beaten, beaten_s, steps_left)
+        return [replace(each, gain=1 - (1 - each.gain) * beaten_s / step_s, is_leaner=False) for each in found]

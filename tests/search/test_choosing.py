@@ -76,3 +76,20 @@ def test_steps_of_other_sizes_and_a_pause_do_not_mislead():
 @pytest.mark.parametrize(("steps", "settles"), [(2, False), (9, True)])
 def test_a_comparison_ends_with_the_run(steps, settles):
     assert simulate([0.3, 0.291], steps, cost_s=0.001)[0].tuned.settled is settles
+
+
+@pytest.mark.parametrize(("first_s", "is_tried"), [(0.3, True), (0.9, False)])
+def test_a_script_that_has_won_a_short_run_is_challenged_again_in_a_long_one(first_s, is_tried):
+    def neighbours(leader, *_):
+        assert leader.choice == setup(0)
+        return [Neighbour(setup(1), gain=0.4, cost_s=60), Neighbour(None, gain=0.01, cost_s=0, is_leaner=True)]
+
+    def next_choice(steps_left):
+        beaten = Trial(setup(0), tokens=[2000] * 4, seconds=[first_s] * 4)
+        script = Trial(None, parent=0, tokens=[2000] * 4, seconds=[0.3] * 4)
+        search = Search(Tuned([beaten, script], leader=1), neighbours, min_gain=0.03)
+        search.record(Step(2000, 0.3, 1, met_something_new=False), steps_left)
+        return search.trial.choice
+
+    assert next_choice(20) is None
+    assert (next_choice(10_000) == setup(1)) is is_tried

@@ -90,13 +90,17 @@ class WatchedRun(Running):
         atexit.register(partial(_close, weakref.ref(self)))
 
     def before_update(self, optimizer: Any) -> None:
-        self.steps.before_update(optimizer)
+        if not self.steps.is_idle:
+            self.steps.before_update(optimizer)
 
     def after_update(self, optimizer: Any) -> None:
         self.steps.after_update()
         if optimizer is not self._edge:
             return
         self.training.steps += 1
+        if self.steps.is_idle and self.training.steps != self._next_look:
+            return
+        self.steps.is_idle = False
         try:
             self._between_steps()
         except Exception as error:
@@ -107,6 +111,8 @@ class WatchedRun(Running):
             self._give_up(self.steps.shadow.stopped)
 
     def backward(self, request: BackwardRequest) -> Any:
+        if self.steps.is_idle:
+            return request.take()
         work = partial(self.steps.backward, request)
         return self.tuner.meter.backward(work) if self.tuner and self.tuner.is_searching else work()
 
@@ -174,6 +180,8 @@ class WatchedRun(Running):
         tuner.end_step(self.steps, horizon.steps_left(self._last_step, taken), has_evaluated or not batches)
         if not tuner.is_searching:
             self.steps.is_on = bool(tuner.choice)
+            if not tuner.choice:
+                self.steps.rest()
             self._next_look = self._last_step + 1 if self._last_step >= taken else 2 * taken
             self.conclude(self.steps)
             tuner.announce(self.training)

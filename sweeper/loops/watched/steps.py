@@ -57,6 +57,7 @@ class WatchedSteps:
         """`own_work` is the block of our passes, which are not the script's."""
         self.models = models
         self.is_on = True  # otherwise the script runs as it is written
+        self.is_idle = False  # it does, and nothing is noted of its calls either
         self.batches: list[Any] = []  # of the main model, in the present step, as far as they show their sizes
         self.has_evaluated = False  # in the present step
         self._own_work = own_work
@@ -124,6 +125,12 @@ class WatchedSteps:
         self.is_on = False
         if any(ranks.gather(self.extra_bytes)):
             self.release()
+
+    def rest(self) -> None:
+        """Cost the script nothing until `is_idle` is cleared. Its step may take only a few milliseconds."""
+        pending.fill_all()
+        self.is_on = False
+        self.is_idle = True
 
     def release(self) -> None:
         for shadow in self.shadows:
@@ -210,7 +217,7 @@ class WatchedSteps:
         model = self.models[index]
         dispatcher = self.dispatchers[index]
         args, kwargs = call
-        if self._is_inside or torch._C._current_graph_task_id() != -1:
+        if self.is_idle or self._is_inside or torch._C._current_graph_task_id() != -1:
             return own(*args, **kwargs)
         with self._own_work(), ExitStack() as stack:
             stack.callback(setattr, self, "_is_inside", False)

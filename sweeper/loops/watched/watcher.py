@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from traceback import walk_stack
 from typing import Any, Protocol
 
 import torch
@@ -161,7 +160,10 @@ class Watcher:
 def _is_nested() -> bool:
     """Whether the step that calls a hook is inside another, as `super().step` is. Counting would miss a failure."""
     step = sys._getframe(2)
-    return any(frame.f_code is step.f_code for frame, _ in walk_stack(step.f_back))
+    frame = step.f_back
+    while frame and frame.f_code is not step.f_code:
+        frame = frame.f_back
+    return frame is not None
 
 
 def _nobody() -> None:

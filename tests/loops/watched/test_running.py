@@ -96,6 +96,14 @@ def test_a_pause_after_the_first_step_is_not_taken_for_a_gain(tmp_path):
     assert float(re.findall(r"at ([\d.]+)x", output)[-1]) < 100  # the pause would make it 300
 
 
+def test_a_script_that_has_won_at_first_gets_a_setup_once_the_run_is_long_enough(tmp_path):
+    output = assert_trains_the_same(tmp_path, "", script=OWN_LOOP.with_name("late_gain_loop.py"))
+    first, second, last = (line for line in output.splitlines() if line.startswith("sweeper: "))
+    assert "settled on the script as written" in first
+    assert "settled on checkpointing=full" in second
+    assert "took 120 steps" in last
+
+
 def test_a_script_without_a_step_is_told_so(tmp_path):
     status, output = run(tmp_path, OWN_LOOP, "never_steps", out=None)
     assert status == 0
