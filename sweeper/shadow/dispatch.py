@@ -317,7 +317,8 @@ class Dispatcher:
     def _can_merge(self, inputs: dict[str, Any]) -> bool:
         ids = inputs.get("input_ids")
         mask = inputs.get("attention_mask")
-        return self.merges and isinstance(ids, Tensor) and isinstance(mask, Tensor) and ids.shape == mask.shape
+        has_rows = isinstance(ids, Tensor) and isinstance(mask, Tensor) and ids.shape == mask.shape and ids.ndim == 2
+        return self.merges and has_rows
 
     def _packing(self, found: Findings) -> Packing:
         if not found.removed_padding:

@@ -38,7 +38,7 @@ def attention(
     blocks = {"GROUP": rank_block(group), "SIZE": size_block, "KEYS": 16 if lacks_tensor_cores(query) else key_block}
     output = torch.empty_like(query)
     tensors = query, key, value, keys, values, positions, output
-    _attention[rows, key_heads](*tensors, scale, window or capacity, capacity, group, size, **blocks, num_stages=3)
+    _attend[rows, key_heads](*tensors, scale, window or capacity, capacity, group, size, **blocks, num_stages=3)
     return output
 
 
@@ -78,7 +78,7 @@ def _linear(
 
 
 @triton.jit
-def _attention(
+def _attend(
     query,
     key,
     value,
