@@ -27,16 +27,21 @@ class LateCache(DynamicCache):
         return self.__reduce_ex__(protocol)
 
     def _become_real(self) -> None:
-        outputs = self._compute()
-        values = outputs.values() if isinstance(outputs, dict) else outputs
-        real = next(each for each in values if isinstance(each, Cache))
+        real = _cache_among(self._compute())
         self.__class__ = type(real)
         self.__dict__ = vars(real)
 
 
 def with_cache(outputs: Any, cache: LateCache) -> Any:
     """A backbone's outputs with this in its place. A script may count them by their places."""
+    if _cache_among(outputs) is not None:  # it was given one, as in prefix tuning
+        return outputs
     if not isinstance(outputs, ModelOutput):
         return outputs[0], cache, *outputs[1:]
     name = next((field.name for field in fields(outputs) if field.name in NAMES), None)
     return type(outputs)(**outputs, **{name: cache}) if name else outputs
+
+
+def _cache_among(outputs: Any) -> Any:
+    values = outputs.values() if isinstance(outputs, dict) else outputs
+    return next((each for each in values if isinstance(each, Cache)), None)

@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 from jobs import adapted, bare
+from peft import PrefixTuningConfig, get_peft_model
 from torch import nn
 from torch.nn import functional as F
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSequenceClassification
@@ -111,7 +112,12 @@ def continuing(model, ids, mask, reads):
     return loss + model(input_ids=ids, past_key_values=cache, labels=ids).loss if reads else loss
 
 
+prefixed = masked_words  # PEFT gives the backbone a cache of its own
+
+
 def built(kind):
+    if kind == "prefixed":
+        return get_peft_model(bare(), PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
     if kind == "classifying":
         return bare("llama", AutoModelForSequenceClassification, pad_token_id=0)
     if kind in ("pooling", "masked_words"):

@@ -45,6 +45,10 @@ def test_a_model_gets_what_it_reads_by_itself_and_a_script_the_cache(tmp_path, k
     assert_trains_the_same(tmp_path, kind, *PACKED)
 
 
+def test_prefix_tuning_keeps_its_cache_and_its_setup(tmp_path):
+    assert "fusion=all" in assert_trains_the_same(tmp_path, "prefixed:99", *PACKED).splitlines()[-1]
+
+
 def test_one_that_always_does_never_loses_it(tmp_path):
     output = assert_trains_the_same(tmp_path, "by_hand:0", *PACKED)
     assert "may read the outputs at padded" in output
