@@ -13,6 +13,7 @@ FEWEST_OF_FIRST, FEWEST = 4, 2  # timed steps of the first setup, and of a chall
 MOST_TIMED, MOST_TAKEN = 24, 80  # steps of one setup; under graphs, most of the early ones are captures
 TURN = 8  # steps that a challenger may have over the leader, before that is timed some more
 CONFIDENT = 2.5  # standard errors
+OVERRUN = 3  # times a trial's estimated cost, which it may always take
 
 
 @dataclass
@@ -46,6 +47,7 @@ class Search:
         self._challenger: tuple[int, Neighbour] | None = None
         self._tokens: list[int] = []
         self._taken = 0  # steps since the challenger, or the search, began
+        self._preparing_s = 0.0  # of the challenger's steps that have compiled or captured something
         self._has_switched = True
 
     @property
@@ -80,11 +82,15 @@ class Search:
         if not trial.first_s:
             trial.first_tokens = step.tokens
             trial.first_s = step.seconds
+        if step.met_something_new and trial is not self.leader:
+            self._preparing_s += step.seconds
         if not (self._has_switched or step.met_something_new or trial.failure):
             trial.tokens.append(step.tokens)
             trial.seconds.append(step.seconds)
         if not (self._has_switched and trial.peak_gb):  # a first step's peak is the check's
             trial.peak_gb = step.peak_gb if len(trial.seconds) == 1 else max(trial.peak_gb, step.peak_gb)
+        if step.met_something_new and not self._has_switched:
+            self._end_overrun(steps_left)
         before = self.current
         self._choose(steps_left)
         self._has_switched = self.current != before
@@ -120,6 +126,16 @@ class Search:
         self.current = len(self.tuned.trials) - 1
         self._challenger = self.current, neighbour
         self._taken = 0
+        self._preparing_s = 0
+
+    def _end_overrun(self, steps_left: int) -> None:
+        """A model whose inputs vary may compile again at every step, for longer than that could ever repay."""
+        if not self._challenger or self.trial is self.leader:
+            return
+        _, neighbour = self._challenger
+        gain_s = neighbour.gain * self.time_of(self.leader).seconds * steps_left
+        if self._preparing_s > max(OVERRUN * neighbour.cost_s, gain_s):
+            self.trial.failure = f"it was still compiling or capturing after {self._preparing_s:.0f} s"
 
     def _compare(self, steps_left: int) -> bool:
         """Returns whether the challenger has won or lost. If not, it chooses which of the two is timed next."""

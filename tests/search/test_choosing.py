@@ -93,3 +93,17 @@ def test_a_script_that_has_won_a_short_run_is_challenged_again_in_a_long_one(fir
 
     assert next_choice(20) is None
     assert (next_choice(10_000) == setup(1)) is is_tried
+
+
+@pytest.mark.parametrize(("compilations", "wins"), [(3, True), (80, False)])
+def test_a_challenger_that_keeps_compiling_is_given_up(compilations, wins):
+    search = Search(Tuned([Trial(setup(0))]), lambda *_: [Neighbour(setup(1), gain=0.25, cost_s=60)], min_gain=0.03)
+    compiled = 0
+    for step in range(100):
+        is_challenger = search.trial.choice == setup(1)
+        compiles = is_challenger and compiled < compilations
+        compiled += compiles
+        seconds = (0.2 if is_challenger else 0.3) + 40 * compiles
+        search.record(Step(2000, seconds, 1, compiles), steps_left=2000 - step)
+    assert (search.leader.choice == setup(1)) is wins
+    assert compiled <= 5
