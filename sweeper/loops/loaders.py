@@ -28,6 +28,7 @@ from sweeper.runtime import ranks
 OBSERVED = 6  # batches, before a loader is judged
 NOTICEABLE = 0.05  # of the loop's time
 WORKERS_START_S = 2
+HANDOVER_S = 0.002  # that it takes to get a batch from a worker
 MOST_WORKERS = 8
 PREFETCHED = 2
 
@@ -45,6 +46,15 @@ class _Usage:
     @property
     def share(self) -> float:
         return self.waited_s / (time.perf_counter() - self.began)
+
+    @property
+    def gain_s(self) -> float:
+        """The most that workers could save on a batch."""
+        return self.waited_s / self.batches - HANDOVER_S
+
+    @property
+    def is_slow(self) -> bool:
+        return self.batches >= OBSERVED and self.share > NOTICEABLE and self.gain_s > 0
 
 
 class Loaders:
@@ -67,7 +77,7 @@ class Loaders:
         usage = self._most_used
         if usage.workers:
             return [f"Its data loader was given {usage.workers} workers."]
-        if usage.batches < OBSERVED or usage.share < NOTICEABLE:
+        if not usage.is_slow:
             return []
         cause = f" sweeper gave it none, since {usage.why_not}." if usage.why_not else ""
         return [f"It waited {usage.share:.0%} of the time for its data loader, which more num_workers may save.{cause}"]
@@ -110,7 +120,7 @@ def _help(iterator: Any, usage: _Usage) -> None:
     if type(iterator) is not _SingleProcessDataLoaderIter or isinstance(iterator._dataset, IterableDataset):
         return
     workers = min(MOST_WORKERS, len(os.sched_getaffinity(0)) // ranks.count() - 1)
-    if workers < 1 or not (usage.workers or usage.share > NOTICEABLE):
+    if workers < 1 or not (usage.workers or usage.is_slow):
         return
     sources = Sources()
     try:
@@ -123,7 +133,7 @@ def _help(iterator: Any, usage: _Usage) -> None:
         usage.why_not = str(why)
         return
     left = len(iterator) - iterator._num_yielded  # only now, since a sampler of the script's own may have no length
-    pays = usage.workers or left * usage.waited_s / usage.batches > WORKERS_START_S
+    pays = usage.workers or left * usage.gain_s > WORKERS_START_S
     if pays and left > 1:
         usage.workers = workers
         _fetch_ahead(iterator, left - 1, workers, sources)

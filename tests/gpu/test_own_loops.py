@@ -47,8 +47,8 @@ def test_a_loaders_batches_come_pinned():
 
 
 def test_they_stay_pinned_when_workers_take_over(monkeypatch):
-    monkeypatch.setattr("sweeper.loops.loaders.NOTICEABLE", 0)
-    monkeypatch.setattr("sweeper.loops.loaders.WORKERS_START_S", 0)
+    for threshold in ("NOTICEABLE", "WORKERS_START_S", "HANDOVER_S"):
+        monkeypatch.setattr(f"sweeper.loops.loaders.{threshold}", 0)
     with closing(Loaders(helps=True)) as watching:
         batches = list(DataLoader(torch.arange(40), 2, pin_memory=True))
     assert "was given" in watching.notes()[0]

@@ -21,6 +21,7 @@ def helping(monkeypatch):
     """Any loader counts as slow."""
     monkeypatch.setattr(loaders, "NOTICEABLE", 0)
     monkeypatch.setattr(loaders, "WORKERS_START_S", 0)
+    monkeypatch.setattr(loaders, "HANDOVER_S", 0)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2})
     return lambda: loaders.Loaders(helps=True)
 
@@ -92,6 +93,11 @@ def test_a_generator_that_the_script_shares_with_its_sampler_gives_the_same_numb
     with closing(helping()) as watching:
         torch.testing.assert_close(numbers(), expected, rtol=0, atol=0)
     assert note in watching.notes()[0]
+
+
+def test_a_loader_that_is_quicker_than_a_workers_handover_gets_none(helping, monkeypatch):
+    monkeypatch.setattr(loaders, "HANDOVER_S", 10)
+    assert not compare(helping, tensors)
 
 
 def test_a_sampler_may_have_no_length(helping):
