@@ -145,6 +145,8 @@ class WatchedRun(Running):
             self._start_step(tuner)
         elif ranks.count() == 1:  # ranks may have unequal numbers of steps
             self._fit(batches)
+        if self.training.steps == self._last_step and not self.steps.shadow.in_place and self.steps.extra_bytes:
+            self.steps.release()  # the script may go on to load another model, as to sample from it
 
     def _give_up(self, why: str) -> None:
         """End the search, and note that the rest runs as it is written."""

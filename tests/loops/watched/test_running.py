@@ -104,6 +104,15 @@ def test_a_script_that_has_won_at_first_gets_a_setup_once_the_run_is_long_enough
     assert "took 120 steps" in last
 
 
+def test_the_setups_memory_is_given_back_after_the_last_step(tmp_path):
+    status, output = run(tmp_path, OWN_LOOP.with_name("ending_loop.py"), out=None, overrides=["precision=bf16"])
+    assert status == 0, output
+    *_, before, after = map(int, re.findall(r"copies: (\d+)", output))
+    assert before
+    assert not after
+    assert "precision=bf16" in output.splitlines()[-1]
+
+
 def test_a_script_without_a_step_is_told_so(tmp_path):
     status, output = run(tmp_path, OWN_LOOP, "never_steps", out=None)
     assert status == 0
