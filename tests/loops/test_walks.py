@@ -8,6 +8,7 @@ from jobs import adapted
 from torch import nn
 
 from sweeper.loops.trainer.walks import QuickWalks
+from sweeper.models.state import State
 
 
 @contextmanager
@@ -72,3 +73,16 @@ def test_the_status_of_adapters_is_pefts_own(switched_off, saved):
     with later_batch(model):
         status = model.get_model_status()
         assert (status.enabled, status.trainable_params) == (expected.enabled, expected.trainable_params)
+
+
+def test_a_models_state_holds_from_batch_to_batch():
+    class Walking(nn.Sequential):
+        def forward(self, inputs):
+            self.train()
+            return inputs * len(list(self.modules()))
+
+    model = Walking(nn.Linear(2, 2))
+    with later_batch(model):
+        state = State(model)
+    with later_batch(model):
+        assert state.holds()

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import set_seed
 
 from sweeper.loops.sizes import row_lengths, token_shapes
-from sweeper.loops.trainer.overheads import on_host
+from sweeper.loops.trainer.overheads import leaving_on_host
 from sweeper.records import Item
 from sweeper.runtime import ranks
 from sweeper.workloads.digest import digest
@@ -66,7 +66,7 @@ def fetch(loader: Any, seed: int) -> Generator[Batch, None, None]:
     set_seed(seed)
     if hasattr(loader, "set_epoch"):
         loader.set_epoch(0)
-    with on_host(loader):
+    with leaving_on_host(loader):
         for inputs in loader:
             yield Batch.of(send_to_device(inputs, "cpu")).with_other_ranks()
 

@@ -95,7 +95,7 @@ def optimizer_without_waiting(trainer: Any) -> Iterator[None]:
 def batches_on_host(trainer: Any) -> Iterator[None]:
     """While a rebatched step's batches are fetched. Reading them back from the GPU would wait for it."""
     resumed = trainer.accelerator.gradient_state.active_dataloader  # another one, in the epoch of a checkpoint
-    with on_host(trainer.callback_handler.train_dataloader), on_host(resumed):
+    with leaving_on_host(trainer.callback_handler.train_dataloader), leaving_on_host(resumed):
         yield
 
 
@@ -111,7 +111,7 @@ def batches_known_on_host(trainer: Any, batches: Iterator[Any]) -> Iterator[Iter
         yield (send_to_device(recursively_apply(sent, batch, device), device) for batch in batches)
 
 
-def on_host(loader: Any) -> AbstractContextManager[Any]:
+def leaving_on_host(loader: Any) -> AbstractContextManager[Any]:
     """A block in which a loader of accelerate's leaves its batches on the host. One that broadcasts them cannot."""
     return patch.object(loader, "device", None) if isinstance(loader, DataLoaderShard) else nullcontext()
 
