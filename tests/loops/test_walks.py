@@ -1,10 +1,12 @@
 """The libraries' walks through a model give the same results when they are shortened."""
 
 from contextlib import contextmanager
+from operator import attrgetter
 from unittest.mock import patch
 
 import pytest
 from jobs import adapted
+from peft import PeftModel, get_model_status
 from torch import nn
 
 from sweeper.loops.trainer.walks import QuickWalks
@@ -65,14 +67,31 @@ def test_modules_come_in_the_same_order():
 
 @pytest.mark.parametrize("switched_off", [0, 1, None])
 @pytest.mark.parametrize("saved", [[], ["lm_head"]])
-def test_the_status_of_adapters_is_pefts_own(switched_off, saved):
-    model = adapted(modules_to_save=saved)
-    for layer in [module for module in model.modules() if hasattr(module, "lora_A")][:switched_off]:
-        layer.enable_adapters(False)
+@pytest.mark.parametrize("fields", [["enabled"], ["enabled", "trainable_params"]])
+def test_the_status_of_adapters_is_pefts_own_even_if_it_is_read_late(switched_off, saved, fields):
+    model, walks, read = adapted(modules_to_save=saved), QuickWalks(), attrgetter(*fields)
+    for _ in range(3):
+        model.base_model.enable_adapter_layers()
+        for layer in [module for module in model.modules() if hasattr(module, "lora_A")][:switched_off]:
+            layer.enable_adapters(False)
+        expected = model.get_model_status()
+        walks.look_at(model)
+        with walks.taken(is_librarys=True):
+            status = model.get_model_status()
+            model.base_model.disable_adapter_layers()
+            assert read(status) == read(expected)
+
+
+def test_adapters_come_back_after_each_reference_pass_and_only_the_first_asks_peft():
+    model, walks = adapted(), QuickWalks()
     expected = model.get_model_status()
-    with later_batch(model):
-        status = model.get_model_status()
-        assert (status.enabled, status.trainable_params) == (expected.enabled, expected.trainable_params)
+    with patch.object(PeftModel, "get_model_status", autospec=True, side_effect=get_model_status) as asked:
+        for _ in range(3):
+            walks.look_at(model)
+            with walks.taken(is_librarys=True), model.disable_adapter():
+                assert get_model_status(model).enabled is False
+            assert get_model_status(model) == expected
+    assert asked.call_count == 1
 
 
 def test_a_models_state_holds_from_batch_to_batch():

@@ -5,8 +5,8 @@ On a model of 1,500 modules, they add 10 ms to a batch of SFT and 80 ms to one o
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -26,6 +26,7 @@ class QuickWalks:
         self._modules: list[nn.Module] = []  # the model first
         self._members: set[nn.Module] = set()
         self._may_skip_train = False
+        self._status_fields: set[str] = set()  # that have been read of PEFT's report on the adapters
 
     def look_at(self, model: nn.Module) -> None:
         """Call whenever the user's code may have changed the model."""
@@ -46,7 +47,8 @@ class QuickWalks:
                 stack.enter_context(patch.object(nn.Module, "train", self._quick_train(nn.Module.train)))
             if is_librarys:
                 stack.enter_context(patch.object(nn.Module, "modules", self._quick_modules(nn.Module.modules)))
-                stack.enter_context(patch.object(PeftModel, "get_model_status", _lazily(PeftModel.get_model_status)))
+                status = self._quick_status(PeftModel.get_model_status)
+                stack.enter_context(patch.object(PeftModel, "get_model_status", status))
             yield
 
     def _quick_train(self, own: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
@@ -65,27 +67,30 @@ class QuickWalks:
 
         return modules
 
+    def _quick_status(self, own: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Skip PEFT's slow report on the adapters, once a whole batch has read only its field `enabled`.
 
-def _lazily(own: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda model: _Status(model, own)
+        No field can be computed as it is read, since the adapters may have been switched by then.
+        """
+        needs_only_enabled = self._status_fields == {"enabled"}
+
+        def get_model_status(model: Any) -> Any:
+            layers = (each for each in modules_of(model) if isinstance(each, ADAPTER_LAYERS))
+            switches = {not layer.disable_adapters for layer in layers}
+            if needs_only_enabled and len(switches) == 1:
+                return SimpleNamespace(enabled=switches.pop())
+            return _WatchedStatus(own(model), self._status_fields)
+
+        return get_model_status
 
 
-class _Status:
-    """PEFT's report on a model's adapters. Switching them off asks for it, and reads only `enabled`."""
+class _WatchedStatus:
+    """PEFT's report on a model's adapters, which notes the fields that are read."""
 
-    def __init__(self, model: Any, report: Callable[[Any], Any]) -> None:
-        self._model = model
-        self._report = report
-
-    @property
-    def enabled(self) -> Any:
-        layers = (each for each in modules_of(self._model) if isinstance(each, ADAPTER_LAYERS))
-        found = {not layer.disable_adapters for layer in layers}
-        return found.pop() if len(found) == 1 else self._whole.enabled
-
-    @cached_property
-    def _whole(self) -> Any:
-        return self._report(self._model)
+    def __init__(self, status: Any, fields_read: set[str]) -> None:
+        self._status = status
+        self._fields_read = fields_read
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._whole, name)
+        self._fields_read.add(name)
+        return getattr(self._status, name)
