@@ -34,7 +34,6 @@ class Merging(Option):
         self._batches: Sequence[Inputs] = ()
         self._index = 0
         self._place = 0  # of the present call in its micro-batch
-        self._is_unchanged = False
         self._passes: dict[int, _Pass] = {}  # by their call's place in a micro-batch
         self._states: list[State] = []
 
@@ -44,12 +43,8 @@ class Merging(Option):
         base.forward = update_wrapper(partial(self._forward, base.forward), base.forward, updated=())
 
     @contextmanager
-    def among(self, batches: Sequence[Inputs], index: int, place: int, is_unchanged: bool = False) -> Iterator[None]:
-        """The block of one call of the model, the one at this place in the micro-batch `batches[index]`.
-
-        With `is_unchanged`, the caller answers for the model being as it was in the first batch's call.
-        """
-        self._is_unchanged = is_unchanged
+    def among(self, batches: Sequence[Inputs], index: int, place: int) -> Iterator[None]:
+        """The block of one call of the model, the one at this place in the micro-batch `batches[index]`."""
         self._batches = batches
         self._index = index
         self._place = place
@@ -76,8 +71,6 @@ class Merging(Option):
             if not self._index:
                 merged = _Merged([{name: batch.get(key) for name, key in call.keys.items()} for batch in batches])
                 self._passes[self._place] = _Pass(call, merged, forward(**inputs | merged.inputs))
-            elif self._is_unchanged and self._place in self._passes:
-                call.state = self._passes[self._place].call.state
             else:
                 call.state = self._state()
         except NotUnderstood as why:

@@ -35,7 +35,6 @@ from sweeper.shadow.recovery import recovering
 from sweeper.shadow.rerunning import Reruns, as_written
 from sweeper.shadow.shadow import Shadow
 from sweeper.shadow.stand_in import StandIn
-from sweeper.shadow.steadiness import Steadiness
 
 LABELS_ON_PADDING = "tokens under a zero in the mask have labels"
 READS_PADDING = "the loss may read the outputs at padded positions, which packing does not compute"
@@ -69,7 +68,6 @@ class Dispatcher:
         self.may_merge = False  # the loop's micro-batches, which nothing but a library's code comes between
         self._merged: tuple[Sequence[Any], int] = (), 0  # the batches that are computed together, and the present one
         self._mergings: set[Merging] = set()  # of each shadow that has taken part in them
-        self._steadiness = Steadiness(shadow)
         self._gave_values = False  # whether a call has returned more than a loss and logits that are not computed
         self._place = 0  # of the next call in its micro-batch
         self._detaching = DetachWatch()
@@ -155,7 +153,7 @@ class Dispatcher:
         self._merged = (), 0
         mergings = self._mergings
         self._mergings = set()
-        return all([self._steadiness.finish(), *(merging.finish() for merging in mergings)])
+        return all([merging.finish() for merging in mergings])  # noqa: C419
 
     def lost_padding_was_read(self) -> bool:
         """Call after a micro-batch's backward pass. Returns whether its loss has read padding that was not computed."""
@@ -205,8 +203,7 @@ class Dispatcher:
         is_generating = any(kwargs.get(name) is not None for name in late_cache.NAMES)
         if is_generating or self._reads_cache or self.must_draw_as_written():
             return shadow.model.forward(*args, **kwargs)
-        batches, index = self._merged
-        is_unchanged = self._steadiness.refresh(index, len(batches))
+        shadow.refresh()
         try:
             inputs = calls.by_name(shadow.model, args, kwargs)
         except NotUnderstood as why:
@@ -230,7 +227,7 @@ class Dispatcher:
             live.applied.autocast(),
             live.unpadding.handling(packing, watches, on_read, cache),
             nullcontext() if shadow.in_place else calls.fusing(live.applied, inputs),
-            merging.among(batches, index, self._place, is_unchanged) if merging else nullcontext(),
+            merging.among(*self._merged, self._place) if merging else nullcontext(),
         ):
             if self.reruns:
                 outputs = self.reruns.recording(live.root.forward, args, kwargs)

@@ -52,7 +52,6 @@ class Mirror:
         self.model = model
         self.copy = model_copy
         self.stale: str | None = None  # why a new shadow is needed
-        self.changes = 0  # counts the times that `pull` has found something to pass on
         self._overridden = {(id(edit.owner), edit.place) for edit in option_edits} if model_copy else set()
         self._ignored = UNREAD_ATTRIBUTES | (OWN_CHECKPOINTING if decides_checkpointing and model_copy else set())
         self._modules = modules_of(model)
@@ -92,7 +91,6 @@ class Mirror:
             else:
                 mirrored.append(edit)
         if mirrored:
-            self.changes += 1
             self._history.append(mirrored)
             self._on_copy.changes()
 

@@ -1,5 +1,6 @@
 """A trainer's own batches, computed together."""
 
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -88,8 +89,8 @@ def calls_in_the_fourth_step(owner, name, folder):
     return [call.args for call in method.call_args_list[2 * in_three_steps :]]
 
 
-def test_the_model_is_compared_with_its_shadow_for_the_plan_and_the_first_and_the_last_batch(tmp_path):
-    assert len(calls_in_the_fourth_step(Mirror, "pull", tmp_path)) == 3
+def test_the_model_is_compared_with_its_shadow_for_the_plan_and_for_each_batch(tmp_path):
+    assert len(calls_in_the_fourth_step(Mirror, "pull", tmp_path)) == 1 + 5
 
 
 def test_masks_are_read_from_the_host(tmp_path):
@@ -98,21 +99,41 @@ def test_masks_are_read_from_the_host(tmp_path):
     assert all(map(is_known, masks))
 
 
-@pytest.mark.parametrize("after_batches", [1, 4])
-@pytest.mark.parametrize("part", ["lm_head", "model.norm"])
-def test_a_change_that_a_library_makes_between_batches_is_noticed(part, after_batches, tmp_path):
+@contextmanager
+def changed_by_a_library(change):
+    """Yields `FIVE` with a library's callback. In step four, `change` gets the model and the next batch's index."""
+
     class Changing(TrainerCallback):
         batches = 0
 
         def on_substep_end(self, args, state, control, model, **_):
-            self.batches += state.global_step == 3
-            if state.global_step == 3 and self.batches == after_batches:
-                model.get_base_model().get_submodule(part).temperature = 2
+            if state.global_step == 3:
+                self.batches += 1
+                change(model.get_base_model(), self.batches)
 
-    job = replace(FIVE, arguments=FIVE.arguments | {"max_steps": 4}, keywords=lambda _: {"callbacks": [Changing()]})
     with patch("sweeper.loops.trainer.stock.users_code", lambda _: iter(())):
-        ours = job.run(tmp_path, ROOMY)
-    assert any("run again alone" in text for text in ours.warned)
+        yield replace(FIVE, arguments=FIVE.arguments | {"max_steps": 4}, keywords=lambda _: {"callbacks": [Changing()]})
+
+
+@pytest.mark.parametrize("changed_batches", [[1], [2, 3]], ids=str)
+def test_a_change_for_the_middle_batches_alone_trains_the_same(changed_batches, tmp_path):
+    def change(model, index):
+        model.model.layers[0].mlp.up_proj.set_scale("default", 3 if index in changed_batches else 1)
+
+    with changed_by_a_library(change) as job:
+        job.compare(tmp_path, ROOMY)
+
+
+@pytest.mark.parametrize("after_batches", [1, 4])
+@pytest.mark.parametrize("part", ["lm_head", "model.norm"])
+def test_a_lasting_change_is_noticed_unless_it_is_to_the_head_which_is_not_merged(part, after_batches, tmp_path):
+    def change(model, index):
+        if index == after_batches:
+            model.get_submodule(part).temperature = 2
+
+    with changed_by_a_library(change) as job:
+        ours, _ = job.compare(tmp_path, ROOMY)
+    assert any("run again alone" in text for text in ours.warned) == (part == "model.norm")
 
 
 def test_a_step_of_the_users_own_sees_each_gradient_in_time(tmp_path):
