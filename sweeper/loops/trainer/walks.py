@@ -70,15 +70,16 @@ class QuickWalks:
     def _quick_status(self, own: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """Skip PEFT's slow report on the adapters, once a whole batch has read only its field `enabled`.
 
-        No field can be computed as it is read, since the adapters may have been switched by then.
+        `enabled` is computed at once, since PEFT may read it after it has switched the adapters off.
         """
         needs_only_enabled = self._status_fields == {"enabled"}
 
         def get_model_status(model: Any) -> Any:
-            layers = (each for each in modules_of(model) if isinstance(each, ADAPTER_LAYERS))
-            switches = {not layer.disable_adapters for layer in layers}
-            if needs_only_enabled and len(switches) == 1:
-                return SimpleNamespace(enabled=switches.pop())
+            if needs_only_enabled:
+                layers = (each for each in modules_of(model) if isinstance(each, ADAPTER_LAYERS))
+                switches = {not layer.disable_adapters for layer in layers}
+                if len(switches) == 1:
+                    return SimpleNamespace(enabled=switches.pop())
             return _WatchedStatus(own(model), self._status_fields)
 
         return get_model_status
