@@ -48,14 +48,21 @@ def stage(folder: Folder, manifest: Manifest) -> list[str]:
     jobs = _retries(folder, manifest)
     for study in [] if jobs else manifest.studies:
         cells = next_to_run(folder, study, settings)
-        shared = [cell for cell in cells if can_share_worker(cell, study)]  # the job of the first takes the others
-        jobs += [job_of(cell, study, manifest, cell in shared) for cell in cells if cell not in shared[1:]]
+        shared = [cell for cell in cells if can_share_worker(cell, study) and not _runs_beside_reference(cell, study)]
+        jobs += [job_of(cell, study, manifest, goes_on=False) for cell in cells if cell not in shared]
+        jobs += [job_of(cell, study, manifest, goes_on=True) for cell in shared[:1]]  # which takes the others
     folder.write_manifest(manifest)
     for job in jobs:
         if folder.cell(job.cell.id).path.exists():
             folder.set_aside(job.cell.id)
         files.write(folder.cell(job.cell.id).config, job)
     return [job.cell.id for job in jobs]
+
+
+def _runs_beside_reference(cell: Cell, study: Study) -> bool:
+    """A built-in workload's yardstick starts at once from a fork server, and may need only half of a GPU."""
+    prepared = study.prepared
+    return "yardstick" in cell.roles and not prepared.script and bool(prepared.machine.gpus)
 
 
 def job_of(cell: Cell, study: Study, manifest: Manifest, goes_on: bool) -> Job:

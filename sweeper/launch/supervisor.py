@@ -70,18 +70,24 @@ class Supervisor:
             self._assist(node.log(self.cell_folder))
             return
 
-        with ExitStack() as stack:
-            for gpu in sorted(self.gpus, key=lambda gpu: gpu.uuid):  # in one order, or two sweeps could deadlock
-                for path, kind in locks.for_gpu(gpu.uuid, gpu.half):
-                    lock = stack.enter_context(locks.opened(path, mode=0o666))
-                    while not locks.try_lock(lock, kind) and not self._stopped():
-                        self.cell_folder.phase.write_text("waiting for another sweep to leave the GPU")
-                        time.sleep(POLL_S)
+        with ExitStack() as self.locks:
+            for _ in self._locking(self.gpus):
+                self.cell_folder.phase.write_text("waiting for another sweep to leave the GPU")
             stop = self._stopped()
             if stop:
                 finish(self.cell_folder, stop)
             else:
                 self._run()
+
+    def _locking(self, gpus: Sequence[Gpu]) -> Iterator[None]:
+        """Take these GPUs in place of any that it holds. Yields each time that it has to wait."""
+        self.locks.close()
+        for gpu in sorted(gpus, key=lambda gpu: gpu.uuid):  # in one order, or two sweeps could deadlock
+            for path, kind in locks.for_gpu(gpu.uuid, gpu.half):
+                lock = self.locks.enter_context(locks.opened(path, mode=0o666))
+                while not locks.try_lock(lock, kind) and not self._stopped():
+                    yield
+                    time.sleep(POLL_S)
 
     def _await_config(self) -> None:
         """Wait for the cell's config.
@@ -131,6 +137,8 @@ class Supervisor:
         folder = self._folder_of_search() if "survey" in job.cell.roles else self.folder
         if not folder:
             return
+        if any(gpu.half is not None for gpu in self.gpus):  # timed cells follow
+            list(self._locking([replace(gpu, half=None) for gpu in self.gpus]))
         search = GoingOn(folder, job)
         while not self._stopped() and (start := time.monotonic()) < deadline - self.timeout_s / 2:
             following = search.job_after(job, result)

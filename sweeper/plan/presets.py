@@ -7,6 +7,7 @@ import yaml
 
 from sweeper.errors import BadInput
 from sweeper.options.named import CONF
+from sweeper.options.setup import SETUP_GROUPS
 
 # Options that mean nothing without a further key.
 NEED_MORE = {"model": "pretrained", "data": "file", "kernels": "custom"}
@@ -56,6 +57,14 @@ class Presets:
     def standalone(self, group: str) -> list[str]:
         """The options that need no further key."""
         return [option for option in self.groups[group] if option != NEED_MORE.get(group)]
+
+    def need_no_composing(self, overrides: list[str]) -> bool:
+        """Whether they only name built-in options of a setup, which `Choice.with_named` can read without Hydra."""
+        pairs = (override.partition("=") for override in overrides)
+        return not self.plugins and all(
+            group in SETUP_GROUPS and name in self.standalone(group) and (CONF / group / f"{name}.yaml").is_file()
+            for group, _, name in pairs
+        )
 
     def choices(self, group: str) -> list[str]:
         """What to tell a user that they can type."""

@@ -140,7 +140,10 @@ def choose(overrides: list[str], composer: Composer, owner: str) -> Choice:
 def _search_space(search: Search, composer: Composer) -> SearchSpace | None:
     def move(text: str) -> Move:
         overrides = text.split()
-        return Move(list(dict.fromkeys(map(group_of, overrides))), choose(overrides, composer, "search.moves"))
+        groups = list(dict.fromkeys(map(group_of, overrides)))
+        if len(groups) == len(overrides) and composer.presets.need_no_composing(overrides):
+            return Move(groups, Choice.plain().with_named(*overrides))  # Hydra would take seconds over all moves
+        return Move(groups, choose(overrides, composer, "search.moves"))
 
     if not search.moves:
         return None

@@ -132,14 +132,11 @@ def _twins(cells: list[Cell], rows: dict[str, CellReport], results: StudyResults
 
 
 def can_share_worker(cell: Cell, study: Study) -> bool:
-    """Whether a search's cell can run in the process of another, since it changes nothing there that would stay.
-
-    A built-in workload's reference and yardstick start at once from a fork server, and run side by side.
-    """
+    """Whether a search's cell can run in the process of another, since it changes nothing there that would stay."""
     prepared = study.prepared
     setup = cell.choice.setup
     workload = prepared.workload
-    roles = {"baseline", "candidate", "twin", "preview", *(("reference", "yardstick") if prepared.script else ())}
+    roles = {"reference", "yardstick", "baseline", "candidate", "twin", "preview"}
     has_users_code = setup.runs_user_code or workload.own_task or workload.optimizer._target_
     needs_own_imports = setup.deterministic or prepared.model.linear_attention or prepared.model.convolves
     is_plain = cell.processes == 1 and not (has_users_code or needs_own_imports)

@@ -88,7 +88,6 @@ def gives_memory_back(held_before: int = 0) -> bool:
     """Free what a cell has left, and return whether its GPU is as empty again as a next cell needs it."""
     import torch
 
-    gc.unfreeze()
     gc.collect()
     if not torch.cuda.is_initialized():
         return True

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -176,7 +176,7 @@ class Shadow:
         def compare() -> None:
             nonlocal found
             setup = self._setup_of(self.groups)
-            with nullcontext() if self.check_s else starting.quickly(self.model, setup):
+            with starting.quickly(self.model, setup, is_first=not self.check_s):
                 bench.leaves = private_leaves(self.model)
                 found = check(bench, trial, setup, self.groups, self.terms.limits, rebatches)
 

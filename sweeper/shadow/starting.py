@@ -1,4 +1,4 @@
-"""Making a shadow's first check quick."""
+"""Making a shadow's checks quick."""
 
 import gc
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from sweeper.shadow import install
 
 
 @contextmanager
-def quickly(model: Any, setup: Setup) -> Iterator[None]:
-    """The block of the first comparison. `setup` has only the groups that can run."""
+def quickly(model: Any, setup: Setup, is_first: bool) -> Iterator[None]:
+    """The block of a comparison. `setup` has only the groups that can run."""
     with ExitStack() as stack:
         if not gc.get_freeze_count():  # or each collection would walk a million objects of the imports
             gc.freeze()
@@ -19,7 +19,7 @@ def quickly(model: Any, setup: Setup) -> Iterator[None]:
         device = install.device_of(model)
         inner = install.unwrapped(model)
         layers = install.LoadedModel().layers(inner)
-        if setup.fusion.triton and device.type == "cuda" and layers and install.reads_tokens(inner):
+        if is_first and setup.fusion.triton and device.type == "cuda" and layers and install.reads_tokens(inner):
             from sweeper.models import rehearsal
 
             stack.enter_context(rehearsal.compiling(inner, layers[0], setup.precision.torch_dtype, device))

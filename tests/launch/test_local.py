@@ -1,5 +1,6 @@
 """Sharing GPUs. The cells run on the CPU, in slots that stand for cards."""
 
+import fcntl
 import os
 import time
 import uuid
@@ -84,6 +85,27 @@ def test_the_reference_and_the_yardstick_share_a_card_and_a_timed_cell_has_it_al
 
     assert {roles for roles in seen if len(roles) > 1} == {("reference", "yardstick")}
     assert [lab.folder.cell(cell.id).read_result().status for cell in study.cells] == ["ok"] * 3
+    assert launcher.free == [card]
+
+
+@pytest.mark.slow
+def test_the_references_job_goes_on_with_a_search_once_the_yardstick_has_left_the_card(lab, card):
+    study = lab.plan("+experiment=auto", "precision=bf16", "baseline.precision=bf16", "search.minutes=0.001")
+    study.prepared.machine.gpus = [card.uuid]
+    launcher = LocalLauncher(lab.folder, lab.manifest.settings.launcher, [card])
+    places = {cell.roles[0]: lab.folder.cell(cell.id) for cell in study.cells}
+    with locks.opened(locks.gpu_lock(card.uuid)) as lock:
+        assert locks.try_lock(lock, fcntl.LOCK_SH)  # as a slow yardstick holds it
+        launcher.submit(stage(lab.folder, lab.manifest))
+        assert len(launcher.poll()) == 2
+        while not (places["reference"].result.exists() and places["yardstick"].result.exists()):
+            time.sleep(0.05)
+        time.sleep(2)
+        assert not places["baseline"].path.exists()
+    while launcher.poll():
+        time.sleep(0.05)
+
+    assert places["baseline"].read_result().speed
     assert launcher.free == [card]
 
 

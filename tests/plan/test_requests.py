@@ -3,7 +3,10 @@
 import pytest
 
 from sweeper.errors import BadInput
+from sweeper.plan.composer import composing
 from sweeper.plan.presets import Presets
+from sweeper.plan.requests import choose
+from sweeper.records import Choice
 
 EVERY_OPTION = [f"{group}={option}" for group in Presets().groups for option in Presets().standalone(group)]
 
@@ -16,6 +19,15 @@ def options(request, group):
 @pytest.mark.slow
 def test_every_option_composes(lab, override):
     assert lab.ask(override).requests[0].candidates
+
+
+@pytest.mark.slow
+def test_a_move_that_is_read_without_hydra_is_what_hydra_composes():
+    plain = [word for word in EVERY_OPTION if Presets().need_no_composing([word])]
+    assert {"fusion=triton", "budget=8k"} <= set(plain)
+    with composing() as composer:
+        for word in plain:
+            assert Choice.plain().with_named(word) == choose([word], composer, "a move"), word
 
 
 def test_glob_range_and_numbers(lab):

@@ -5,6 +5,7 @@ A loop that the script owns takes the cell's steps itself, and is stopped after 
 """
 
 import fcntl
+import gc
 import os
 import signal
 import sys
@@ -150,6 +151,7 @@ class CellTakeover:
                 return measured.args[0]
 
         snapshot = restoring.Snapshot(trainer) if restoring.is_possible(trainer) and not self._uses_liger else None
+        gc.freeze()  # or each collection between cells would walk a million objects of the imports
         for cell_id in self._requests(str):
             self.job = self.folder.cell(cell_id).read_job() if cell_id else self.job
             with snapshot.restoring() if snapshot else nullcontext():
