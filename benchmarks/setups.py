@@ -41,7 +41,7 @@ SETUPS = {
         "budget=12k kernels=liger-all",
     ],
 }
-TIMED_STEPS, MOST_STEPS = 10, 40  # of each setup
+TIMED_STEPS, MOST_STEPS = 8, 32  # of each setup
 
 
 class Tour(transformers.TrainerCallback):

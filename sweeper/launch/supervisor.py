@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 from types import FrameType
 
@@ -117,6 +118,8 @@ class Supervisor:
         place.phase.write_text("starting")
         with self._worker(place.log, deadline) as worker:
             place.pid.write_text(str(worker.pid))
+            if place.read_job().goes_on:  # the plan and the judge take a while to import, and the worker is busy now
+                import_module("sweeper.launch.going_on")
             result = self._result(worker, place, deadline)
             result.total_s = time.monotonic() - start
             self._note_sharing(result, others, worker)
@@ -130,7 +133,7 @@ class Supervisor:
 
     def _go_on(self, worker: Worker, result: Result, deadline: float) -> None:
         """Give the worker the search's next cells, while half of the job's time is left."""
-        from sweeper.launch.going_on import GoingOn  # the plan and the judge take a while to import
+        from sweeper.launch.going_on import GoingOn
 
         job = self.cell_folder.read_job()
         log = self.cell_folder.log

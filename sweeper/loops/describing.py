@@ -29,6 +29,7 @@ from sweeper.search.job import Blocks, JobFacts, matmul_rate, suits_liger
 from sweeper.shadow import install
 from sweeper.shadow.check import attempt
 from sweeper.shadow.precision import NARROW_DTYPES, as_written
+from sweeper.shadow.recovery import CHEAP_ELEMENTS
 from sweeper.shadow.room import Room
 from sweeper.workloads.applied import busy_tokens
 
@@ -117,6 +118,8 @@ def facts_for_search(outline: Outline, setup: Setup, pinned: list[str], limit_gb
     precision = setup.precision if setup.precision.dtype else outline.precision
     room = Room.beside(outline.model, outline.optimizer, outline.rebatches, limit_gb)
     room.spare_bytes = min(ranks.gather(room.spare_bytes))
+    if outline.merges and outline.processes == 1:  # a library's step, which is run again from copies of the gradients
+        room.can_run_again |= sum(map(torch.numel, trainable_weights(outline.model))) <= CHEAP_ELEMENTS
     per_token, per_pair = _flops(model)
     on_gpu = device.type == "cuda"
     return JobFacts(

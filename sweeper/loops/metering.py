@@ -27,10 +27,19 @@ class Meter:
         self._most_held = max(self._most_held, held_bytes(self.device))
         return own(*args, **kwargs)
 
-    def stop(self) -> tuple[float, int]:
-        """Returns the step's seconds and its peak in bytes, which is exact if it is the process's highest yet."""
-        seconds = clock(self.device) - self._began
-        return seconds, self._peak() if self._peak() > self._peak_before else self._most_held
+    def stop(self) -> float:
+        """Returns the step's seconds."""
+        return clock(self.device) - self._began
+
+    def peak_bytes(self, pooled: int, has_captured: bool) -> int:
+        """The step's peak, which is exact if it is the process's highest yet.
+
+        `pooled` are the bytes that CUDA graphs keep. torch counts them during a capture, and not during a replay.
+        """
+        sampled = self._most_held + pooled
+        if self._peak() <= self._peak_before:
+            return sampled
+        return max(self._peak(), sampled) if has_captured else self._peak() + pooled
 
     def _peak(self) -> int:
         return torch.cuda.max_memory_allocated(self.device) if self.device.type == "cuda" else 0

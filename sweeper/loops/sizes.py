@@ -73,7 +73,9 @@ def for_sizing(inputs: Any) -> Any:
 
 
 def prefix_gain(batches: list[Any], rebatches: bool) -> float:
-    """A step's tokens over those that would be computed with shared prefixes."""
+    """A step's tokens over those that would be computed with shared prefixes. Images share nothing."""
+    if any(tensor.is_floating_point() and tensor.ndim > 1 for batch in batches for _, tensor in tensors_in(batch, "")):
+        return 1
     groups = list(map(token_rows, batches))
     return prefixes.gain([list(chain(*groups))] if rebatches else groups)
 

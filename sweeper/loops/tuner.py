@@ -124,10 +124,11 @@ class Tuner:
     def end_step(self, steps: Stepping, steps_left: int, was_interrupted: bool = False) -> None:
         """Record the step that has been counted last, and choose the setup of the next."""
         search = self.search
-        seconds, peak = self.meter.stop()
-        if self.choice and steps.shadow.live:
-            peak += steps.shadow.live.applied.pooled_bytes
-        own = seconds, peak, was_interrupted or graphs_of(steps) != self._graphs_before, self._departure(steps)
+        seconds = self.meter.stop()
+        made_graphs = graphs_of(steps) != self._graphs_before
+        pooled = steps.shadow.live.applied.pooled_bytes if self.choice and steps.shadow.live else 0
+        peak = self.meter.peak_bytes(pooled, made_graphs)
+        own = seconds, peak, was_interrupted or made_graphs, self._departure(steps)
         everyone, peaks, unusual, departures = zip(*ranks.gather(own), strict=True)
         departure = next(filter(None, departures), None)
         has_stepped_down = departure and search.trial is search.leader and steps.has_used_shadow

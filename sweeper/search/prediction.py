@@ -71,7 +71,7 @@ def with_graphs(choice: Choice, job: JobFacts) -> Choice:
 
 def sized(choice: Choice, job: JobFacts) -> Choice:
     """The choice with the budget and the checkpointing that suit the free memory."""
-    wanted = max(LEAST_GPU_BUDGET, 1.5 * job.busy_tokens) if job.context.on_gpu else CPU_BUDGET
+    wanted = _busy_budget(choice.setup, job) if job.context.on_gpu else CPU_BUDGET
     budget = next((size for size in BUDGETS if size >= wanted), BUDGETS[-1])
     if "budget" in job.pinned:
         budget = choice.setup.budget_tokens
@@ -82,6 +82,14 @@ def sized(choice: Choice, job: JobFacts) -> Choice:
         if _keepable(choice.setup, budget, job) < budget:
             budget = min(reversed(fitting), key=partial(_cost_per_token, choice.setup, job), default=LEAST_BUDGET)
     return _with_dequantised_layers(_with_budget(choice, budget, job), job)
+
+
+def _busy_budget(setup: Setup, job: JobFacts) -> float:
+    """Merged batches cannot be divided evenly, and the host takes as long over a small rest as over a full group."""
+    busy = max(LEAST_GPU_BUDGET, 1.5 * job.busy_tokens)
+    if job.room.rebatches or not job.merges:
+        return busy
+    return min(2 * busy, max(busy, 1.5 * _computed_tokens(setup, job)))
 
 
 def _cost_per_token(setup: Setup, job: JobFacts, budget: int) -> float:

@@ -13,6 +13,7 @@ FEWEST_OF_FIRST, FEWEST = 4, 2  # timed steps of the first setup, and of a chall
 MOST_TIMED, MOST_TAKEN = 24, 80  # steps of one setup; under graphs, most of the early ones are captures
 TURN = 8  # steps that a challenger may have over the leader, before that is timed some more
 CONFIDENT = 2.5  # standard errors
+SAME_MEMORY = 1.01  # times the leader's peak
 OVERRUN = 3  # times a trial's estimated cost, which it may always take
 
 
@@ -150,8 +151,7 @@ class Search:
             return False
         own = self.time_of(challenger)
         theirs = self.time_of(leader)
-        needed = math.log(1 + self.min_gain) * (-1 if neighbour.is_leaner else 1)
-        margin = math.log(theirs.seconds / own.seconds) - needed
+        margin = math.log(theirs.seconds / own.seconds) - self._needed_gain(challenger, neighbour)
         error = math.hypot(own.error, theirs.error)
         if is_over or abs(margin) > CONFIDENT * error or len(challenger.seconds) >= MOST_TIMED:
             if margin > 0:
@@ -164,6 +164,15 @@ class Search:
         elif lead <= 0:
             self.current = index
         return False
+
+    def _needed_gain(self, challenger: Trial, neighbour: Neighbour) -> float:
+        """The logarithm of the speed-up that a challenger must have. Of two that are close, the leaner wins."""
+        leader = self.leader
+        if neighbour.is_leaner:
+            return -math.log(1 + self.min_gain)
+        if leader.choice and challenger.peak_gb <= SAME_MEMORY * leader.peak_gb:
+            return 0
+        return math.log(1 + self.min_gain)
 
     def _most_promising(self, steps_left: int) -> Neighbour | None:
         """The untried neighbour whose likely gain over the rest of the run exceeds its cost by most, if any does."""

@@ -55,7 +55,7 @@ def test_a_step_of_merged_batches_does_not_wait_for_the_gpu(tmp_path):
     arguments = {"use_cpu": False, "max_steps": 5, "gradient_accumulation_steps": 3, "logging_steps": 5}
     job = replace(JOB, rows=partial(token_rows, 45), arguments=arguments, then=keep_its_step)
     try:
-        ours = job.run(tmp_path, winner(**TUNED))
+        ours = job.run(tmp_path, winner(**TUNED | {"kernels": {}}))  # Liger's cross entropy reads its targets
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not ours.warned

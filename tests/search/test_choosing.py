@@ -19,7 +19,7 @@ def setup(index):
     return PLAIN.with_option("budget", Budget(1000 + index))
 
 
-def simulate(costs, steps=600, seed=0, noise=0.03, leaner=(), failing=(), cost_s=5):
+def simulate(costs, steps=600, seed=0, noise=0.03, leaner=(), failing=(), cost_s=5, gb_per_setup=1):
     """`costs` are each setup's seconds for a step of 2,000 tokens. Returns the search, and the setup of each step."""
     rng = random.Random(seed)
     others = [Neighbour(setup(index), 0.2, cost_s, index in leaner) for index in range(1, len(costs))]
@@ -33,7 +33,7 @@ def simulate(costs, steps=600, seed=0, noise=0.03, leaner=(), failing=(), cost_s
         taken.append(index)
         search.trial.failure = "it failed" if index in failing else None
         if not search.tuned.settled:
-            search.record(Step(tokens, seconds, 1, met_something_new=False), steps - step - 1)
+            search.record(Step(tokens, seconds, 1 + index * gb_per_setup, met_something_new=False), steps - step - 1)
     return search, taken
 
 
@@ -59,6 +59,11 @@ def test_a_neighbour_is_tried_only_if_the_steps_that_are_left_can_pay_for_it(ste
 @pytest.mark.parametrize(("leaner", "winner"), [((), 0), ((1,), 1)])
 def test_of_two_that_are_as_fast_the_leaner_wins(leaner, winner):
     assert simulate([0.3, 0.3], leaner=leaner, noise=0.01)[1][-1] == winner
+
+
+@pytest.mark.parametrize(("gb_per_setup", "winner"), [(1, 0), (0, 1)])
+def test_a_small_gain_is_taken_only_if_it_costs_no_memory(gb_per_setup, winner):
+    assert simulate([0.3, 0.294], noise=0.003, gb_per_setup=gb_per_setup)[1][-1] == winner
 
 
 def test_a_setup_that_fails_gets_no_second_step():

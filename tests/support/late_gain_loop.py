@@ -13,7 +13,7 @@ def end_step(tuner, *args):
     seconds = 0.7
     if tuner.choice:
         seconds = 0.3 if "checkpointing=full" in tuner.choice.overrides else 1
-    tuner.meter.stop = lambda: (seconds, 0)
+    tuner.meter.stop = lambda: seconds
     own_end_step(tuner, *args)
 
 

@@ -232,7 +232,7 @@ class WatchedCell:
         """Returns the main model's batches and the seconds. With an evaluation in it, a step has no batches."""
         self._meter.start()
         yield
-        seconds, _ = self._meter.stop()
+        seconds = self._meter.stop()
         batches, has_evaluated = self.steps.end_step()
         return [] if has_evaluated else batches, seconds
 

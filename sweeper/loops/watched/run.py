@@ -177,7 +177,7 @@ class WatchedRun(Running):
         if not self._last_step and taken == STEPS_AS_WRITTEN + 1:
             self._last_step = horizon.guessed_steps(len(batches), self._loaders.longest)
         if self._times_script(tuner):
-            tuner.job.script_steps_s.append(tuner.meter.stop()[0])
+            tuner.job.script_steps_s.append(tuner.meter.stop())
             return
         tuner.end_step(self.steps, horizon.steps_left(self._last_step, taken), has_evaluated or not batches)
         if not tuner.is_searching:
