@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -60,6 +61,24 @@ def test_a_step_of_merged_batches_does_not_wait_for_the_gpu(tmp_path):
         torch.cuda.set_sync_debug_mode("default")
     assert not ours.warned
     assert not ours.applied.left_out
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_an_8_bit_optimizer_takes_the_same_steps_in_joined_launches(dtype):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    from eight_bit_steps import assert_joined_alike
+
+    assert_joined_alike(bitsandbytes.optim.AdamW8bit, "cuda", 4, dtype)
+
+
+def test_a_trainers_8_bit_optimizer_is_joined(tmp_path):
+    functional = pytest.importorskip("bitsandbytes").functional
+    arguments = {"use_cpu": False, "optim": "adamw_8bit", "max_steps": 3}
+    job = replace(JOB, model=lambda: adapted(bare("qwen3", **SHAPE), r=16), arguments=arguments)
+    own = functional.optimizer_update_8bit_blockwise
+    with patch.object(functional, "optimizer_update_8bit_blockwise", wraps=own) as launch:
+        job.run(tmp_path, winner(**TUNED))
+    assert launch.call_count == 3 + 3  # one for each step, and those of the first comparison
 
 
 def test_a_loss_of_the_users_keeps_the_model_options(tmp_path):

@@ -1,6 +1,5 @@
 """Sparing the Trainer's loop the work that would leave a GPU idle between short steps. No result changes."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
@@ -13,6 +12,7 @@ from accelerate.utils import recursively_apply, send_to_device
 from torch import Tensor
 
 from sweeper.kernels.host_values import sent
+from sweeper.loops import eight_bit
 from sweeper.loops.trainer.wrapping import wrapped
 from sweeper.models.traversal import RememberedParameters, quick_parameters
 
@@ -63,20 +63,15 @@ def quick_loop(trainer: Any) -> Iterator[None]:
 
 
 @contextmanager
-def optimizer_without_waiting(trainer: Any) -> Iterator[None]:
-    """bitsandbytes waits for the GPU after each weight's update, and so the GPU for it: a fifth of a short step.
-
-    Its kernels run in order on the default stream. Only paged state needs the wait.
-    """
+def quick_8_bit_steps(trainer: Any) -> Iterator[None]:
     stepping = ExitStack()
+    joining = eight_bit.Joining()
 
     def before_step(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         control = own(*args, **kwargs)
-        library: Any = sys.modules.get("bitsandbytes.optim.optimizer")
         optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
-        waits = hasattr(library, "sync_gpu") and isinstance(optimizer, library.Optimizer8bit) and not optimizer.is_paged
-        if waits and trainer.args.device.type == "cuda" and torch.cuda.current_stream() == torch.cuda.default_stream():
-            stepping.enter_context(patch.object(library, "sync_gpu", lambda _: None))
+        if eight_bit.can_join(optimizer):
+            stepping.enter_context(joining.during_step(optimizer))
         return control
 
     def after_step(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

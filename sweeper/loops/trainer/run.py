@@ -78,7 +78,7 @@ class Run(Running):
                 stack.enter_context(wrapped(trainer, "training_step", self._step_on_rollouts))
                 stack.enter_context(wrapped(trainer, "_prepare_inputs", rollouts.prepare_inputs))
             stack.enter_context(overheads.quick_loop(trainer))
-            stack.enter_context(overheads.optimizer_without_waiting(trainer))
+            stack.enter_context(overheads.quick_8_bit_steps(trainer))
             stack.enter_context(overheads.losses_filtered_on_device(trainer))
             stack.enter_context(self._scaling_losses())
             if self._cell_facts is None:

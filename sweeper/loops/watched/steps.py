@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from sweeper.errors import is_out_of_memory
+from sweeper.loops import eight_bit
 from sweeper.loops.sizes import for_sizing
 from sweeper.loops.watched import optimizers
 from sweeper.loops.watched.discovery import MOST_CALLS, Call, ambient_autocast, differentiates_inputs, why_transformed
@@ -67,7 +68,8 @@ class WatchedSteps:
         self._finish_update: Callable[[], None] = noop
         self._updating: Any = None  # the optimizer whose step has begun
         self._fusable: dict[int, bool] = {}
-        self._is_fused = False  # an optimizer is, by the script itself
+        self._is_fused = False  # an optimizer is, by the script itself or by joining its launches
+        self._joining = eight_bit.Joining()
         self.shadows = [Shadow(model.core, self._terms_of(model, terms)) for model in models]
         self.shadow = self.shadows[0]
         self.dispatchers = [Dispatcher(shadow, recovers and not shadow.in_place) for shadow in self.shadows]
@@ -167,8 +169,15 @@ class WatchedSteps:
         if id(optimizer) not in self._fusable:
             self._fusable[id(optimizer)] = optimizers.can_fuse(optimizer)
             self._is_fused |= any(group.get("fused") for group in optimizer.param_groups)
-        if self.is_on and self.shadow.setup.fusion.optimizer and self._fusable[id(optimizer)]:
+        if not (self.is_on and self.shadow.setup.fusion.optimizer):
+            return
+        if self._fusable[id(optimizer)]:
             self._finish_update = optimizers.fuse(optimizer)
+        elif eight_bit.can_join(optimizer):
+            stepping = ExitStack()
+            stepping.enter_context(self._joining.during_step(optimizer))
+            self._finish_update = stepping.close
+            self._is_fused = True
 
     def after_update(self) -> None:
         self._updating = None

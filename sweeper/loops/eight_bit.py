@@ -1,0 +1,150 @@
+"""bitsandbytes' 8-bit optimizers, without a launch and a wait for each weight. The result is the same, bit for bit.
+
+With hundreds of small adapters those are a fifth of a short step. Under fp16 the GPU has nothing else to do meanwhile,
+since the loss scaler has just waited for it.
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+
+from sweeper.errors import warn
+from sweeper.libraries import package_of
+
+LIBRARY = "bitsandbytes.optim.optimizer"
+BLOCK = 256  # elements that share a scale
+MOST_JOINED = 2**23  # elements in one launch, which works on a copy of them
+DIFFERS = "bitsandbytes updates joined weights otherwise than single ones, so each gets a launch of its own."
+
+
+def can_join(optimizer: Any) -> bool:
+    """Whether it is bitsandbytes', and needs no waits: on the default stream, only paged state does."""
+    library: Any = sys.modules.get(LIBRARY)
+    if not (hasattr(library, "sync_gpu") and isinstance(optimizer, library.Optimizer8bit)) or optimizer.is_paged:
+        return False
+    is_on_gpu = any(weight.is_cuda for group in optimizer.param_groups for weight in group["params"])
+    return is_on_gpu and torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
+class _Operands(NamedTuple):
+    """The tensors of one update that are its weight's own. All but the gradient are written."""
+
+    gradient: Tensor
+    weight: Tensor
+    state1: Tensor
+    state2: Tensor
+    absmax1: Tensor
+    absmax2: Tensor
+
+    @classmethod
+    def of(cls, args: tuple[Any, ...]) -> "_Operands":
+        """From the positional arguments of `optimizer_update_8bit_blockwise`."""
+        return cls(*args[1:5], *args[14:16])
+
+    def in_place_of_own(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return args[0], *self[:4], *args[5:14], *self[4:], *args[16:]
+
+    @property
+    def are_whole_blocks(self) -> bool:
+        if not all(type(each) in (Tensor, nn.Parameter) for each in self):
+            return False
+        size = self.weight.numel()
+        return size <= MOST_JOINED // 2 and size == self.state1.numel() == BLOCK * self.absmax1.numel()
+
+
+class _Update(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    operands: _Operands
+
+
+class Joining:
+    """Holds back the updates of one step, and makes those with the same settings in one launch."""
+
+    def __init__(self) -> None:
+        self.is_exact: bool | None = None  # is found out at the first launch
+        self._waiting: dict[tuple[Any, ...], list[_Update]] = defaultdict(list)  # by their settings
+        self._last: Tensor | None = None  # the weight that the optimizer's loop ends with
+
+    @contextmanager
+    def during_step(self, optimizer: Any) -> Iterator[None]:
+        """A subclass from elsewhere keeps its launches: it may read a weight after its update, as GaLore's does."""
+        library: Any = sys.modules[LIBRARY]
+        self._optimizer = optimizer
+        self._launch = library.F.optimizer_update_8bit_blockwise
+        with ExitStack() as stack:
+            stack.callback(self._flush)
+            stack.enter_context(patch.object(library, "sync_gpu", self._after_weight))
+            if package_of(optimizer) == "bitsandbytes" and self.is_exact is not False:
+                stack.enter_context(patch.object(library.F, "optimizer_update_8bit_blockwise", self._hold_back))
+            yield
+
+    def _hold_back(self, *args: Any, **kwargs: Any) -> None:
+        operands = _Operands.of(args)
+        if not operands.are_whole_blocks:
+            self._launch(*args, **kwargs)
+            return
+        if self._last is None:
+            weights = (weight for group in self._optimizer.param_groups[::-1] for weight in group["params"][::-1])
+            self._last = next(weight for weight in weights if weight.grad is not None)
+        # A tensor among them is a table, which is told apart by its identity.
+        settings = args[0], *args[5:14], *args[16:], *kwargs.items()
+        key = *(id(each) if isinstance(each, Tensor) else each for each in settings), operands.weight.dtype
+        self._waiting[key].append(_Update(args, kwargs, operands))
+
+    def _after_weight(self, weight: Tensor) -> None:
+        """The weights are complete before the step returns, since its hooks may read them."""
+        if weight is self._last:
+            self._flush()
+
+    @torch.no_grad()
+    def _flush(self) -> None:
+        waiting = self._waiting
+        self._waiting = defaultdict(list)
+        self._last = None
+        for updates in waiting.values():
+            count = MOST_JOINED // max(each.operands.weight.numel() for each in updates)
+            for start in range(0, len(updates), count):
+                self._launch_together(updates[start : start + count])
+
+    def _launch_together(self, updates: list[_Update]) -> None:
+        if len(updates) > 1 and self.is_exact is None:
+            self.is_exact = self._computes_alike(updates[:2])
+            if not self.is_exact:
+                warn(DIFFERS)
+        if len(updates) > 1 and self.is_exact:
+            self._launch_joined(updates)
+            return
+        for update in updates:
+            self._launch(*update.args, **update.kwargs)
+
+    def _launch_joined(self, updates: list[_Update]) -> None:
+        columns = list(zip(*(each.operands for each in updates), strict=True))
+        joined = _Operands(*map(_flatten_dense_tensors, columns))
+        self._launch(*joined.in_place_of_own(updates[0].args), **updates[0].kwargs)
+        for whole, parts in zip(joined[1:], columns[1:], strict=True):
+            torch._foreach_copy_(parts, _unflatten_dense_tensors(whole, parts))
+
+    def _computes_alike(self, updates: list[_Update]) -> bool:
+        """Make these updates on copies, both singly and joined."""
+
+        def copied() -> list[_Update]:
+            return [each._replace(operands=_Operands(*map(Tensor.clone, each.operands))) for each in updates]
+
+        singly = copied()
+        for update in singly:
+            self._launch(*update.operands.in_place_of_own(update.args), **update.kwargs)
+        together = copied()
+        self._launch_joined(together)
+        return torch.equal(_bytes_of(singly), _bytes_of(together))
+
+
+def _bytes_of(updates: list[_Update]) -> Tensor:
+    return torch.cat([tensor.flatten().view(torch.uint8) for update in updates for tensor in update.operands])
