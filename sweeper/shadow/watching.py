@@ -1,8 +1,9 @@
 """Finding what has changed in some modules and configs, quickly enough to ask at every call of a model."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from enum import Enum
-from itertools import chain
+from itertools import chain, compress, count
+from operator import is_not
 from typing import Any
 
 from torch import nn
@@ -36,20 +37,45 @@ class _Group:
         self._gather()
 
     def changes(self) -> list[Edit]:
-        if not any(self._empty) and same_objects(list(chain.from_iterable(self._views)), self._seen):
-            return []
+        if not any(self._empty) and list(chain.from_iterable(self._dicts)) == self._keys:
+            present = list(chain.from_iterable(self._views))
+            if same_objects(present, self._seen):
+                return []
+            switched = self._switched_flags(present)
+            if switched:
+                return switched
         found: list[Edit] = []
         for record in self._records:
-            if not same_objects(record.contents(), record.seen):
+            if not (same_objects(record.contents(), record.seen) and record.has_same_keys()):
                 found += record.update()
         self._gather()
         return found
+
+    def _switched_flags(self, present: list[Any]) -> list[Edit]:
+        """The edits, if all are to boolean attributes. A preference trainer makes hundreds for each of its batches."""
+        if list(map(len, self._views)) != self._lengths:
+            return []
+        indices = list(compress(count(), map(is_not, present, self._seen)))
+        flags = [self._flags.get(index) for index in indices]
+        if not all(flag and type(vars(flag[0].owner).get(flag[1])) is bool for flag in flags):
+            return []
+        self._seen = present
+        return [record.switch(name, place) for record, name, place in filter(None, flags)]
 
     def _gather(self) -> None:
         tables = [table for record in self._records for table in record.tables.values()]
         self._empty = [table for table in tables if not table]  # most are, and this is the quickest test of them
         self._views = [view for record in self._records for view in record.views.values() if view]
-        self._seen = list(chain.from_iterable(record.seen for record in self._records))
+        self._dicts = [table for table in tables if table and isinstance(table, dict)]
+        self._keys = list(chain.from_iterable(self._dicts))
+        self._lengths = list(map(len, self._views))
+        self._seen: list[Any] = []
+        self._flags: dict[int, tuple[_Record, str, int]] = {}  # by index in `_seen`: its name, and its record's index
+        for record in self._records:
+            for place, (name, value) in enumerate(record.copies.get((), {}).items()):  # the attributes come first
+                if type(value) is bool:
+                    self._flags[len(self._seen) + place] = record, name, place
+            self._seen += record.seen
 
 
 class _Record:
@@ -59,7 +85,7 @@ class _Record:
         self.owner = owner
         self.tables: dict[Place, Any] = {}
         self.copies: dict[Place, Any] = {}
-        self.views: dict[Place, Iterable[Any]] = {}
+        self.views: dict[Place, Collection[Any]] = {}
         for place, table in _tables(owner).items():
             self._add(place, table)
         self.seen = self.contents()
@@ -79,9 +105,8 @@ class _Record:
                 changed = [Edit(self.owner, (*place, Whole.contents), before, table.copy())]
             else:
                 continue
-            if changed:
-                found += changed
-                self.copies[place] = table.copy()
+            found += changed
+            self.copies[place] = table.copy()  # even without a change, its keys may be in another order
         for edit in found:
             if len(edit.place) == 1:  # an attribute, which may hold another table now
                 self.tables.pop(edit.place, None)
@@ -90,6 +115,17 @@ class _Record:
                     self._add(edit.place, edit.after)
         self.seen = self.contents()
         return found
+
+    def switch(self, name: str, place: int) -> Edit:
+        """Take in that this boolean attribute has changed. `place` is its index in `seen`."""
+        value = vars(self.owner)[name]
+        self.copies[()][name] = self.seen[place] = value
+        return Edit(self.owner, (name,), not value, value)
+
+    def has_same_keys(self) -> bool:
+        """One key may have given way to another with the same value."""
+        tables = (place for place, table in self.tables.items() if table and isinstance(table, dict))
+        return all(list(self.tables[place]) == list(self.copies[place]) for place in tables)
 
     def contents(self) -> list[Any]:
         return list(chain.from_iterable(self.views.values()))
