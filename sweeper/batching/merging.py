@@ -5,7 +5,7 @@ the base model in the last batch's backward pass. The head and the loss still se
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial, update_wrapper
 from typing import Any
@@ -23,6 +23,7 @@ from sweeper.models.state import State
 from sweeper.options.base import Change, Option
 
 Inputs = Mapping[str, Any]
+AsThen = Callable[[], AbstractContextManager[None]]  # a block in which the model is as it was at an earlier call
 MOST_STATES = 8  # of the model, that are remembered; a preference trainer's has two
 
 
@@ -43,7 +44,7 @@ class Merging(Option):
         base.forward = update_wrapper(partial(self._forward, base.forward), base.forward, updated=())
 
     @contextmanager
-    def among(self, batches: Sequence[Inputs], index: int, place: int) -> Iterator[None]:
+    def among(self, batches: Sequence[Inputs], index: int, place: int, as_now: AsThen = nullcontext) -> Iterator[None]:
         """The block of one call of the model, the one at this place in the micro-batch `batches[index]`."""
         self._batches = batches
         self._index = index
@@ -54,6 +55,12 @@ class Merging(Option):
             self._batches = ()
         if not index and place in self._passes:  # only now, since transformers fills some things in on first use
             self._passes[place].call.state = self._state()
+            self._passes[place].as_then = as_now
+
+    def deliver(self, place: int) -> None:
+        """Call after the last batch's call at this place. If that went alone, the earlier gradients go without it."""
+        if place in self._passes:
+            self._passes[place].deliver()
 
     def finish(self) -> bool:
         """Call after the last batch's backward pass. Returns whether all gradients have reached the weights."""
@@ -172,6 +179,18 @@ class _Pass:
             raise NotUnderstood("the model returns more than tensors")
         self.slicers = [[merged.slicer(each, index) for each in self.outputs] for index in range(len(merged.shapes))]
         self.waiting: list[tuple[int, int, Tensor]] = []  # a batch, an output, and the gradient of that part
+        self.as_then: AsThen = nullcontext
+
+    def deliver(self) -> None:
+        """Take the backward pass of the waiting gradients, unless the last batch has been handed its rows."""
+        if not (self.outputs and self.waiting):
+            return
+        with torch.enable_grad():
+            parts = [self.slicers[index][place](self.outputs[place]) for index, place, _ in self.waiting]
+        with self.as_then(), torch.autocast(parts[0].device.type, enabled=False):
+            torch.autograd.backward(parts, [gradient for _, _, gradient in self.waiting])
+        self.outputs = []
+        self.waiting = []
 
     def outputs_of(self, index: int) -> Any:
         outputs = self.outputs

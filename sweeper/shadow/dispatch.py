@@ -102,7 +102,8 @@ class Dispatcher:
         self._merged = batches, index
         self._place = 0
         may_misread = self._packs and not self.trusts_loss and self.padding is not Padding.read
-        with self.shadow.active(), self._detaching.watching(may_misread):
+        # The shadow keeps its history until the last batch, since the first one's pass may yet be recomputed.
+        with self.shadow.active(is_whole=self._is_last_batch), self._detaching.watching(may_misread):
             self._stand_in = StandIn(self.shadow.model, self._call)
             try:
                 yield
@@ -183,6 +184,11 @@ class Dispatcher:
         return self.shadow.setup.packed and "batching" in self.shadow.groups
 
     @property
+    def _is_last_batch(self) -> bool:
+        batches, index = self._merged
+        return index + 1 >= len(batches)
+
+    @property
     def merges(self) -> bool:
         return self.may_merge and self._packs and "budget" in self.shadow.groups
 
@@ -191,10 +197,15 @@ class Dispatcher:
         forward = partial(self._forward, args, kwargs)
         try:
             with self.suspended():
-                if not self.recovers:
-                    return forward()
-                generators = Generators(install.device_of(self.shadow.model))
-                return recovering([self.shadow], forward, generators.restore, "A forward pass")
+                if self.recovers:
+                    generators = Generators(install.device_of(self.shadow.model))
+                    outputs = recovering([self.shadow], forward, generators.restore, "A forward pass")
+                else:
+                    outputs = forward()
+                if self._is_last_batch:  # before its own backward pass, with which DDP averages the gradients
+                    for merging in self._mergings:
+                        merging.deliver(self._place)
+                return outputs
         finally:
             self._place += 1
 
@@ -227,7 +238,7 @@ class Dispatcher:
             live.applied.autocast(),
             live.unpadding.handling(packing, watches, on_read, cache),
             nullcontext() if shadow.in_place else calls.fusing(live.applied, inputs),
-            merging.among(*self._merged, self._place) if merging else nullcontext(),
+            merging.among(*self._merged, self._place, live.mirror.present_state()) if merging else nullcontext(),
         ):
             if self.reruns:
                 outputs = self.reruns.recording(live.root.forward, args, kwargs)

@@ -34,6 +34,7 @@ class Watch:
 class _Group:
     def __init__(self, owners: Iterable[Any]) -> None:
         self._records = [_Record(owner) for owner in owners]
+        self._seen: list[Any]
         self._gather()
 
     def changes(self) -> list[Edit]:
@@ -69,7 +70,7 @@ class _Group:
         self._dicts = [table for table in tables if table and isinstance(table, dict)]
         self._keys = list(chain.from_iterable(self._dicts))
         self._lengths = list(map(len, self._views))
-        self._seen: list[Any] = []
+        self._seen = []
         self._flags: dict[int, tuple[_Record, str, int]] = {}  # by index in `_seen`: its name, and its record's index
         for record in self._records:
             for place, (name, value) in enumerate(record.copies.get((), {}).items()):  # the attributes come first

@@ -124,16 +124,39 @@ def test_a_change_for_the_middle_batches_alone_trains_the_same(changed_batches, 
         job.compare(tmp_path, ROOMY)
 
 
+LASTING = {
+    "of the head": lambda model: setattr(model.lm_head, "temperature", 2),
+    "of an attribute": lambda model: model.model.layers[0].mlp.up_proj.set_scale("default", 3),
+    "of a module": lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.Tanh()),
+}
+
+
 @pytest.mark.parametrize("after_batches", [1, 4])
-@pytest.mark.parametrize("part", ["lm_head", "model.norm"])
-def test_a_lasting_change_is_noticed_unless_it_is_to_the_head_which_is_not_merged(part, after_batches, tmp_path):
+@pytest.mark.parametrize("lasting", LASTING)
+def test_after_a_lasting_change_the_earlier_batches_keep_the_gradient_of_their_own_model(
+    lasting, after_batches, tmp_path
+):
     def change(model, index):
         if index == after_batches:
-            model.get_submodule(part).temperature = 2
+            LASTING[lasting](model)
 
     with changed_by_a_library(change) as job:
-        ours, _ = job.compare(tmp_path, ROOMY)
-    assert any("run again alone" in text for text in ours.warned) == (part == "model.norm")
+        ours, _ = job.compare(tmp_path, winner(budget={"tokens": 2000}, checkpointing={"mode": "full"}))
+    assert not any("run again" in text for text in ours.warned)
+
+
+def test_batches_are_run_again_if_the_last_does_not_call_the_model(tmp_path):
+    class Skipping(Trainer):
+        def compute_loss(self, model, inputs, **keywords):
+            seen = vars(self).setdefault("seen", [])
+            seen.append(inputs["input_ids"].tolist())
+            if seen[-1] in seen[5:6]:  # the second step's last batch
+                return torch.zeros((), requires_grad=True)
+            return super().compute_loss(model, inputs, **keywords)
+
+    with patch("sweeper.loops.trainer.stock.users_code", lambda _: iter(())):
+        ours, _ = replace(SMOOTHED, trainer=Skipping).compare(tmp_path, ROOMY)
+    assert any("run again alone" in text for text in ours.warned)
 
 
 def test_a_step_of_the_users_own_sees_each_gradient_in_time(tmp_path):

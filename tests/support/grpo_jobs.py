@@ -85,6 +85,8 @@ FAULTS = {
     "positions that count the padding": positions_with_padding,
     "a lost temperature": partial(_losing, "logits_processor", "Temperature"),
     "a lost top-p": partial(_losing, "logits_processor", "TopP"),
+    "a lost top-k": partial(_losing, "logits_processor", "TopK"),
+    "a lost repetition penalty": partial(_losing, "logits_processor", "RepetitionPenalty"),
     "shared random numbers": shared_random_numbers,
     "a missed end token": partial(_losing, "stopping_criteria", "Eos"),
 }

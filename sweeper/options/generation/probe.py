@@ -18,8 +18,10 @@ LENGTHS = 23, 14, 23, 9  # of the prompts. The third repeats the first.
 PAD = 0
 END = 1
 TOKENS, END_AFTER = 7, 2  # the first row is made to end early
-# Far from neutral, so that nearly any token would show the loss of one.
-SETTINGS = {"do_sample": True, "temperature": 0.5, "top_p": 0.6, "top_k": 0, "num_beams": 1, "repetition_penalty": 1.0}
+CANDIDATES = 240  # the tokens that may be drawn, whatever the vocabulary
+# Far from neutral, so that a few tokens show the loss of one. The penalty shows in the noted logits.
+SETTINGS = {"do_sample": True, "num_beams": 1, "repetition_penalty": 2.0}
+SETTINGS |= {"temperature": 0.5, "top_k": CANDIDATES // 4, "top_p": 0.6}
 
 
 @dataclass
@@ -58,6 +60,7 @@ class _Steering:
         self.logits.append(scores.clone())
         steered = noise.normal(f"token {step}", scores.shape[1:], 0.5, scores.device).float().repeat(len(scores), 1)
         steered[:, END] = -torch.inf
+        steered[:, CANDIDATES:] = -torch.inf
         if step == END_AFTER:
             steered[0, END] = 100
         return steered
