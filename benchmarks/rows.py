@@ -16,6 +16,8 @@ OWN_LOOPS = {
     "embeddings": "--batch 64 --epochs 100 --bf16",
 }
 OWN_LOOP_STEPS = 600
+UNSLOTHS_BEST = {"dpo": ["--no-checkpointing"], "grpo": []}  # where one batch a step would not fit
+T4_LIMIT = "select.memory_gb=13.5"  # the default on a T4
 LINEAR = "adapter.targets=[q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj]"
 
 
@@ -47,9 +49,9 @@ class Row:
 
 
 def everyday(job: str, *overrides: str, arguments: str = "", env: dict[str, str] | None = None) -> Row:
-    """Beside Unsloth at its best, which is with one batch a step and no checkpointing."""
+    """Beside Unsloth at its best."""
     script = [str(HERE / "everyday.py"), job, *arguments.split()]
-    at_its_best = ["--unsloth"] if job in ("dpo", "grpo") else ["--unsloth", "--batch=8", "--no-checkpointing"]
+    at_its_best = ["--unsloth", *UNSLOTHS_BEST.get(job, ["--batch=8", "--no-checkpointing"])]
     ours = Command(script, ["run", *overrides], env or {})
     return Row(ours, UNSLOTH, Command([*script, *at_its_best], needs=UNSLOTH), Command([*script, "--save"]))
 
@@ -71,6 +73,11 @@ def _llama_factory() -> Row:
     trl = everyday("alpaca", arguments="--batch=1")
     script = [str(HERE / "llama_factory.py"), *trl.ours.script[1:]]
     return Row(Command(script, ["run"], needs=LLAMA_FACTORY), "`SFTTrainer` under `run`", trl.ours, trl.inputs)
+
+
+def _on_a_t4() -> Row:
+    row = everyday("qlora", T4_LIMIT, arguments="--fp16", env={"SWEEPER_CARD": "t4"})
+    return Row(row.ours, "bf16 in the same memory", everyday("qlora", T4_LIMIT).ours, row.inputs)
 
 
 def _sft(name: str) -> Row:
@@ -99,7 +106,7 @@ ROWS = {
     **{job: everyday(job) for job in ("agent", "dpo", "vlm")},
     "qlora-18gb": everyday("qlora", "select.memory_gb=18"),
     "qlora-8gb": everyday("qlora", "select.memory_gb=8"),
-    "qlora-t4": everyday("qlora", arguments="--fp16", env={"SWEEPER_CARD": "t4"}),
+    "qlora-t4": _on_a_t4(),
     **{name: row for name, row in _everyday_rows("grpo").items() if name in ("grpo", "grpo-script", "grpo-tune")},
     "bert-script": _everyday_rows("bert")["bert-script"],
     "llama-factory": _llama_factory(),

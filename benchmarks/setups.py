@@ -42,6 +42,7 @@ SETUPS = {
     ],
 }
 TIMED_STEPS, MOST_STEPS = 8, 32  # of each setup
+WARM_UP_STEPS = 24  # or the first setups would pay for the allocator's growth, and for new shapes of matmuls
 
 
 class Tour(transformers.TrainerCallback):
@@ -59,6 +60,8 @@ class Tour(transformers.TrainerCallback):
 
     def on_step_end(self, args, state, control, **_):
         trial = self.trials[self.index]
+        if state.global_step < WARM_UP_STEPS:
+            return
         if self.taken and self._captures() == self.captures:
             trial.tokens.append(self.tokens)
             trial.seconds.append(now() - self.began)
@@ -81,7 +84,7 @@ class Tour(transformers.TrainerCallback):
 def main():
     options = everyday.parser().parse_args()
     names = SETUPS[options.job]
-    options.steps = len(names) * MOST_STEPS
+    options.steps = WARM_UP_STEPS + len(names) * MOST_STEPS
     common = COMMON if everyday.ON_GPU else COMMON.replace("triton", "all")
     attention = {name: "" if "attention=" in name else "attention=flash" for name in names}
     choices = [of_tuning(f"{common} {attention[name]} {name}".split())[0].choice for name in names]
