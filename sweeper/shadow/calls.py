@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from copy import copy
 from dataclasses import dataclass, is_dataclass, replace
@@ -26,6 +26,7 @@ from sweeper.cell.sketch import sketch
 from sweeper.kernels import noise
 from sweeper.kernels.host_values import on_host
 from sweeper.records import IGNORED
+from sweeper.shadow import install
 from sweeper.shadow.observing import Backward, Outputs, Subject
 from sweeper.workloads.applied import AppliedSetup
 
@@ -39,14 +40,22 @@ Signature = tuple[object, ...]
 
 
 def by_name(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A call's inputs as keywords."""
+    """A call's inputs as keywords. If some have no names, all positional ones go by their places: "0", "1"."""
     if not args:
         return kwargs
     parameters = inspect.signature(model.forward).parameters.values()
     names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
     if len(args) > len(names):
-        raise NotUnderstood("the model is given positional inputs that have no names")
+        if install.reads_tokens(install.unwrapped(model)):  # its mask and its labels must be known
+            raise NotUnderstood("the model is given positional inputs that have no names")
+        names = list(map(str, range(len(args))))
     return dict(zip(names, args, strict=False)) | kwargs
+
+
+def _call(forward: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
+    """The inverse of `by_name`."""
+    args = [value for name, value in inputs.items() if name.isdigit()]
+    return forward(*args, **{name: value for name, value in inputs.items() if not name.isdigit()})
 
 
 def signature(inputs: Mapping[str, Any], packs: bool) -> Signature:
@@ -97,7 +106,7 @@ class CallTrial:
                 stack.enter_context(subject.unpadding.handling(packing, watches=True))
                 stack.enter_context(fusing(subject.applied, inputs) if self.fuses_loss else nullcontext())
                 stack.enter_context(merging.among(batches, index, 0) if merges else nullcontext())
-                result = subject.root.forward(**inputs)
+                result = _call(subject.root.forward, inputs)
             layout = layout_of(inputs) if merges and not merging.refusal else subject.unpadding.layout
             result = without_features(result) if self.merges else result
             if isinstance(inputs.get("logits_to_keep"), int):

@@ -102,6 +102,23 @@ def writes_its_inputs(net):
     with_forward(net, forward, lambda: SimpleNamespace(array=draw().cpu().numpy(), uses=0, name="text"))
 
 
+def names_no_inputs(net):
+    def forward(self, first, /, *others, scale):
+        return self.net(first - others[0] * others[1]) * scale
+
+    model = type("Wrapper", (nn.Module,), {"forward": forward})()
+    model.net = net
+    train(model, lambda _: model(draw(), draw(), 0.5, scale=2))
+
+
+def acts_between_its_steps(net):
+    optimizer = torch.optim.SGD(net.parameters(), 0.05)
+    for _ in range(40):
+        with torch.no_grad():
+            observed = net.eval()(draw()).mean()
+        descend(optimizer, net.train()(draw() + observed).square().mean())
+
+
 def consumes_an_iterator(net):
     with_forward(net, lambda self, rows: self.net(next(rows)), lambda: iter([draw()]))
 

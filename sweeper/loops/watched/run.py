@@ -72,6 +72,7 @@ class WatchedRun(Running):
         self._edge = sighting.optimizers[0]
         self._last_step = self.outline.steps  # 0 if it is unknown
         self._next_look = 0  # the step at which a settled search looks for neighbours again
+        self._evaluated_before = False  # in the last step of the search
         batches = models.first_batches(sighting, found[0])
         if isinstance(plan, Tuning):
             self.tuner = Tuner(plan, self.outline, batches, is_deterministic=False)
@@ -179,7 +180,9 @@ class WatchedRun(Running):
         if self._times_script(tuner):
             tuner.job.script_steps_s.append(tuner.meter.stop())
             return
-        tuner.end_step(self.steps, horizon.steps_left(self._last_step, taken), has_evaluated or not batches)
+        is_pause = has_evaluated and not self._evaluated_before  # reinforcement learning does so in every step
+        self._evaluated_before = has_evaluated
+        tuner.end_step(self.steps, horizon.steps_left(self._last_step, taken), is_pause or not batches)
         if not tuner.is_searching:
             self.steps.is_on = bool(tuner.choice)
             if not tuner.choice:

@@ -169,7 +169,7 @@ class WatchedSteps:
         if id(optimizer) not in self._fusable:
             self._fusable[id(optimizer)] = optimizers.can_fuse(optimizer)
             self._is_fused |= any(group.get("fused") for group in optimizer.param_groups)
-        if not (self.is_on and self.shadow.setup.fusion.optimizer):
+        if not (self.is_on and self.shadow.setup.fusion.optimizer and "fusion" in self.shadow.groups):
             return
         if self._fusable[id(optimizer)]:
             self._finish_update = optimizers.fuse(optimizer)

@@ -1,5 +1,7 @@
 """Neither the start-up check nor a shadow changes or ends a loop that does something unusual with its model."""
 
+import json
+
 import pytest
 from own_loops import OWN_LOOP, assert_trains_the_same
 from tuning import run
@@ -22,6 +24,7 @@ BOTH = " ".join(OPTIONS)
         ("writes_a_global_tensor", "writes to a weight or a global tensor"),
         ("writes_its_weights", "writes to a weight or a global tensor"),
         ("writes_its_inputs", BOTH),
+        ("names_no_inputs", BOTH),
         ("consumes_an_iterator", "it is given a list_iterator"),
         ("knows_its_batch_size", BOTH),
         ("survives_a_failed_update", "took 14 steps"),
@@ -32,6 +35,12 @@ BOTH = " ".join(OPTIONS)
 )
 def test_it_trains_the_same(tmp_path, kind, said):
     assert said in assert_trains_the_same(tmp_path, kind, *OPTIONS, script=ODD_LOOP)
+
+
+def test_a_loop_that_evaluates_in_every_step_is_timed_all_the_same(tmp_path):
+    run(tmp_path, ODD_LOOP, "acts_between_its_steps", out=None, overrides=[*OPTIONS, "hydra.sweep.dir=found"])
+    speeds = [result.read_text() for result in tmp_path.glob("found/cells/*/result.json")]
+    assert max(len(json.loads(text)["speed"]["passes_s"]) for text in speeds if json.loads(text)["speed"]) >= 4
 
 
 def test_the_next_run_tries_again_after_no_setup_could_be_applied(tmp_path):
