@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from copy import copy
@@ -192,8 +193,11 @@ def tensors_in(value: object, name: str) -> Iterator[tuple[str, Tensor]]:
         yield from tensors_in(vars(value), name)
 
 
-def _private(value: Any, device: torch.device, depth: int = 0) -> Any:
-    """An input that the trial may write to, in fp32, and cut off from the graph that made it."""
+def _private(value: Any, device: torch.device, owners: tuple[Any, ...] = ()) -> Any:
+    """An input that the trial may write to, in fp32, and cut off from the graph that made it.
+
+    `owners` are the copies of the objects that hold it.
+    """
     if isinstance(value, Tensor):
         dtype = torch.float32 if value.is_floating_point() else None
         return value.detach().to(device, dtype, copy=True).requires_grad_(value.requires_grad)
@@ -201,18 +205,24 @@ def _private(value: Any, device: torch.device, depth: int = 0) -> Any:
         return value
     if isinstance(value, np.ndarray):
         return value.copy()
-    inner = partial(_private, device=device, depth=depth + 1)
+    if isinstance(value, weakref.ref) and any(value() is owner for owner in owners):  # as in PyG's graphs
+        return value
+    inner = partial(_private, device=device, owners=owners)
     if isinstance(value, PackedSequence):  # whose sizes stay on the host
         return value._replace(data=inner(value.data))
     if isinstance(value, list | tuple):
         items = map(inner, value)
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
-    if isinstance(value, nn.Module) or depth > DEEPEST or not (isinstance(value, dict) or hasattr(value, "__dict__")):
+    if (
+        isinstance(value, nn.Module)
+        or len(owners) > DEEPEST
+        or not (isinstance(value, dict) or hasattr(value, "__dict__"))
+    ):
         raise NotUnderstood(f"it is given a {type(value).__name__}, of which the check can make no copy")
     new = copy(value)
     table = new if isinstance(new, dict) else vars(new)
     for key, each in list(table.items()):
-        table[key] = inner(each)
+        table[key] = _private(each, device, (*owners, new))
     return new
 
 

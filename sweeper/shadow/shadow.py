@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -176,7 +176,8 @@ class Shadow:
         def compare() -> None:
             nonlocal found
             setup = self._setup_of(self.groups)
-            with starting.quickly(self.model, setup, is_first=not self.check_s):
+            compiling = nullcontext() if self.check_s else starting.compiling_kernels(self.model, setup)
+            with starting.collecting_only_new_objects(), compiling:
                 bench.leaves = private_leaves(self.model)
                 found = check(bench, trial, setup, self.groups, self.terms.limits, rebatches)
 
@@ -336,7 +337,8 @@ class Shadow:
         install.require_support(self.model, setup, groups, self.terms.facts.get("is_twin", False))
         facts = self.terms.facts | {"probes_precision": not self._writes_state}
         plan = Plan(setup, groups, self.script_precision, self._with_head, self._longest, facts)
-        self.live = Live(self.model, plan, self.terms.limits)
+        with starting.collecting_only_new_objects():
+            self.live = Live(self.model, plan, self.terms.limits)
         self.proofs = [*patch_on(self.model).proofs, *self.live.applied.proofs]
         if self._depth:
             self.live.switch_on()

@@ -102,6 +102,20 @@ def writes_its_inputs(net):
     with_forward(net, forward, lambda: SimpleNamespace(array=draw().cpu().numpy(), uses=0, name="text"))
 
 
+class Graph:
+    """Its store points back at it, as in PyG."""
+
+    def __init__(self, nodes):
+        self.store = SimpleNamespace(nodes=nodes, parent=weakref.ref(self))
+
+    def __copy__(self):
+        return Graph(self.store.nodes)
+
+
+def is_given_a_graph(net):
+    with_forward(net, lambda self, graph: self.net(graph.store.parent().store.nodes.mul_(2)), lambda: Graph(draw()))
+
+
 def names_no_inputs(net):
     def forward(self, first, /, *others, scale):
         return self.net(first - others[0] * others[1]) * scale

@@ -24,6 +24,7 @@ BOTH = " ".join(OPTIONS)
         ("writes_a_global_tensor", "writes to a weight or a global tensor"),
         ("writes_its_weights", "writes to a weight or a global tensor"),
         ("writes_its_inputs", BOTH),
+        ("is_given_a_graph", BOTH),
         ("names_no_inputs", BOTH),
         ("consumes_an_iterator", "it is given a list_iterator"),
         ("knows_its_batch_size", BOTH),
