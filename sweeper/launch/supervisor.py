@@ -72,22 +72,22 @@ class Supervisor:
             return
 
         with ExitStack() as self.locks:
-            for _ in self._locking(self.gpus):
-                self.cell_folder.phase.write_text("waiting for another sweep to leave the GPU")
+            self._lock(self.gpus)
             stop = self._stopped()
             if stop:
                 finish(self.cell_folder, stop)
             else:
                 self._run()
 
-    def _locking(self, gpus: Sequence[Gpu]) -> Iterator[None]:
-        """Take these GPUs in place of any that it holds. Yields each time that it has to wait."""
+    def _lock(self, gpus: Sequence[Gpu]) -> None:
+        """Take these GPUs in place of any that it holds."""
         self.locks.close()
         for gpu in sorted(gpus, key=lambda gpu: gpu.uuid):  # in one order, or two sweeps could deadlock
             for path, kind in locks.for_gpu(gpu.uuid, gpu.half):
                 lock = self.locks.enter_context(locks.opened(path, mode=0o666))
                 while not locks.try_lock(lock, kind) and not self._stopped():
-                    yield
+                    if not self.cell_folder.result.exists():
+                        self.cell_folder.phase.write_text("waiting for another sweep to leave the GPU")
                     time.sleep(POLL_S)
 
     def _await_config(self) -> None:
@@ -141,7 +141,7 @@ class Supervisor:
         if not folder:
             return
         if any(gpu.half is not None for gpu in self.gpus):  # timed cells follow
-            list(self._locking([replace(gpu, half=None) for gpu in self.gpus]))
+            self._lock([replace(gpu, half=None) for gpu in self.gpus])
         search = GoingOn(folder, job)
         while not self._stopped() and (start := time.monotonic()) < deadline - self.timeout_s / 2:
             following = search.job_after(job, result)

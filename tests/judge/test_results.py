@@ -14,7 +14,8 @@ from sweeper.records import files
 def stopped(lab):
     """A real cell, tried on a baseline whose first step no cell can match and whose second takes an hour."""
     study = lab.plan("+experiment=auto", "search.moves=[[batching\\=packed]]", "timing.steps=2", "launcher.retries=0")
-    InProcess(lab.folder, goes_on=False).submit(stage(lab.folder, lab.manifest))
+    for _ in ("reference", "baseline"):
+        InProcess(lab.folder, goes_on=False).submit(stage(lab.folder, lab.manifest))
     set_passes(lab, study.find("baseline"), [1e-6, 3600])
     lab.finish()
     (cell,) = (cell for cell in study.cells if cell.parent)

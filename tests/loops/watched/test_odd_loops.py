@@ -1,7 +1,5 @@
 """Neither the start-up check nor a shadow changes or ends a loop that does something unusual with its model."""
 
-import json
-
 import pytest
 from own_loops import OWN_LOOP, assert_trains_the_same
 from tuning import run
@@ -38,10 +36,9 @@ def test_it_trains_the_same(tmp_path, kind, said):
     assert said in assert_trains_the_same(tmp_path, kind, *OPTIONS, script=ODD_LOOP)
 
 
-def test_a_loop_that_evaluates_in_every_step_is_timed_all_the_same(tmp_path):
-    run(tmp_path, ODD_LOOP, "acts_between_its_steps", out=None, overrides=[*OPTIONS, "hydra.sweep.dir=found"])
-    speeds = [result.read_text() for result in tmp_path.glob("found/cells/*/result.json")]
-    assert max(len(json.loads(text)["speed"]["passes_s"]) for text in speeds if json.loads(text)["speed"]) >= 4
+def test_a_loop_that_evaluates_in_every_step_settles_all_the_same(tmp_path):
+    _, said = run(tmp_path, ODD_LOOP, "acts_between_its_steps", out=None, overrides=OPTIONS)
+    assert f"settled on {BOTH}" in said
 
 
 def test_the_next_run_tries_again_after_no_setup_could_be_applied(tmp_path):
