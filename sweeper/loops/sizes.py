@@ -17,6 +17,7 @@ from sweeper.options.setup import Setup
 from sweeper.shadow.calls import tensors_in
 
 OF_LAYOUT = ("input_ids", "attention_mask", "position_ids")
+OF_OTHER_TOWERS = ("pixel_values", "input_features")
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,11 @@ def for_sizing(inputs: Any) -> Any:
 
 
 def prefix_gain(batches: list[Any], rebatches: bool) -> float:
-    """A step's tokens over those that would be computed with shared prefixes. Images share nothing."""
-    if any(tensor.is_floating_point() and tensor.ndim > 1 for batch in batches for _, tensor in tensors_in(batch, "")):
+    """A step's tokens over those that would be computed with shared prefixes.
+
+    The placeholders of images or sounds look alike, but a batch that has any shares nothing.
+    """
+    if any(str(key).startswith(OF_OTHER_TOWERS) for batch in batches if isinstance(batch, Mapping) for key in batch):
         return 1
     groups = list(map(token_rows, batches))
     return prefixes.gain([list(chain(*groups))] if rebatches else groups)
