@@ -58,7 +58,7 @@ class Merging(Option):
             self._passes[place].as_then = as_now
 
     def deliver(self, place: int) -> None:
-        """Call after the last batch's call at this place. If that went alone, the earlier gradients go without it."""
+        """Call after the last batch's call at this place. If that was not merged, backpropagate the earlier ones."""
         if place in self._passes:
             self._passes[place].deliver()
 

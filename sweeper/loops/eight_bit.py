@@ -21,7 +21,7 @@ from sweeper.libraries import package_of
 LIBRARY = "bitsandbytes.optim.optimizer"
 BLOCK = 256  # elements that share a scale
 MOST_JOINED = 2**23  # elements in one launch, which works on a copy of them
-DIFFERS = "bitsandbytes updates joined weights otherwise than single ones, so each gets a launch of its own."
+DIFFERS = "bitsandbytes gave another result for joined weights, so each weight gets a launch of its own."
 
 
 def can_join(optimizer: Any) -> bool:
@@ -48,7 +48,8 @@ class _Operands(NamedTuple):
         """From the positional arguments of `optimizer_update_8bit_blockwise`."""
         return cls(*args[1:5], *args[14:16])
 
-    def in_place_of_own(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def put_into(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Those arguments, with these tensors in place of theirs."""
         return args[0], *self[:4], *args[5:14], *self[4:], *args[16:]
 
     @property
@@ -69,13 +70,16 @@ class Joining:
     """Holds back the updates of one step, and makes those with the same settings in one launch."""
 
     def __init__(self) -> None:
-        self.is_exact: bool | None = None  # is found out at the first launch
+        self.is_exact: bool | None = None  # whether joining changes no bit; None until the first launch has shown it
         self._waiting: dict[tuple[Any, ...], list[_Update]] = defaultdict(list)  # by their settings
         self._last: Tensor | None = None  # the weight that the optimizer's loop ends with
 
     @contextmanager
     def during_step(self, optimizer: Any) -> Iterator[None]:
-        """A subclass from elsewhere keeps its launches: it may read a weight after its update, as GaLore's does."""
+        """The block of one step of this optimizer.
+
+        Another package's subclass is only spared the waits: it may read a weight after its update, as GaLore's does.
+        """
         library: Any = sys.modules[LIBRARY]
         self._optimizer = optimizer
         self._launch = library.F.optimizer_update_8bit_blockwise
@@ -128,7 +132,7 @@ class Joining:
     def _launch_joined(self, updates: list[_Update]) -> None:
         columns = list(zip(*(each.operands for each in updates), strict=True))
         joined = _Operands(*map(_flatten_dense_tensors, columns))
-        self._launch(*joined.in_place_of_own(updates[0].args), **updates[0].kwargs)
+        self._launch(*joined.put_into(updates[0].args), **updates[0].kwargs)
         for whole, parts in zip(joined[1:], columns[1:], strict=True):
             torch._foreach_copy_(parts, _unflatten_dense_tensors(whole, parts))
 
@@ -140,7 +144,7 @@ class Joining:
 
         singly = copied()
         for update in singly:
-            self._launch(*update.operands.in_place_of_own(update.args), **update.kwargs)
+            self._launch(*update.operands.put_into(update.args), **update.kwargs)
         together = copied()
         self._launch_joined(together)
         return torch.equal(_bytes_of(singly), _bytes_of(together))

@@ -64,6 +64,7 @@ def quick_loop(trainer: Any) -> Iterator[None]:
 
 @contextmanager
 def quick_8_bit_steps(trainer: Any) -> Iterator[None]:
+    """Join the launches of a bitsandbytes optimizer. Callbacks before and after its step see the library as it is."""
     stepping = ExitStack()
     joining = eight_bit.Joining()
 
