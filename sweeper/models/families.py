@@ -60,6 +60,10 @@ def is_attention(module: Any) -> bool:
     return _is_one_of(module, *WITHOUT_NORMS) and _has_known_rope(module) and not hasattr(module, "q_norm")
 
 
+def is_gated(attention: Any) -> bool:
+    return _has_code_of(type(attention), GATED)
+
+
 def heads_of(attention: Any, x: Tensor) -> tuple[list[Tensor], Tensor | None]:
     """The queries, keys and values as (tokens, heads, head size), and the gate of the output if there is one."""
     tokens = x.shape[:2].numel()
@@ -69,7 +73,7 @@ def heads_of(attention: Any, x: Tensor) -> tuple[list[Tensor], Tensor | None]:
         return list(attention.qkv_proj(x).view(tokens, -1, size).split(counts, 1)), None
     query = attention.q_proj(x).view(tokens, -1, size)
     gate = None
-    if _has_code_of(type(attention), GATED):
+    if is_gated(attention):
         query, gate = query.view(tokens, -1, 2 * size).chunk(2, -1)
     return [query, *(each(x).view(tokens, -1, size) for each in (attention.k_proj, attention.v_proj))], gate
 

@@ -24,7 +24,7 @@ from sweeper.search.job import JobFacts
 from sweeper.search.search import FEWEST, Neighbour
 from sweeper.shadow.room import KEPT_SHARE, LEAST_BUDGET, kept_tokens
 
-BUDGETS = (1024, 2048, 3072, 4096, 6144, 8192, 12_288, 16_384, 32_768, 49_152)
+BUDGETS = (1024, 1536, 2048, 3072, 4096, 6144, 8192, 12_288, 16_384, 32_768, 49_152)
 CPU_BUDGET, LEAST_GPU_BUDGET = 2048, 8192  # where memory allows; larger micro-batches gain next to nothing
 MATMUL_EFFICIENCY = 0.7  # of a busy GPU's step, against a large matmul
 RECOMPUTING = 1.45  # times a step's time, with every layer checkpointed

@@ -14,6 +14,7 @@ from sweeper.kernels import card
 from sweeper.kernels.shards import local
 from sweeper.models import families, quantized
 from sweeper.models.traversal import trainable_weights
+from sweeper.options.attention import LIKE_FLASH
 from sweeper.options.budget import Budget
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.options.precision import Dtype
@@ -30,6 +31,33 @@ LEAST_BUDGET = 1024  # tokens; smaller micro-batches save next to nothing
 
 
 @dataclass
+class FusedWidths:
+    """The values that a layer keeps of a token under our kernels."""
+
+    besides_keys: int
+    keys: int  # and as many values
+    queries: int
+
+    @classmethod
+    def of(cls, layers: list[Any], model: ModelFacts) -> Self | None:
+        """None unless the kernels take every part of every layer."""
+        attentions = [getattr(layer, "self_attn", layer) for layer in layers]
+        if model.experts or not all(families.is_attention(each) and not families.is_gated(each) for each in attentions):
+            return None
+        attention = attentions[0]
+        queries = attention.o_proj.in_features
+        keys = queries // attention.num_key_value_groups
+        norms = sum(map(families.is_norm, layers[0].children()))
+        inputs = (norms + 2) * model.hidden  # of each norm, of the attention and of the MLP
+        before_norms = queries + keys if hasattr(attention, "q_norm") else 0
+        return cls(inputs + before_norms + 2 * queries + 2 * model.mlp_width, keys, queries)
+
+    def under(self, setup: Setup) -> int:
+        """sdpa's kernel takes a key and a value for each head of the queries."""
+        return self.besides_keys + 2 * (self.keys if setup.attention.backend in LIKE_FLASH else self.queries)
+
+
+@dataclass
 class Room:
     """The memory that is left for a step, and what a step needs of it."""
 
@@ -39,6 +67,7 @@ class Room:
     has_fused_layers: bool = False  # `fusion=triton` fits the model's layers
     can_run_again: bool = True  # a micro-batch that runs out of memory
     quantized_weights: int = 0  # in one layer
+    fused_widths: FusedWidths | None = None
 
     @classmethod
     def beside(cls, model: Any, optimizer: Any, rebatches: bool, limit_gb: float | None) -> Self:
@@ -51,8 +80,11 @@ class Room:
         spare_bytes = usable_bytes(device, limit_gb) - held_bytes(device) - to_come
         facts = install.context_of(model, Setup()).model
         room = cls(spare_bytes, facts, rebatches, _has_fused_layers(model), rebatches and not is_sharded(model))
-        for layer in install.LoadedModel().layers(install.unwrapped(model))[:1]:
-            room.quantized_weights = sum(quantized.elements(each.weight) for each in quantized.layers_of(layer))
+        layers = install.LoadedModel().layers(install.unwrapped(model))
+        if layers:
+            room.quantized_weights = sum(quantized.elements(each.weight) for each in quantized.layers_of(layers[0]))
+        if room.has_fused_layers:
+            room.fused_widths = FusedWidths.of(layers, facts)
         return room
 
     def keepable_tokens(self, setup: Setup, batch_tokens: int) -> int:
@@ -102,6 +134,8 @@ class Room:
             kind = "wide adapters"
         elif setup.fusion.triton and self.has_fused_layers:
             kind = "ours"
+        if kind == "ours" and self.fused_widths and setup.packed and not setup.prefix.active:  # which copies keys
+            return self.fused_widths.under(setup) * self.model.layers * _value_bytes(setup)
         return max(1, self.model.kept_values(kind) * _value_bytes(setup))
 
     def _working_bytes(self, setup: Setup, batch_tokens: int) -> float:

@@ -15,8 +15,10 @@ from sweeper.kernels.checks import distance
 from sweeper.options.generation import probe, sampling
 from sweeper.options.generation.decoder import Decoder
 from sweeper.records import Example
+from sweeper.shadow.room import FusedWidths
 from sweeper.workloads.applied import AppliedSetup
 from sweeper.workloads.causal_lm import CausalLM
+from sweeper.workloads.model import facts_of
 
 pytest.importorskip("triton")
 from sweeper.kernels.triton import decoding
@@ -45,11 +47,11 @@ CASES = {
 }
 
 
-def fused_and_plain(name, load=lambda model: model, **groups):
+def fused_and_plain(name, load=lambda model: model, shape=None, **groups):
     """A model with `fusion=triton`, and a copy without."""
     torch.manual_seed(0)
-    shape, settings, _ = CASES[name]
-    model = adapted(load(bare(name, num_hidden_layers=1, **shape)), **settings).to(DEVICE)
+    own_shape, settings, _ = CASES[name]
+    model = adapted(load(bare(name, num_hidden_layers=1, **own_shape | (shape or {}))), **settings).to(DEVICE)
     for weight in (each for each in model.parameters() if each.ndim == 1):  # norms and biases
         weight.data += 0.1 * torch.randn_like(weight)
     plain, setup = deepcopy(model), winner(fusion={"triton": True}, **groups).setup
@@ -84,6 +86,39 @@ def test_ligers_experts_never_run_where_ours_will(name, monkeypatch):
     model, applied, plain = fused_and_plain(name, kernels={"liger": ["swiglu"]})
     assert_same_step(model, applied, plain)
     assert parts_called(model) == CASES[name][2]
+
+
+def kept_values(model, applied, tokens):
+    """The values that the model's layer keeps of an example for the backward pass, with its weights."""
+    kept = {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes() / tensor.element_size()
+        return tensor
+
+    layer = model.get_base_model().model.layers[0]
+    with patch.object(layer, "forward", saved_tensors_hooks_around(layer.forward, keep)):
+        applied.loss([Example.all_labelled(np.arange(tokens))], 1)
+    return sum(kept.values())
+
+
+def saved_tensors_hooks_around(forward, keep):
+    def hooked(hidden, **keywords):
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            return forward(hidden.requires_grad_(), **keywords)
+
+    return hooked
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="a CPU's attention keeps one more copy")
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text"])
+def test_the_memory_that_a_fused_layer_keeps_is_predicted(name):
+    shape = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
+    model, applied, plain = fused_and_plain(name, shape=shape)
+    inner = plain.get_base_model()
+    predicted = FusedWidths.of(list(inner.model.layers), facts_of(inner)).under(applied.setup)
+    per_token = (kept_values(model, applied, 64) - kept_values(model, applied, 32)) / 32
+    assert 0 <= per_token - predicted < 256  # it leaves out RoPE's tables, and the adapters' ranks
 
 
 def hook_a_norm(layer):
