@@ -25,6 +25,7 @@ from sweeper.shadow.sharding import is_sharded
 
 USABLE_SHARE = 0.9  # of a device; the allocator strands some of the rest
 KEPT_SHARE = {True: 0.9, False: 0.5}  # of what is predicted to fit, by whether a step can always be run again
+GRAPH_BYTES = 8  # for each trainable value: a CUDA graph's gradients in fp32, and the copy that it hands out
 
 HEADROOM = 1.5  # times the longest example so far
 LEAST_BUDGET = 1024  # tokens; smaller micro-batches save next to nothing
@@ -85,6 +86,7 @@ class Room:
             room.quantized_weights = sum(quantized.elements(each.weight) for each in quantized.layers_of(layers[0]))
         if room.has_fused_layers:
             room.fused_widths = FusedWidths.of(layers, facts)
+            room.spare_bytes -= GRAPH_BYTES * sum(local(weight).numel() for weight in weights)
         return room
 
     def keepable_tokens(self, setup: Setup, batch_tokens: int) -> int:
