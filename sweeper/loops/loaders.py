@@ -23,6 +23,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter, _SingleProcessDataL
 from sweeper.kernels.generators import Generators
 from sweeper.loops.batch_sources import Sources, Unproven
 from sweeper.loops.pinning import Pinning
+from sweeper.loops.receiving import Receiver
 from sweeper.runtime import ranks
 
 OBSERVED = 6  # batches, before a loader is judged
@@ -105,8 +106,14 @@ class Loaders:
         if self.helps and usage.batches >= OBSERVED and not (usage.why_not or "_next_data" in vars(iterator)):
             _help(iterator, usage)
         if self._pinning_pid == os.getpid() and _makes_new_tensors(iterator) and not iterator._pin_memory:
-            return usage.pinning(batch)
+            return _pinned(batch, iterator, usage.pinning)
         return batch
+
+
+def _pinned(batch: Any, iterator: Any, pinning: Pinning) -> Any:
+    if pinning.is_trusted and iterator._num_workers and not isinstance(iterator._data_queue, Receiver):
+        iterator._data_queue = Receiver(iterator._data_queue, pinning.buffers_for)
+    return pinning(batch)
 
 
 def _makes_new_tensors(iterator: Any) -> bool:

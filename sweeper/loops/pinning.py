@@ -27,16 +27,35 @@ class Pinning:
         self._is_written |= any(given.is_written() for earlier in self._latest for given in earlier)
         if self._is_written:
             self._latest.clear()
-            return batch
+            return tree_map_only(Tensor, self._pageable, batch) if self._held else batch
         self._batches += 1
-        is_trusted = self._batches > TRUSTED_AFTER + WATCHED
-        if is_trusted and sum(self._held.values()) + sum(each.nbytes for each in _tensors_in(batch)) <= MOST_BYTES:
+        if self._may_pin(batch):
             batch = tree_map_only(Tensor, self._pinned, batch)
         self._latest.append([_Given(each, self._batches <= TRUSTED_AFTER) for each in _tensors_in(batch)])
         return batch
 
+    @property
+    def is_trusted(self) -> bool:
+        return self._batches > TRUSTED_AFTER + WATCHED and not self._is_written
+
+    def buffers_for(self, batch: Any) -> list[Tensor]:
+        """Pinned memory for the plain tensors of another batch like this one, if that may be pinned."""
+        if not self._may_pin(batch):
+            return []
+        buffers = [torch.empty_like(each, pin_memory=True) for each in _tensors_in(batch)]
+        for buffer in buffers:
+            self._held[buffer] = buffer.nbytes
+        return buffers
+
+    def _may_pin(self, batch: Any) -> bool:
+        more_bytes = sum(each.nbytes for each in _tensors_in(batch))
+        return self.is_trusted and sum(self._held.values()) + more_bytes <= MOST_BYTES
+
+    def _pageable(self, tensor: Tensor) -> Tensor:
+        return tensor.clone() if tensor in self._held else tensor
+
     def _pinned(self, tensor: Tensor) -> Tensor:
-        if not _is_plain(tensor):
+        if tensor in self._held or not is_plain(tensor):
             return tensor
         pinned = tensor.pin_memory()
         self._held[pinned] = pinned.nbytes
@@ -56,10 +75,10 @@ class _Given:
 
 
 def _tensors_in(batch: Any) -> list[Tensor]:
-    return list(filter(_is_plain, tree_leaves(batch)))
+    return list(filter(is_plain, tree_leaves(batch)))
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     """An inference tensor, as in Lightning's validation, counts no writes."""
     is_dense = type(value) is Tensor and value.layout is torch.strided and value.is_contiguous()
     return is_dense and value.is_cpu and not (value.requires_grad or value.is_inference())

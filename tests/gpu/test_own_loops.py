@@ -46,6 +46,17 @@ def test_a_loaders_batches_come_pinned():
     assert torch.cat([batch.to("cuda", non_blocking=True) for batch in batches]).tolist() == list(range(40))
 
 
+@pytest.mark.parametrize("is_persistent", [False, True])
+def test_a_thread_pins_those_from_workers_until_the_script_writes_to_one(is_persistent):
+    loader = DataLoader(torch.arange(80), 2, num_workers=2, persistent_workers=is_persistent)
+    with closing(Loaders(helps=True, pins=True)):
+        first = list(loader)
+        pinned = [batch.is_pinned() and (index < 20 or batch.add_(1).any()) for index, batch in enumerate(loader)]
+    assert torch.cat(first).tolist() == list(range(80))
+    assert all(batch.is_pinned() for batch in first[10:])
+    assert list(map(bool, pinned)) == [True] * 21 + [False] * 19
+
+
 def test_they_stay_pinned_when_workers_take_over(monkeypatch):
     for threshold in ("NOTICEABLE", "WORKERS_START_S", "HANDOVER_S"):
         monkeypatch.setattr(f"sweeper.loops.loaders.{threshold}", 0)

@@ -166,6 +166,7 @@ def pinning(monkeypatch):
         return [index for index, is_marked in enumerate(marks) if is_marked]
 
     monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    monkeypatch.setattr(torch, "empty_like", lambda tensor, pin_memory: tensor.new_zeros(tensor.shape).pin_memory())
     return pinned
 
 
@@ -178,8 +179,22 @@ def test_those_of_a_script_that_writes_to_them_are_not(pinning, write):
     assert not pinning(DataLoader(tensors(), 2), lambda batch, _: write(batch))
 
 
-def test_a_late_write_ends_it(pinning):
-    assert max(pinning(DataLoader(tensors(), 2), lambda batch, index: index == 12 and batch.zero_())) == 12
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_late_write_ends_it(pinning, workers):
+    loader = DataLoader(tensors(), 2, num_workers=workers)
+    assert max(pinning(loader, lambda batch, index: index == 12 and batch.zero_())) == 12
+
+
+@pytest.mark.parametrize("is_persistent", [False, True])
+def test_batches_from_workers_are_received_ahead_in_every_epoch(pinning, is_persistent):
+    loader = DataLoader(tensors(), 2, num_workers=2, persistent_workers=is_persistent)
+    assert pinning(loader) == list(range(9, 20))
+    assert pinning(loader)[-11:] == list(range(9, 20))
+
+
+def test_a_workers_error_still_reaches_the_script(pinning):
+    with pytest.raises(IndexError, match="worker process"):
+        pinning(DataLoader(tensors(), 2, sampler=range(ROWS + 1), num_workers=2))
 
 
 def test_a_script_that_collects_its_batches_gets_only_so_many_pinned(pinning, monkeypatch):
