@@ -47,6 +47,10 @@ class Pending:
             other.copy_(present)
 
 
+def are_waiting() -> bool:
+    return bool(_WAITING)
+
+
 def before_update(weights: list[Tensor], fits: Callable[[int], bool]) -> None:
     """Copy those of these weights that waiting outputs need. If so many bytes do not fit, compute the outputs."""
     needs = {each: each.lacking(weights) for each in _WAITING}

@@ -101,6 +101,7 @@ class Change:
         self.warnings: Callable[[], list[str]] = list  # is called at the end of a cell
         self.pooled_bytes: Callable[[], int] = int  # GPU memory that it holds, and torch does not count as allocated
         self.captures: Callable[[], int] = int  # how many graphs it has captured so far
+        self.whole_replays: Callable[[], int] = int  # the model's calls so far that ran none of its Python
         self.host_bytes: Callable[[], int] = int  # pinned host memory that it holds
         self.take_optimizer: Callable[[Any], None] | None = None  # is given each optimizer, if it acts on them
         self.release: Callable[[], object] = noop  # frees that memory, until the next step needs it

@@ -234,6 +234,7 @@ class Dispatcher:
         if merging:
             self._mergings.add(merging)
             self.has_merged = True
+        replays = live.applied.whole_replays
         with (
             live.applied.autocast(),
             live.unpadding.handling(packing, watches, on_read, cache),
@@ -244,9 +245,12 @@ class Dispatcher:
                 outputs = self.reruns.recording(live.root.forward, args, kwargs)
             else:
                 outputs = live.root.forward(*args, **kwargs)
-        live.mirror.push()
         tensors = [tensor for _, tensor in calls.tensors_in(outputs, "")]
-        live.mirror.pin(tensors)
+        if live.applied.whole_replays > replays and live.root is live.applied.model:
+            live.mirror.note_replay()
+        else:
+            live.mirror.push()
+            live.mirror.pin(tensors)
         self._gave_values |= any(each.numel() > 1 and not isinstance(each, LazyLogits) for each in tensors)
         self._note_packing(live.unpadding.refusal if may_pack else LABELS_ON_PADDING)
         is_upcast = shadow.terms.autocast and shadow.terms.upcasts_outputs

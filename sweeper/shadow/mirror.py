@@ -69,12 +69,15 @@ class Mirror:
         self._on_copy = Watch(map(model_copy.of, _possible_writers(model_copy)) if model_copy else ())
         self._history: list[list[Edit]] = []  # the edits to the shadow in this micro-batch, between its calls
         self._rewound_to: int | None = None  # during a backward pass: how much of the history is in effect
+        self._passes = 1  # that may have set attributes on the shadow in this micro-batch; the first is its check
 
     def pull(self) -> None:
         """Bring the shadow up to date with the model."""
         if self._rewound_to is not None:
             return
-        self.push()
+        if self._passes:
+            self.push()
+        self._passes += 1
         if self._read_outline() != self._outline:
             self.stale = self.stale or "a weight has been moved or cast, or a class has changed"
         # PEFT unfreezes whichever adapter is active, even for a reference pass without gradients.
@@ -101,6 +104,10 @@ class Mirror:
             if not (_is_structure(edit) or is_options):
                 self._pass_on(edit, self._originals[id(edit.owner)])
 
+    def note_replay(self) -> None:
+        """The call since the last `pull` was a CUDA graph, so neither of its passes sets anything."""
+        self._passes -= 1
+
     def accept(self) -> None:
         """Take the model's present structure as the one that the shadow was made for. A cell edits both itself."""
         self.pull()
@@ -122,7 +129,9 @@ class Mirror:
     def end_micro_batch(self) -> None:
         """A stale shadow keeps its history: it is dropped at once, perhaps before the backward pass of its calls."""
         self._fast_forward()
-        self.push()
+        if self._passes:
+            self.push()
+        self._passes = 0
         if not self.stale:
             self._history.clear()
 
@@ -139,6 +148,7 @@ class Mirror:
             self._fast_forward()
 
     def _rewind(self, position: int) -> None:
+        self._passes += 1
         if self._rewound_to is None:
             if not self.copy:  # then the user's changes since the last call are in effect too
                 self.pull()

@@ -89,6 +89,10 @@ class AppliedSetup(Target):
         return sum(change.pooled_bytes() for change in self.changes.values())
 
     @property
+    def whole_replays(self) -> int:
+        return sum(change.whole_replays() for change in self.changes.values())
+
+    @property
     def host_bytes(self) -> int:
         return sum(change.host_bytes() for change in self.changes.values())
 

@@ -219,6 +219,8 @@ class WatchedSteps:
 
     def _keep_weights(self, optimizer: Any) -> None:
         """The script may read this step's outputs after the update, as to log an accuracy."""
+        if not pending.are_waiting():
+            return
         with self._own_work():
             pending.before_update(optimized_weights(optimizer), partial(fits_at_peak, self._device, self._limit_gb))
 
