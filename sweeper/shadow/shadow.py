@@ -248,15 +248,15 @@ class Shadow:
 
     def step_down(self, cause: str, out_of_memory: bool) -> bool:
         """After a real pass has failed, take a safer or leaner setup. Returns whether there was any to take."""
-        leanest = _leanest(self.setup)
+        leaner = _leaner(self.setup)
         suspects = [group for group in self.groups if group in UNCOMPARED]
         if self.stopped:
             return False
         if self._other and self.used:
             self.switch(self._other.setup)
             return True
-        if out_of_memory and leanest != self.setup:
-            self.setup = leanest
+        if out_of_memory and leaner != self.setup:
+            self.setup = leaner
             self.generation = 0
         elif not self.used:
             return False
@@ -389,13 +389,14 @@ def _agreed(found: Findings, together: bool) -> Findings:
     return replace(next((each for each in everyone if each.failure), found), left_out=left_out)
 
 
-def _leanest(setup: Setup) -> Setup:
-    """The setup without what trades memory for speed."""
-    lean = replace(setup, precision=replace(setup.precision, copies=False), graphs=Graphs())
+def _leaner(setup: Setup) -> Setup:
+    """The setup without the next thing that trades memory for speed."""
+    lean = replace(setup, precision=replace(setup.precision, copies=False))
     if setup.fusion.dequantised:  # which gains least for its memory
         return replace(setup, fusion=replace(setup.fusion, dequantised=0))
     if setup.checkpointing.mode is not CheckpointMode.full:
         return replace(lean, checkpointing=Checkpointing(CheckpointMode.full))
+    lean = replace(lean, graphs=Graphs())  # only now, since short steps are several times as slow without them
     if lean == setup and setup.budget_tokens > LEAST_BUDGET:
         return replace(lean, budget=Budget(max(LEAST_BUDGET, setup.budget_tokens // 4)))
     return lean
