@@ -11,6 +11,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from sweeper.libraries import is_users, module_of
 from sweeper.loops.trainer import balancing
+from sweeper.loops.trainer.delegation import only_delegates
 from sweeper.loops.trainer.wrapping import unwrapped_method
 from sweeper.models.structure import rope_switch
 from sweeper.models.traversal import hooks_gradients, hooks_in
@@ -63,7 +64,7 @@ def why_trainer_step(trainer: Any, setup: Setup, weights: list[Tensor], sharded:
     if not _predicts_next_tokens(unwrapped(trainer.model)):
         return "the model is no causal language model"
     for name, method in _step_methods(trainer):
-        if module_of(method) not in STOCK_MODULES:
+        if module_of(method) not in STOCK_MODULES and not only_delegates(method, name, trainer):
             return f"{type(trainer).__name__} has a `{name}` of its own"
     if getattr(trainer.args, "activation_offloading", False):
         return "the trainer offloads its activations"
