@@ -65,6 +65,23 @@ def test_modules_come_in_the_same_order():
         assert list(model.modules()) == expected
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda inner: inner.model.norm.add_module("added", nn.Identity()),
+        lambda inner: inner.model.layers.pop(0),
+        lambda inner: delattr(inner, "lm_head"),
+    ],
+)
+def test_a_walk_follows_a_change_in_the_same_batch(change):
+    model = adapted()
+    with later_batch(model):
+        before = list(model.modules())
+        change(model.get_base_model())
+        after = list(model.modules())
+    assert before != after == list(model.modules())
+
+
 @pytest.mark.parametrize("switched_off", [0, 1, None])
 @pytest.mark.parametrize("saved", [[], ["lm_head"]])
 @pytest.mark.parametrize("fields", [["enabled"], ["enabled", "trainable_params"]])
