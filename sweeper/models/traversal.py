@@ -46,6 +46,12 @@ def hooks_gradients(weights: Iterable[Tensor]) -> bool:
     return any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in weights)
 
 
+def hooks_backward_pass(model: nn.Module) -> bool:
+    """Whether a hook sees each backward pass through the model, as those of Opacus do."""
+    on_modules = any(module._backward_hooks or module._backward_pre_hooks for module in modules_of(model))
+    return on_modules or hooks_gradients(parameters_of(model))
+
+
 @contextmanager
 def on_new_leaves(model: nn.Module, weights: Iterable[Tensor] | None = None) -> Iterator[list[Tensor]]:
     """Give the trainable weights substitutes on the same storage, which no hook of DDP's or of a user's is tied to."""

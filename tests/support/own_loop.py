@@ -104,6 +104,15 @@ def ema(model, other):
     other.load_state_dict(teacher.state_dict())
 
 
+def hooks_backward(model, other):
+    """As Opacus pairs each backward pass with the input of its forward pass."""
+    inputs = []
+    layer = model.blocks[1].down
+    layer.register_forward_hook(lambda module, given, output: inputs.append(given))
+    layer.register_full_backward_hook(lambda *_: inputs.pop() and None)
+    plain(model, other)
+
+
 def two_optimizers(model, other):
     matrices = torch.optim.RMSprop([weight for weight in model.parameters() if weight.ndim == 2], 1e-3)
     others = torch.optim.AdamW([weight for weight in model.parameters() if weight.ndim < 2])

@@ -30,7 +30,7 @@ from sweeper.loops.watched.recording import Recording
 from sweeper.loops.watched.steps import WatchedSteps
 from sweeper.loops.watched.watcher import BackwardRequest, Watcher
 from sweeper.models.dropout import without_dropout
-from sweeper.models.traversal import optimized_weights
+from sweeper.models.traversal import hooks_backward_pass, optimized_weights
 from sweeper.records import Fingerprints, Folder, Job, Result, Speed, Steps, files
 from sweeper.records.trainings import Trial
 from sweeper.runtime import machine, ranks
@@ -168,13 +168,15 @@ class WatchedCell:
         seed_trainable(model, workload.seed, workload.opened_std)
         self._holding.forget()
         recordings = []
+        # Finding the noise takes more backward passes, which the script's hooks would see.
+        finds_noise = job.cell.id == job.reference and not hooks_backward_pass(model)
         with ExitStack() as stack:
             stack.enter_context(without_dropout(model))
             cudnn: Any = torch.backends.cudnn
             stack.callback(setattr, cudnn, "allow_tf32", cudnn.conv.fp32_precision == "tf32")
             cudnn.allow_tf32 = False
             for index in range(3):
-                self._recording = Recording(weights, finds_noise=index == 2 and job.cell.id == job.reference)
+                self._recording = Recording(weights, finds_noise and index == 2)
                 if index == 2:
                     _perturb(weights, workload.seed)
                     self._holding.forget()

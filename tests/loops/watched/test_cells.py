@@ -42,6 +42,11 @@ def test_so_it_is_in_each_example(home, example):
     assert _verdicts(home / "planted") == ["different"]
 
 
+def test_a_hook_sees_only_the_scripts_own_backward_passes(tmp_path):
+    assert tune(tmp_path, OWN_LOOP, "fusion=optimizer", arguments=["hooks_backward"]) == 0
+    assert _verdicts(tmp_path) == ["equivalent"]
+
+
 def test_a_search_finds_a_winner_that_trains_the_same(tmp_path):
     assert tune(tmp_path, OWN_LOOP, arguments=["plain"]) == 0
     make_winner(tmp_path / "out", "fusion=optimizer", "checkpointing=none", "compile=none")
