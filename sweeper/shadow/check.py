@@ -114,12 +114,12 @@ class _Comparison:
         setup = self.setup
         found = {}
         inner = install.unwrapped(self.bench.model)
+        if setup.checkpointing.mode is CheckpointMode.none and not isinstance(inner, PreTrainedModel):
+            groups = [group for group in groups if group != "checkpointing"]  # there it switches nothing off
         if self.true.written:
             harmless = set(SAFE_WITH_STATE)
             if not (install.reads_tokens(inner) or self.true.wrote_outside):
                 harmless.add("graphs")  # which then replay the writes to buffers, and refuse any other
-            if setup.checkpointing.mode is CheckpointMode.none and not isinstance(inner, PreTrainedModel):
-                harmless.add("checkpointing")  # there it switches nothing off
             if not setup.fusion.of_loss_or_lora:
                 harmless.add("fusion")
             if not (setup.kernels.liger or setup.kernels.fla):  # a patch is on the model already

@@ -43,7 +43,7 @@ def test_so_it_is_in_each_example(home, example):
 
 
 def test_a_hook_sees_only_the_scripts_own_backward_passes(tmp_path):
-    assert tune(tmp_path, OWN_LOOP, "fusion=optimizer", arguments=["hooks_backward"]) == 0
+    assert tune(tmp_path, OWN_LOOP, "fusion=optimizer", "checkpointing=none", arguments=["hooks_backward"]) == 0
     assert _verdicts(tmp_path) == ["equivalent"]
 
 
