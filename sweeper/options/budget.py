@@ -35,6 +35,11 @@ class Budget(Option):
     def name(self) -> str:
         return f"{self.tokens // 1024}k" if self.tokens and not self.tokens % 1024 else str(self.tokens)
 
+    @property
+    def loss_chunk(self) -> int:
+        """The most logits at once, even of an example that is longer than the budget. Smaller chunks would be slow."""
+        return min(Target.loss_chunk, max(self.tokens or 0, Target.loss_chunk // 2))
+
     def resolve(self, context: Context) -> Self:
         return replace(self, tokens=self.tokens or _largest_that_fits(context))
 
@@ -52,6 +57,7 @@ class Budget(Option):
     def install(self, target: Target, change: Change) -> None:
         assert self.tokens, "planning fills in the budget"
         target.budget = self.tokens
+        target.loss_chunk = min(target.loss_chunk, self.loss_chunk)
         change.on_undo(expand_segments(target.device))
 
 

@@ -19,13 +19,12 @@ from sweeper.options.budget import Budget
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.options.precision import Dtype
 from sweeper.options.setup import Setup
-from sweeper.options.target import Target
 from sweeper.shadow import install
 from sweeper.shadow.sharding import is_sharded
 
 USABLE_SHARE = 0.9  # of a device; the allocator strands some of the rest
 KEPT_SHARE = {True: 0.9, False: 0.5}  # of what is predicted to fit, by whether a step can always be run again
-GRAPH_BYTES = 8  # for each trainable value: a CUDA graph's gradients in fp32, and the copy that it hands out
+GRAPH_COPIES = 2  # of the gradients: a CUDA graph's own, and the one that it hands out
 
 HEADROOM = 1.5  # times the longest example so far
 LEAST_BUDGET = 1024  # tokens; smaller micro-batches save next to nothing
@@ -86,7 +85,7 @@ class Room:
             room.quantized_weights = sum(quantized.elements(each.weight) for each in quantized.layers_of(layers[0]))
         if room.has_fused_layers:
             room.fused_widths = FusedWidths.of(layers, facts)
-            room.spare_bytes -= GRAPH_BYTES * sum(local(weight).numel() for weight in weights)
+            room.spare_bytes -= GRAPH_COPIES * sum(local(weight).nbytes for weight in weights)
         return room
 
     def keepable_tokens(self, setup: Setup, batch_tokens: int) -> int:
@@ -144,7 +143,7 @@ class Room:
         """What a micro-batch needs with every layer checkpointed: each layer's input, one layer at work, and logits."""
         model = self.model
         value_bytes = _value_bytes(setup)
-        rows = min(batch_tokens, Target.loss_chunk) if self.rebatches else batch_tokens
+        rows = min(batch_tokens, setup.budget.loss_chunk) if self.rebatches else batch_tokens
         in_place = self.rebatches and setup.fusion.loss and setup.fusion.triton
         logits = rows * model.vocabulary * (2 * value_bytes if in_place else value_bytes + 12)
         return batch_tokens * model.hidden * value_bytes * model.layers + max(

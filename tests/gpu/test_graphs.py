@@ -29,9 +29,9 @@ def examples(*lengths):
 
 
 class Subject:
-    def __init__(self, groups=GRAPHED, dropout=0.0, **more):
+    def __init__(self, groups=GRAPHED, dropout=0.0, dtype=torch.float32, **more):
         torch.manual_seed(0)
-        self.model = adapted(bare("qwen3", **SHAPE), r=16, lora_dropout=dropout).cuda().train()
+        self.model = adapted(bare("qwen3", **SHAPE), r=16, lora_dropout=dropout).to("cuda", dtype).train()
         self.applied = installed(self.model, winner(**groups | more))
         self.replayer, self.layer = self.model.get_decoder().forward, self.model.get_decoder().layers[0]
 
@@ -60,6 +60,14 @@ def test_replays_of_other_batches_accumulate_the_eager_gradient(checkpointing):
     graphed.gradient((310, 50), (650, 20))
     assert (graphed.replayer.captures, graphed.replayer.causes) == (captures, set())
     assert graphed.applied.pooled_bytes > 0
+
+
+def test_adapters_in_16_bits_have_their_gradients_in_16_bits():
+    pure = {"dtype": "bf16", "pure": True}
+    graphed, eager = (Subject(groups, dtype=torch.bfloat16, precision=pure) for groups in (GRAPHED, EAGER))
+    batches = (300, 77), (30, 5)
+    assert error(graphed.gradient(*batches).float(), eager.gradient(*batches).float()) < BF16
+    assert graphed.replayer.scratch.dtype is torch.bfloat16
 
 
 @pytest.mark.parametrize("backend", ["flash", "triton"])

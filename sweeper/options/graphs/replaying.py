@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import update_wrapper
+from functools import reduce, update_wrapper
 from typing import Any
 
 import torch
@@ -96,8 +96,11 @@ class Replaying:
             raise Unsupported(f"{MOST_CAPTURES} graphs have been captured; does the model change at every step?")
 
     def _scratch(self, weights: list[Tensor]) -> Tensor:
-        """Room for the gradients, which all graphs share."""
-        size = sum(weight.numel() for weight in weights) if torch.is_grad_enabled() else 0
-        if size > len(self.scratch):
-            self.scratch = weights[0].new_empty(size, dtype=torch.float32)
+        """Room for the gradients, which all graphs share. In their own dtype, autograd need not cast each of them."""
+        if not (weights and torch.is_grad_enabled()):
+            return self.scratch
+        size = sum(weight.numel() for weight in weights)
+        dtype = reduce(torch.promote_types, {weight.dtype for weight in weights})
+        if size > len(self.scratch) or dtype != self.scratch.dtype:
+            self.scratch = weights[0].new_empty(size, dtype=dtype)
         return self.scratch
