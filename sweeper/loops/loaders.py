@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice, repeat
+from threading import current_thread, main_thread
 from typing import Any
 from unittest.mock import patch
 
@@ -18,7 +19,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset, default_collate
-from torch.utils.data.dataloader import _BaseDataLoaderIter, _SingleProcessDataLoaderIter
+from torch.utils.data.dataloader import (
+    _BaseDataLoaderIter,
+    _MultiProcessingDataLoaderIter,
+    _SingleProcessDataLoaderIter,
+)
 
 from sweeper.kernels.generators import Generators
 from sweeper.loops.batch_sources import Sources, Unproven
@@ -73,6 +78,8 @@ class Loaders:
 
     def close(self) -> None:
         self._patch.stop()
+        for usage in self._usages.values():
+            usage.pinning.end()
 
     def notes(self) -> list[str]:
         usage = self._most_used
@@ -111,8 +118,10 @@ class Loaders:
 
 
 def _pinned(batch: Any, iterator: Any, pinning: Pinning) -> Any:
-    if pinning.is_trusted and iterator._num_workers and not isinstance(iterator._data_queue, Receiver):
-        iterator._data_queue = Receiver(iterator._data_queue, pinning.buffers_for)
+    """Another thread may outlive the main one, and could then give a `Receiver` no work."""
+    can_receive = type(iterator) is _MultiProcessingDataLoaderIter and current_thread() is main_thread()
+    if can_receive and pinning.is_trusted and not isinstance(iterator._data_queue, Receiver):
+        iterator._data_queue = Receiver(iterator._data_queue, pinning)
     return pinning(batch)
 
 

@@ -17,17 +17,17 @@ class Pinning:
     """For one loader. A copy from pinned memory may end after its call, so the script must not write to its batches."""
 
     def __init__(self) -> None:
-        self._is_written = False
+        self._has_ended = False  # the script has written to a batch, or is no longer watched
         self._batches = 0
         self._latest: deque[list[_Given]] = deque(maxlen=WATCHED)
         self._held = WeakIdKeyDictionary()  # by pinned tensor: its bytes
 
     def __call__(self, batch: Any) -> Any:
         """`batch` shares no memory with the data set."""
-        self._is_written |= any(given.is_written() for earlier in self._latest for given in earlier)
-        if self._is_written:
+        self._has_ended |= any(given.is_written() for earlier in self._latest for given in earlier)
+        if self._has_ended:
             self._latest.clear()
-            return tree_map_only(Tensor, self._pageable, batch) if self._held else batch
+            return self.pageable(batch)
         self._batches += 1
         if self._may_pin(batch):
             batch = tree_map_only(Tensor, self._pinned, batch)
@@ -36,23 +36,30 @@ class Pinning:
 
     @property
     def is_trusted(self) -> bool:
-        return self._batches > TRUSTED_AFTER + WATCHED and not self._is_written
+        return self._batches > TRUSTED_AFTER + WATCHED and not self._has_ended
 
     def buffers_for(self, batch: Any) -> list[Tensor]:
         """Pinned memory for the plain tensors of another batch like this one, if that may be pinned."""
         if not self._may_pin(batch):
             return []
-        buffers = [torch.empty_like(each, pin_memory=True) for each in _tensors_in(batch)]
+        with torch.inference_mode(False):
+            buffers = [torch.empty_like(each, pin_memory=True) for each in _tensors_in(batch)]
         for buffer in buffers:
             self._held[buffer] = buffer.nbytes
         return buffers
 
+    def pageable(self, batch: Any) -> Any:
+        """The batch, with copies of the tensors that were pinned ahead."""
+        if not self._held:
+            return batch
+        return tree_map_only(Tensor, lambda each: each.clone() if each in self._held else each, batch)
+
+    def end(self) -> None:
+        self._has_ended = True
+
     def _may_pin(self, batch: Any) -> bool:
         more_bytes = sum(each.nbytes for each in _tensors_in(batch))
         return self.is_trusted and sum(self._held.values()) + more_bytes <= MOST_BYTES
-
-    def _pageable(self, tensor: Tensor) -> Tensor:
-        return tensor.clone() if tensor in self._held else tensor
 
     def _pinned(self, tensor: Tensor) -> Tensor:
         if tensor in self._held or not is_plain(tensor):
@@ -81,4 +88,6 @@ def _tensors_in(batch: Any) -> list[Tensor]:
 def is_plain(value: Any) -> bool:
     """An inference tensor, as in Lightning's validation, counts no writes."""
     is_dense = type(value) is Tensor and value.layout is torch.strided and value.is_contiguous()
-    return is_dense and value.is_cpu and not (value.requires_grad or value.is_inference())
+    if not is_dense or value.is_nested or value.is_quantized:
+        return False
+    return value.is_cpu and not (value.requires_grad or value.is_inference())

@@ -4,7 +4,6 @@ Mapping a batch's shared memory, copying it and unmapping it can take as long as
 """
 
 import ctypes
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty
@@ -13,7 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from sweeper.loops.pinning import is_plain
+from sweeper.loops.pinning import Pinning, is_plain
 
 WAIT_S = 0.01  # for a batch that is not there yet; no more may come, and the process must be able to end
 
@@ -21,17 +20,18 @@ WAIT_S = 0.01  # for a batch that is not there yet; no more may come, and the pr
 class Receiver:
     """Takes the place of the workers' queue. Its thread never calls CUDA, which would spoil a script's own capture."""
 
-    def __init__(self, source: Any, buffers_for: Callable[[Any], list[Tensor]]) -> None:
-        """`buffers_for` gives pinned memory for a batch like this one, or none."""
+    def __init__(self, source: Any, pinning: Pinning) -> None:
         self._source = source
-        self._buffers_for = buffers_for
+        self._pinning = pinning
         self._buffers: list[Tensor] = []  # held here, since freeing one calls CUDA
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="sweeper-receiver")
         self._next: Future[Any] | None = None
 
     def get(self, timeout: float) -> Any:
         message = self._take(timeout)
-        self._buffers = self._buffers_for(message)
+        if not self._pinning.is_trusted:
+            return self._pinning.pageable(message)
+        self._buffers = self._pinning.buffers_for(message)
         self._next = self._thread.submit(self._receive)
         return message
 

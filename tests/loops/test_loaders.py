@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import threading
 from contextlib import closing
 from unittest.mock import Mock
 
@@ -186,10 +187,12 @@ def test_a_late_write_ends_it(pinning, workers):
 
 
 @pytest.mark.parametrize("is_persistent", [False, True])
-def test_batches_from_workers_are_received_ahead_in_every_epoch(pinning, is_persistent):
+def test_batches_from_workers_are_received_ahead_only_while_they_are_watched(pinning, is_persistent):
     loader = DataLoader(tensors(), 2, num_workers=2, persistent_workers=is_persistent)
-    assert pinning(loader) == list(range(9, 20))
-    assert pinning(loader)[-11:] == list(range(9, 20))
+    threads = set()
+    assert pinning(loader, lambda *_: threads.update(each.name for each in threading.enumerate())) == list(range(9, 20))
+    assert "sweeper-receiver_0" in threads
+    assert not any(hasattr(batch, "is_marked") for (batch,) in loader)
 
 
 def test_a_workers_error_still_reaches_the_script(pinning):
