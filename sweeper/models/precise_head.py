@@ -13,8 +13,10 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from sweeper.models.upcasting import stored_weight
 
 BLOCK = 1024  # vocabulary entries per partial sum; on SmolLM2 the gradient's error is then 3e-6
 
@@ -25,7 +27,7 @@ def precise_head(model: Any) -> Iterator[None]:
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     with ExitStack() as stack:
         if head is not None:
-            in_blocks = torch.compiler.disable(partial(_in_blocks, head.forward))
+            in_blocks = torch.compiler.disable(partial(_in_blocks, head, head.forward))
             # Patch what F.cross_entropy calls, since a user's code may have imported or replaced that function.
             in_fp64 = partial(_in_fp64, torch._C._nn.cross_entropy_loss)
             stack.enter_context(patch.object(head, "forward", in_blocks))
@@ -33,7 +35,11 @@ def precise_head(model: Any) -> Iterator[None]:
         yield
 
 
-def _in_blocks(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _in_blocks(head: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A plain head is upcast by blocks too. All of it in fp32 would not fit beside a 4-bit model on a small card."""
+    weight = stored_weight(head) if getattr(forward, "__func__", None) is nn.Linear.forward else None
+    if weight is not None and len(args) == 1 and _in_fp32(args[0]):
+        return _InBlocks.apply(args[0], weight, head.bias)
     with _OnLinear():
         return forward(*args, **kwargs)
 
@@ -60,7 +66,12 @@ class _InBlocks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return F.linear(x, weight, bias).detach()  # autograd forbids in-place changes to a Function's view
+        if (weight.dtype, weight.device) == (x.dtype, x.device):
+            return F.linear(x, weight, bias).detach()  # autograd forbids in-place changes to a Function's view
+        logits = x.new_empty(*x.shape[:-1], len(weight))
+        for columns, block in zip(logits.split(BLOCK, -1), weight.split(BLOCK), strict=True):
+            columns.copy_(F.linear(x, block.to(x)))
+        return logits if bias is None else logits.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -69,6 +80,6 @@ class _InBlocks(torch.autograd.Function):
         rows = upstream.reshape(-1, len(weight))
         to_x = torch.zeros_like(x)
         for own_rows, block in zip(rows.split(BLOCK, 1), weight.split(BLOCK), strict=True):
-            to_x += (own_rows @ block).view_as(x)
+            to_x += (own_rows @ block.to(x)).view_as(x)
         to_weight = rows.T @ x.reshape(-1, x.shape[-1]) if trains_weight else None
         return to_x, to_weight, rows.sum(0) if trains_bias else None

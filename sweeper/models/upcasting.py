@@ -6,7 +6,8 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from sweeper.models.quantized import is_castable
 
@@ -19,6 +20,25 @@ class _Upcasting(nn.Module):
         if isinstance(value, nn.Parameter) and is_castable(value) and not value.requires_grad and self._upcast_to:
             return value.to(**self._upcast_to)
         return value
+
+
+class _UpcastingRows(_Upcasting):
+    """An embedding that upcasts only the rows that it looks up. A whole table takes gigabytes in fp32."""
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        weight = stored_weight(self)
+        if weight is None or self.max_norm is not None:
+            return nn.Embedding.forward(self, input)
+        return F.embedding(input.to(weight.device), weight).to(**self._upcast_to)
+
+
+def stored_weight(module: nn.Module) -> Tensor | None:
+    """The module's weight as it is stored, if that is whole and the module would upcast it."""
+    weight = module._parameters.get("weight")
+    is_upcast = isinstance(module, _Upcasting) and module._upcast_to
+    if not (is_upcast and type(weight) is nn.Parameter):
+        return None
+    return weight if is_castable(weight) and not weight.requires_grad else None
 
 
 def upcast_on_use(model: nn.Module, device: torch.device) -> None:
@@ -62,4 +82,5 @@ def as_stored(model: nn.Module) -> Iterator[None]:
 
 @cache
 def _upcasting(kind: type) -> type:
-    return type(kind.__name__, (kind, _Upcasting), {"__module__": kind.__module__})
+    bases = (_UpcastingRows, kind) if kind is nn.Embedding else (kind, _Upcasting)
+    return type(kind.__name__, bases, {"__module__": kind.__module__})

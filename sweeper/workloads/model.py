@@ -25,6 +25,7 @@ from sweeper.models.byte_tokenizer import byte_tokenizer
 from sweeper.models.multimodal import auto_class, text_tower
 from sweeper.models.recurrent import has_gated_delta
 from sweeper.models.structure import expert_blocks, fits_flash, is_router, rope_switch
+from sweeper.models.upcasting import as_stored
 from sweeper.options.parallel.split_weights import Splitting
 from sweeper.records import files
 from sweeper.workloads import saved_adapter
@@ -239,7 +240,8 @@ def _vocabulary(model: Any) -> int:
     """How many ids the model can both read and predict. Some embed special tokens that have no logit."""
     if model.main_input_name != "input_ids":  # a user's model of images or sound
         return 0
-    embedded = len(model.get_input_embeddings().weight)  # PEFT's wrappers have a weight, but no `num_embeddings`
+    with as_stored(table := model.get_input_embeddings()):
+        embedded = len(table.weight)  # PEFT's wrappers have a weight, but no `num_embeddings`
     config = model.config.get_text_config()
     return min(embedded, getattr(config, "unpadded_vocab_size", None) or getattr(config, "vocab_size", embedded))
 

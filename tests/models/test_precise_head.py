@@ -8,9 +8,11 @@ import torch
 from jobs import adapted, bare, tokenizer, winner
 from lab import row
 from torch.nn.functional import cross_entropy
+from torch.utils._python_dispatch import TorchDispatchMode
 from trl_jobs import sft
 
-from sweeper.models.precise_head import precise_head
+from sweeper.models.precise_head import BLOCK, precise_head
+from sweeper.models.upcasting import upcast_narrow_weights
 
 
 def trained_like():
@@ -38,6 +40,31 @@ def test_the_gradients_are_those_of_fp64_for_any_number_of_rows(shape):
     for own, expected in zip(found, true, strict=True):
         assert (own - expected).norm() < 5e-5 * expected.norm()
     assert "forward" not in vars(model.lm_head)
+
+
+def test_a_16_bit_head_and_embedding_are_never_whole_in_fp32():
+    def gradient(model):
+        norm = model.model.final_layernorm.float().requires_grad_()
+        with precise_head(model):
+            model(ids := torch.arange(0, 90_000, 9_000)[None], labels=ids).loss.backward()
+        return norm.weight.grad
+
+    class Sizes(TorchDispatchMode):
+        largest = 0
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **kwargs or {})
+            if getattr(result, "dtype", None) is torch.float32 and result.shape[-1:] == (16,):
+                self.largest = max(self.largest, len(result))
+            return result
+
+    narrow = trained_like().bfloat16().requires_grad_(False)
+    expected = gradient(deepcopy(narrow).float())
+    upcast_narrow_weights(narrow)
+    with Sizes() as sizes:
+        found = gradient(narrow)
+    assert sizes.largest == BLOCK
+    assert (found - expected).norm() < 1e-5 * expected.norm()
 
 
 @pytest.mark.parametrize("setup", ["fusion=none", "fusion=all compile=layers"])
