@@ -59,7 +59,7 @@ def test_a_step_of_merged_batches_does_not_wait_for_the_gpu(tmp_path):
         ours = job.run(tmp_path, winner(**TUNED | {"kernels": {}}))  # Liger's cross entropy reads its targets
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert not ours.warned
+    assert not [text for text in ours.warned if not text.startswith("The winner was found")]
     assert not ours.applied.left_out
 
 

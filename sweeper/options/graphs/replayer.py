@@ -66,7 +66,7 @@ class Replayer(Replaying):
         if torch.is_grad_enabled() and size > pool.most_tokens:
             # Smaller graphs can reuse a larger one's blocks, but not the other way round. So start again.
             self._require_captures_left()
-            most = max(size, bucket(min(int(HEADROOM * size), self.budget)))
+            most = max(size, bucket(self._pool_tokens(size)))
             self.pools[self.pools.index(pool)] = pool = Pool(most_tokens=most)
             self._capture(pool, state, row, most)
         function, graph = pool.graphs.get((state, row.kind, size), (None, None))
@@ -75,6 +75,11 @@ class Replayer(Replaying):
         outputs = graph(function.tensors(row), self.states[state] if torch.is_grad_enabled() else [])
         self.replays += 1
         return tree_unflatten([each[:, : row.tokens] for each in outputs], function.structure)
+
+    def _pool_tokens(self, size: int) -> int:
+        """A pool that would nearly reach the budget takes all of it, since each new one captures every graph again."""
+        wanted = HEADROOM * size
+        return self.budget if HEADROOM * wanted >= self.budget else int(wanted)
 
     def _capture(self, pool: Pool, state: State, row: Row, size: int) -> tuple[Pass, Graph]:
         self._count_capture()
