@@ -16,7 +16,7 @@ OWN_LOOPS = {
     "embeddings": "--batch 64 --epochs 100 --bf16",
 }
 OWN_LOOP_STEPS = 600
-UNSLOTHS_BEST = {"dpo": ["--no-checkpointing"], "grpo": []}  # where one batch a step would not fit
+UNSLOTHS_BEST = {"dpo": ["--batch=4", "--no-checkpointing"], "grpo": []}  # where one batch a step would not fit
 T4_LIMIT = "select.memory_gb=13.5"  # the default on a T4
 LINEAR = "adapter.targets=[q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj]"
 
