@@ -40,7 +40,7 @@ class FusedWidths:
 
     @classmethod
     def of(cls, layers: list[Any], model: ModelFacts) -> Self | None:
-        """None unless the kernels take every part of every layer."""
+        """None for experts, and for an attention that is gated or that the kernels do not take."""
         attentions = [getattr(layer, "self_attn", layer) for layer in layers]
         if model.experts or not all(families.is_attention(each) and not families.is_gated(each) for each in attentions):
             return None

@@ -110,6 +110,13 @@ def saved_tensors_hooks_around(forward, keep):
     return hooked
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_a_layers_widths_are_counted_unless_it_has_experts_or_another_attention(name):
+    inner = fused_and_plain(name)[2].get_base_model()
+    widths = FusedWidths.of(list(inner.model.layers), facts_of(inner))
+    assert bool(widths) == (name not in ("qwen3_moe", "mixtral", "qwen3_5_text", "cohere"))
+
+
 @pytest.mark.skipif(DEVICE == "cpu", reason="a CPU's attention keeps one more copy")
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text"])
 def test_the_memory_that_a_fused_layer_keeps_is_predicted(name):

@@ -55,7 +55,7 @@ class Graphs(Option):
         else:
             module = target.model
             replayer = ModuleReplayer(module)
-            change.whole_replays = lambda: replayer.replays
+            change.whole_replays = partial(getattr, replayer, "whole_replays")
         module.forward = replayer
         target.replays = True
         change.proofs.append("graphs: the backbone is replayed, once a replay has matched an eager pass")

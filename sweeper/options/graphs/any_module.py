@@ -54,15 +54,20 @@ class ModuleReplayer(Replaying):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
+        self.whole_replays = 0  # without a check or a capture, in which the module's Python runs
         self._seen: Counter[tuple[Any, ...]] = Counter()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        captures = self.captures
         try:
             replay = self._replay_of(args, kwargs)
         except Unsupported as error:
             self.causes.add(str(error))
             replay = None
-        return replay() if replay else self.forward(*args, **kwargs)
+        if not replay:
+            return self.forward(*args, **kwargs)
+        self.whole_replays += self.captures == captures
+        return replay()
 
     def _replay_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
         if torch._C._autograd._top_saved_tensors_default_hooks(True):
