@@ -117,13 +117,14 @@ def test_a_layers_widths_are_counted_unless_it_has_experts_or_another_attention(
     assert bool(widths) == (name not in ("qwen3_moe", "mixtral", "qwen3_5_text", "cohere"))
 
 
-@pytest.mark.skipif(DEVICE == "cpu", reason="a CPU's attention keeps one more copy")
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text"])
 def test_the_memory_that_a_fused_layer_keeps_is_predicted(name):
     shape = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
+    shape |= {"sliding_window": 64} if name == "gemma3_text" else {}  # for a shorter one, a CPU keeps a mask
     model, applied, plain = fused_and_plain(name, shape=shape)
     inner = plain.get_base_model()
-    predicted = FusedWidths.of(list(inner.model.layers), facts_of(inner)).under(applied.setup)
+    widths = FusedWidths.of(list(inner.model.layers), facts_of(inner))
+    predicted = widths.under(applied.setup) + widths.queries * (DEVICE == "cpu")  # which copies attention's output
     per_token = (kept_values(model, applied, 64) - kept_values(model, applied, 32)) / 32
     assert 0 <= per_token - predicted < 256  # it leaves out RoPE's tables, and the adapters' ranks
 
