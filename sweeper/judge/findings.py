@@ -96,7 +96,7 @@ def warnings(
     script = results.study.prepared.script
     if not baseline_qualifies and baseline.status not in ("pending", "skipped"):
         remedy = "" if script else "; baseline.<group>=<option> sets another baseline"
-        yield f"THE BASELINE IS NOT ELIGIBLE: {baseline.reason}. The winner is chosen among the other cells{remedy}."
+        yield f"THE BASELINE IS NOT ELIGIBLE: {baseline.reason}. Only the other cells can win{remedy}."
     yield from script.warnings if script else ()
     if script and report.estimate.loader_bound:
         yield (

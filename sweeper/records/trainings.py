@@ -77,5 +77,6 @@ class Training:
             if len(self.tuned.trials) == 1:
                 return "the script as written, since it compiles its model itself"
             return "the script as written, which no setup beat (measured)"
-        how = "measured" if self.tuned.is_measured else "estimated"
-        return f"{shlex.join(self.applied)}, at {self.tuned.gain:.2f}x the script's speed ({how})"
+        if self.tuned.is_measured:
+            return f"{shlex.join(self.applied)}, at {self.tuned.gain:.2f}x the script's speed (measured)"
+        return f"{shlex.join(self.applied)}, at about {self.tuned.gain:.1f}x the script's speed (estimated)"

@@ -66,7 +66,7 @@ def _winner(workload: WorkloadReport) -> str:
     if row.id == workload.baseline:
         return f"the baseline stays ({row.label}), at {figures}"
     if workload.estimated_speedup:
-        return f"{row.label}, an estimated {workload.estimated_speedup:.2f}x the baseline, at {figures}"
+        return f"{row.label}, an estimated {workload.estimated_speedup:.1f}x the baseline, at {figures}"
     if not row.speedup_interval:
         return f"{row.label}, at {figures}"
     low, high = row.speedup_interval
@@ -99,10 +99,11 @@ def whole_run(workload: WorkloadReport) -> Iterator[str]:
     ]
     if parts:
         gpus = f" on {found.gpus} devices" if (found.gpus or 1) > 1 else ""
-        yield f"The whole run, {found.steps:,} steps and {found.tokens:,} {workload.unit}{gpus}: {', '.join(parts)}."
+        whole = "The training alone" if workload.in_run else "The whole run"  # only `tune` times the script's start
+        yield f"{whole}, {found.steps:,} steps and about {found.tokens:,} {workload.unit}{gpus}: {', '.join(parts)}."
     steps = found.pays_back_after_steps
     if steps and found.tuning_hours and found.baseline_step_s:
-        length = f"{steps:,} steps ({duration(steps * found.baseline_step_s / 3600)} as written)"
+        length = f"{steps:,} steps ({duration(steps * found.baseline_step_s / 3600)} as written, without start-up)"
         yield f"Tuning took {duration(found.tuning_hours)}, and pays back in a run of {length}."
     if workload.in_run:
         yield from filter(None, [estimated_precisions(workload.lower_precisions)])
@@ -112,8 +113,10 @@ def whole_run(workload: WorkloadReport) -> Iterator[str]:
 
 def estimated_precisions(gains: dict[str, float]) -> str | None:
     worthwhile = {name: gain for name, gain in gains.items() if gain > WORTH_ASKING}
+    if not worthwhile:
+        return None
     speeds = " and ".join(f"{gain:.1f}x from precision={name}" for name, gain in worthwhile.items())
-    return f"The script trains in fp32, and stays so. It would gain an estimated {speeds}." if speeds else None
+    return f"The script trains in fp32, and stays so. It could gain up to {speeds}; `tune` measures how much."
 
 
 def _lower_precisions(gains: dict[str, float]) -> str:

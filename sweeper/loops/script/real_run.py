@@ -99,9 +99,12 @@ class RealRunTakeover:
 
 
 def _described(winner: Winner) -> str:
+    """Its options, less those that are off. `checkpointing=none` stays, since it overrules the script."""
+    off = {f"{group}=none" for group in map(group_of, winner.overrides) if group != "checkpointing"}
+    words = [word for word in winner.overrides if word not in {*off, "trainer=loop"}]
     if winner.asks_for_precision:
-        return shlex.join(winner.overrides)
-    others = [word for word in winner.overrides if group_of(word) != "precision"]
+        return shlex.join(words)
+    others = [word for word in words if group_of(word) != "precision"]
     return f"{shlex.join(others)}, in the script's own precision"
 
 
