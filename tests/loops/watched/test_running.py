@@ -93,7 +93,7 @@ def test_an_optimizer_that_has_no_fused_form_is_not_said_to_be_fused(tmp_path):
 
 def test_a_pause_after_the_first_step_is_not_taken_for_a_gain(tmp_path):
     output = run(tmp_path, OWN_LOOP, "samples_after_its_first_step", out=None, overrides=ANY_MODULE)[1]
-    assert float(re.findall(r"at ([\d.]+)x", output)[-1]) < 100  # the pause would make it 300
+    assert float(re.findall(r"([\d.]+)x the script", output)[-1]) < 100  # the pause would make it 300
 
 
 def test_a_script_that_has_won_at_first_gets_a_setup_once_the_run_is_long_enough(tmp_path):
