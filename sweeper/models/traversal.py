@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from operator import attrgetter, is_, itemgetter, methodcaller
+from operator import attrgetter, is_, methodcaller
 from typing import Any
 
 from torch import Tensor, nn
@@ -68,29 +68,48 @@ def on_new_leaves(model: nn.Module, weights: Iterable[Tensor] | None = None) -> 
             table[name] = weight
 
 
-class RememberedParameters:
-    """`model.parameters`, which walks the model again only if one of its modules has other children or weights."""
+class RememberedModules:
+    """A model's modules. It is walked again only if one of them has other children."""
+
+    TABLES: tuple[str, ...] = ("_modules",)
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self._walk()
 
+    def modules(self) -> list[nn.Module]:
+        self._refresh()
+        return self._modules
+
+    def _refresh(self) -> None:
+        members = self._read_members()
+        if len(members) != len(self._members) or not all(map(is_, members, self._members)):
+            self._walk()
+
+    def _walk(self) -> None:
+        self._modules = modules_of(self.model)
+        self._members = self._read_members()
+
+    def _read_members(self) -> list[object]:
+        """All that those tables hold, with no Python run per module."""
+        tables = chain.from_iterable(map(attrgetter(name), self._modules) for name in self.TABLES)
+        return list(chain.from_iterable(map(methodcaller("values"), filter(None, tables))))
+
+
+class RememberedParameters(RememberedModules):
+    """`model.parameters`, which walks the model again only if one of its modules has other children or weights."""
+
+    TABLES = ("_modules", "_parameters")
+
     def __call__(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         if not recurse:
             return nn.Module.parameters(self.model, recurse)
-        members = self._members()
-        if len(members) != len(self.members) or not all(map(is_, members, self.members)):
-            self._walk()
-        return iter(self.weights)
+        self._refresh()
+        return iter(self._weights)
 
     def _walk(self) -> None:
-        self.attributes = list(map(vars, modules_of(self.model)))
-        self.members, self.weights = self._members(), list(parameters_of(self.model))
-
-    def _members(self) -> list[object]:
-        """Every child and weight, with no Python run per module."""
-        tables = chain.from_iterable(map(itemgetter("_modules", "_parameters"), self.attributes))
-        return list(chain.from_iterable(map(methodcaller("values"), filter(None, tables))))
+        super()._walk()
+        self._weights = list(parameters_of(self.model))
 
 
 @contextmanager

@@ -5,8 +5,8 @@ On a model of 1,500 modules, they add 10 ms to a batch of SFT and 80 ms to one o
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain
-from operator import attrgetter, methodcaller
+from functools import cache
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -17,7 +17,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
 
 from sweeper.libraries import is_users
-from sweeper.models.traversal import modules_of
+from sweeper.models.traversal import RememberedModules
 
 ADAPTER_LAYERS = BaseTunerLayer, AuxiliaryTrainingWrapper
 
@@ -26,18 +26,18 @@ class QuickWalks:
     def __init__(self) -> None:
         self._modules: list[nn.Module] = []  # the model first
         self._members: set[nn.Module] = set()
-        self._walks: dict[nn.Module, tuple[list[nn.Module], list[Any]]] = {}  # by root: its modules, and their children
+        self._remembered = cache(RememberedModules)  # by the module that a walk starts from
         self._may_skip_train = False
         self._status_fields: set[str] = set()  # that have been read of PEFT's report on the adapters
 
     def look_at(self, model: nn.Module) -> None:
         """Call whenever the user's code may have changed the model."""
-        modules = self._modules_of(model)
+        modules = self._remembered(model).modules()
         is_known = modules == self._modules  # new modules get one real call of `train`
         if not is_known:
             self._modules = modules
             self._members = set(modules)
-            self._walks = {}
+            self._remembered.cache_clear()
         kinds: set[Any] = set(map(type, modules))
         has_own_train = any(is_users(kind.train) for kind in kinds) or any("train" in vars(each) for each in modules)
         self._may_skip_train = is_known and not has_own_train
@@ -54,14 +54,6 @@ class QuickWalks:
                 stack.enter_context(patch.object(PeftModel, "get_model_status", status))
             yield
 
-    def _modules_of(self, root: nn.Module) -> list[nn.Module]:
-        """The last walk from this root, if all its modules still have the same children. That is quick to tell."""
-        modules, children = self._walks.get(root, ([], []))
-        if not modules or _children_of(modules) != children:
-            modules = modules_of(root)
-            self._walks[root] = modules, _children_of(modules)
-        return modules
-
     def _quick_train(self, own: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
         def train(module: nn.Module, mode: bool = True) -> nn.Module:
             if module is self._modules[0] and mode is True and all(map(attrgetter("training"), self._modules)):
@@ -74,7 +66,7 @@ class QuickWalks:
         def modules(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[nn.Module]:
             if args or kwargs or module not in self._members:  # we may edit our copies as we walk them
                 return own(module, *args, **kwargs)
-            return iter(self._modules_of(module))
+            return iter(self._remembered(module).modules())
 
         return modules
 
@@ -87,18 +79,13 @@ class QuickWalks:
 
         def get_model_status(model: Any) -> Any:
             if needs_only_enabled:
-                layers = (each for each in self._modules_of(model) if isinstance(each, ADAPTER_LAYERS))
+                layers = (each for each in self._remembered(model).modules() if isinstance(each, ADAPTER_LAYERS))
                 switches = {not layer.disable_adapters for layer in layers}
                 if len(switches) == 1:
                     return SimpleNamespace(enabled=switches.pop())
             return _WatchedStatus(own(model), self._status_fields)
 
         return get_model_status
-
-
-def _children_of(modules: list[nn.Module]) -> list[Any]:
-    tables = filter(None, map(attrgetter("_modules"), modules))
-    return list(chain.from_iterable(map(methodcaller("values"), tables)))
 
 
 class _WatchedStatus:
