@@ -116,7 +116,7 @@ def estimated_precisions(gains: dict[str, float]) -> str | None:
     if not worthwhile:
         return None
     speeds = " and ".join(f"{gain:.1f}x from precision={name}" for name, gain in worthwhile.items())
-    return f"The script trains in fp32, and stays so. It could gain up to {speeds}; `tune` measures how much."
+    return f"The script trains in fp32, and stays so. It might gain about {speeds}; `tune` measures how much."
 
 
 def _lower_precisions(gains: dict[str, float]) -> str:
