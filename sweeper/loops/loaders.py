@@ -118,7 +118,10 @@ class Loaders:
 
 
 def _pinned(batch: Any, iterator: Any, pinning: Pinning) -> Any:
-    """Another thread may outlive the main one, and could then give a `Receiver` no work."""
+    """Pin this batch, and from now on receive the next ones ahead.
+
+    Only the main thread's loaders get that: once it has ended, Python's thread pools take no more work.
+    """
     can_receive = type(iterator) is _MultiProcessingDataLoaderIter and current_thread() is main_thread()
     if can_receive and pinning.is_trusted and not isinstance(iterator._data_queue, Receiver):
         iterator._data_queue = Receiver(iterator._data_queue, pinning)

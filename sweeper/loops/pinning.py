@@ -58,8 +58,9 @@ class Pinning:
         self._has_ended = True
 
     def _may_pin(self, batch: Any) -> bool:
-        more_bytes = sum(each.nbytes for each in _tensors_in(batch))
-        return self.is_trusted and sum(self._held.values()) + more_bytes <= MOST_BYTES
+        if not self.is_trusted:
+            return False
+        return sum(self._held.values()) + sum(each.nbytes for each in _tensors_in(batch)) <= MOST_BYTES
 
     def _pinned(self, tensor: Tensor) -> Tensor:
         if tensor in self._held or not is_plain(tensor):

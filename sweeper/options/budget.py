@@ -37,7 +37,7 @@ class Budget(Option):
 
     @property
     def loss_chunk(self) -> int:
-        """The most logits at once, even of an example that is longer than the budget. Smaller chunks would be slow."""
+        """The positions whose logits exist at once. A small budget halves them at most, since less would be slow."""
         return min(Target.loss_chunk, max(self.tokens or 0, Target.loss_chunk // 2))
 
     def resolve(self, context: Context) -> Self:

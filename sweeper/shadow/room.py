@@ -53,7 +53,7 @@ class FusedWidths:
         return cls(inputs + before_norms + 2 * queries + 2 * model.mlp_width, keys, queries)
 
     def under(self, setup: Setup) -> int:
-        """sdpa's kernel takes a key and a value for each head of the queries."""
+        """Their sum under this setup. Unlike flash attention, sdpa repeats the keys and values for each query head."""
         return self.besides_keys + 2 * (self.keys if setup.attention.backend in LIKE_FLASH else self.queries)
 
 
@@ -135,7 +135,8 @@ class Room:
             kind = "wide adapters"
         elif setup.fusion.triton and self.has_fused_layers:
             kind = "ours"
-        if kind == "ours" and self.fused_widths and setup.packed and not setup.prefix.active:  # which copies keys
+        copies_keys = setup.prefix.active  # for each example that shares them
+        if kind == "ours" and self.fused_widths and setup.packed and not copies_keys:
             return self.fused_widths.under(setup) * self.model.layers * _value_bytes(setup)
         return max(1, self.model.kept_values(kind) * _value_bytes(setup))
 
