@@ -13,10 +13,10 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from sweeper.models.upcasting import stored_weight
+from sweeper.kernels.upcast_table import UpcastTable
 
 BLOCK = 1024  # vocabulary entries per partial sum; on SmolLM2 the gradient's error is then 3e-6
 
@@ -27,7 +27,7 @@ def precise_head(model: Any) -> Iterator[None]:
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     with ExitStack() as stack:
         if head is not None:
-            in_blocks = torch.compiler.disable(partial(_in_blocks, head, head.forward))
+            in_blocks = torch.compiler.disable(partial(_in_blocks, head.forward))
             # Patch what F.cross_entropy calls, since a user's code may have imported or replaced that function.
             in_fp64 = partial(_in_fp64, torch._C._nn.cross_entropy_loss)
             stack.enter_context(patch.object(head, "forward", in_blocks))
@@ -35,11 +35,7 @@ def precise_head(model: Any) -> Iterator[None]:
         yield
 
 
-def _in_blocks(head: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A plain head is upcast by blocks too. All of it in fp32 would not fit beside a 4-bit model on a small card."""
-    weight = stored_weight(head) if getattr(forward, "__func__", None) is nn.Linear.forward else None
-    if weight is not None and len(args) == 1 and _in_fp32(args[0]):
-        return _InBlocks.apply(args[0], weight, head.bias)
+def _in_blocks(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with _OnLinear():
         return forward(*args, **kwargs)
 
@@ -62,15 +58,20 @@ def _in_fp32(x: Tensor) -> bool:
     return x.dtype is torch.float32 and not torch.is_autocast_enabled(x.device.type)
 
 
+def _blocks_of(weight: Tensor) -> Iterator[Tensor]:
+    """One at a time, since a whole head in fp32 would not fit beside a 4-bit model on a small card."""
+    return (weight[start : start + BLOCK] for start in range(0, len(weight), BLOCK))
+
+
 class _InBlocks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        if (weight.dtype, weight.device) == (x.dtype, x.device):
+        if not isinstance(weight, UpcastTable):
             return F.linear(x, weight, bias).detach()  # autograd forbids in-place changes to a Function's view
         logits = x.new_empty(*x.shape[:-1], len(weight))
-        for columns, block in zip(logits.split(BLOCK, -1), weight.split(BLOCK), strict=True):
-            columns.copy_(F.linear(x, block.to(x)))
+        for columns, block in zip(logits.split(BLOCK, -1), _blocks_of(weight), strict=True):
+            columns.copy_(F.linear(x, block))
         return logits if bias is None else logits.add_(bias)
 
     @staticmethod
@@ -79,7 +80,7 @@ class _InBlocks(torch.autograd.Function):
         _, trains_weight, trains_bias = ctx.needs_input_grad
         rows = upstream.reshape(-1, len(weight))
         to_x = torch.zeros_like(x)
-        for own_rows, block in zip(rows.split(BLOCK, 1), weight.split(BLOCK), strict=True):
-            to_x += (own_rows @ block.to(x)).view_as(x)
+        for own_rows, block in zip(rows.split(BLOCK, 1), _blocks_of(weight), strict=True):
+            to_x += (own_rows @ block).view_as(x)
         to_weight = rows.T @ x.reshape(-1, x.shape[-1]) if trains_weight else None
         return to_x, to_weight, rows.sum(0) if trains_bias else None

@@ -6,39 +6,24 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
+from sweeper.kernels.upcast_table import UpcastTable
 from sweeper.models.quantized import is_castable
 
 
 class _Upcasting(nn.Module):
     _upcast_to: dict[str, Any] | None
+    _holds_table: bool  # with a row for each word, which takes gigabytes in fp32
 
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)
-        if isinstance(value, nn.Parameter) and is_castable(value) and not value.requires_grad and self._upcast_to:
-            return value.to(**self._upcast_to)
-        return value
-
-
-class _UpcastingRows(_Upcasting):
-    """An embedding that upcasts only the rows that it looks up. A whole table takes gigabytes in fp32."""
-
-    def forward(self: Any, input: Tensor) -> Tensor:
-        weight = stored_weight(self)
-        if weight is None or self.max_norm is not None:
-            return nn.Embedding.forward(self, input)
-        return F.embedding(input.to(weight.device), weight).to(**self._upcast_to)
-
-
-def stored_weight(module: nn.Module) -> Tensor | None:
-    """The module's weight as it is stored, if that is whole and the module would upcast it."""
-    weight = module._parameters.get("weight")
-    is_upcast = isinstance(module, _Upcasting) and module._upcast_to
-    if not (is_upcast and type(weight) is nn.Parameter):
-        return None
-    return weight if is_castable(weight) and not weight.requires_grad else None
+        if not (isinstance(value, nn.Parameter) and is_castable(value) and not value.requires_grad and self._upcast_to):
+            return value
+        is_table = self._holds_table and name == "weight" and type(value) is nn.Parameter
+        if is_table and not torch.compiler.is_compiling():
+            return UpcastTable(value, self._upcast_to["device"] or value.device)
+        return value.to(**self._upcast_to)
 
 
 def upcast_on_use(model: nn.Module, device: torch.device) -> None:
@@ -49,7 +34,7 @@ def upcast_on_use(model: nn.Module, device: torch.device) -> None:
             if weight.dtype is torch.float32 and torch.equal(weight, weight.bfloat16()):
                 weight.data = weight.data.bfloat16()
         if frozen:
-            upcast_module(module, device)
+            _upcast(module, model, device)
 
 
 def upcast_narrow_weights(model: nn.Module) -> None:
@@ -57,14 +42,17 @@ def upcast_narrow_weights(model: nn.Module) -> None:
     for module in model.modules():
         weights = (weight for weight in module._parameters.values() if weight is not None)
         if any(weight.element_size() == 2 and is_castable(weight) for weight in weights):
-            upcast_module(module)
+            _upcast(module, model)
 
 
-def upcast_module(module: nn.Module, device: torch.device | None = None) -> None:
-    """Make the module read its frozen weights in fp32, on `device` or else where they are."""
-    if not isinstance(module, _Upcasting):
-        module.__class__ = _upcasting(type(module))  # type: ignore[arg-type]
-        vars(module)["_upcast_to"] = {"device": device, "dtype": torch.float32}
+def _upcast(module: nn.Module, model: Any, device: torch.device | None = None) -> None:
+    """Make this module of the model read its frozen weights in fp32, on `device` or else where they are."""
+    if isinstance(module, _Upcasting):
+        return
+    is_head = hasattr(model, "get_output_embeddings") and module is model.get_output_embeddings()
+    vars(module)["_holds_table"] = is_head or isinstance(module, nn.Embedding)
+    vars(module)["_upcast_to"] = {"device": device, "dtype": torch.float32}
+    module.__class__ = _upcasting(type(module))  # type: ignore[arg-type]
 
 
 @contextmanager
@@ -82,5 +70,4 @@ def as_stored(model: nn.Module) -> Iterator[None]:
 
 @cache
 def _upcasting(kind: type) -> type:
-    bases = (_UpcastingRows, kind) if kind is nn.Embedding else (kind, _Upcasting)
-    return type(kind.__name__, bases, {"__module__": kind.__module__})
+    return type(kind.__name__, (kind, _Upcasting), {"__module__": kind.__module__})
