@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import partial, update_wrapper
+from functools import cache, partial, update_wrapper
+from types import CodeType
 from typing import Any
 
 from sweeper.errors import Unsupported
@@ -65,7 +66,8 @@ class Compile(Option):
         if self.mode is CompileMode.model or not (target.owns_weights or reads_tokens(target.model)):
             parts = [target.model] if self.mode is CompileMode.model else target.layers
             for part in parts:
-                part.forward = _ForAnyLoop(part.forward, IN_TORCH[self.mode], dynamic=None, backend=compile_graph)
+                forward = _through_code_of_its_own(part) if part is target.model else part.forward
+                part.forward = _ForAnyLoop(forward, IN_TORCH[self.mode], dynamic=None, backend=compile_graph)
             require_graphs(f"{len(parts)} modules", change)
             return
         for layer in target.layers:  # they share their code, so it is compiled once
@@ -136,6 +138,27 @@ def _left_eager(since: float) -> list[str]:
     failed = {str(m.co_name) for m in get_compilation_metrics() if m.fail_type and (m.start_time or 0) > since}
     names = ", ".join(sorted(failed - WRAPPERS))
     return [f"torch.compile left {names} in eager mode; TORCH_LOGS=graph_breaks says why."] if names else []
+
+
+def _through_code_of_its_own(model: Any) -> Callable[..., Any]:
+    """The model's forward pass, behind code that no model of another kind or size shares.
+
+    dynamo takes two calls of one wrapper for one function whose shapes vary. It would compile a UNet with symbolic
+    shapes because an autoencoder came first, which is several times as slow to compile.
+    """
+    forward = model.forward
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    weights = sum(weight.numel() for weight in model.parameters())
+    call.__code__ = _renamed(call.__code__, f"{type(model).__name__}_{weights}")
+    return update_wrapper(call, forward, updated=())
+
+
+@cache
+def _renamed(code: CodeType, name: str) -> CodeType:
+    return code.replace(co_name=name)
 
 
 def _in_training(compiled: Compiled, /, *args: Any, **kwargs: Any) -> Any:

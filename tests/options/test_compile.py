@@ -3,6 +3,10 @@
 import pytest
 import torch
 from lab import row
+from torch._dynamo.testing import EagerAndRecordGraphs
+
+from sweeper.models.channels_last import compute_channels_last
+from sweeper.options.compile import Compiled, _through_code_of_its_own
 
 ARCHITECTURES = ["llama", "qwen3", "qwen3.5", "gemma", "gpt2", "moe"]
 
@@ -32,3 +36,15 @@ def test_a_compiler_that_does_nothing_is_reported(lab):
     with torch.compiler.set_stance("force_eager"):
         cell = row(lab.sweep("compile=layers"))
     assert (cell.status, "fell back to eager" in cell.reason) == ("unsupported", True)
+
+
+def test_models_behind_one_wrapper_keep_fixed_shapes_and_a_copy_is_not_compiled_again():
+    torch.compiler.reset()
+    backend = EagerAndRecordGraphs()
+    for channels, size in [(2, 8), (3, 12), (3, 12)]:
+        model = torch.nn.Sequential(torch.nn.Conv2d(channels, 4, 3))
+        compute_channels_last(model)
+        Compiled(_through_code_of_its_own(model), dynamic=None, backend=backend)(torch.ones(2, channels, size, size))
+    inputs = [node.meta["example_value"] for each in backend.graphs for node in each.graph.find_nodes(op="placeholder")]
+    assert len(backend.graphs) == 2
+    assert not any(isinstance(each, torch.SymInt) for each in inputs)
