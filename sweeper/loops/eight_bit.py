@@ -13,7 +13,6 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from sweeper.errors import warn
 from sweeper.libraries import package_of
@@ -21,6 +20,8 @@ from sweeper.libraries import package_of
 LIBRARY = "bitsandbytes.optim.optimizer"
 BLOCK = 256  # elements that share a scale
 MOST_JOINED = 2**23  # elements in one launch, which works on a copy of them
+MOST_FORMS = 256  # of joined launches that are remembered; experts that miss a step bring ever new ones
+PLAIN_TYPES = {Tensor, nn.Parameter}
 DIFFERS = "bitsandbytes gave another result for joined weights, so each weight gets a launch of its own."
 
 
@@ -54,16 +55,35 @@ class _Operands(NamedTuple):
 
     @property
     def are_whole_blocks(self) -> bool:
-        if not all(type(each) in (Tensor, nn.Parameter) for each in self):
+        if not PLAIN_TYPES.issuperset(map(type, self)):
             return False
         size = self.weight.numel()
-        return size <= MOST_JOINED // 2 and size == self.state1.numel() == BLOCK * self.absmax1.numel()
+        has_blocks = self.state1.shape == self.weight.shape and size == BLOCK * self.absmax1.numel()
+        return has_blocks and size <= MOST_JOINED // 2
 
 
 class _Update(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     operands: _Operands
+
+
+class _Joint:
+    """One flat tensor with a part for each of several. Making the parts' views is slow, so they outlast its memory."""
+
+    def __init__(self, tensors: tuple[Tensor, ...]) -> None:
+        sizes = [each.numel() for each in tensors]
+        self.whole = tensors[0].new_empty(sum(sizes))
+        self.parts = [part.view_as(each) for part, each in zip(self.whole.split(sizes), tensors, strict=True)]
+        self.free()
+
+    def fill(self, tensors: tuple[Tensor, ...]) -> Tensor:
+        self.whole.untyped_storage().resize_(self.whole.nbytes)
+        torch._foreach_copy_(self.parts, tensors)
+        return self.whole
+
+    def free(self) -> None:
+        self.whole.untyped_storage().resize_(0)
 
 
 class Joining:
@@ -73,6 +93,7 @@ class Joining:
         self.is_exact: bool | None = None  # whether joining changes no bit; None until the first launch has shown it
         self._waiting: dict[tuple[Any, ...], list[_Update]] = defaultdict(list)  # by their settings
         self._last: Tensor | None = None  # the weight that the optimizer's loop ends with
+        self._joints: dict[tuple[Any, ...], list[_Joint]] = {}  # one for each operand, by the updates' forms
 
     @contextmanager
     def during_step(self, optimizer: Any) -> Iterator[None]:
@@ -98,10 +119,9 @@ class Joining:
         if self._last is None:
             weights = (weight for group in self._optimizer.param_groups[::-1] for weight in group["params"][::-1])
             self._last = next(weight for weight in weights if weight.grad is not None)
-        # A tensor among them is a table, which is told apart by its identity.
-        settings = args[0], *args[5:14], *args[16:], *kwargs.items()
-        key = *(id(each) if isinstance(each, Tensor) else each for each in settings), operands.weight.dtype
-        self._waiting[key].append(_Update(args, kwargs, operands))
+        # A tensor among them is a table, whose hash is its identity.
+        settings = args[0], *args[5:14], *args[16:], *kwargs.items(), operands.weight.dtype, operands.weight.device
+        self._waiting[settings].append(_Update(args, kwargs, operands))
 
     def _after_weight(self, weight: Tensor) -> None:
         """The weights are complete before the step returns, since its hooks may read them."""
@@ -131,10 +151,22 @@ class Joining:
 
     def _launch_joined(self, updates: list[_Update]) -> None:
         columns = list(zip(*(each.operands for each in updates), strict=True))
-        joined = _Operands(*map(_flatten_dense_tensors, columns))
+        joints = self._joints_for(columns)
+        joined = _Operands(*map(_Joint.fill, joints, columns))
         self._launch(*joined.put_into(updates[0].args), **updates[0].kwargs)
-        for whole, parts in zip(joined[1:], columns[1:], strict=True):
-            torch._foreach_copy_(parts, _unflatten_dense_tensors(whole, parts))
+        for joint, tensors in zip(joints[1:], columns[1:], strict=True):
+            torch._foreach_copy_(tensors, joint.parts)
+        for joint in joints:
+            joint.free()
+
+    def _joints_for(self, columns: list[tuple[Tensor, ...]]) -> list[_Joint]:
+        weights = columns[1]
+        form = weights[0].device, *(column[0].dtype for column in columns), *(weight.shape for weight in weights)
+        if len(self._joints) > MOST_FORMS:
+            self._joints.clear()
+        if form not in self._joints:
+            self._joints[form] = list(map(_Joint, columns))
+        return self._joints[form]
 
     def _computes_alike(self, updates: list[_Update]) -> bool:
         """Make these updates on copies, both singly and joined."""
