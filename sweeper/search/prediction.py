@@ -185,7 +185,9 @@ def _other_options(job: JobFacts, leader: Trial, step_s: float) -> Iterator[Neig
     choice = leader.choice
     setup = leader.choice.setup
     depth = job.context.model.layers / 32
-    checked_s = (BUILD_S + CHECK_S) * depth
+    capturing_s = GRAPHS_S * depth + CAPTURED_STEPS * min(step_s, 0.4 * depth)
+    built_s = BUILD_S * depth + (capturing_s if setup.graphs.active else 0)  # another setup has graphs of its own
+    checked_s = built_s + CHECK_S * depth
     for group in ("attention", "fusion"):  # in one order, so that all ranks break a tie alike
         if group in leader.left_out and not leader.left_out[group].endswith(" only)"):
             for form in setup.options[group].lesser_forms():
@@ -195,18 +197,17 @@ def _other_options(job: JobFacts, leader: Trial, step_s: float) -> Iterator[Neig
     if not job.context.on_gpu:
         return
 
-    micro_batch = _micro_batch(setup, job)
-    waiting = max(0, 1 - _device_s(setup, job) / step_s) if micro_batch < 2 * job.busy_tokens else 0
+    may_wait = not setup.graphs.active and _micro_batch(setup, job) < 2 * job.busy_tokens
+    waiting = max(0, 1 - _device_s(setup, job) / step_s) if may_wait else 0
     if not setup.graphs.active:
-        cost_s = (BUILD_S + GRAPHS_S) * depth + CAPTURED_STEPS * min(step_s, 0.4 * depth)
-        yield Neighbour(choice.with_named("graphs=cuda"), waiting, cost_s)
+        yield Neighbour(choice.with_named("graphs=cuda"), waiting, built_s + capturing_s)
     long_share, short_share = _attention_shares(job)
     yield Neighbour(choice.with_named("attention=cudnn"), GAINS["cudnn"] * long_share * (1 - waiting), checked_s)
     yield Neighbour(choice.with_named("attention=triton"), GAINS["triton"] * short_share, checked_s + GRAPHS_S)
     larger = next((size for size in BUDGETS if size >= 2 * setup.budget_tokens), None)
     is_split = job.room.rebatches and _computed_tokens(setup, job) > setup.budget_tokens
     if larger and is_split and (job.context.model.experts or waiting) and _keepable(setup, larger, job) >= 0:
-        yield Neighbour(_with_budget(choice, larger, job), max(GAINS["budget"], waiting / 2), BUILD_S * depth)
+        yield Neighbour(_with_budget(choice, larger, job), max(GAINS["budget"], waiting / 2), built_s)
     if not (job.room.has_fused_layers or setup.kernels.liger or setup.graphs.active):
         compiled = choice.with_named("compile=layers", "fusion=all")
         yield Neighbour(compiled, GAINS["compile"], checked_s + COMPILE_S)
