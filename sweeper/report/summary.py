@@ -147,6 +147,8 @@ def _show_cells(out: Console, workload: WorkloadReport, check: Check, verbose: b
             say(out, continued, style)
         if row.reason and (verbose or not _is_plainly_slower(row, workload)):
             wrap(out, row.reason, "dim", indent=4)
+        if row.id != workload.winner:  # whose own are among the findings
+            wrap(out, wording.without_effect(row), "dim", indent=4)
 
 
 def _difference(row: CellReport, workload: WorkloadReport) -> str:

@@ -21,7 +21,15 @@ def status_word(row: CellReport) -> str:
 
 
 def reason(row: CellReport, workload: WorkloadReport) -> str:
-    return winners_word(workload) if row.id == workload.winner else row.reason or ""
+    if row.id == workload.winner:
+        return winners_word(workload)
+    return "; ".join(filter(None, [row.reason, without_effect(row)]))
+
+
+def without_effect(row: CellReport) -> str:
+    """What its label names and the script has left out, which its figures and its verdict therefore do not cover."""
+    named = {word.partition("=")[0] for word in row.label.split()}
+    return "; ".join(f"{group} is left out: {why}" for group, why in row.left_out.items() if group in named)
 
 
 def winners_word(workload: WorkloadReport) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from sweeper.cli import main
-from sweeper.report import summary
+from sweeper.report import summary, wording
 
 MANY = "attention=cudnn batching=packed fusion=triton checkpointing=partial budget=12k kernels=liger-all"
 
@@ -45,6 +45,15 @@ def test_long_setups_and_reasons_fit_and_lose_nothing(report, capsys, monkeypatc
     assert max(map(len, lines)) <= min(columns, 100)
     words = " ".join(lines).split()
     assert {"1,234,567", "different", "ends", "fusion=triton", "kernels=liger-all"} <= set(words)
+
+
+def test_a_row_says_which_of_its_named_options_it_ran_without(report, capsys):
+    (workload,) = report.workloads
+    row = next(row for row in workload.cells if row.competes and row.id != workload.winner)
+    row.label, row.left_out = "checkpointing=full", {"checkpointing": "it has a hook", "budget": "it forms its batches"}
+    lines = shown(capsys, report)
+    assert [line.strip() for line in lines if "left out" in line] == ["checkpointing is left out: it has a hook"]
+    assert wording.reason(row, workload).endswith("checkpointing is left out: it has a hook")
 
 
 def test_every_workloads_answer_comes_before_any_table(report, capsys):
