@@ -8,10 +8,11 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from sweeper.kernels.frozen import Weight
+from sweeper.kernels.frozen import Quantized, Weight
 from sweeper.kernels.lora import Fused, Projection, is_decoding
 from sweeper.models.quantized import weight_of
 from sweeper.models.traversal import has_hooks
@@ -82,6 +83,13 @@ def would_narrow(dtype: torch.dtype, *others: torch.dtype | None) -> bool:
     return any(other and other.itemsize > dtype.itemsize for other in others)
 
 
+def _may_compute_in(dtype: torch.dtype, x: Tensor, *own: torch.dtype | None) -> bool:
+    """Whether it is autocast's dtype or, without autocast, no narrower than those that the layer computes in."""
+    if torch.is_autocast_enabled(x.device.type):
+        return dtype == torch.get_autocast_dtype(x.device.type)
+    return not would_narrow(dtype, *own)
+
+
 def _is_bare(module: nn.Module) -> bool:
     """Whether bypassing this module's call would skip nothing, such as a hook or a user's patch."""
     return not has_hooks(module) and "forward" not in vars(module)
@@ -148,8 +156,12 @@ class FusedLinear(nn.Module, lora.LoraLayer):
     siblings: "_Siblings | None"
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if args or kwargs or not (name := sole_adapter(self)):
+        if args or kwargs:
             return super().forward(x, *args, **kwargs)
+        name = sole_adapter(self)
+        if not name:
+            output = self._without_adapters(x)
+            return super().forward(x) if output is None else output
         if self.siblings and (output := self.siblings.output(self, x)) is not None:
             return output
         operands = self.operands(x)
@@ -169,7 +181,7 @@ class FusedLinear(nn.Module, lora.LoraLayer):
         """
         if not (self.in_place and (name := sole_adapter(self))):
             return None
-        children, device = self._modules, x.device.type  # nn.Module's own lookup of a child is ten times as slow
+        children = self._modules  # nn.Module's own lookup of a child is ten times as slow
         base = children["base_layer"]
         dropout = children["lora_dropout"][name]
         down = children["lora_A"][name]
@@ -180,12 +192,21 @@ class FusedLinear(nn.Module, lora.LoraLayer):
         if rate == 1 or any(weight is not None and weight.requires_grad for weight in base._parameters.values()):
             return None
         tensors: list[Any] = [self.projection.taking(self.frozen_weight(base)), base.bias, down.weight, up.weight]
-        if torch.is_autocast_enabled(device):
-            if tensors[0].dtype != torch.get_autocast_dtype(device):
-                return None
-        elif would_narrow(tensors[0].dtype, down.weight.dtype, vars(base).get("compute_dtype")):
+        if not _may_compute_in(tensors[0].dtype, x, down.weight.dtype, vars(base).get("compute_dtype")):
             return None
         return Operands(self.projection(self.scaling[name], rate), tensors[2].shape[0], tensors)
+
+    def _without_adapters(self, x: Tensor) -> Tensor | None:
+        """A 4-bit layer's output in a reference pass, from the same dequantised matrix as in training. Else None."""
+        base = self._modules["base_layer"]
+        is_reference_pass = self.disable_adapters and not (self.merged or torch.is_grad_enabled() or is_decoding(x))
+        if not (is_reference_pass and self.in_place and _is_bare(base)):
+            return None
+        weight = self.projection.taking(self.frozen_weight(base))
+        if not (isinstance(weight, Quantized) and _may_compute_in(weight.dtype, x, base.compute_dtype)):
+            return None
+        bias = None if base.bias is None else base.bias.to(weight.dtype)
+        return F.linear(x.to(weight.dtype), weight.dense(), bias).to(x.dtype)
 
 
 class FusedDense(FusedLinear, lora.Linear):

@@ -21,7 +21,7 @@ from sweeper.workloads.causal_lm import CausalLM
 from sweeper.workloads.model import facts_of
 
 pytest.importorskip("triton")
-from sweeper.kernels.triton import decoding
+from sweeper.kernels.triton import decoding, dequantising
 from sweeper.models.fused_layers import PARTS, Attention, Experts, Layer, Mlp, RmsNorm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -171,6 +171,20 @@ def test_4_bit_layers_go_through_the_same_kernels():
     model, applied, plain = fused_and_plain("llama", in_4_bits)
     assert_same_step(model, applied, plain.train())  # as loaded, in eval mode, some CPUs would repack it for inference
     assert parts_called(model) == {Layer, Attention, Mlp}
+
+
+@pytest.mark.parametrize(("name", "with_gradients"), [("llama", False), ("qwen2", False), ("llama", True)])
+def test_a_reference_pass_dequantises_as_training_does_unless_autograd_would_keep_the_matrices(name, with_gradients):
+    pytest.importorskip("bitsandbytes")
+    model, _, plain = fused_and_plain(name, in_4_bits)
+
+    def logits(model):
+        with model.train().disable_adapter(), torch.set_grad_enabled(with_gradients):
+            return model(input_ids=torch.tensor([[11, 12, 13]], device=DEVICE)).logits
+
+    with patch.object(dequantising.Fused, "dense", autospec=True, side_effect=dequantising.Fused.dense) as dense:
+        torch.testing.assert_close(logits(model), logits(plain), rtol=1e-4, atol=1e-4)
+    assert dense.call_count == (0 if with_gradients else 7)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "mistral", "phi3"])
