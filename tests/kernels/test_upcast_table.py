@@ -21,13 +21,15 @@ AS_A_WHOLE = {
 }
 
 
+@pytest.mark.parametrize("in_inference_mode", [False, True])
 @pytest.mark.parametrize("name", BY_ROWS | AS_A_WHOLE)
-def test_it_gives_what_an_fp32_copy_gives(name):
+def test_it_gives_what_an_fp32_copy_gives(name, in_inference_mode):
     use = (BY_ROWS | AS_A_WHOLE)[name]
     stored = torch.randn(8, 4, generator=torch.Generator().manual_seed(0)).bfloat16()
     before = stored.clone()
-    table = UpcastTable(stored, stored.device)
-    torch.testing.assert_close(use(table), use(stored.float()), rtol=0, atol=0)
+    with torch.inference_mode(in_inference_mode):
+        table = UpcastTable(stored, stored.device)
+        torch.testing.assert_close(use(table), use(stored.float()), rtol=0, atol=0)
     assert ("whole" in vars(table)) == (name in AS_A_WHOLE)
     assert torch.equal(stored, before)
 
