@@ -1,7 +1,6 @@
 """The output folder of a run that tunes itself. It is an ordinary one, with a cell for each setup that was tried."""
 
 import shlex
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -12,22 +11,9 @@ from sweeper.errors import BadInput
 from sweeper.launch import locks, stages, tracking
 from sweeper.plan import script
 from sweeper.plan.cells import make_cell
-from sweeper.records import (
-    Choice,
-    Folder,
-    Job,
-    Manifest,
-    Memory,
-    Prepared,
-    Request,
-    Result,
-    Speed,
-    Study,
-    files,
-    group_of,
-)
+from sweeper.records import Choice, Folder, Job, Manifest, Memory, Prepared, Request, Result, Speed, Study, files
 from sweeper.records.manifest import InRun
-from sweeper.records.trainings import Training, Trial, Tuned
+from sweeper.records.trainings import Training, Trial
 from sweeper.redaction import Vault
 from sweeper.report import outputs
 from sweeper.step_times import as_passes
@@ -97,11 +83,7 @@ def _study(training: Training, command: list[str], settings: Settings) -> tuple[
     assert training.tuned
     tuned = training.tuned
     workload = replace(training.workload.workload, command=command)
-    prepared = replace(
-        training.workload,
-        workload=workload,
-        notes=[CHECKED, *dict.fromkeys(_left_out_of_losers(tuned)), *training.workload.notes],
-    )
+    prepared = replace(training.workload, workload=workload, notes=[CHECKED, *training.workload.notes])
     baseline = make_cell("baseline", script.as_written(prepared), prepared, settings.timing)
     cells = [
         make_cell("candidate", trial.choice, prepared, settings.timing) if trial.choice else baseline
@@ -116,15 +98,6 @@ def _study(training: Training, command: list[str], settings: Settings) -> tuple[
     estimate = None if tuned.is_measured else tuned.gain
     in_run = InRun(cells[tuned.leader].id, tuned.settled, estimate, tuned.lower_precisions)
     return Study(request, prepared, list({cell.id: cell for cell in (baseline, *cells)}.values()), in_run), results
-
-
-def _left_out_of_losers(tuned: Tuned) -> Iterator[str]:
-    """A row is named after all of its options, but was timed without these. The report names the winner's itself."""
-    for index, trial in enumerate(tuned.trials):
-        if trial.choice and index != tuned.leader and not trial.failure:
-            for word in trial.choice.overrides:
-                if word.partition("=")[0] in trial.left_out:
-                    yield f"{word} was left out of a setup that lost: {trial.left_out[group_of(word)]}."
 
 
 def _result(trial: Trial, prepared: Prepared) -> Result:
