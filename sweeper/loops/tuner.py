@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any, Protocol
 
 import torch
+from tqdm import tqdm
 
 from sweeper.judge.precisions import LOWER, lower_than
 from sweeper.loops import describing, remembered
@@ -185,7 +186,8 @@ class Tuner:
         """Say what it has settled on, unless that has been said."""
         settled_on = " ".join(training.applied)
         if self._is_main and settled_on != self._said:
-            print(f"sweeper: settled on {training.outcome}.", file=sys.stderr)
+            # Above any progress bar. Without one, making tqdm's lock would fix multiprocessing's start method.
+            tqdm.write(f"sweeper: settled on {training.outcome}.", file=sys.stderr, nolock=not tqdm._instances)
         self._said = settled_on
 
     def _neighbours(self, leader: Trial, step_s: float, steps_left: int) -> list[Neighbour]:

@@ -47,6 +47,12 @@ def test_it_trains_the_same_and_writes_a_folder_that_every_command_takes(tmp_pat
     assert run(tmp_path, TRAIN, "plain", LONG)[0] == 0
 
 
+def test_its_line_does_not_run_on_from_a_progress_bar(tmp_path):
+    output = tuned(tmp_path, "plain", json.dumps({"max_steps": 14, "disable_tqdm": False}))
+    assert "14/14" in output
+    assert any(line.startswith("sweeper: settled on ") for line in output.splitlines())
+
+
 def test_a_script_that_no_setup_beats_runs_as_written_and_its_folder_says_so(tmp_path):
     assert "the script as written, which no setup beat" in assert_trains_the_same(tmp_path, "slow when packed", LONG)
     report = report_in(tmp_path / "out")
