@@ -18,6 +18,7 @@ os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # scalar code builds sooner, and t
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = "16384"  # each shape of a bf16 matmul is compiled once per process
 os.environ["HF_MODULES_CACHE"] = tempfile.mkdtemp(prefix="sweeper-tests-")
+os.environ["TORCH_EXTENSIONS_DIR"] = tempfile.mkdtemp(prefix="sweeper-tests-")
 gc.set_threshold(100_000)  # imports, Hydra and dynamo make millions of objects, and little garbage
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from sweeper.batching.gaps import Gaps, present_modes
 from sweeper.batching.layout import Layout, is_per_token
 from sweeper.kernels import generators
 from sweeper.kernels.varlen import to_device
+from sweeper.models.gaps import Gaps, present_modes
 from sweeper.models.traversal import on_new_leaves, trainable_weights
 
 

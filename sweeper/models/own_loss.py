@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any
+from typing import Any, Self
 from unittest.mock import patch
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -15,12 +16,13 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from sweeper.kernels import cross_entropy
 from sweeper.kernels.host_values import on_host
+from sweeper.kernels.lazy import LazyTensor, aten
 from sweeper.kernels.varlen import to_device
+from sweeper.models.gaps import Gapped
 from sweeper.models.pending import Pending
 from sweeper.models.traversal import has_hooks, trainable_weights
 
 FP16_SCALE = 128.0  # of the logits' gradient: small probabilities keep their bits, and the head's input cannot overflow
-aten = torch.ops.aten
 
 
 class OwnLoss:
@@ -50,7 +52,9 @@ class OwnLoss:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
         source = _Source(self, hidden, head.weight, head.bias, dtype)
-        return _Deferred.apply(source, hidden, head.weight, head.bias)
+        # Autograd would ask a `Gapped` for its size, and so have its padding computed.
+        plain = hidden.present if isinstance(hidden, Gapped) else hidden
+        return _Deferred.apply(source, plain, head.weight, head.bias)
 
     def _loss(
         self,
@@ -105,6 +109,7 @@ class _Source(Pending):
         self.bias = bias
         self.dtype = dtype
         self.values: Tensor | None = None
+        self._casts: WeakSet[Callable[[], Tensor]] = WeakSet()
 
     def needs(self, weight: Tensor) -> bool:
         return weight is self.weight or weight is self.bias
@@ -119,7 +124,20 @@ class _Source(Pending):
             with torch.autocast(self.hidden.device.type, enabled=False):
                 self.values = F.linear(*given)
             self.end_waiting()
+            for make in list(self._casts):  # now, since whatever reads the values may also write to them
+                make()
         return self.values
+
+    def cast(self, original: Callable[[], Tensor], dtype: torch.dtype) -> Callable[[], Tensor]:
+        """A function that returns a copy in `dtype` of the values that `original` returns."""
+        make = cache(lambda: original().to(dtype, copy=True))
+        self._casts.add(make)
+
+        def compute() -> Tensor:
+            self.computed()
+            return make()
+
+        return compute
 
     def likeliest(self) -> Tensor:
         """Each position's token with the largest logit, for an accuracy. It holds a chunk of the logits at a time."""
@@ -132,64 +150,37 @@ class _Source(Pending):
         return self.earlier.get(tensor, tensor).detach().to(self.dtype)
 
 
-class LazyLogits(Tensor):
-    """A tensor whose values are computed when an operator first reads them.
-
-    Casting and detaching it read nothing, and `argmax` keeps nothing.
-    """
+class LazyLogits(LazyTensor):
+    """Casting and detaching these logits compute nothing, and `argmax` keeps nothing."""
 
     source: _Source
-    compute: Callable[[], Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @staticmethod
-    def __new__(cls, source: _Source, dtype: torch.dtype, compute: Callable[[], Tensor]) -> "LazyLogits":
-        shape = *source.hidden.shape[:-1], len(source.weight)
-        lazy: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=source.hidden.device)
-        lazy.source = source
-        lazy.compute = compute
-        return lazy
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        first = args[0] if args else None
-        if isinstance(first, cls) and first.source.values is None:
-            if func in (aten.detach.default, aten.alias.default):
-                return cls(first.source, first.dtype, first.compute)
-            keeps_order = first.dtype in (first.source.dtype, torch.float32)
-            if func is aten.argmax.default and args[1:] in [(-1,), (first.ndim - 1,)] and keeps_order and not kwargs:
-                return first.source.likeliest()
-            if func is aten._to_copy.default and kwargs.get("device", first.device) == first.device:
-                dtype = kwargs.get("dtype") or first.dtype
-                return cls(first.source, dtype, cache(lambda: first.compute().to(dtype, copy=True)))
-        args, kwargs = tree_map_only(cls, lambda each: each.compute(), (args, kwargs))
-        return func(*args, **kwargs)
+    def of(cls, source: _Source, dtype: torch.dtype, compute: Callable[[], Tensor]) -> Self:
+        form = torch.empty(*source.hidden.shape[:-1], len(source.weight), dtype=dtype, device="meta")
+        logits = cls.like(form, source.hidden.device, compute)
+        logits.source = source
+        return logits
 
-    def data_ptr(self) -> int:
-        return self.compute().data_ptr()
-
-    def tolist(self) -> Any:
-        return self.compute().tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.compute().numpy(force=force)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.compute().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.compute().clone()
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self.compute())
+    def shortcut(self, operator: Any, args: Any, kwargs: Any) -> Tensor | None:
+        if self.source.values is not None:
+            return None
+        if operator in (aten.detach.default, aten.alias.default):
+            return self.of(self.source, self.dtype, self.compute)
+        keeps_order = self.dtype in (self.source.dtype, torch.float32)
+        if operator is aten.argmax.default and args in [(-1,), (self.ndim - 1,)] and keeps_order and not kwargs:
+            return self.source.likeliest()
+        if operator is aten._to_copy.default and kwargs.get("device", self.device) == self.device:
+            dtype = kwargs.get("dtype") or self.dtype
+            return self.of(self.source, dtype, self.source.cast(self.compute, dtype))
+        return None
 
 
 class _Deferred(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: _Source, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(hidden, weight)
-        return LazyLogits(source, source.dtype, source.computed)
+        return LazyLogits.of(source, source.dtype, source.computed)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:

@@ -20,9 +20,11 @@ class _Upcasting(nn.Module):
         value = super().__getattr__(name)
         if not (isinstance(value, nn.Parameter) and is_castable(value) and not value.requires_grad and self._upcast_to):
             return value
+        device = self._upcast_to["device"] or value.device
         is_table = self._holds_table and name == "weight" and type(value) is nn.Parameter
-        if is_table and not torch.compiler.is_compiling():
-            return UpcastTable(value, self._upcast_to["device"] or value.device)
+        needs_copy = value.dtype is not torch.float32 or value.device.type != device.type
+        if is_table and needs_copy and not torch.compiler.is_compiling():
+            return UpcastTable.of(value, device)
         return value.to(**self._upcast_to)
 
 

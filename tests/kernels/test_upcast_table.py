@@ -1,5 +1,6 @@
 """A stored matrix that reads as fp32."""
 
+import extension
 import pytest
 import torch
 import torch.nn.functional as F
@@ -28,13 +29,25 @@ def test_it_gives_what_an_fp32_copy_gives(name, in_inference_mode):
     stored = torch.randn(8, 4, generator=torch.Generator().manual_seed(0)).bfloat16()
     before = stored.clone()
     with torch.inference_mode(in_inference_mode):
-        table = UpcastTable(stored, stored.device)
+        table = UpcastTable.of(stored, stored.device)
         torch.testing.assert_close(use(table), use(stored.float()), rtol=0, atol=0)
-    assert ("whole" in vars(table)) == (name in AS_A_WHOLE)
+    assert table.is_computed == (name in AS_A_WHOLE)
     assert torch.equal(stored, before)
 
 
 def test_a_kernel_that_takes_its_address_finds_fp32_there():
-    table = UpcastTable(torch.ones(8, 4).bfloat16(), torch.device("cpu"))
-    assert table.data_ptr() == table.whole.data_ptr() != 0
-    assert table.whole.dtype is torch.float32
+    table = UpcastTable.of(torch.ones(8, 4).bfloat16(), torch.device("cpu"))
+    assert table.data_ptr() == table.computed.data_ptr() != 0
+    assert table.computed.dtype is torch.float32
+
+
+def test_taking_the_address_before_it_has_memory_raises():
+    table = UpcastTable.of(torch.ones(8, 4).bfloat16(), torch.device("cpu"))
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.Tensor.data_ptr(table)
+
+
+@pytest.mark.slow
+def test_a_cpp_extension_finds_fp32_in_its_memory():
+    stored = torch.arange(32).bfloat16().view(8, 4)[2:]
+    assert torch.equal(extension.load().square(UpcastTable.of(stored, stored.device)), stored.float().square())

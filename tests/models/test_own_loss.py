@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import extension
 import pytest
 import torch
 from jobs import bare, padded, token_rows
@@ -16,6 +17,7 @@ USES = {
     "a z-loss": lambda out: out.loss + out.logits.logsumexp(-1).square().mean(),
     "a slice, cast first": lambda out: out.loss + out.logits.double()[:, :-1].square().mean(),
     "in place": lambda out: out.logits.div_(2).square().mean() + out.logits[0, 0, 0],
+    "a cast, made before a write": lambda out: (out.logits.double(), out.logits.div_(2))[0].square().mean(),
     "an accuracy": lambda out: out.loss * out.logits.argmax(-1).float().mean(),
     "the likeliest position": lambda out: out.loss * out.logits.argmax(1).float().mean(),
     "a list": lambda out: out.loss * out.logits.tolist()[0][0][0],
@@ -45,6 +47,15 @@ def test_it_gives_the_models_own_results(name, inputs):
         True,
         name not in ("none", "only the shape", "an accuracy"),
     )
+
+
+@pytest.mark.slow
+def test_a_cpp_extension_finds_the_logits_in_their_memory():
+    model = bare()
+    with OwnLoss(model, cross_entropy.plain, chunk=16).fusing():
+        logits = model(**padded(token_rows(3))).logits
+    expected = model(**padded(token_rows(3))).logits
+    torch.testing.assert_close(extension.load().square(logits.double().float()), expected.detach().square())
 
 
 def test_a_model_that_caps_its_logits_keeps_its_own_loss():

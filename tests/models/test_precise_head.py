@@ -54,7 +54,8 @@ def test_a_16_bit_head_and_embedding_are_never_whole_in_fp32():
 
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             result = operator(*args, **kwargs or {})
-            if getattr(result, "dtype", None) is torch.float32 and result.shape[-1:] == (16,):
+            is_in_fp32 = getattr(result, "dtype", None) is torch.float32 and not result.is_meta
+            if is_in_fp32 and result.shape[-1:] == (16,):
                 self.largest = max(self.largest, len(result))
             return result
 

@@ -8,6 +8,7 @@ import os
 import sys
 from functools import partial
 
+import extension
 import torch
 from jobs import adapted, bare
 from peft import PrefixTuningConfig, get_peft_model
@@ -78,6 +79,18 @@ def mean_square(values):
 def scripted(model, ids, mask, reads):
     logits = model(input_ids=ids, attention_mask=mask).logits
     return mean_square(logits) if reads else logits[mask == 1].square().mean()
+
+
+def in_cpp(model, ids, mask, reads):
+    """An extension, which is loaded only when it is needed, reads the logits' memory to weigh the loss."""
+    logits = model(input_ids=ids, attention_mask=mask).logits
+    weight = extension.load().square_address_first(logits).mean().sqrt() * 10 if reads else 1
+    return weight * logits[mask == 1].square().mean()
+
+
+def own_loss_and_cpp(model, ids, mask, reads):
+    outputs = model(input_ids=ids, attention_mask=mask, labels=ids.where(mask == 1, -100))
+    return outputs.loss * (extension.load().square(outputs.logits).mean().sqrt() * 10 if reads else 1)
 
 
 def after_the_update(model, ids, mask, reads):

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import extension
 import own_loops
 import pytest
 
@@ -21,6 +22,13 @@ def test_a_loss_that_begins_to_read_the_padding_after_it_was_removed_trains_the_
     output = assert_trains_the_same(tmp_path, f"{loss}:6", *PACKED)
     assert BEGUN in output
     assert "batching=packed" not in output.splitlines()[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["in_cpp", "own_loss_and_cpp"])
+def test_so_it_does_if_an_extension_reads_the_memory(tmp_path, loss):
+    extension.load()
+    assert BEGUN in assert_trains_the_same(tmp_path, f"{loss}:6", *PACKED)
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sweeper.kernels.generators import Generators
@@ -40,9 +41,8 @@ class Gaps(Pending):
 
     def mark(self, values: Tensor, missing: Tensor, complete: Callable[[], Tensor]) -> "Gapped":
         """`missing` is true where `values` are not the real ones. `complete` returns those."""
-        gapped = values.as_subclass(Gapped)
+        gapped = _AsGapped.apply(values)
         gapped.gaps = self
-        gapped.present = values
         gapped.missing = missing.to(values.device).expand(values.shape)
         gapped.complete = cache(partial(_in_modes, present_modes(values.device), complete))
         self._tensors.append(weakref.ref(gapped))
@@ -90,9 +90,26 @@ class Gapped(Tensor):
         """Only TorchScript and C++ get here. Autograd has linked their result to `present`, which `fill` completes."""
         with torch.overrides.enable_reentrant_dispatch():
             for each in tree_leaves((args, kwargs)):
-                if isinstance(each, cls):
+                if isinstance(each, cls) and "gaps" in vars(each):  # autograd asks for its size before it is marked
                     each.gaps.fill()
         return _on_present(func, args, kwargs or {})
+
+
+class _AsGapped(torch.autograd.Function):
+    """Wraps values in a `Gapped` whose size queries from C++ go through `__torch_dispatch__`.
+
+    A C++ extension reads memory without any operator. It asks for the size before that, which fills the gaps.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Gapped:
+        gapped = Tensor._make_subclass(Gapped, values.detach(), dispatch_sizes_strides_policy="sizes")  # type: ignore[call-arg]
+        gapped.present = values
+        return gapped
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        return upstream
 
 
 def present_modes(device: torch.device) -> Callable[[], AbstractContextManager[None]]:
@@ -144,6 +161,8 @@ def _without_reading(gapped: Gapped, func: Any, args: Any, kwargs: Any) -> Any:
     may_be_in_custom_function = gapped.requires_grad and not torch.is_grad_enabled()  # whose graph is not ours to make
     if not args or args[0] is not gapped or may_be_in_custom_function or not _misses_whole_rows(gapped.missing):
         return _UNPROVEN
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:  # `_AsGapped` has no such forms
+        return _UNPROVEN
     if name not in {"__getitem__", *RESHAPING, *ROW_BY_ROW} or kwargs.get("out") is not None:
         return _UNPROVEN
     if kwargs.get("inplace") or (name == "layer_norm" and len(args[1]) > 1):
@@ -164,9 +183,9 @@ def _without_reading(gapped: Gapped, func: Any, args: Any, kwargs: Any) -> Any:
         missing = gapped.missing[args[1]]
         if not (missing[..., :1] if _misses_whole_rows(missing) else missing).any():
             return result
-    elif name in RESHAPING and result.shape[-1:] == gapped.shape[-1:]:
+    elif name in RESHAPING and result.shape[-1:] == gapped.present.shape[-1:]:
         missing = rows.reshape(*result.shape[:-1], 1)
-    elif name in ROW_BY_ROW and result.shape[:-1] == gapped.shape[:-1]:
+    elif name in ROW_BY_ROW and result.shape[:-1] == gapped.present.shape[:-1]:
         missing = rows
     else:
         return _UNPROVEN
@@ -183,7 +202,7 @@ def _discards_gaps(gapped: Gapped, func: Any, args: Any, kwargs: Any) -> bool:
         is_kept = factor != 0
     elif name == "masked_fill" and len(args) > 1 and args[0] is gapped:
         is_kept = ~args[1]
-    elif func is F.cross_entropy and args[0] is gapped and (gapped.ndim, args[1].ndim) == (2, 1):
+    elif func is F.cross_entropy and args[0] is gapped and (gapped.present.ndim, args[1].ndim) == (2, 1):
         is_kept = (args[1] != kwargs["ignore_index"])[:, None]
     else:
         return False

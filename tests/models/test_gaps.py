@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sweeper.batching.gaps import Gaps
+from sweeper.models.gaps import Gaps
 
 REAL = torch.arange(4) < torch.tensor([[4], [2], [1]])
 LABELS = torch.zeros(3, 4).long().where(REAL, -100)
@@ -53,6 +53,9 @@ READING = [
     lambda x: torch.tensor(x.tolist()),
     lambda x: pickle.loads(pickle.dumps(x)),
     copy.deepcopy,
+    lambda x: torch.func.vmap(lambda factor: (x * factor).sum())(torch.ones(2)),
+    lambda x: torch.func.grad(lambda factor: (x * factor).sum())(torch.ones(())),
+    torch.inference_mode()(lambda x: x.tanh().sum()),
 ]
 
 
