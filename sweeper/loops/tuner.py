@@ -186,7 +186,8 @@ class Tuner:
         """Say what it has settled on, unless that has been said."""
         settled_on = " ".join(training.applied)
         if self._is_main and settled_on != self._said:
-            # Above any progress bar. Without one, making tqdm's lock would fix multiprocessing's start method.
+            # Print above any progress bar. Creating tqdm's lock would stop the script from choosing a start method
+            # for multiprocessing, so the lock is used only if a bar has created it already.
             tqdm.write(f"sweeper: settled on {training.outcome}.", file=sys.stderr, nolock=not tqdm._instances)
         self._said = settled_on
 

@@ -66,7 +66,7 @@ class Compile(Option):
         if self.mode is CompileMode.model or not (target.owns_weights or reads_tokens(target.model)):
             parts = [target.model] if self.mode is CompileMode.model else target.layers
             for part in parts:
-                forward = _through_code_of_its_own(part) if part is target.model else part.forward
+                forward = _forward_with_unique_code(part) if part is target.model else part.forward
                 part.forward = _ForAnyLoop(forward, IN_TORCH[self.mode], dynamic=None, backend=compile_graph)
             require_graphs(f"{len(parts)} modules", change)
             return
@@ -140,8 +140,8 @@ def _left_eager(since: float) -> list[str]:
     return [f"torch.compile left {names} in eager mode; TORCH_LOGS=graph_breaks says why."] if names else []
 
 
-def _through_code_of_its_own(model: Any) -> Callable[..., Any]:
-    """The model's forward pass, behind code that no model of another kind or size shares.
+def _forward_with_unique_code(model: Any) -> Callable[..., Any]:
+    """Wrap the forward pass in a function whose code object is unique to this kind and size of model.
 
     dynamo takes two calls of one wrapper for one function whose shapes vary. It would compile a UNet with symbolic
     shapes because an autoencoder came first, which is several times as slow to compile.

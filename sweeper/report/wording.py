@@ -27,7 +27,7 @@ def reason(row: CellReport, workload: WorkloadReport) -> str:
 
 
 def without_effect(row: CellReport) -> str:
-    """What its label names and the script has left out, which its figures and its verdict therefore do not cover."""
+    """The options in the row's label that were left out, and why. Its figures and its verdict do not cover them."""
     named = {word.partition("=")[0] for word in row.label.split()}
     return "; ".join(f"{group} is left out: {why}" for group, why in row.left_out.items() if group in named)
 
