@@ -11,8 +11,6 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache, partial, wraps
 from importlib import import_module
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +18,7 @@ from sweeper import clock
 from sweeper.errors import BadInput, summary
 from sweeper.guard import redirect
 from sweeper.hook import OBSTACLE, TORCH, WORLD_SIZE, CellRun, RealRun, current_order
+from sweeper.hook.imports import ImportWatcher
 from sweeper.redaction import redact
 
 
@@ -51,32 +50,7 @@ def install() -> None:
         os.open(order.marker, os.O_RDONLY)
     for name in callbacks.keys() & sys.modules.keys():
         callbacks.pop(name)(sys.modules[name])
-    sys.meta_path.insert(0, _AfterImport(callbacks))
-
-
-class _AfterImport:
-    """An import finder that finds nothing itself, and calls a module's callback once that module has run."""
-
-    def __init__(self, callbacks: dict[str, Callable[[Any], object]]) -> None:
-        self.callbacks = callbacks
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        callback = self.callbacks.pop(name, None)
-        if not callback:
-            return None
-        try:
-            spec: Any = find_spec(name)
-        finally:
-            self.callbacks[name] = callback  # libraries look for a module without importing it
-        if spec and spec.loader:
-            spec.loader.exec_module = partial(self._execute, spec.loader.exec_module)
-        return spec
-
-    def _execute(self, execute: Callable[[Any], None], module: Any) -> None:
-        execute(module)
-        callback = self.callbacks.pop(module.__name__, None)
-        if callback:
-            callback(module)
+    sys.meta_path.insert(0, ImportWatcher(callbacks))
 
 
 def _on_exception(order: CellRun, own: Callable[..., Any], kind: Any, error: BaseException, trace: Any) -> None:
