@@ -122,6 +122,8 @@ def facts_for_search(outline: Outline, setup: Setup, pinned: list[str], limit_gb
         room.can_run_again |= sum(map(torch.numel, trainable_weights(outline.model))) <= CHEAP_ELEMENTS
     per_token, per_pair = _flops(model)
     on_gpu = device.type == "cuda"
+    rate = min(ranks.gather(matmul_rate(device, precision)))
+    script_rate = min(ranks.gather(matmul_rate(device, outline.precision))) if setup.precision.dtype else rate
     return JobFacts(
         context=install.context_of(outline.model, setup),
         room=room,
@@ -138,7 +140,8 @@ def facts_for_search(outline: Outline, setup: Setup, pinned: list[str], limit_gb
         suits_liger=on_gpu and bool(room.model.layers) and not room.has_fused_layers and suits_liger(model),
         flops_per_token=per_token,
         attention_flops=per_pair,
-        flops_per_s=min(ranks.gather(matmul_rate(device, precision))),
+        flops_per_s=rate,
+        script_flops_per_s=script_rate,
         blocks=Blocks.of(model, install.LoadedModel().layers(model)),
     )
 

@@ -49,7 +49,8 @@ class JobFacts:
     suits_liger: bool
     flops_per_token: float  # of the matmuls, without attention
     attention_flops: float  # per pair of tokens in an example
-    flops_per_s: float  # of a large matmul on this device
+    flops_per_s: float  # of a large matmul on this device, in the precision of the search
+    script_flops_per_s: float  # the same in the script's own precision
     blocks: Blocks
     generates: bool = False  # its batches, with the model's own `generate`
     lengths: list[int] = field(default_factory=list)  # of the examples so far

@@ -147,7 +147,10 @@ def estimated_gain(job: JobFacts, leader: Trial, step_s: float) -> float:
     mean_tokens = fmean(job.padded_tokens)
     steps = zip(job.script_steps_s, job.padded_tokens, strict=False)
     bounds = [seconds * max(1, mean_tokens / tokens) / step_s for seconds, tokens in steps]
-    return min([_gain_by_work(job, leader, step_s), *bounds])
+    gain = _gain_by_work(job, leader, step_s)
+    if "precision" not in leader.left_out:
+        gain /= gain_of_precision(job, step_s, job.script_flops_per_s)
+    return min([gain, *bounds])
 
 
 def _gain_by_work(job: JobFacts, leader: Trial, step_s: float) -> float:
