@@ -47,4 +47,4 @@ class Applied:
         self.left_out = left_out
         if by_cause:
             lines = "".join(f"\n  {', '.join(groups)}: {why}" for why, groups in by_cause.items())
-            self.say(f"Parts of the winner are left out, so that the training stays the same:{lines}")
+            self.say(f"Parts of the setup are left out, so that the training stays the same:{lines}")

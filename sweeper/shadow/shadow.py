@@ -263,7 +263,7 @@ class Shadow:
         elif suspects:
             self._dropped |= dict.fromkeys(suspects, f"a step failed with {cause}")
         else:
-            self.stopped = f"a step under the winner failed with {cause}"
+            self.stopped = f"a step under the setup failed with {cause}"
         self.release()
         return True
 

@@ -174,7 +174,7 @@ class Steps:
             self.cause = lasting or odd
             self._exclude(self._needing_our_batches(str(self.cause)))
         elif odd != NO_LABELS:
-            self._say(f"The trainer takes a step itself, without the winner's token budget and fused loss: {odd}.")
+            self._say(f"The trainer takes a step itself, without the setup's token budget and fused loss: {odd}.")
         self.dispatched.begin_step(self._weights)
         if not self._batches or self.shadow.in_place:
             self.dispatched.prepare(len(batches), may_merge=not self.rebatches)

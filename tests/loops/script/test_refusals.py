@@ -69,7 +69,7 @@ def test_deepspeed_is_refused_by_run_and_by_the_mixin(tmp_path, monkeypatch):
 def test_a_strict_run_ends_if_it_must_leave_out_a_part(tmp_path):
     files.write(tmp_path / "winner.yaml", RELEASED)
     status, output = run(tmp_path, TRAIN, "DPO", out=".", strict=True)
-    assert (status, "Parts of the winner are left out" in output) == (2, True)
+    assert (status, "Parts of the setup are left out" in output) == (2, True)
     assert not (tmp_path / "update.pt").exists()
 
 
