@@ -200,6 +200,8 @@ class Mirror:
         return stand_in.behind(edit.before) is stand_in.behind(edit.after)
 
     def _needs_new_shadow(self, edit: Edit) -> bool:
+        if type(edit.before) is type(edit.after) is bool and isinstance(edit.owner, nn.Module):  # hundreds at a time
+            return False
         if isinstance(edit.after, MethodType | str | int | float | list) and _equal(edit.before, edit.after):
             return False
         if isinstance(edit.owner, PretrainedConfig):

@@ -1,7 +1,11 @@
 """TRL's trainers under a winner."""
 
+from dataclasses import replace
+from unittest.mock import patch
+
 import pytest
 from jobs import adapted, bare, batch_shapes, logged, winner
+from transformers import PreTrainedModel
 from trl_jobs import OWN_STEPS, long_pairs, sft
 
 
@@ -60,3 +64,14 @@ def test_the_reference_model_gets_no_padding_either(tmp_path):
     with batch_shapes() as shapes:
         OWN_STEPS["DPO with a reference model"].run(tmp_path, winner())
     assert {rows for rows, _ in shapes[-4:]} == {1}  # the last step's passes of both models
+
+
+@pytest.mark.newest
+def test_reference_passes_leave_the_models_own_checkpointing_alone(tmp_path):
+    job = replace(OWN_STEPS["DPO"], arguments={"gradient_checkpointing": True})
+    own = PreTrainedModel._set_gradient_checkpointing
+    with patch.object(PreTrainedModel, "_set_gradient_checkpointing", autospec=True, side_effect=own) as switch:
+        ours = job.run(tmp_path, winner(checkpointing={"mode": "full"}))
+    inner = ours.model.get_base_model()
+    assert [call.kwargs["enable"] for call in switch.call_args_list if call.args[0] is inner] == [True]
+    assert inner.model.layers[0].gradient_checkpointing

@@ -5,8 +5,10 @@ from operator import attrgetter
 from unittest.mock import patch
 
 import pytest
+import torch
 from jobs import adapted
 from peft import PeftModel, get_model_status
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from sweeper.loops.trainer.walks import QuickWalks
@@ -109,6 +111,50 @@ def test_adapters_come_back_after_each_reference_pass_and_only_the_first_asks_pe
                 assert get_model_status(model).enabled is False
             assert get_model_status(model) == expected
     assert asked.call_count == 1
+
+
+def flags_of(model):
+    layers = [(each.training, getattr(each, "disable_adapters", None)) for each in model.modules()]
+    return [flags for flags in layers if not callable(flags[1])], [each.requires_grad for each in model.parameters()]
+
+
+BETWEEN_STEPS = {
+    "nothing": lambda model: None,
+    "freezing": lambda model: next(each for each in model.parameters() if each.requires_grad).requires_grad_(False),
+    "switching off": lambda model: model.base_model.disable_adapter_layers(),
+    "eval": lambda model: model.eval(),
+}
+
+
+@pytest.mark.parametrize("change", BETWEEN_STEPS)
+@pytest.mark.parametrize("saved", [[], ["lm_head"]])
+@pytest.mark.parametrize("with_gradients", [False, True])
+def test_a_reference_pass_gives_pefts_result_and_leaves_its_flags(change, saved, with_gradients):
+    def outcomes(is_quick):
+        torch.manual_seed(0)
+        model, walks = adapted(modules_to_save=saved, init_lora_weights=False), QuickWalks()
+        for _ in range(2):
+            walks.look_at(model)
+            for _ in range(2):
+                with walks.taken(is_quick), torch.set_grad_enabled(with_gradients), model.disable_adapter():
+                    logits = model(torch.tensor([[5, 6, 7]])).logits
+                yield logits.tolist(), logits.requires_grad, flags_of(model)
+            BETWEEN_STEPS[change](model)
+
+    assert list(outcomes(is_quick=True)) == list(outcomes(is_quick=False))
+
+
+def test_peft_resets_each_layer_once_in_a_step_whose_reference_passes_find_one_state():
+    model = adapted()
+    layers = sum(isinstance(module, BaseTunerLayer) for module in model.modules())
+    own = BaseTunerLayer.enable_adapters
+    states = []
+    with patch.object(BaseTunerLayer, "enable_adapters", autospec=True, side_effect=own) as switch, later_batch(model):
+        for _ in range(3):
+            with torch.no_grad(), model.disable_adapter():
+                states.append(State(model))
+                assert states[0].holds()
+    assert switch.call_count == layers
 
 
 def test_a_models_state_holds_from_batch_to_batch():

@@ -138,7 +138,7 @@ class Job:
             trainer.train(resume_from_checkpoint=resume)
         trainer.update = weights(trainer.model) - before
         trainer.warned = [str(each.message) for each in caught if each.category is UserWarning]
-        trainer.warned = [text for text in trainer.warned if re.search("winner|padding:|sweep|run again", text)]
+        trainer.warned = [text for text in trainer.warned if re.search("winner|setup|padding:|sweep|run again", text)]
         return trainer
 
     def compare(self, folder, with_winner=None, tolerance=1e-4, loss_noise=0, **settings):

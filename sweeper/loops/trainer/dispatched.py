@@ -134,7 +134,8 @@ class DispatchedSteps:
     def _dispatched(
         self, own: TrainerStep, model: Any, inputs: Any, divisor: Any, merged: Sequence[Any] = (), index: int = 0
     ) -> Tensor:
-        with self.dispatching(merged, index), self._walks.taken(self.dispatchers[0].trusts_loss):
+        is_librarys = self.dispatchers[0].trusts_loss
+        with self.dispatching(merged, index), self._walks.taken(is_librarys, "checkpointing" in self.shadow.groups):
             return own(model, *send_to_device((inputs, divisor), self.trainer.args.device))
 
     def _group_of(self, inputs: Any) -> Group:
