@@ -103,7 +103,11 @@ def conclude(trainings: list[Training], folder: RunFolder | None) -> None:
     if folder:
         write_folder(folder, trainings)
         folder.track()
+    obstacles = set()
     for training in trainings:
+        if training.obstacle and training.obstacle in obstacles:  # a script may train each layer by itself
+            continue
+        obstacles.add(training.obstacle)
         line = _what_was_found(training, folder) if folder and training.tuned else _what_was_applied(training)
         say(console(stderr=True), f"sweeper: {redact(line)}", None if training.applied or training.tuned else "yellow")
 

@@ -10,6 +10,7 @@ from sweeper.loops.applied import Applied
 from sweeper.loops.differences import warn_of_differences
 from sweeper.loops.fitting import Fitting
 from sweeper.loops.tuner import Stepping, Tuner
+from sweeper.options.checkpointing import CheckpointMode
 from sweeper.options.precision import Dtype
 from sweeper.options.setup import Setup
 from sweeper.records import Choice, Winner, group_of
@@ -60,6 +61,10 @@ class Running:
         }
         if not self.winner.asks_for_precision:
             groups.discard("precision")
+        tuner = self.tuner
+        has_none_to_switch_off = tuner and not tuner.job.checkpoints and "checkpointing" not in tuner.tuning.pinned
+        if has_none_to_switch_off and choice.setup.checkpointing.mode is CheckpointMode.none:
+            groups.discard("checkpointing")
         return [word for word in choice.overrides if group_of(word) in groups]
 
     def _choice(self) -> Choice:

@@ -196,6 +196,13 @@ def by_hand(model, other):
         descend(optimizer, hidden.square().mean())
 
 
+def layer_by_layer(model, other):
+    for block in model.blocks:
+        optimizer = torch.optim.SGD(block.parameters(), 0.1)
+        for _ in range(STEPS):
+            descend(optimizer, (draw() @ block.up.weight.T).square().mean())
+
+
 def evaluates(model, other):
     model.blocks.append(nn.BatchNorm1d(WIDTH).to(DEVICE))
     optimizer = torch.optim.SGD(model.blocks[:2].parameters(), 0.1)

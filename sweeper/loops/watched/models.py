@@ -125,7 +125,7 @@ def why_as_written(sighting: Sighting, models: list[Model]) -> str | None:
     if len(sighting.optimizers) > MOST_OPTIMIZERS:
         return f"it steps {len(sighting.optimizers)} optimizers, as if each weight had its own"
     if not (models and models[0].trains):
-        return "it calls no model that it trains, outside of any code that it compiles"
+        return "it never calls the model that it trains, or does so only inside code that it compiles"
     if any(isinstance(module, torch.jit.ScriptModule) for module in models[0].entry.modules()):
         return "its model has parts in TorchScript, which cannot be copied"
     if sum(model.trains for model in models) > MOST_MODELS:

@@ -91,6 +91,15 @@ def test_an_optimizer_that_has_no_fused_form_is_not_said_to_be_fused(tmp_path):
     assert "fusion=optimizer" not in output.splitlines()[-1]
 
 
+def test_a_search_does_not_claim_to_switch_off_checkpointing_that_was_never_on(tmp_path):
+    assert "checkpointing=none" not in assert_trains_the_same(tmp_path, "plain", "fusion=optimizer")
+
+
+def test_trainings_with_one_obstacle_end_with_one_line(tmp_path):
+    output = assert_trains_the_same(tmp_path, "layer_by_layer", within=0)
+    assert output.count("runs as it is written") > output.count("nothing was applied, since it never calls") == 1
+
+
 def test_a_pause_after_the_first_step_is_not_taken_for_a_gain(tmp_path):
     output = run(tmp_path, OWN_LOOP, "samples_after_its_first_step", out=None, overrides=ANY_MODULE)[1]
     assert float(re.findall(r"([\d.]+)x the script", output)[-1]) < 100  # the pause would make it 300
