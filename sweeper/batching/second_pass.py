@@ -28,7 +28,7 @@ class OnRead:
 
 def watched(outputs: Any, layout: Layout, on_read: OnRead) -> Any:
     """The outputs of a call that has kept its padding. They only tell whether the script reads it."""
-    gaps = Gaps(on_read.notify)
+    gaps = Gaps(on_read.notify, are_computed=True)
 
     def marked(output: Tensor) -> Tensor:
         if not is_per_token(output, layout):

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
 # What Python and autograd ask about a shape. A C++ extension, which reads memory without any operator, asks for
-# `size`, `numel` or `stride` instead. Those are missing here, so that they give the tensor its memory.
+# `size`, `numel` or `stride` instead. Those are missing here, so that they count as reading the values.
 SHAPE_QUERIES = {
     aten.dim.default,
     aten.sym_size.default,

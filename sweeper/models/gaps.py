@@ -1,21 +1,24 @@
-"""Tensors whose rows at padded positions have not been computed, and are as soon as anything could tell.
+"""Tensors whose values at padded positions have not been computed, and are as soon as anything could tell.
 
-A few operations provably keep those rows apart, or discard them. Any other gets the complete tensor.
+The operations of `gap_rules` provably keep those values apart, or discard them. Any other gets the complete tensor.
 """
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from sweeper.kernels.generators import Generators
+from sweeper.kernels.lazy import SHAPE_QUERIES
+from sweeper.models import gap_rules
 from sweeper.models.pending import Pending
 
 ATTRIBUTES = {"shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_cpu", "is_meta"}
@@ -23,28 +26,35 @@ ATTRIBUTES |= {"requires_grad", "grad_fn", "output_nr"}
 QUESTIONS = {"size", "dim", "numel", "__len__", "is_floating_point", "is_contiguous", "element_size"}
 LIKE_FIRST = {"zeros_like", "ones_like", "new_zeros", "new_ones", "new_full", "new_tensor"}
 LIKE_SECOND = {"expand_as", "type_as", "view_as", "to"}
-RESHAPING = {"view", "reshape", "flatten", "unflatten", "contiguous"}  # these keep the order of the values
-CASTS = {"to", "float", "double", "half", "bfloat16", "clone"}
-ROW_BY_ROW = {*CASTS, "linear", "layer_norm", "dropout", "gelu", "relu", "silu", "tanh", "add", "mul", "div"}
 
-_UNPROVEN = object()
+Modes = Callable[[], AbstractContextManager[None]]
 
 
 class Gaps(Pending):
     """The gaps in one call's outputs, and in all that is derived from them."""
 
-    def __init__(self, on_read: Callable[[], None]) -> None:
+    def __init__(self, on_read: Callable[[], None], are_computed: bool = False) -> None:
+        """With `are_computed`, the values are all there, and the gaps only show whether anything reads them."""
         super().__init__()
         self.are_read = False
+        self.are_computed = are_computed
         self._on_read = on_read
         self._tensors: list[weakref.ref[Gapped]] = []
 
-    def mark(self, values: Tensor, missing: Tensor, complete: Callable[[], Tensor]) -> "Gapped":
-        """`missing` is true where `values` are not the real ones. `complete` returns those."""
-        gapped = _AsGapped.apply(values)
+    def mark(
+        self, values: Tensor, missing: Tensor, complete: Callable[[], Tensor], origin: "_Call | None" = None
+    ) -> "Gapped":
+        """`missing` is true where `values` are not the real ones. `complete` returns those.
+
+        `origin` is the call that has made them from other tensors with gaps.
+        """
+        origin = origin or _Call(torch.clone, (values,), {}, present_modes(values.device))
+        operands = origin.tensors if values.requires_grad else []
+        gapped = _AsGapped.apply(values.detach(), origin, *operands)
         gapped.gaps = self
-        gapped.missing = missing.to(values.device).expand(values.shape)
-        gapped.complete = cache(partial(_in_modes, present_modes(values.device), complete))
+        gapped.present = values
+        gapped.missing = gap_rules.compact(missing).to(values.device).expand(values.shape)
+        gapped.compute = partial(_in_modes, present_modes(values.device), complete)
         self._tensors.append(weakref.ref(gapped))
         return gapped
 
@@ -54,11 +64,12 @@ class Gaps(Pending):
             return
         self.are_read = True
         self._on_read()
-        with self.with_earlier_weights():
-            for reference in self._tensors:
-                gapped = reference()
-                if gapped is not None:
-                    gapped.present.data.copy_(gapped.complete().detach())  # for any backward pass that has saved it
+        alive = [gapped for gapped in (reference() for reference in self._tensors) if gapped is not None]
+        with _outside_transforms(), self.with_earlier_weights():
+            for gapped in alive:  # each comes after those that it was made from
+                gapped.whole = gapped.compute()
+                del gapped.compute
+                gapped.present.data.copy_(gapped.whole.detach())  # for code that reads its memory
         self.end_waiting()
 
 
@@ -66,7 +77,8 @@ class Gapped(Tensor):
     gaps: Gaps
     present: Tensor  # a plain tensor on the same storage
     missing: Tensor
-    complete: Callable[[], Tensor]
+    compute: Callable[[], Tensor]  # until the gaps are filled
+    whole: Tensor  # from then on
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -75,24 +87,51 @@ class Gapped(Tensor):
             gapped = [each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)]
             if func is Tensor.__hash__:
                 return id(args[0])
-            if _reads_no_value(func, args, gapped):
+            if _reads_no_value(func, args, gapped) and not _is_in_custom_function():
                 return _on_present(func, args, kwargs)
-            if len(gapped) == 1 and not gapped[0].gaps.are_read:
-                result = _without_reading(gapped[0], func, args, kwargs)
-                if result is not _UNPROVEN:
-                    return result
-        for each in gapped:
-            each.gaps.fill()
-        return _on_complete(func, args, kwargs)
+            is_tried = set(types) <= {cls, Tensor} and _may_follow_rule(gapped, func, args, kwargs)
+            result = _by_rule(gapped[0].gaps, func, args, kwargs) if is_tried else None
+            if result is not None:
+                return result
+        args, kwargs = tree_map_only(Gapped, whole_of, (args, kwargs))
+        with _outside_transforms() if is_tried else nullcontext():  # a checkpoint has seen the call once already
+            return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Only TorchScript and C++ get here. Autograd has linked their result to `present`, which `fill` completes."""
-        with torch.overrides.enable_reentrant_dispatch():
-            for each in tree_leaves((args, kwargs)):
-                if isinstance(each, cls) and "gaps" in vars(each):  # autograd asks for its size before it is marked
-                    each.gaps.fill()
+        """Only TorchScript, C++ and autograd get here. `_AsGapped` takes the gradient of what they compute."""
+        if func not in SHAPE_QUERIES:
+            with torch.overrides.enable_reentrant_dispatch():
+                tree_map_only(Gapped, whole_of, (args, kwargs))
         return _on_present(func, args, kwargs or {})
+
+
+def whole_of(tensor: Tensor) -> Tensor:
+    """The real values of any tensor, as a plain one."""
+    if not isinstance(tensor, Gapped):
+        return tensor
+    tensor.gaps.fill()
+    return tensor.whole
+
+
+class _Call:
+    """A call of one of torch's functions, which can be made again on other tensors."""
+
+    def __init__(self, function: Any, args: Any, kwargs: Any, modes: Modes) -> None:
+        self.function = function
+        self.modes = modes
+        self._leaves, self._structure = tree_flatten((args, kwargs))
+        self.tensors = [each for each in self._leaves if isinstance(each, Tensor)]
+
+    def on(self, tensors: list[Tensor]) -> Tensor:
+        given = iter(tensors)
+        leaves = [next(given) if isinstance(each, Tensor) else each for each in self._leaves]
+        args, kwargs = tree_unflatten(leaves, self._structure)
+        with self.modes():
+            return self.function(*args, **kwargs)
+
+    def completed(self) -> Tensor:
+        return self.on(list(map(whole_of, self.tensors)))
 
 
 class _AsGapped(torch.autograd.Function):
@@ -102,17 +141,26 @@ class _AsGapped(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor) -> Gapped:
-        gapped = Tensor._make_subclass(Gapped, values.detach(), dispatch_sizes_strides_policy="sizes")  # type: ignore[call-arg]
+    def forward(ctx: Any, values: Tensor, origin: _Call, *operands: Tensor) -> Gapped:
+        ctx.origin = origin
+        gapped = Tensor._make_subclass(Gapped, values, dispatch_sizes_strides_policy="sizes")  # type: ignore[call-arg]
         gapped.present = values
         return gapped
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Tensor:
-        return upstream
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        """Only what has bypassed `__torch_function__` leads here. The gradient is taken at the values that it read."""
+        with torch.enable_grad():
+            operands = [each.view_as(each) for each in map(_as_read, ctx.origin.tensors)]
+        result = ctx.origin.on(operands)
+        wanted = [each for each in operands if each.requires_grad]
+        found = iter(
+            torch.autograd.grad(result, wanted, upstream, create_graph=torch.is_grad_enabled(), allow_unused=True)
+        )
+        return None, None, *(next(found) if each.requires_grad else None for each in operands)
 
 
-def present_modes(device: torch.device) -> Callable[[], AbstractContextManager[None]]:
+def present_modes(device: torch.device) -> Modes:
     """Returns a block in which gradients and autocast are as they are now."""
     with_gradients = torch.is_grad_enabled()
     autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
@@ -129,18 +177,19 @@ def present_modes(device: torch.device) -> Callable[[], AbstractContextManager[N
     return modes
 
 
-def _in_modes(modes: Callable[[], AbstractContextManager[None]], compute: Callable[[], Tensor]) -> Tensor:
+def _in_modes(modes: Modes, compute: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     with modes():
-        return compute()
+        return compute(*args, **kwargs)
+
+
+def _as_read(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, Gapped):
+        return tensor
+    return tensor.whole if tensor.gaps.are_read else tensor.present
 
 
 def _on_present(func: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = tree_map_only(Gapped, lambda each: each.present, (args, kwargs))
-    return func(*args, **kwargs)
-
-
-def _on_complete(func: Any, args: Any, kwargs: Any) -> Any:
-    args, kwargs = tree_map_only(Gapped, lambda each: each.complete(), (args, kwargs))
     return func(*args, **kwargs)
 
 
@@ -153,62 +202,58 @@ def _reads_no_value(func: Any, args: Any, gapped: list[Gapped]) -> bool:
     return name in QUESTIONS or (name in LIKE_FIRST and len(gapped) == 1 and args[0] is gapped[0])
 
 
-def _without_reading(gapped: Gapped, func: Any, args: Any, kwargs: Any) -> Any:
-    """The operation's result, if it is certain that the values in the gaps change no other value."""
-    if _discards_gaps(gapped, func, args, kwargs):
-        return _on_present(func, args, kwargs)
+def _is_in_custom_function() -> bool:
+    """Its graph is not ours to make, and it may hand the memory to a kernel. Unlike `no_grad`, it stops forward AD."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def _by_rule(gaps: Gaps, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+    """The operation's result, if it is certain which of its values the gaps change."""
     name = func.__name__
-    may_be_in_custom_function = gapped.requires_grad and not torch.is_grad_enabled()  # whose graph is not ours to make
-    if not args or args[0] is not gapped or may_be_in_custom_function or not _misses_whole_rows(gapped.missing):
-        return _UNPROVEN
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:  # `_AsGapped` has no such forms
-        return _UNPROVEN
-    if name not in {"__getitem__", *RESHAPING, *ROW_BY_ROW} or kwargs.get("out") is not None:
-        return _UNPROVEN
-    if kwargs.get("inplace") or (name == "layer_norm" and len(args[1]) > 1):
-        return _UNPROVEN
-
-    device = gapped.device.type
-    if func is F.linear and torch.is_autocast_enabled(device) and gapped.dtype is torch.float32:
-        # Autocast's own copy would be saved for the backward pass, out of the reach of `fill`.
-        narrow = _without_reading(gapped, Tensor.to, (gapped, torch.get_autocast_dtype(device)), {})
-        return _without_reading(narrow, func, (narrow, *args[1:]), kwargs)
-
-    complete = partial(_on_complete, func, args, kwargs)
-    if name == "dropout":
-        complete = partial(_in_modes, Generators(gapped.device).replayed, complete)
-    result = _on_present(func, args, kwargs)
-    rows = gapped.missing[..., :1]
-    if name == "__getitem__":
-        missing = gapped.missing[args[1]]
-        if not (missing[..., :1] if _misses_whole_rows(missing) else missing).any():
-            return result
-    elif name in RESHAPING and result.shape[-1:] == gapped.present.shape[-1:]:
-        missing = rows.reshape(*result.shape[:-1], 1)
-    elif name in ROW_BY_ROW and result.shape[:-1] == gapped.present.shape[:-1]:
-        missing = rows
-    else:
-        return _UNPROVEN
-    return gapped.gaps.mark(result, missing, complete)
+    device = next(each.present.device for each in args if isinstance(each, Gapped))
+    again = partial(_in_modes, Generators(device).replayed, func) if name == "dropout" else func
+    plain = tree_map_only(Gapped, lambda each: each.present, args)
+    result = func(*plain, **kwargs)
+    masks = [each.missing if isinstance(each, Gapped) else None for each in args]
+    operation = gap_rules.Operation(func, plain, kwargs, masks, result)
+    missing = gap_rules.RULES[name](operation) if isinstance(result, Tensor) else None
+    if missing is None:
+        return None
+    if name in gap_rules.DISCARDING and not gap_rules.compact(missing).any():
+        return result
+    args, kwargs = tree_map_only(Tensor, _as_it_is_now, (args, kwargs))
+    origin = _Call(again, args, kwargs, present_modes(device))
+    return gaps.mark(result, missing, origin.completed, origin)
 
 
-def _discards_gaps(gapped: Gapped, func: Any, args: Any, kwargs: Any) -> bool:
-    """Whether the operation multiplies them by zero, overwrites them, or takes a loss that ignores them."""
-    name = func.__name__
-    if name == "mul" and len(args) == 2 and not kwargs:
-        factor = args[1] if args[0] is gapped else args[0]
-        if not isinstance(factor, Tensor) or factor.requires_grad:
-            return False
-        is_kept = factor != 0
-    elif name == "masked_fill" and len(args) > 1 and args[0] is gapped:
-        is_kept = ~args[1]
-    elif func is F.cross_entropy and args[0] is gapped and (gapped.present.ndim, args[1].ndim) == (2, 1):
-        is_kept = (args[1] != kwargs["ignore_index"])[:, None]
-    else:
+def _may_follow_rule(gapped: list[Gapped], func: Any, args: Any, kwargs: Any) -> bool:
+    gaps = gapped[0].gaps
+    if func.__name__ not in gap_rules.RULES or kwargs.get("inplace") or kwargs.get("out") is not None:
         return False
-    missing = gapped.missing[..., :1] if _misses_whole_rows(gapped.missing) else gapped.missing
-    return not (missing & is_kept.to(missing.device)).any()
+    are_positional = len(gapped) == sum(isinstance(each, Gapped) for each in args)
+    if gaps.are_read or not are_positional or any(each.gaps is not gaps for each in gapped):
+        return False
+    if gaps.earlier and any(map(_is_weight, tree_leaves((args, kwargs)))):  # `fill` would take it for the earlier one
+        return False
+    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return not (is_transformed or _is_in_custom_function() or torch.is_inference_mode_enabled())
 
 
-def _misses_whole_rows(missing: Tensor) -> bool:
-    return missing.ndim > 0 and missing.stride(-1) == 0
+@contextmanager
+def _outside_transforms() -> Iterator[None]:
+    """A block that no `torch.func` transform sees, nor a checkpoint, whose two runs must save the same tensors."""
+    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    unseen = saved_tensors_hooks(Tensor.detach, lambda saved: saved) if has_hooks else nullcontext()
+    with temporarily_clear_interpreter_stack(), unseen:
+        yield
+
+
+def _is_weight(value: object) -> bool:
+    if not isinstance(value, Tensor) or isinstance(value, Gapped):
+        return False
+    return isinstance(value, nn.Parameter) or isinstance(value._base, nn.Parameter)
+
+
+def _as_it_is_now(operand: Tensor) -> Tensor:
+    """The script may write to an operand before the gaps are filled. `Pending` keeps the values of weights."""
+    return operand if isinstance(operand, Gapped) or _is_weight(operand) else operand.clone()

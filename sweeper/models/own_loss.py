@@ -18,7 +18,7 @@ from sweeper.kernels import cross_entropy
 from sweeper.kernels.host_values import on_host
 from sweeper.kernels.lazy import LazyTensor, aten
 from sweeper.kernels.varlen import to_device
-from sweeper.models.gaps import Gapped
+from sweeper.models.gaps import Gapped, whole_of
 from sweeper.models.pending import Pending
 from sweeper.models.traversal import has_hooks, trainable_weights
 
@@ -52,8 +52,7 @@ class OwnLoss:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
         source = _Source(self, hidden, head.weight, head.bias, dtype)
-        # Autograd would ask a `Gapped` for its size, and so have its padding computed.
-        plain = hidden.present if isinstance(hidden, Gapped) else hidden
+        plain = hidden.present if isinstance(hidden, Gapped) else hidden  # which is filled before any gradient comes
         return _Deferred.apply(source, plain, head.weight, head.bias)
 
     def _loss(
@@ -108,6 +107,8 @@ class _Source(Pending):
         self.weight = weight
         self.bias = bias
         self.dtype = dtype
+        self.shape = *hidden.shape[:-1], len(weight)
+        self.device = hidden.device
         self.values: Tensor | None = None
         self._casts: WeakSet[Callable[[], Tensor]] = WeakSet()
 
@@ -120,8 +121,11 @@ class _Source(Pending):
     def computed(self) -> Tensor:
         if self.values is None:
             self.owner.logits_are_read = True
-            given = tree_map_only(Tensor, self._as_in_call, (self.hidden, self.weight, self.bias))
-            with torch.autocast(self.hidden.device.type, enabled=False):
+            hidden = self.hidden
+            if isinstance(hidden, Gapped) and hidden.gaps.are_computed:
+                hidden = hidden.present  # later calls have ordinary logits, which show whether the padding is read
+            given = tree_map_only(Tensor, self._as_in_call, (whole_of(hidden), self.weight, self.bias))
+            with torch.autocast(self.device.type, enabled=False):
                 self.values = F.linear(*given)
             self.end_waiting()
             for make in list(self._casts):  # now, since whatever reads the values may also write to them
@@ -140,14 +144,25 @@ class _Source(Pending):
         return compute
 
     def likeliest(self) -> Tensor:
-        """Each position's token with the largest logit, for an accuracy. It holds a chunk of the logits at a time."""
-        hidden, weight, bias = tree_map_only(Tensor, self._as_in_call, (self.hidden, self.weight, self.bias))
-        with torch.autocast(hidden.device.type, enabled=False):
-            chunks = [F.linear(rows, weight, bias).argmax(-1) for rows in hidden.flatten(0, -2).split(self.owner.chunk)]
-        return torch.cat(chunks).view(hidden.shape[:-1])
+        """Each position's token with the largest logit, for an accuracy."""
+        hidden = self.hidden
+        weight, bias = tree_map_only(Tensor, lambda each: self.earlier.get(each, each), (self.weight, self.bias))
+        find = partial(_likeliest, weight=weight, bias=bias, dtype=self.dtype, chunk=self.owner.chunk)
+        if not isinstance(hidden, Gapped) or hidden.gaps.are_read or self.earlier:
+            return find(whole_of(hidden))
+        return hidden.gaps.mark(find(hidden.present), hidden.missing[..., 0], lambda: find(whole_of(hidden)))
 
     def _as_in_call(self, tensor: Tensor) -> Tensor:
         return self.earlier.get(tensor, tensor).detach().to(self.dtype)
+
+
+@torch.no_grad()
+def _likeliest(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, chunk: int) -> Tensor:
+    """It holds a chunk of the logits at a time."""
+    hidden, weight, bias = tree_map_only(Tensor, lambda each: each.to(dtype), (hidden, weight, bias))
+    with torch.autocast(hidden.device.type, enabled=False):
+        chunks = [F.linear(rows, weight, bias).argmax(-1) for rows in hidden.flatten(0, -2).split(chunk)]
+    return torch.cat(chunks).view(hidden.shape[:-1])
 
 
 class LazyLogits(LazyTensor):
@@ -157,8 +172,7 @@ class LazyLogits(LazyTensor):
 
     @classmethod
     def of(cls, source: _Source, dtype: torch.dtype, compute: Callable[[], Tensor]) -> Self:
-        form = torch.empty(*source.hidden.shape[:-1], len(source.weight), dtype=dtype, device="meta")
-        logits = cls.like(form, source.hidden.device, compute)
+        logits = cls.like(torch.empty(source.shape, dtype=dtype, device="meta"), source.device, compute)
         logits.source = source
         return logits
 

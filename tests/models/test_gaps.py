@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 from sweeper.models.gaps import Gaps
 
@@ -15,24 +17,65 @@ REAL = torch.arange(4) < torch.tensor([[4], [2], [1]])
 LABELS = torch.zeros(3, 4).long().where(REAL, -100)
 WEIGHT = torch.linspace(-1, 1, 25).view(5, 5)
 
+IDS = torch.arange(12).view(3, 4) % 5
+
+
+def writes_an_operand_afterwards(x):
+    offset = torch.ones(5)
+    result = x + offset
+    offset.zero_()
+    return result
+
+
+def accuracy(x):
+    with torch.no_grad():
+        return ((x[:, :-1].argmax(-1) == IDS[:, 1:]) & REAL[:, 1:]).float()
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return 3 * ctx.saved_tensors[0] ** 2 * upstream
+
+
 KEEPING_ROWS = [
     lambda x: x.contiguous(),
     lambda x: x.double().float(),
-    lambda x: x.flatten(0, 1).view(3, 4, -1),
+    lambda x: x.flatten(0, 1).reshape(3, 4, -1),
     lambda x: F.linear(x, WEIGHT),
     lambda x: (x / 2).tanh() * 2,
     lambda x: x[None][0, :, :],
     lambda x: F.silu(F.layer_norm(x, [5]) + WEIGHT[0]).relu(),
     lambda x: F.dropout(x, 0.3),
+    lambda x: x.log_softmax(-1),
+    lambda x: x - torch.logsumexp(x, dim=2, keepdim=True),
+    lambda x: -F.softmax(x, dim=-1) * x,
+    lambda x: F.normalize(x, dim=-1) @ WEIGHT.T,
+    lambda x: x.transpose(1, 2).permute(0, 2, 1).unsqueeze(0).squeeze(0),
+    lambda x: 1 - torch.minimum(x.clamp(-2, 2).exp(), F.logsigmoid(x) ** 2),
+    lambda x: x - x.mean(-1, keepdim=True).detach() * 0.5,
 ]
 MIXING_ROWS = [
     lambda x: x.flip(1),
     lambda x: F.layer_norm(x, [4, 5]),
     lambda x: F.relu(x.clone(), inplace=True),
-    lambda x: x.view(3, -1).roll(1, 1).view(3, 4, 5),
+    lambda x: x.reshape(3, -1).roll(1, 1).view(3, 4, 5),
     lambda x: x - x.mean(1, keepdim=True),
     lambda x: x.clone().add_(1),
     lambda x: x[:, [3, 2, 1, 0]],
+    lambda x: x.reshape(3, 5, 4).transpose(1, 2),
+    lambda x: x.softmax(1),
+    lambda x: x.gather(1, torch.tensor([3, 0, 1, 1]).view(1, 4, 1).expand(3, 4, 5)),
+    lambda x: x + x[:, 1:2],
+    lambda x: x / (x[:, -1:].abs() + 1),
+    lambda x: torch.where(x > 0, x, 0),
+    lambda x: (x * 40).exp().clamp(max=3).detach() + x,
+    writes_an_operand_afterwards,
 ]
 DISCARDING = [
     lambda x: x[:, 0],
@@ -40,6 +83,16 @@ DISCARDING = [
     lambda x: REAL[..., None].expand(x.size()) * x,
     lambda x: x.masked_fill(~REAL[..., None], -1),
     lambda x: F.cross_entropy(x.reshape(-1, x.shape[-1]), LABELS.flatten(), label_smoothing=0.1),
+    lambda x: F.cross_entropy(x.transpose(1, 2), LABELS),
+    lambda x: F.cross_entropy(x.flatten(0, 1), IDS.flatten(), reduction="none") * REAL.flatten(),
+    lambda x: F.nll_loss(x.permute(0, 2, 1), LABELS, reduction="none"),
+    lambda x: (x.gather(-1, IDS[..., None]).squeeze(-1) * REAL).sum(1),
+    lambda x: torch.where(REAL, x.sum(-1), 0),
+    lambda x: x.sum(-1).where(REAL, 0),
+    lambda x: x.masked_select(REAL[..., None]),
+    lambda x: x[torch.arange(3), REAL.sum(1) - 1],
+    accuracy,
+    partial(checkpoint, lambda x: F.cross_entropy(F.linear(x, WEIGHT).transpose(1, 2), LABELS), use_reentrant=False),
 ]
 READING = [
     lambda x: x[:, 1] + 0,
@@ -48,7 +101,21 @@ READING = [
     lambda x: (x * ~REAL[..., None]).sum(),
     lambda x: x.masked_fill(REAL[..., None], 0),
     lambda x: x.argmax(-1),
+    lambda x: x.sum(-1).where(~REAL, 0),
+    lambda x: torch.where(REAL[..., None], 0, x),
+    lambda x: F.cross_entropy(x.transpose(1, 2), IDS, reduction="none").sum(),
+    lambda x: F.cross_entropy(x, torch.zeros(3, 5).long()),
+    lambda x: x * torch.zeros(3, 4, 1, requires_grad=True),
+    lambda x: x[:, 0] * (x == None),  # noqa: E711
+    Cube.apply,
+    partial(checkpoint, lambda x: x.tanh().softmax(1).square(), use_reentrant=False),
+    lambda x: checkpoint(lambda x: x.tanh().exp(), x, use_reentrant=False).sum(),
+    partial(checkpoint, lambda x: F.linear(x, WEIGHT).logsumexp(-1).square().mean(), use_reentrant=False),
+    lambda x: checkpoint(lambda x: x.tanh() * REAL[..., None], x, use_reentrant=False) + x.sin(),
+    lambda x: Cube.apply(F.cross_entropy(x.transpose(1, 2), IDS, reduction="none")),
     lambda x: F.cross_entropy(x.flatten(0, 1), LABELS.flatten().relu()),
+]
+LEAVING_AUTOGRAD = [
     lambda x: torch.cat([x.data, x.detach()]),
     lambda x: torch.tensor(x.tolist()),
     lambda x: pickle.loads(pickle.dumps(x)),
@@ -57,6 +124,7 @@ READING = [
     lambda x: torch.func.grad(lambda factor: (x * factor).sum())(torch.ones(())),
     torch.inference_mode()(lambda x: x.tanh().sum()),
 ]
+CHAINS = st.lists(st.sampled_from(KEEPING_ROWS + MIXING_ROWS), max_size=4)
 
 
 def with_gaps():
@@ -66,6 +134,21 @@ def with_gaps():
     return gaps.mark(complete.masked_fill(missing, 9), missing, complete.clone), complete, gaps
 
 
+def outcome(operations, has_gaps):
+    """The result, and its gradient for the real values. Those in the gaps get theirs only through `complete`."""
+    leaf = torch.randn(3, 4, 5, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    missing = ~REAL[..., None]
+    tensor = leaf.clone()
+    if has_gaps:
+        tensor = Gaps(on_read=lambda: None).mark(leaf + (9 - leaf.detach()) * missing, missing, leaf.clone)
+    result = through(operations, tensor)
+    values = result.tolist()
+    if not result.requires_grad or result.is_leaf:
+        return values, None
+    upstream = torch.linspace(0.5, 1.5, result.numel()).view(result.shape)
+    return values, torch.autograd.grad(result, leaf, upstream, allow_unused=True)[0]
+
+
 def through(operations, tensor):
     torch.manual_seed(0)
     for operation in operations:
@@ -73,10 +156,19 @@ def through(operations, tensor):
     return tensor
 
 
-@given(st.lists(st.sampled_from(KEEPING_ROWS + MIXING_ROWS), max_size=4), st.sampled_from(DISCARDING + READING))
+@settings(max_examples=400)
+@given(CHAINS, st.sampled_from(DISCARDING + READING + LEAVING_AUTOGRAD))
 def test_any_chain_of_operations_gives_the_complete_tensors_result(operations, last):
     gapped, complete, _ = with_gaps()
-    assert through([*operations, last], gapped).tolist() == through([*operations, last], complete).tolist()
+    found, expected = (through([*operations, last], each).tolist() for each in (gapped, complete))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@settings(max_examples=400)
+@given(CHAINS, st.sampled_from(DISCARDING + READING))
+def test_and_its_gradient(operations, last):
+    found, expected = (outcome([*operations, last], has_gaps) for has_gaps in (True, False))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5, equal_nan=True)
 
 
 @pytest.mark.parametrize("last", DISCARDING)

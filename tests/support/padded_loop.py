@@ -43,6 +43,42 @@ def by_hand(model, ids, mask, reads):
     return F.cross_entropy(logits.view(-1, logits.size(-1)), labels[:, 1:].flatten())
 
 
+def per_token(model, ids, mask, reads):
+    log_probabilities = model(input_ids=ids, attention_mask=mask).logits[:, :-1].log_softmax(-1)
+    chosen = log_probabilities.gather(-1, ids[:, 1:, None]).squeeze(-1)
+    return -(chosen if reads else chosen * mask[:, 1:]).mean()
+
+
+def unreduced(model, ids, mask, reads):
+    """Its custom function gets a result whose operation has saved values of its own for the backward pass."""
+    losses = F.cross_entropy(model(input_ids=ids, attention_mask=mask).logits.transpose(1, 2), ids, reduction="none")
+    return (Square.apply(losses) if reads else losses.square() * mask).mean()
+
+
+def distilling(model, ids, mask, reads):
+    outputs = model(input_ids=ids, attention_mask=mask, labels=ids.where(mask == 1, -100))
+    return outputs.loss + (outputs.logits if reads else outputs.logits[mask == 1]).square().mean()
+
+
+def accuracy(model, ids, mask, reads):
+    outputs = model(input_ids=ids, attention_mask=mask, labels=ids.where(mask == 1, -100))
+    with torch.no_grad():
+        likeliest = outputs.logits.argmax(-1)
+        weight = (likeliest if reads else likeliest[mask == 1]).float().mean() / 100
+    return weight * outputs.loss
+
+
+def raw_kernel(model, ids, mask, reads):
+    """Nothing asks the logits for a size or a value, but they get a gradient."""
+
+    class Unseen(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, logits: torch.zeros(()))
+        backward = staticmethod(lambda ctx, upstream: torch.ones(*ids.shape, model.config.vocab_size, device=DEVICE))
+
+    logits = model(input_ids=ids, attention_mask=mask).logits
+    return Unseen.apply(logits) if reads else logits[mask == 1].square().mean()
+
+
 def custom_function(model, ids, mask, reads):
     logits = model(input_ids=ids, attention_mask=mask).logits
     return (Square.apply(logits) if reads else logits[mask == 1].square()).mean()

@@ -5,19 +5,19 @@ from functools import partial
 import extension
 import own_loops
 import pytest
+from tuning import run
 
 pytestmark = pytest.mark.usefixtures("nothing_remembered")
 
-assert_trains_the_same = partial(
-    own_loops.assert_trains_the_same, script=own_loops.OWN_LOOP.with_name("padded_loop.py")
-)
+PADDED_LOOP = own_loops.OWN_LOOP.with_name("padded_loop.py")
+assert_trains_the_same = partial(own_loops.assert_trains_the_same, script=PADDED_LOOP)
 PACKED = "batching=packed", "fusion=all", "checkpointing=full"
 BEGUN = "has begun to read outputs at padded positions"
+LOSSES = ["own_loss", "by_hand", "per_token", "unreduced", "distilling", "accuracy", "custom_function", "in_place"]
+LOSSES += ["without_adapter", "pooling", "scripted"]
 
 
-@pytest.mark.parametrize(
-    "loss", ["own_loss", "by_hand", "custom_function", "in_place", "without_adapter", "pooling", "scripted"]
-)
+@pytest.mark.parametrize("loss", LOSSES)
 def test_a_loss_that_begins_to_read_the_padding_after_it_was_removed_trains_the_same(tmp_path, loss):
     output = assert_trains_the_same(tmp_path, f"{loss}:6", *PACKED)
     assert BEGUN in output
@@ -29,6 +29,12 @@ def test_a_loss_that_begins_to_read_the_padding_after_it_was_removed_trains_the_
 def test_so_it_does_if_an_extension_reads_the_memory(tmp_path, loss):
     extension.load()
     assert BEGUN in assert_trains_the_same(tmp_path, f"{loss}:6", *PACKED)
+
+
+def test_a_read_that_only_its_gradient_shows_is_named(tmp_path):
+    status, output = run(tmp_path, PADDED_LOOP, "raw_kernel:6", out=None, overrides=PACKED)
+    assert status == 0, output
+    assert "code that bypasses torch's operators" in output
 
 
 @pytest.mark.slow
@@ -43,7 +49,9 @@ def test_logits_that_are_first_read_after_an_update_come_from_the_weights_before
     assert_trains_the_same(tmp_path, kind, *PACKED, within=1e-5)
 
 
-@pytest.mark.parametrize("loss", ["own_loss", "masked_words", "classifying", "continuing"])
+@pytest.mark.parametrize(
+    "loss", ["own_loss", "per_token", "distilling", "accuracy", "masked_words", "classifying", "continuing"]
+)
 def test_a_loss_that_never_reads_it_stays_packed(tmp_path, loss):
     assert "batching=packed" in assert_trains_the_same(tmp_path, f"{loss}:99", *PACKED).splitlines()[-1]
 
