@@ -24,11 +24,12 @@ class OnRead:
     notify: Callable[[], None]
     as_in_call: Callable[[], AbstractContextManager[None]]  # a block with the model's state of the present call
     pin: Callable[[list[Tensor]], None]  # gives that state to the backward pass of these outputs
+    completes: bool  # the script gets the real values; otherwise the loop runs its micro-batch again
 
 
-def watched(outputs: Any, layout: Layout, on_read: OnRead) -> Any:
-    """The outputs of a call that has kept its padding. They only tell whether the script reads it."""
-    gaps = Gaps(on_read.notify, are_computed=True)
+def watched(outputs: Any, layout: Layout, on_read: OnRead, is_packed: bool) -> Any:
+    """A call's outputs with the same values, which tell whether the script reads their padding."""
+    gaps = Gaps(on_read.notify, completes=False, hold_real_values=not is_packed)
 
     def marked(output: Tensor) -> Tensor:
         if not is_per_token(output, layout):

@@ -65,7 +65,7 @@ class Unpadding(Option):
     ) -> Iterator[None]:
         """The block of one call of the model. With `watches`, `padding_was_read` will cover it.
 
-        With `on_read`, the outputs at padded positions are computed after all, if anything reads them.
+        `on_read` says what happens if anything reads the outputs at padded positions.
         """
         self.allowed = allowed
         self.watches = watches
@@ -128,16 +128,21 @@ class Unpadding(Option):
         if not packed:
             outputs = _as_given(target, forward, *args, **kwargs)
             self._watch(outputs, layout)
-            return watched(outputs, layout, self.on_read) if self.on_read and layout and layout.has_padding else outputs
+            if self.on_read and layout and layout.has_padding:
+                return watched(outputs, layout, self.on_read, is_packed=False)
+            return outputs
 
         with target.batch_of(packed.row.size), encoders.without_pooler(backbone):
             outputs = tree_map_only(Tensor, packed.padded_again, forward(**packed.inputs))
         self.packed = True
         self.removed |= packed.layout.has_padding
         self._watch(outputs, layout)
-        if self.on_read and packed.layout.has_padding:
+        on_read = self.on_read if packed.layout.has_padding else None
+        if on_read and on_read.completes:
             padded = partial(_before_pooling, target, backbone, forward)
-            outputs = SecondPass(backbone, padded, inputs, packed.layout, self.on_read).behind(outputs)
+            outputs = SecondPass(backbone, padded, inputs, packed.layout, on_read).behind(outputs)
+        elif on_read:
+            outputs = watched(outputs, packed.layout, on_read, is_packed=True)
         return encoders.pooled(backbone, outputs)
 
     def _watch(self, outputs: Any, layout: Layout | None) -> None:

@@ -33,13 +33,17 @@ Modes = Callable[[], AbstractContextManager[None]]
 class Gaps(Pending):
     """The gaps in one call's outputs, and in all that is derived from them."""
 
-    def __init__(self, on_read: Callable[[], None], are_computed: bool = False) -> None:
-        """With `are_computed`, the values are all there, and the gaps only show whether anything reads them."""
+    def __init__(self, on_read: Callable[[], None], completes: bool = True, hold_real_values: bool = False) -> None:
+        """Unless it `completes` them, the gaps keep their present values, and only show whether anything reads them."""
         super().__init__()
         self.are_read = False
-        self.are_computed = are_computed
+        self.hold_real_values = hold_real_values
+        self._completes = completes
         self._on_read = on_read
         self._tensors: list[weakref.ref[Gapped]] = []
+
+    def needs(self, weight: Tensor) -> bool:
+        return self._completes
 
     def mark(
         self, values: Tensor, missing: Tensor, complete: Callable[[], Tensor], origin: "_Call | None" = None
@@ -67,9 +71,11 @@ class Gaps(Pending):
         alive = [gapped for gapped in (reference() for reference in self._tensors) if gapped is not None]
         with _outside_transforms(), self.with_earlier_weights():
             for gapped in alive:  # each comes after those that it was made from
-                gapped.whole = gapped.compute()
+                gapped.whole = gapped.present
+                if self._completes:
+                    gapped.whole = gapped.compute()
+                    gapped.present.data.copy_(gapped.whole.detach())  # for code that reads its memory
                 del gapped.compute
-                gapped.present.data.copy_(gapped.whole.detach())  # for code that reads its memory
         self.end_waiting()
 
 

@@ -122,7 +122,7 @@ class _Source(Pending):
         if self.values is None:
             self.owner.logits_are_read = True
             hidden = self.hidden
-            if isinstance(hidden, Gapped) and hidden.gaps.are_computed:
+            if isinstance(hidden, Gapped) and hidden.gaps.hold_real_values:
                 hidden = hidden.present  # later calls have ordinary logits, which show whether the padding is read
             given = tree_map_only(Tensor, self._as_in_call, (whole_of(hidden), self.weight, self.bias))
             with torch.autocast(self.device.type, enabled=False):

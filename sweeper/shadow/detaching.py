@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -39,6 +40,9 @@ class DetachWatch(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling():  # dynamo cannot trace the rest, so a compiled loss may read anything
+            self.seen = True
+            return result
         name = getattr(func, "__name__", "")
         if not any(map(_is_activation, tree_leaves((args, kwargs)))) or any(part in name for part in SHAPE_ONLY):
             return result

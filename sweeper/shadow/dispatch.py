@@ -25,6 +25,7 @@ from sweeper.models import pending
 from sweeper.models.dropout import has_dropout
 from sweeper.models.own_loss import LazyLogits
 from sweeper.models.structure import checkpoints_itself
+from sweeper.options.compile import graph_count
 from sweeper.options.precision import Dtype
 from sweeper.runtime import ranks
 from sweeper.shadow import calls, install
@@ -71,6 +72,8 @@ class Dispatcher:
         self._gave_values = False  # whether a call has returned more than a loss and logits that are not computed
         self._place = 0  # of the next call in its micro-batch
         self._detaching = DetachWatch()
+        self._follows_padding = True  # through the loss, whose operations have so far provably kept it apart
+        self._has_taken_loss = False  # only then is it known whether the loss is compiled
         self._as_written: str | None = None  # why the latest call did not go to the shadow
         self._reads_cache = False  # the script does, that of a training pass
         self.has_run = False
@@ -160,6 +163,8 @@ class Dispatcher:
         """Call after a micro-batch's backward pass. Returns whether its loss has read padding that was not computed."""
         detached = self._detaching.seen
         self._detaching.seen = False
+        was_followed = self._has_taken_loss
+        self._has_taken_loss = True
         if not self.shadow.live:
             return False
         unpadding = self.shadow.live.unpadding
@@ -167,8 +172,11 @@ class Dispatcher:
         own_loss = self.shadow.live.applied.own_loss
         has_only_loss = self.trusts_loss and own_loss and not (own_loss.logits_are_read or self._gave_values)
         was_read = unpadding.padding_was_read(was_in_reach=not has_only_loss)
-        if was_read is not None:  # the batch had padding that shows in the outputs
-            was_read |= detached
+        if was_read is False and detached:  # the padding shows in the outputs, and has had no gradient
+            if not self._follows_padding:
+                was_read = True
+            elif not was_followed:  # it has kept its padding, and the next micro-batch will tell
+                was_read = None
         if was_read is not None and self.padding is not Padding.read:
             self.padding = Padding.read if was_read else Padding.unread
         return bool(was_read) and removed
@@ -229,7 +237,7 @@ class Dispatcher:
         packing = self._packing(found) if may_pack else Packing.none
         watches = may_pack and found.shows_padding and self.padding is not Padding.read
         merging = live.applied.merging if packing is Packing.all and self._can_merge(inputs) else None
-        on_read = self._on_read(live) if watches and self.completes_padding and torch.is_grad_enabled() else None
+        on_read = self._on_read(live) if watches and torch.is_grad_enabled() else None
         cache = None if merging else self._late_cache(args, kwargs)
         if merging:
             self._mergings.add(merging)
@@ -273,7 +281,12 @@ class Dispatcher:
 
         return LateCache(compute)
 
-    def _on_read(self, live: Live) -> OnRead:
+    def _on_read(self, live: Live) -> OnRead | None:
+        """None if the outputs get no gaps. A library's loss needs none, and a compiled one cannot trace them."""
+        if self.trusts_loss or self.shadow.in_place or graph_count():
+            self._stop_following()
+        if not (self.completes_padding or (self._follows_padding and self._has_taken_loss)):
+            return None
         state = live.mirror.present_state()
 
         @contextmanager
@@ -281,7 +294,12 @@ class Dispatcher:
             with self.shadow.active(is_whole=False), state():
                 yield
 
-        return OnRead(self._keep_padding, as_in_call, live.mirror.pin)
+        notify = self._keep_padding if self.completes_padding else self._stop_following
+        return OnRead(notify, as_in_call, live.mirror.pin, self.completes_padding)
+
+    def _stop_following(self) -> None:
+        """From here on only the gradient tells, and any value that leaves the graph may be of the padding."""
+        self._follows_padding = False
 
     def _keep_padding(self) -> None:
         if self.padding is Padding.unread:

@@ -86,8 +86,17 @@ def test_a_loss_that_first_reads_padding_late_gets_it(tmp_path):
         Job(trainer=ReadsPaddingLater).run(tmp_path, KEPT, strict=True)
 
 
+READS_OUTSIDE_GRAPH = [
+    torch.Tensor.detach,
+    lambda logits: logits.data,
+    torch.no_grad()(torch.abs),
+    lambda logits: torch.tensor(logits.tolist()),
+    lambda logits: torch.tensor(logits.numpy(force=True)),
+]
+
+
 @pytest.mark.parametrize("first_step", [0, 2])
-@pytest.mark.parametrize("read", [torch.Tensor.detach, lambda logits: logits.data, torch.no_grad()(torch.abs)])
+@pytest.mark.parametrize("read", READS_OUTSIDE_GRAPH)
 def test_a_loss_that_reads_padding_outside_the_graph_gets_it(read, first_step, tmp_path):
     class Normalising(Trainer):
         def compute_loss(self, model, inputs, **_):
@@ -98,6 +107,48 @@ def test_a_loss_that_reads_padding_outside_the_graph_gets_it(read, first_step, t
 
     ours, _ = Job(trainer=Normalising).compare(tmp_path, KEPT)
     assert "padded positions" in ours.applied.left_out["batching"]
+
+
+@pytest.mark.parametrize("first_step", [0, 2])
+def test_one_that_logs_an_accuracy_over_real_tokens_stays_packed(first_step, tmp_path):
+    torch._dynamo.utils.counters.clear()  # an earlier test may have compiled something
+
+    class Logging(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            labels = inputs.pop("labels")[:, 1:]
+            logits = model(**inputs).logits[:, :-1]
+            if self.state.global_step >= first_step:
+                with torch.no_grad():
+                    self.log({"confidence": logits.softmax(-1)[labels != -100].amax(-1).mean().item()})
+            return torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels)
+
+    with batch_shapes() as shapes:
+        ours, stock = Job(trainer=Logging).compare(tmp_path, KEPT)
+    assert "batching" not in ours.applied.left_out
+    assert shapes[-1][0] == 1
+    assert logged(ours, "confidence") == pytest.approx(logged(stock, "confidence"), rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_one_that_is_compiled_keeps_its_padding_and_the_other_options(fullgraph, tmp_path):
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+
+    @torch.compile(backend="aot_eager", dynamic=True, fullgraph=fullgraph)
+    def loss_of(logits, labels):
+        loss = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+        return loss / logits.detach().abs().mean()
+
+    class Compiling(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            labels = inputs.pop("labels")
+            return loss_of(model(**inputs).logits, labels)
+
+    ours = Job(trainer=Compiling).run(tmp_path, KEPT)
+    torch.testing.assert_close(ours.update, Job(trainer=Compiling).run(tmp_path).update, rtol=1e-3, atol=1e-6)
+    assert "padded positions" in ours.applied.left_out["batching"]
+    assert "precision" not in ours.applied.left_out
 
 
 def test_a_first_step_without_labels_costs_nothing_and_is_logged_as_by_the_trainer(tmp_path):
