@@ -6,7 +6,7 @@ from lab import row
 from torch._dynamo.testing import EagerAndRecordGraphs
 
 from sweeper.models.channels_last import compute_channels_last
-from sweeper.options.compile import Compiled, _through_code_of_its_own
+from sweeper.options.compile import Compiled, _forward_with_unique_code
 
 ARCHITECTURES = ["llama", "qwen3", "qwen3.5", "gemma", "gpt2", "moe"]
 
@@ -44,7 +44,7 @@ def test_models_behind_one_wrapper_keep_fixed_shapes_and_a_copy_is_not_compiled_
     for channels, size in [(2, 8), (3, 12), (3, 12)]:
         model = torch.nn.Sequential(torch.nn.Conv2d(channels, 4, 3))
         compute_channels_last(model)
-        Compiled(_through_code_of_its_own(model), dynamic=None, backend=backend)(torch.ones(2, channels, size, size))
+        Compiled(_forward_with_unique_code(model), dynamic=None, backend=backend)(torch.ones(2, channels, size, size))
     inputs = [node.meta["example_value"] for each in backend.graphs for node in each.graph.find_nodes(op="placeholder")]
     assert len(backend.graphs) == 2
     assert not any(isinstance(each, torch.SymInt) for each in inputs)
