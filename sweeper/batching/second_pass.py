@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from sweeper.batching.layout import Layout, is_per_token
 from sweeper.kernels import generators
 from sweeper.kernels.varlen import to_device
-from sweeper.models.gaps import Gaps, present_modes
+from sweeper.models.gaps import Gaps
+from sweeper.models.recomputation import present_modes
 from sweeper.models.traversal import on_new_leaves, trainable_weights
 
 
@@ -35,7 +36,7 @@ def watched(outputs: Any, layout: Layout, on_read: OnRead, is_packed: bool) -> A
         if not is_per_token(output, layout):
             return output
         on_read.pin([output])
-        return gaps.mark(output, _padding_of(output, layout), lambda: output)
+        return gaps.mark(output, _padding_of(output, layout))
 
     return tree_map_only(Tensor, marked, outputs)
 
@@ -66,7 +67,7 @@ class SecondPass:
                 padding = _padding_of(leaf, self._layout)
                 joined = _Joined.apply(self, index, padding, leaf, *sources)
                 self._on_read.pin([joined])
-                leaves[index] = gaps.mark(joined, padding, partial(self._completed, index, padding, joined))
+                leaves[index] = gaps.mark(joined, padding, partial(self._output, index))
         return tree_unflatten(leaves, structure)
 
     def gradients(self, index: int, upstream: Tensor) -> list[Tensor | None]:
@@ -88,9 +89,8 @@ class SecondPass:
         with self._block(), self._modes(), torch.no_grad():
             return tree_leaves(self._forward(**self._inputs))
 
-    def _completed(self, index: int, padding: Tensor, joined: Tensor) -> Tensor:
-        zeros_with_gradient = joined - joined.detach()
-        return torch.where(padding, self._values[index].to(joined.dtype) + zeros_with_gradient, joined)
+    def _output(self, index: int) -> Tensor:
+        return self._values[index]
 
     @contextmanager
     def _block(self) -> Iterator[None]:

@@ -28,6 +28,12 @@ class Operation:
         """The first argument's, if no other has gaps."""
         return self.masks[0] if all(mask is None for mask in self.masks[1:]) else None
 
+    @property
+    def mixes_positions(self) -> bool:
+        """Whether a real value of one argument may meet a gap of another."""
+        first, *others = (compact(mask).to(self.result.device) for mask in self.masks if mask is not None)
+        return not all(torch.equal(first, other) for other in others)
+
     def constant(self, index: int) -> Tensor | None:
         """That argument, if it is a tensor without gaps and without a gradient."""
         if index >= len(self.args) or self.masks[index] is not None:
@@ -139,7 +145,9 @@ def _loss_of_classes(operation: Operation) -> Tensor | None:
     if not _is_uniform(missing, 1) or "ignore_index" not in operation.kwargs:
         return None
     is_wrong = missing.select(1, 0) & (targets != operation.kwargs["ignore_index"])
-    return is_wrong if operation.result.shape == targets.shape else is_wrong.any()
+    if operation.result.shape == targets.shape:
+        return is_wrong
+    return None if is_wrong.any() else is_wrong.new_zeros(())
 
 
 def _is_uniform(mask: Tensor, dim: int) -> bool:

@@ -1,6 +1,7 @@
 """Tensors whose values at padded positions have not been computed, and are as soon as anything could tell.
 
 The operations of `gap_rules` provably keep those values apart, or discard them. Any other gets the complete tensor.
+The gaps are filled in place, so views and in-place operations behave as they do on any tensor.
 """
 
 import weakref
@@ -13,21 +14,24 @@ import torch
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
-from torch.autograd.graph import saved_tensors_hooks
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
+from torch.autograd.graph import increment_version, saved_tensors_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sweeper.kernels.generators import Generators
 from sweeper.kernels.lazy import SHAPE_QUERIES
 from sweeper.models import gap_rules
 from sweeper.models.pending import Pending
+from sweeper.models.recomputation import Recomputation, present_modes
 
 ATTRIBUTES = {"shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_cpu", "is_meta"}
 ATTRIBUTES |= {"requires_grad", "grad_fn", "output_nr"}
 QUESTIONS = {"size", "dim", "numel", "__len__", "is_floating_point", "is_contiguous", "element_size"}
 LIKE_FIRST = {"zeros_like", "ones_like", "new_zeros", "new_ones", "new_full", "new_tensor"}
 LIKE_SECOND = {"expand_as", "type_as", "view_as", "to"}
-
-Modes = Callable[[], AbstractContextManager[None]]
+SETTING_REQUIRES_GRAD = Tensor.requires_grad_, vars(torch._C.TensorBase)["requires_grad"].__set__
+SETTING_HOOKS = vars(torch._C.TensorBase)["_backward_hooks"].__set__
 
 
 class Gaps(Pending):
@@ -37,29 +41,27 @@ class Gaps(Pending):
         """Unless it `completes` them, the gaps keep their present values, and only show whether anything reads them."""
         super().__init__()
         self.are_read = False
+        self.completes = completes
         self.hold_real_values = hold_real_values
-        self._completes = completes
         self._on_read = on_read
         self._tensors: list[weakref.ref[Gapped]] = []
 
     def needs(self, weight: Tensor) -> bool:
-        return self._completes
+        return self.completes
 
-    def mark(
-        self, values: Tensor, missing: Tensor, complete: Callable[[], Tensor], origin: "_Call | None" = None
-    ) -> "Gapped":
-        """`missing` is true where `values` are not the real ones. `complete` returns those.
+    def mark(self, values: Tensor, missing: Tensor, complete: Callable[[], Tensor] | None = None) -> "Gapped":
+        """`missing` is true where `values` are not the real ones, which `complete` returns.
 
-        `origin` is the call that has made them from other tensors with gaps.
+        Once the gaps are read, the graph of `values` has to be right for them too.
         """
-        origin = origin or _Call(torch.clone, (values,), {}, present_modes(values.device))
-        operands = origin.tensors if values.requires_grad else []
-        gapped = _AsGapped.apply(values.detach(), origin, *operands)
+        with _MakingGapped():
+            gapped = torch.ops.aten.alias.default(values)
         gapped.gaps = self
-        gapped.present = values
         gapped.missing = gap_rules.compact(missing).to(values.device).expand(values.shape)
-        gapped.compute = partial(_in_modes, present_modes(values.device), complete)
-        self._tensors.append(weakref.ref(gapped))
+        gapped.origins = []
+        if complete and self.completes:
+            gapped.complete = partial(_in_block, present_modes(values.device), complete)
+            self._tensors.append(weakref.ref(gapped))
         return gapped
 
     def fill(self) -> None:
@@ -71,20 +73,20 @@ class Gaps(Pending):
         alive = [gapped for gapped in (reference() for reference in self._tensors) if gapped is not None]
         with _outside_transforms(), self.with_earlier_weights():
             for gapped in alive:  # each comes after those that it was made from
-                gapped.whole = gapped.present
-                if self._completes:
-                    gapped.whole = gapped.compute()
-                    gapped.present.data.copy_(gapped.whole.detach())  # for code that reads its memory
-                del gapped.compute
+                memory = gapped.present.data
+                memory.copy_(torch.where(gapped.missing, gapped.complete().detach(), memory))
+                del gapped.complete
         self.end_waiting()
 
 
 class Gapped(Tensor):
+    """To autograd it is a view of `present`, so it follows whatever is written to that."""
+
     gaps: Gaps
-    present: Tensor  # a plain tensor on the same storage
+    present: Tensor
     missing: Tensor
-    compute: Callable[[], Tensor]  # until the gaps are filled
-    whole: Tensor  # from then on
+    origins: list["Gapped"]  # which have to be filled before it
+    complete: Callable[[], Tensor]  # until the gaps are filled, unless its memory is an origin's
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -93,19 +95,27 @@ class Gapped(Tensor):
             gapped = [each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)]
             if func is Tensor.__hash__:
                 return id(args[0])
+            if func == SETTING_HOOKS:  # autograd is renewing the view's graph, and holds a lock on it
+                return func(*args)
             if _reads_no_value(func, args, gapped) and not _is_in_custom_function():
                 return _on_present(func, args, kwargs)
             is_tried = set(types) <= {cls, Tensor} and _may_follow_rule(gapped, func, args, kwargs)
-            result = _by_rule(gapped[0].gaps, func, args, kwargs) if is_tried else None
+            result = _by_rule(func, args, kwargs) if is_tried else None
             if result is not None:
                 return result
-        args, kwargs = tree_map_only(Gapped, whole_of, (args, kwargs))
+        for each in gapped:
+            each.gaps.fill()
         with _outside_transforms() if is_tried else nullcontext():  # a checkpoint has seen the call once already
-            return func(*args, **kwargs)
+            result = _on_present(func, args, kwargs)
+        if func in SETTING_REQUIRES_GRAD:
+            _renew_graph(gapped[0])
+        if _is_in_custom_function():  # which has to return the very tensor that it has marked as written
+            return next((each for each in gapped if each.present is result), result)
+        return result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Only TorchScript, C++ and autograd get here. `_AsGapped` takes the gradient of what they compute."""
+        """Only TorchScript, C++ and autograd get here."""
         if func not in SHAPE_QUERIES:
             with torch.overrides.enable_reentrant_dispatch():
                 tree_map_only(Gapped, whole_of, (args, kwargs))
@@ -117,86 +127,43 @@ def whole_of(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Gapped):
         return tensor
     tensor.gaps.fill()
-    return tensor.whole
+    return tensor.present
 
 
-class _Call:
-    """A call of one of torch's functions, which can be made again on other tensors."""
-
-    def __init__(self, function: Any, args: Any, kwargs: Any, modes: Modes) -> None:
-        self.function = function
-        self.modes = modes
-        self._leaves, self._structure = tree_flatten((args, kwargs))
-        self.tensors = [each for each in self._leaves if isinstance(each, Tensor)]
-
-    def on(self, tensors: list[Tensor]) -> Tensor:
-        given = iter(tensors)
-        leaves = [next(given) if isinstance(each, Tensor) else each for each in self._leaves]
-        args, kwargs = tree_unflatten(leaves, self._structure)
-        with self.modes():
-            return self.function(*args, **kwargs)
-
-    def completed(self) -> Tensor:
-        return self.on(list(map(whole_of, self.tensors)))
-
-
-class _AsGapped(torch.autograd.Function):
-    """Wraps values in a `Gapped` whose size queries from C++ go through `__torch_dispatch__`.
+class _MakingGapped(TorchDispatchMode):
+    """Makes a view a `Gapped`, whose size queries from C++ go through `__torch_dispatch__`.
 
     A C++ extension reads memory without any operator. It asks for the size before that, which fills the gaps.
     """
 
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, origin: _Call, *operands: Tensor) -> Gapped:
-        ctx.origin = origin
-        gapped = Tensor._make_subclass(Gapped, values, dispatch_sizes_strides_policy="sizes")  # type: ignore[call-arg]
-        gapped.present = values
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.ops.aten.alias.default:  # autograd asks the view for its shape
+            return _on_present(func, args, kwargs or {})
+        gapped = Tensor._make_subclass(Gapped, args[0], dispatch_sizes_strides_policy="sizes")  # type: ignore[call-arg]
+        gapped.present = args[0]
         return gapped
 
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        """Only what has bypassed `__torch_function__` leads here. The gradient is taken at the values that it read."""
-        with torch.enable_grad():
-            operands = [each.view_as(each) for each in map(_as_read, ctx.origin.tensors)]
-        result = ctx.origin.on(operands)
-        wanted = [each for each in operands if each.requires_grad]
-        found = iter(
-            torch.autograd.grad(result, wanted, upstream, create_graph=torch.is_grad_enabled(), allow_unused=True)
-        )
-        return None, None, *(next(found) if each.requires_grad else None for each in operands)
 
-
-def present_modes(device: torch.device) -> Modes:
-    """Returns a block in which gradients and autocast are as they are now."""
-    with_gradients = torch.is_grad_enabled()
-    autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
-
-    @contextmanager
-    def modes() -> Iterator[None]:
-        with (
-            torch.inference_mode(False),
-            torch.set_grad_enabled(with_gradients),
-            torch.autocast(device.type, *autocast, cache_enabled=False),
-        ):
-            yield
-
-    return modes
-
-
-def _in_modes(modes: Modes, compute: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    with modes():
+def _in_block(
+    block: Callable[[], AbstractContextManager[None]], compute: Callable[..., Tensor], *args: Any, **kwargs: Any
+) -> Tensor:
+    with block():
         return compute(*args, **kwargs)
 
 
-def _as_read(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, Gapped):
-        return tensor
-    return tensor.whole if tensor.gaps.are_read else tensor.present
+def _present(arguments: Any) -> Any:
+    return tree_map_only(Gapped, lambda each: each.present, arguments)
 
 
 def _on_present(func: Any, args: Any, kwargs: Any) -> Any:
-    args, kwargs = tree_map_only(Gapped, lambda each: each.present, (args, kwargs))
-    return func(*args, **kwargs)
+    return func(*_present(args), **_present(kwargs))
+
+
+def _renew_graph(view: Gapped) -> None:
+    """Autograd connects a view to its base anew only when it finds another version."""
+    with torch._C.DisableTorchFunctionSubclass(), _unsafe_preserve_version_counter(view.present):
+        increment_version(view.present)
+        view.grad_fn  # noqa: B018
 
 
 def _reads_no_value(func: Any, args: Any, gapped: list[Gapped]) -> bool:
@@ -213,23 +180,33 @@ def _is_in_custom_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def _by_rule(gaps: Gaps, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+def _by_rule(func: Any, args: Any, kwargs: Any) -> Tensor | None:
     """The operation's result, if it is certain which of its values the gaps change."""
     name = func.__name__
-    device = next(each.present.device for each in args if isinstance(each, Gapped))
-    again = partial(_in_modes, Generators(device).replayed, func) if name == "dropout" else func
-    plain = tree_map_only(Gapped, lambda each: each.present, args)
+    first = next(each for each in args if isinstance(each, Gapped))
+    again = partial(_in_block, Generators(first.present.device).replayed, func) if name == "dropout" else func
+    plain = _present(args)
     result = func(*plain, **kwargs)
+    if result is first.present:
+        return first
     masks = [each.missing if isinstance(each, Gapped) else None for each in args]
     operation = gap_rules.Operation(func, plain, kwargs, masks, result)
-    missing = gap_rules.RULES[name](operation) if isinstance(result, Tensor) else None
+    with torch.no_grad():  # or a checkpoint would count what the rule saves
+        missing = gap_rules.RULES[name](operation) if isinstance(result, Tensor) else None
     if missing is None:
         return None
-    if name in gap_rules.DISCARDING and not gap_rules.compact(missing).any():
+    missing = gap_rules.compact(missing).to(result.device)
+    if name in gap_rules.DISCARDING and not missing.any():
         return result
-    args, kwargs = tree_map_only(Tensor, _as_it_is_now, (args, kwargs))
-    origin = _Call(again, args, kwargs, present_modes(device))
-    return gaps.mark(result, missing, origin.completed, origin)
+    is_view = torch._C._is_alias_of(result, first.present)  # type: ignore[attr-defined]
+    if first.gaps.completes and not is_view:
+        args, kwargs = tree_map_only(Tensor, partial(_as_it_is_now, operation.mixes_positions), (args, kwargs))
+        recomputation = Recomputation(again, _present(args), kwargs, result, missing)
+        gapped = first.gaps.mark(recomputation.result, missing, recomputation.run)
+    else:
+        gapped = first.gaps.mark(result, missing)
+    gapped.origins = [each for each in args if isinstance(each, Gapped)]
+    return gapped
 
 
 def _may_follow_rule(gapped: list[Gapped], func: Any, args: Any, kwargs: Any) -> bool:
@@ -260,6 +237,11 @@ def _is_weight(value: object) -> bool:
     return isinstance(value, nn.Parameter) or isinstance(value._base, nn.Parameter)
 
 
-def _as_it_is_now(operand: Tensor) -> Tensor:
-    """The script may write to an operand before the gaps are filled. `Pending` keeps the values of weights."""
-    return operand if isinstance(operand, Gapped) or _is_weight(operand) else operand.clone()
+def _as_it_is_now(mixes_positions: bool, operand: Tensor) -> Tensor | None:
+    """The script may write to an operand before the gaps are filled. `Pending` keeps the values of weights.
+
+    It can write only the real values of an operand with gaps, through a view that has none.
+    """
+    if isinstance(operand, Gapped):
+        return _by_rule(Tensor.clone, (operand,), {}) if mixes_positions else operand
+    return operand if _is_weight(operand) else operand.clone()

@@ -19,7 +19,7 @@ from sweeper.errors import BadInput
 from sweeper.kernels.buffers import values_kept
 from sweeper.kernels.generators import Generators
 from sweeper.libraries import module_of
-from sweeper.models.gaps import present_modes
+from sweeper.models.recomputation import present_modes
 from sweeper.shadow import install
 from sweeper.shadow.calls import tensors_in
 from sweeper.shadow.sharding import is_sharded

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 from functools import partial
 
 import pytest
@@ -135,7 +136,7 @@ def with_gaps():
 
 
 def outcome(operations, has_gaps):
-    """The result, and its gradient for the real values. Those in the gaps get theirs only through `complete`."""
+    """The result, and its gradient for the real values."""
     leaf = torch.randn(3, 4, 5, generator=torch.Generator().manual_seed(0)).requires_grad_()
     missing = ~REAL[..., None]
     tensor = leaf.clone()
@@ -171,6 +172,70 @@ def test_and_its_gradient(operations, last):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5, equal_nan=True)
 
 
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return 2 * upstream
+
+
+with warnings.catch_warnings(action="ignore"):  # that TorchScript is deprecated
+    SCRIPTED = torch.jit.CompilationUnit(
+        "def summed(x):\n    return (x * x).sum()\ndef halve(x):\n    return x.div_(2)\n"
+    )
+
+# No operation here saves a tensor of the script's, so that every program is one that torch allows.
+STATEMENTS = [
+    lambda x: x[:, :1],
+    lambda x: x[:, 1:] if x.size(1) > 1 else x[:1],
+    lambda x: x.transpose(1, 2).transpose(2, 1),
+    lambda x: x.float(),
+    lambda x: x.double(),
+    lambda x: x.log_softmax(-1).clone(),
+    lambda x: x.tanh() + 1,
+    lambda x: x[:, :1] + x,
+    lambda x: x - x[:, -1:],
+    lambda x: x.clone() * x[:, [0]].clone(),
+    lambda x: x - F.cross_entropy(x.transpose(1, 2), IDS[: len(x), : x.size(1)]),
+    lambda x: x.div_(2),
+    lambda x: x[:, 0].mul_(3)[:, None],
+    lambda x: x.__setitem__((0, 0), 1) or x,
+    lambda x: x.add_(x.sum()),
+    Doubling.apply,
+    SCRIPTED.halve,
+]
+READERS = [lambda x: x.sin().sum(), lambda x: Cube.apply(x).sum(), SCRIPTED.summed]
+
+
+def run_program(statements, reader, first):
+    """Each statement takes one of the tensors so far. All of them are read at the end, the latest first."""
+    tensors = [first]
+    for statement, index in statements:
+        tensors.append(statement(tensors[index % len(tensors)]))
+    return torch.stack([reader(each).float() for each in reversed(tensors)])
+
+
+@settings(max_examples=600)
+@given(st.lists(st.tuples(st.sampled_from(STATEMENTS), st.integers(0, 5)), max_size=6), st.sampled_from(READERS))
+def test_views_and_writes_act_as_on_the_complete_tensor(statements, reader):
+    found, expected = (outcome([partial(run_program, statements, reader)], has_gaps) for has_gaps in (True, False))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_a_detached_tensor_can_be_made_a_leaf():
+    gradients = []
+    for hidden in with_gaps()[:2]:
+        leaf = hidden.detach()
+        leaf.requires_grad = True
+        Cube.apply(leaf).sum().backward()
+        gradients.append(leaf.grad)
+    assert torch.equal(*gradients)
+
+
 @pytest.mark.parametrize("last", DISCARDING)
 def test_the_usual_losses_need_no_values_in_the_gaps(last):
     gapped, _, gaps = with_gaps()
@@ -178,14 +243,14 @@ def test_the_usual_losses_need_no_values_in_the_gaps(last):
     assert not gaps.are_read
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_torchscript_gets_the_complete_values_and_gradients_under_autocast():
-    summed = torch.jit.CompilationUnit("def summed(x):\n    return (x * x).sum()\n").summed
     found = []
     for hidden in with_gaps()[:2]:
         weight = WEIGHT.clone().requires_grad_()
         with torch.autocast("cpu", torch.bfloat16):
             logits = F.linear(hidden, weight)
-        loss = summed(logits.float())
-        found.append([loss.item(), torch.autograd.grad(loss, weight)[0].tolist()])
-    assert found[0] == found[1]
+        loss = SCRIPTED.summed(logits.float())
+        found.append((loss, *torch.autograd.grad(loss, weight)))
+    (loss, gradient), (true_loss, true_gradient) = found
+    assert loss == true_loss
+    assert (gradient - true_gradient).norm() < 2**-8 * true_gradient.norm()  # the gaps' part is rounded by itself

@@ -92,6 +92,23 @@ def in_place(model, ids, mask, reads):
     return (logits * mask[..., None]).square().mean() + (copy if reads else copy[:, 0]).square().mean()
 
 
+def in_place_and_custom(model, ids, mask, reads):
+    """A temperature, and then a kernel's own function."""
+    logits = model(input_ids=ids, attention_mask=mask).logits
+    if not reads:
+        return logits[mask == 1].square().mean()
+    logits.div_(0.5)
+    return (Square.apply(logits) * mask[..., None]).mean()
+
+
+def through_a_view(model, ids, mask, reads):
+    logits = model(input_ids=ids, attention_mask=mask).logits
+    first = logits[:, 0]
+    if reads:
+        logits.mul_(3)
+    return first.square().mean()
+
+
 def without_adapter(model, ids, mask, reads):
     """The model is in another state by the time that its first outputs are read."""
     logits = model(input_ids=ids, attention_mask=mask).logits

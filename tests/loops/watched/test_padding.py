@@ -14,7 +14,7 @@ assert_trains_the_same = partial(own_loops.assert_trains_the_same, script=PADDED
 PACKED = "batching=packed", "fusion=all", "checkpointing=full"
 BEGUN = "has begun to read outputs at padded positions"
 LOSSES = ["own_loss", "by_hand", "per_token", "unreduced", "distilling", "accuracy", "custom_function", "in_place"]
-LOSSES += ["without_adapter", "pooling", "scripted"]
+LOSSES += ["without_adapter", "pooling", "scripted", "in_place_and_custom", "through_a_view"]
 
 
 @pytest.mark.parametrize("loss", LOSSES)
@@ -22,6 +22,10 @@ def test_a_loss_that_begins_to_read_the_padding_after_it_was_removed_trains_the_
     output = assert_trains_the_same(tmp_path, f"{loss}:6", *PACKED)
     assert BEGUN in output
     assert "batching=packed" not in output.splitlines()[-1]
+
+
+def test_so_it_does_if_it_writes_to_the_outputs_from_its_first_step(tmp_path):
+    assert_trains_the_same(tmp_path, "in_place_and_custom:0", *PACKED)
 
 
 @pytest.mark.slow
