@@ -51,6 +51,7 @@ class OwnLoss:
     def _logits(self, head: nn.Linear, hidden: Tensor) -> Tensor:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+        hidden = hidden.clone()  # the script may write to the model's last hidden state before it reads the logits
         source = _Source(self, hidden, head.weight, head.bias, dtype)
         plain = hidden.present if isinstance(hidden, Gapped) else hidden  # which is filled before any gradient comes
         return _Deferred.apply(source, plain, head.weight, head.bias)

@@ -10,6 +10,7 @@ from jobs import bare, padded, token_rows
 
 from sweeper.kernels import cross_entropy
 from sweeper.models.own_loss import OwnLoss
+from sweeper.models.traversal import trainable_weights
 
 USES = {
     "none": lambda out: out.loss,
@@ -29,8 +30,8 @@ USES = {
 
 def outcome(model, use, **inputs):
     loss = use(model(**padded(token_rows(3)) | inputs))
-    first = torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
-    again = torch.autograd.grad(loss, list(model.parameters()))
+    first = torch.autograd.grad(loss, trainable_weights(model), retain_graph=True)
+    again = torch.autograd.grad(loss, trainable_weights(model))
     return [loss, *first, *again]
 
 
@@ -47,6 +48,18 @@ def test_it_gives_the_models_own_results(name, inputs):
         True,
         name not in ("none", "only the shape", "an accuracy"),
     )
+
+
+def test_the_logits_do_not_follow_a_later_write_to_the_hidden_states():
+    def use(out):
+        out.hidden_states[-1].mul_(3)
+        return out.loss + out.logits.square().mean() + out.hidden_states[-1].sum()
+
+    model = bare()
+    model.lm_head.requires_grad_(False)  # or torch would refuse the write
+    with OwnLoss(model, cross_entropy.plain, chunk=16).fusing():
+        found = outcome(model, use, output_hidden_states=True)
+    torch.testing.assert_close(found, outcome(model, use, output_hidden_states=True), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.slow
