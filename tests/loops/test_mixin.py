@@ -61,3 +61,10 @@ def test_the_batches_of_a_rebatched_step_stay_on_the_host(tmp_path):
     trainer.train()
     assert devices[0] is not None
     assert devices[-1] is None
+
+
+@pytest.mark.parametrize(("optimizer", "is_fused"), [("adamw_torch", True), ("adafactor", False)])
+def test_the_fused_optimizer_is_named_as_left_out_if_the_trainers_has_no_such_form(optimizer, is_fused, tmp_path):
+    ours = Job().run(tmp_path, winner(fusion={"loss": False, "lora": "peft"}), optim=optimizer)
+    assert bool(ours.optimizer.param_groups[0].get("fused")) == is_fused
+    assert ("fusion" not in ours.applied.left_out) == is_fused

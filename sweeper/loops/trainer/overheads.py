@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sweeper.kernels.host_values import sent
 from sweeper.loops import eight_bit
+from sweeper.loops.trainer.optimizers import optimizer_of
 from sweeper.loops.trainer.wrapping import wrapped
 from sweeper.models.traversal import RememberedParameters, quick_parameters
 
@@ -70,7 +71,7 @@ def quick_8_bit_steps(trainer: Any) -> Iterator[None]:
 
     def before_step(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         control = own(*args, **kwargs)
-        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+        optimizer = optimizer_of(trainer)
         if eight_bit.can_join(optimizer):
             stepping.enter_context(joining.during_step(optimizer))
         return control

@@ -15,6 +15,7 @@ import torch
 
 from sweeper.libraries import package_of
 from sweeper.loops.trainer import stock
+from sweeper.loops.trainer.optimizers import put_optimizer_in_train_mode
 
 Rollout = dict[str, Any]
 JOINED = {"input_ids": ("prompt_ids", "completion_ids"), "attention_mask": ("prompt_mask", "completion_mask")}
@@ -62,7 +63,7 @@ def roll_out(trainer: Any, batches: list[Any]) -> list[Rollout]:
     """The rollouts for these batches of prompts. The trainer is then as if its step were about to train on them."""
     began = time.perf_counter()
     trainer.model_wrapped.train()
-    stock.put_optimizer_in_train_mode(trainer)
+    put_optimizer_in_train_mode(trainer)
     # Later versions count their batches in `training_step`, and earlier ones in `_prepare_inputs`.
     counts_later = any(package_of(method) == "trl" for method in stock.definitions(trainer, "training_step"))
     rollouts = []

@@ -14,6 +14,7 @@ from sweeper.errors import Unsupported, is_out_of_memory
 from sweeper.loops.loaders import Loaders
 from sweeper.loops.running import Running
 from sweeper.loops.trainer import overheads, rollouts
+from sweeper.loops.trainer.optimizers import optimizer_of
 from sweeper.loops.trainer.refusals import refuse_layout
 from sweeper.loops.trainer.steps import Steps, autocast_of, cores_of, models_of, shards
 from sweeper.loops.trainer.wrapping import require, wrapped
@@ -161,7 +162,7 @@ class Run(Running):
         if setup.offload.of_optimizer and not shards(trainer):
             try:  # now, before it loads a checkpoint's state
                 install.require_support(trainer.model, setup, ["offload"], is_twin=False)
-                self._offloaded = offloaded(getattr(trainer.optimizer, "optimizer", trainer.optimizer))
+                self._offloaded = offloaded(optimizer_of(trainer))
             except Unsupported as error:
                 self._refused["offload"] = str(error)
         return optimizer

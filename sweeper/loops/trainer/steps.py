@@ -15,9 +15,11 @@ from sweeper.loops.sizes import Sizes
 from sweeper.loops.trainer import balancing, rebatched, rollouts, stock
 from sweeper.loops.trainer.dispatched import DispatchedSteps, TrainerStep
 from sweeper.loops.trainer.metrics import REBATCHED_METRICS, TokenMetrics
+from sweeper.loops.trainer.optimizers import NOT_FUSED, is_fused, optimizer_of, put_optimizer_in_train_mode
 from sweeper.models.structure import checkpoints_itself
 from sweeper.models.traversal import modules_of, optimized_weights
 from sweeper.options.base import Depth
+from sweeper.options.fusion import Fusion
 from sweeper.options.generation import NOTHING_GENERATES
 from sweeper.options.parallel import Strategy
 from sweeper.options.precision import Dtype
@@ -90,7 +92,7 @@ class Steps:
 
     @property
     def left_out(self) -> dict[str, str]:
-        found = self._lost_without_our_loss() | self.failed
+        found = self._idle_fusion() | self._lost_without_our_loss() | self.failed
         for shadow in self.shadows[:0:-1]:
             found |= {group: why for group, why in shadow.left_out.items() if group != "generation"}
         found |= self.shadow.left_out
@@ -268,7 +270,7 @@ class Steps:
                 raise RuntimeError(f"This rank cannot take the step that the others take: {found.failure}.")
             if found.failure:
                 return torch.stack([self.dispatched.take(own, model, batch, divisor) for batch in batches]).sum()
-        stock.put_optimizer_in_train_mode(trainer)
+        put_optimizer_in_train_mode(trainer)
         metrics = self.metrics and TokenMetrics(trainer)
         # A step that would pass the user's limit runs out of memory, and so steps down to a leaner setup.
         with shadow.active(), limited(trainer.args.device, self.winner.memory_limit_gb):
@@ -310,6 +312,10 @@ class Steps:
     def _idle_generation(self, shadow: Shadow) -> dict[str, str]:
         generates = shadow is self.shadow and rollouts.calls_generate(self.trainer)
         return {"generation": NOTHING_GENERATES} if shadow.setup.generation.active and not generates else {}
+
+    def _idle_fusion(self) -> dict[str, str]:
+        has_only_optimizer = self.shadow.setup.fusion == Fusion(optimizer=True)
+        return {"fusion": NOT_FUSED} if has_only_optimizer and not is_fused(optimizer_of(self.trainer)) else {}
 
     def _needing_our_batches(self, why: str) -> dict[str, str]:
         """The groups that the shadows do without under the trainer's step."""

@@ -112,12 +112,6 @@ def _step_methods(trainer: Any) -> Iterator[tuple[str, Any]]:
             yield name, method
 
 
-def put_optimizer_in_train_mode(trainer: Any) -> None:
-    """The stock step begins with this, since a schedule-free optimizer holds other weights in evaluation."""
-    if callable(getattr(trainer.optimizer, "train", None)):
-        trainer.optimizer.train()
-
-
 def definitions(owner: Any, name: str) -> Iterator[Any]:
     """Each definition of a method: the instance's own, and those of its classes."""
     for each in (owner, *type(owner).__mro__):
