@@ -30,7 +30,7 @@ ATTRIBUTES |= {"requires_grad", "grad_fn", "output_nr"}
 QUESTIONS = {"size", "dim", "numel", "__len__", "is_floating_point", "is_contiguous", "element_size"}
 LIKE_FIRST = {"zeros_like", "ones_like", "new_zeros", "new_ones", "new_full", "new_tensor"}
 LIKE_SECOND = {"expand_as", "type_as", "view_as", "to"}
-SETTING_REQUIRES_GRAD = Tensor.requires_grad_, vars(torch._C.TensorBase)["requires_grad"].__set__
+SETTING_REQUIRES_GRAD = Tensor.detach_, Tensor.requires_grad_, vars(torch._C.TensorBase)["requires_grad"].__set__
 SETTING_HOOKS = vars(torch._C.TensorBase)["_backward_hooks"].__set__
 
 
@@ -54,7 +54,7 @@ class Gaps(Pending):
 
         Once the gaps are read, the graph of `values` has to be right for them too.
         """
-        with _MakingGapped():
+        with torch.enable_grad(), _MakingGapped():  # a view from `no_grad` could never get a graph
             gapped = torch.ops.aten.alias.default(values)
         gapped.gaps = self
         gapped.missing = gap_rules.compact(missing).to(values.device).expand(values.shape)

@@ -201,6 +201,8 @@ STATEMENTS = [
     lambda x: x - x[:, -1:],
     lambda x: x.clone() * x[:, [0]].clone(),
     lambda x: x - F.cross_entropy(x.transpose(1, 2), IDS[: len(x), : x.size(1)]),
+    lambda x: x.detach(),
+    torch.no_grad()(lambda x: x.tanh()),
     lambda x: x.div_(2),
     lambda x: x[:, 0].mul_(3)[:, None],
     lambda x: x.__setitem__((0, 0), 1) or x,
@@ -226,14 +228,44 @@ def test_views_and_writes_act_as_on_the_complete_tensor(statements, reader):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
-def test_a_detached_tensor_can_be_made_a_leaf():
+@pytest.mark.parametrize("detached", [torch.Tensor.detach, torch.no_grad()(torch.tanh)])
+def test_a_tensor_without_a_graph_can_be_made_a_leaf(detached):
     gradients = []
     for hidden in with_gaps()[:2]:
-        leaf = hidden.detach()
+        leaf = detached(hidden)
         leaf.requires_grad = True
         Cube.apply(leaf).sum().backward()
         gradients.append(leaf.grad)
     assert torch.equal(*gradients)
+
+
+def detaches_in_place(x):
+    doubled = x * 2
+    doubled.detach_()
+    return Cube.apply(doubled) + x
+
+
+def accumulates(x):
+    with torch.no_grad():
+        total = x.tanh()
+    total.add_(x)
+    return Cube.apply(total)
+
+
+def transposes_in_place(x):
+    x.transpose_(0, 1)
+    return Cube.apply(x) + SCRIPTED.summed(x)
+
+
+def replaces_the_data(x):
+    x.data = x.data.flip(0)
+    return Cube.apply(x) + SCRIPTED.summed(x)
+
+
+@pytest.mark.parametrize("change", [detaches_in_place, accumulates, transposes_in_place, replaces_the_data])
+def test_a_custom_function_sees_a_change_of_the_graph_or_the_layout(change):
+    found, expected = (outcome([change], has_gaps) for has_gaps in (True, False))
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize("last", DISCARDING)
