@@ -33,7 +33,9 @@ class Budget(Option):
 
     @property
     def name(self) -> str:
-        return f"{self.tokens // 1024}k" if self.tokens and not self.tokens % 1024 else str(self.tokens)
+        if self.tokens is None:
+            return "auto"
+        return str(self.tokens) if self.tokens % 1024 else f"{self.tokens // 1024}k"
 
     @property
     def loss_chunk(self) -> int:

@@ -57,8 +57,9 @@ def test_larger_batches_are_named_and_checkpointed_as_the_memory_needs(tmp_path)
 
 def test_an_override_replaces_one_option_and_leaves_the_rest(tmp_path):
     output = trained(tmp_path, TUNED, overrides=["checkpointing=none", "fusion.loss=false", "budget=auto"])
-    words = output.splitlines()[-1].rstrip(".").split()
-    assert {"checkpointing=none", "fusion=all", "fusion.loss=false", "batching=packed"} <= set(words)
+    words = {word.rstrip(".") for word in output.splitlines()[-1].split()}
+    assert {"checkpointing=none", "fusion=all", "fusion.loss=false", "batching=packed", "budget=512"} <= words
+    assert "training with checkpointing=none budget=auto" in output
     assert "the winner takes" not in output
     setup = changed(TUNED, ["fusion.loss=false", "batching=padded"]).setup
     assert (setup.fusion, setup.attention) == (replace(TUNED.setup.fusion, loss=False), Attention())
