@@ -1,13 +1,13 @@
 """Watching the command's imports: calling back after some, and keeping the garbage collector out of the libraries'."""
 
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec
 from typing import Any
 
+from sweeper import collector
 from sweeper.libraries import LIBRARIES
 
 
@@ -32,24 +32,8 @@ class ImportWatcher:
         return spec
 
     def _execute(self, execute: Callable[[Any], None], module: Any) -> None:
-        with _collector_paused():
+        with collector.paused():
             execute(module)
             callback = self.callbacks.pop(module.__name__, None)
             if callback:
                 callback(module)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """torch and transformers create a million lasting objects. Walking them over and over takes a fifth of the time."""
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        if not gc.get_freeze_count():  # otherwise the script has frozen objects, which must stay so
-            gc.freeze()
-            gc.unfreeze()  # which puts the new objects into the oldest generation, without a walk
-        gc.enable()

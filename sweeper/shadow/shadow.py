@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from sweeper import collector
 from sweeper.config import Check
 from sweeper.options.budget import Budget, expand_segments
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
@@ -177,7 +178,7 @@ class Shadow:
             nonlocal found
             setup = self._setup_of(self.groups)
             compiling = nullcontext() if self.check_s else starting.compiling_kernels(self.model, setup)
-            with starting.collecting_only_new_objects(), compiling:
+            with collector.only_new_objects(), compiling:
                 bench.leaves = private_leaves(self.model)
                 found = check(bench, trial, setup, self.groups, self.terms.limits, rebatches)
 
@@ -337,7 +338,7 @@ class Shadow:
         install.require_support(self.model, setup, groups, self.terms.facts.get("is_twin", False))
         facts = self.terms.facts | {"probes_precision": not self._writes_state}
         plan = Plan(setup, groups, self.script_precision, self._with_head, self._longest, facts)
-        with starting.collecting_only_new_objects():
+        with collector.only_new_objects():
             self.live = Live(self.model, plan, self.terms.limits)
         self.proofs = [*patch_on(self.model).proofs, *self.live.applied.proofs]
         if self._depth:

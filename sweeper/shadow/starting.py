@@ -1,25 +1,10 @@
-"""Making a shadow's checks and its building quick."""
+"""Compiling a setup's kernels while its first check begins."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from sweeper.options.setup import Setup
 from sweeper.shadow import install
-
-
-@contextmanager
-def collecting_only_new_objects() -> Iterator[None]:
-    """Copying a model sets off full garbage collections, each of which would walk a million objects of the imports."""
-    if gc.get_freeze_count():
-        yield
-        return
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 def compiling_kernels(model: Any, setup: Setup) -> AbstractContextManager[None]:

@@ -47,6 +47,13 @@ def test_it_stays_off_if_the_script_has_switched_it_off(called):
     assert not gc.isenabled()
 
 
+def test_a_librarys_objects_grow_old_although_python_3_12_has_frozen_its_immortals(called, monkeypatch):
+    gc.unfreeze()
+    monkeypatch.setattr(gc, "get_freeze_count", lambda: 375)
+    scope = vars(import_module("a_library"))
+    assert any(each is scope for each in gc.get_objects(generation=2))
+
+
 @pytest.mark.parametrize("is_frozen", [False, True])
 def test_the_scripts_cycles_are_collected_unless_it_has_frozen_them(called, is_frozen):
     class Cycle:
