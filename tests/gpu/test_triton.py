@@ -225,6 +225,17 @@ def test_a_kept_matrix_follows_any_write_to_its_source(dtype, written):
     assert torch.equal(first, expected)
 
 
+@pytest.mark.parametrize("places", [[3, 7], [-1], [16_387, 16_391, 16_395, 16_399]])
+def test_a_kept_matrix_sees_the_top_bits_of_several_words_in_any_part(dtype, places):
+    functional = pytest.importorskip("bitsandbytes.functional")
+    packed, state = functional.quantize_4bit(randn(dtype, 181, 192), quant_type="nf4")
+    setattr(state, KEPT, Kept())
+    weight = dequantising.Fused(packed, state)
+    weight.dense()
+    packed.data.view(-1)[places] ^= 128
+    assert torch.equal(weight.dense(), functional.dequantize_4bit(packed, state))
+
+
 @pytest.mark.parametrize(("rows", "rank", "has_bias"), [(1, 1, True), (37, 16, False), (32, 24, True)])
 def test_a_lora_layer_in_decoding(dtype, rows, rank, has_bias):
     x, weight = randn(dtype, rows, WIDTH), randn(dtype, 70, WIDTH, std=WIDTH**-0.5)

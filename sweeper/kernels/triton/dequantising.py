@@ -9,7 +9,8 @@ from torch import Tensor
 
 from sweeper.kernels.frozen import KEPT, Quantized, Weight
 
-VALUES, WARPS = 4096, 4  # of one program
+VALUES, WARPS = 4096, 4  # of one tile
+CHECKED_TILES = 8  # share a checksum, and a program; with fewer, checking is bound by the latency of its loads
 SPREAD, MIX = tl.constexpr(0x2545F491), tl.constexpr(0x1B873593)
 
 
@@ -21,8 +22,9 @@ class Fused(Quantized):
             return super().dense()
         blocks = state.shape.numel() // state.blocksize
         each = max(1, VALUES // state.blocksize)
-        programs = triton.cdiv(blocks, each)
         kept = getattr(state, KEPT, None)
+        tiles = CHECKED_TILES if kept else 1
+        programs = triton.cdiv(blocks, each * tiles)
         matrix = kept and kept.matrix
         is_new = matrix is None
         if matrix is None:
@@ -31,9 +33,11 @@ class Fused(Quantized):
             kept.matrix = matrix
             kept.checksums = matrix.new_empty(programs, dtype=torch.int32)
         nested = (inner.code, inner.absmax, state.offset, inner.blocksize) if state.nested else (None, None, None, 1)
+        packed = self.packed.data.view(torch.uint8)
+        checked = (packed.flatten().view(torch.int32), kept.checksums) if kept else (None, None)
         _dequantise[(programs,)](
-            self.packed.data.view(torch.uint8), state.code, state.absmax, matrix, blocks, kept and kept.checksums,
-            int(is_new), *nested, SIZE=state.blocksize, BLOCKS=each, num_warps=WARPS, enable_fp_fusion=False,
+            packed, state.code, state.absmax, matrix, blocks, *checked, int(is_new), *nested,
+            SIZE=state.blocksize, BLOCKS=each, TILES=tiles, num_warps=WARPS, enable_fp_fusion=False,
         )  # fmt: skip
         return matrix
 
@@ -43,31 +47,51 @@ class Fused(Quantized):
         return kept.matrix if kept and kept.matrix is not None else self
 
 
-@triton.jit(do_not_specialize=["count", "is_new"])
-def _dequantise(
-    packed, code, scales, matrix, count, checksums, is_new, inner_code, inner_scales, offset,
-    INNER_SIZE: tl.constexpr, SIZE: tl.constexpr, BLOCKS: tl.constexpr,
-):  # fmt: skip
-    """With `checksums`, a part is written only if its source has changed, which reads a fifth of the bytes."""
-    own = tl.arange(0, BLOCKS)[:, None]
-    columns = tl.arange(0, SIZE // 2)[None, :]
-    blocks = tl.program_id(0).to(tl.int64) * BLOCKS + own
+@triton.jit
+def _scales(scales, blocks, count, inner_code, inner_scales, offset, INNER_SIZE: tl.constexpr):
     inside = blocks < count
     scale = tl.load(scales + blocks, inside, 0)
     if inner_code is not None:
         scale = tl.load(inner_code + scale.to(tl.int32)) * tl.load(inner_scales + blocks // INNER_SIZE, inside, 0.0)
         scale += tl.load(offset)
-    pairs = tl.load(packed + blocks * (SIZE // 2) + columns, inside, 0).to(tl.int32)
+    return scale
+
+
+@triton.jit
+def _checksum(words, places):
+    """Each step can be undone, so no change to one word goes unseen. The shifts spread a change to its top bits."""
+    bits = words.to(tl.uint32, bitcast=True)
+    factors = ((places * SPREAD) * (places + MIX) * 2 + 1).to(tl.uint32, bitcast=True)
+    bits = (bits ^ (bits >> 16)) * factors
+    return tl.sum(((bits ^ (bits >> 16)) * factors).to(tl.int32, bitcast=True))
+
+
+@triton.jit(do_not_specialize=["count", "is_new"])
+def _dequantise(
+    packed, code, scales, matrix, count, words, checksums, is_new, inner_code, inner_scales, offset,
+    INNER_SIZE: tl.constexpr, SIZE: tl.constexpr, BLOCKS: tl.constexpr, TILES: tl.constexpr,
+):  # fmt: skip
+    """With `checksums`, a part is written only if its source has changed, which reads a fifth of the bytes.
+
+    `words` is `packed` as 32-bit numbers.
+    """
+    first = tl.program_id(0).to(tl.int64) * TILES * BLOCKS
     is_stale = is_new >= 0
     if checksums is not None:
-        places = own * SIZE + columns
-        factors = (places * SPREAD) * (places + MIX) * 2 + 1  # odd, so that no change to one value goes unseen
-        checksum = tl.sum(pairs * factors) + tl.sum(
-            scale.to(tl.float32).to(tl.int32, bitcast=True) * (own * SPREAD * 2 + 1)
-        )
+        own_blocks = tl.arange(0, TILES * BLOCKS)
+        own_scales = _scales(scales, first + own_blocks, count, inner_code, inner_scales, offset, INNER_SIZE)
+        places = tl.arange(0, TILES * BLOCKS * SIZE // 8)
+        start = first * (SIZE // 8)
+        own_words = tl.load(words + start + places, start + places < count.to(tl.int64) * (SIZE // 8), 0)
+        checksum = _checksum(own_words, places) + _checksum(own_scales.to(tl.float32), -1 - own_blocks)
         is_stale = (is_new > 0) | (checksum != tl.load(checksums + tl.program_id(0)))
         tl.debug_barrier()  # every warp has read the old checksum
         tl.store(checksums + tl.program_id(0), checksum)
     if is_stale:
-        values = tl.interleave(tl.load(code + (pairs >> 4)) * scale, tl.load(code + (pairs & 15)) * scale)
-        tl.store(matrix + blocks * SIZE + tl.arange(0, SIZE)[None, :], values, inside)
+        for tile in range(TILES):
+            blocks = first + tile * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+            inside = blocks < count
+            scale = _scales(scales, blocks, count, inner_code, inner_scales, offset, INNER_SIZE)
+            pairs = tl.load(packed + blocks * (SIZE // 2) + tl.arange(0, SIZE // 2)[None, :], inside, 0).to(tl.int32)
+            values = tl.interleave(tl.load(code + (pairs >> 4)) * scale, tl.load(code + (pairs & 15)) * scale)
+            tl.store(matrix + blocks * SIZE + tl.arange(0, SIZE)[None, :], values, inside)
