@@ -13,6 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
+from sweeper.kernels.frozen import KEPT, Kept
 from sweeper.kernels.triton import attention, cross_entropy, decoding, dequantising, dropout, experts, mlp, norm, rope
 from sweeper.kernels.varlen import Bounds
 
@@ -45,17 +46,21 @@ def launch_all(dtype, largest):
     drawn = projection.draw(x, adapters)
     projection.backward(x, down, drawn, projection.forward(x, down, drawn))
 
-    rank, tensors = mlp.LARGEST_RANK if largest else 1, []
-    for out, into in ((1024, 256), (1024, 256), (256, 1024)):
-        tensors += [torch.zeros(out, into, dtype=dtype), None, *leaves(dtype, (rank, into), (out, rank))]
-    with mock.patch.object(projection, "outer", lambda upstream, x: upstream.T @ x):  # its fp32 output needs a GPU
-        backward(mlp.fused(*leaves(dtype, (TOKENS, 256)), projection, *tensors, gelu=largest))
+    largest_ranks = [mlp.LARGEST_RANK, mlp.MIDDLE_RANK] if CAPABILITY < 80 else [mlp.LARGEST_RANK]
+    for rank in largest_ranks if largest else [1]:
+        tensors = []
+        for out, into in ((1024, 256), (1024, 256), (256, 1024)):
+            tensors += [torch.zeros(out, into, dtype=dtype), None, *leaves(dtype, (rank, into), (out, rank))]
+        with mock.patch.object(projection, "outer", lambda upstream, x: upstream.T @ x):  # its fp32 output needs a GPU
+            backward(mlp.fused(*leaves(dtype, (TOKENS, 256)), projection, *tensors, gelu=largest))
 
     size = 4096 if largest else 64
     inner = SimpleNamespace(code=torch.zeros(256), absmax=torch.zeros(1), blocksize=256)
     state = SimpleNamespace(shape=torch.Size([2, size]), blocksize=size, dtype=dtype, nested=True, state2=inner)
     state.code, state.absmax, state.offset = torch.zeros(16), torch.zeros(2).byte(), torch.zeros(())
-    dequantising.Fused(torch.zeros(size, 1).byte(), state).dense()
+    for kept in (None, Kept()):
+        setattr(state, KEPT, kept)
+        dequantising.Fused(torch.zeros(size, 1).byte(), state).dense()
 
     rank = decoding.LARGEST_RANK if largest else 1
     adapter = torch.zeros(rank, 4096), torch.zeros(64, rank)

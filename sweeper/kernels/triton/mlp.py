@@ -18,7 +18,7 @@ from torch import Tensor
 from sweeper.kernels import frozen, lora, noise
 from sweeper.kernels.checks import relative_error
 from sweeper.kernels.frozen import dense
-from sweeper.kernels.triton.dropout import SMALL_TILE, HashedProjection, dropped, ranks_of
+from sweeper.kernels.triton.dropout import HashedProjection, dropped, ranks_of
 from sweeper.kernels.triton.tiles import dot, lacks_tensor_cores, load, rank_block, store
 
 LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))  # GELU's polynomial, doubled to make its tanh a sigmoid
@@ -27,6 +27,11 @@ LARGEST_RANK = 64  # whose gradients still fit in registers
 # One program covers SPAN columns in the forward pass, and SPAN rows in the backward pass.
 FORWARD_TILE = {"ROWS": 32, "COLUMNS": 64, "SPAN": 512, "STAGES": 3, "num_warps": 2}
 BACKWARD_TILE = {"ROWS": 16, "COLUMNS": 64, "SPAN": 512, "STAGES": 3, "num_warps": 4}
+# Without tensor cores a tile's operands take many more registers. In 16 bits, these fit up to this rank.
+MIDDLE_RANK = 32
+MIDDLE_FORWARD_TILE = {"ROWS": 16, "COLUMNS": 32, "SPAN": 512, "STAGES": 1, "num_warps": 2}
+MIDDLE_BACKWARD_TILE = {"ROWS": 16, "COLUMNS": 64, "SPAN": 256, "STAGES": 1, "num_warps": 4}
+SMALL_TILE = {"ROWS": 16, "COLUMNS": 32, "SPAN": 512, "STAGES": 1, "num_warps": 4}
 
 
 def plain(x: Tensor, projection: HashedProjection, *tensors: Tensor, gelu: bool = False) -> Tensor:
@@ -57,7 +62,7 @@ class _AllButDown(torch.autograd.Function):
         gate, up = F.linear(x, dense(gate_weight)), F.linear(x, dense(up_weight))
 
         wide = gate, up, first_low, first_b, down_a, projection.draw(gate, 1)
-        sizes = _sizes(gate, down_a, projection, FORWARD_TILE)
+        sizes = _sizes(gate, down_a, projection) | _tiles(gate, len(down_a))[0]
         grid = triton.cdiv(gate.shape[1], sizes["SPAN"]), triton.cdiv(len(x), sizes["ROWS"])
         hidden, lows = torch.empty_like(gate), x.new_empty(grid[0], len(x), len(down_a), dtype=torch.float32)
         _forward[grid](*wide, hidden, lows, projection.scale, GELU=gelu, **sizes)
@@ -77,7 +82,8 @@ class _AllButDown(torch.autograd.Function):
         to_down_low = (upstream @ down_b).mul_(projection.scale)
         to_gate, to_up = torch.empty_like(gate), upstream @ dense(down_weight)  # which starts as hidden's gradient
 
-        sizes, (rank, width) = _sizes(gate, down_a, projection, BACKWARD_TILE), down_a.shape
+        rank, width = down_a.shape
+        sizes = _sizes(gate, down_a, projection) | _tiles(gate, rank)[1]
         grid = triton.cdiv(width, sizes["COLUMNS"]), triton.cdiv(len(x), sizes["SPAN"])
         to_matrices = x.new_empty(grid[1], 3, width * rank, dtype=torch.float32)
         _backward[grid](*wide, to_down_low, to_gate, to_up, to_matrices, GELU=ctx.gelu, **sizes)
@@ -112,10 +118,18 @@ def dropout_error(rank: int, rate: float, dtype: torch.dtype, device: torch.devi
         return relative_error(partial(run, fused), partial(run, plain), [normal("x", 150, 256, std=1), *downs, *ups])
 
 
-def _sizes(gate: Tensor, down_a: Tensor, projection: HashedProjection, tile: dict[str, int]) -> dict[str, int]:
+def _sizes(gate: Tensor, down_a: Tensor, projection: HashedProjection) -> dict[str, int]:
     shape = {"height": len(gate), "width": gate.shape[1], "RANK": len(down_a), "RANKS": rank_block(len(down_a))}
-    small = SMALL_TILE | {"ROWS": 16, "STAGES": 1} if lacks_tensor_cores(gate) else {}
-    return shape | {"threshold": projection.threshold} | tile | small
+    return shape | {"threshold": projection.threshold}
+
+
+def _tiles(gate: Tensor, rank: int) -> tuple[dict[str, int], dict[str, int]]:
+    """The tiles of the forward and the backward kernel."""
+    if not lacks_tensor_cores(gate):
+        return FORWARD_TILE, BACKWARD_TILE
+    if gate.dtype is not torch.float32 and rank <= MIDDLE_RANK:
+        return MIDDLE_FORWARD_TILE, MIDDLE_BACKWARD_TILE
+    return SMALL_TILE, SMALL_TILE
 
 
 @triton.jit
