@@ -167,9 +167,7 @@ def efficient(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return _masked(call, query, key, value)
     if call.window and call.bounds.keys:
         return _efficient_on_whole_examples(call, query, key, value)
-    groups = query.shape[1] // key.shape[1]
-    parts = (part[None] for part in (query, key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)))
-    return _Efficient.apply(call, *parts)[0]
+    return _Efficient.apply(call, query, key, value)[0]
 
 
 def _masked(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -197,24 +195,24 @@ def _efficient_on_whole_examples(call: Call, query: Tensor, key: Tensor, value: 
 
 
 class _Efficient(torch.autograd.Function):
-    """torch's own derivative of this operator forgets the window."""
+    """torch's own derivative of this operator forgets the window, and would keep the keys of each query head."""
 
     @staticmethod
     def forward(ctx: Any, call: Call, *qkv: Tensor) -> Tensor:
         ctx.call = call
         ctx.options = {"scale": call.scale, "window_size": call.window}
-        arguments = *qkv, None, *extent(call.bounds), call.dropout, CAUSAL_MASK * call.causal, True
+        arguments = *_ungrouped(*qkv), None, *extent(call.bounds), call.dropout, CAUSAL_MASK * call.causal, True
         output, *state, _, _ = aten._efficient_attention_forward(*arguments, **ctx.options)
         ctx.save_for_backward(*qkv, output, *state)
         return output
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        *qkv, output, log_sums, seed, offset = ctx.saved_tensors
+        query, key, value, output, log_sums, seed, offset = ctx.saved_tensors
         state = log_sums, ctx.call.dropout, seed, offset
         arguments = (
             upstream.contiguous(),
-            *qkv,
+            *_ungrouped(query, key, value),
             None,
             output,
             *extent(ctx.call.bounds),
@@ -222,7 +220,15 @@ class _Efficient(torch.autograd.Function):
             CAUSAL_MASK * ctx.call.causal,
             False,
         )
-        return None, *aten._efficient_attention_backward(*arguments, **ctx.options)[:3]
+        to_query, *to_repeated = aten._efficient_attention_backward(*arguments, **ctx.options)[:3]
+        to_key, to_value = (each[0].unflatten(1, (key.shape[1], -1)).sum(2) for each in to_repeated)
+        return None, to_query[0], to_key, to_value
+
+
+def _ungrouped(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    """A batch of one row, with a key and a value head for each query head."""
+    groups = query.shape[1] // key.shape[1]
+    return [query[None], key.repeat_interleave(groups, 1)[None], value.repeat_interleave(groups, 1)[None]]
 
 
 def flash_package(package: str, call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -13,8 +13,9 @@ from sweeper.config import LAYER_WIDTHS, ModelFacts
 from sweeper.kernels import card
 from sweeper.kernels.shards import local
 from sweeper.models import families, quantized
+from sweeper.models.attention import lacks_flash
 from sweeper.models.traversal import trainable_weights
-from sweeper.options.attention import LIKE_FLASH
+from sweeper.options.attention import LIKE_FLASH, Backend
 from sweeper.options.budget import Budget
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.options.precision import Dtype
@@ -37,6 +38,7 @@ class FusedWidths:
     besides_keys: int
     keys: int  # and as many values
     queries: int
+    device: torch.device
 
     @classmethod
     def of(cls, layers: list[Any], model: ModelFacts) -> Self | None:
@@ -50,11 +52,15 @@ class FusedWidths:
         norms = sum(map(families.is_norm, layers[0].children()))
         inputs = (norms + 2) * model.hidden  # of each norm, of the attention and of the MLP
         before_norms = queries + keys if hasattr(attention, "q_norm") else 0
-        return cls(inputs + before_norms + 2 * queries + 2 * model.mlp_width, keys, queries)
+        device = install.device_of(attention)
+        return cls(inputs + before_norms + 2 * queries + 2 * model.mlp_width, keys, queries, device)
 
     def under(self, setup: Setup) -> int:
-        """Their sum under this setup. Unlike flash attention, sdpa repeats the keys and values for each query head."""
-        return self.besides_keys + 2 * (self.keys if setup.attention.backend in LIKE_FLASH else self.queries)
+        """Their sum under this setup. On one sequence at a time, sdpa keeps the keys and values of each query head."""
+        backend = setup.attention.backend
+        is_one_call = backend is Backend.sdpa and lacks_flash(self.device, _value_dtype(setup))
+        keeps_groups = backend in LIKE_FLASH or is_one_call
+        return self.besides_keys + 2 * (self.keys if keeps_groups else self.queries)
 
 
 @dataclass
@@ -207,5 +213,10 @@ def _has_fused_layers(model: Any) -> bool:
     return bool(has_adapters or has_experts) and any(map(families.is_norm, layers[0].children()))
 
 
+def _value_dtype(setup: Setup) -> torch.dtype:
+    """Any 16-bit dtype takes the same memory."""
+    return torch.float32 if setup.precision.dtype is Dtype.fp32 else torch.float16
+
+
 def _value_bytes(setup: Setup) -> int:
-    return 4 if setup.precision.dtype is Dtype.fp32 else 2
+    return _value_dtype(setup).itemsize
