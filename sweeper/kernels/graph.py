@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from itertools import compress
 from typing import Any
 
@@ -27,11 +28,15 @@ class Graph:
         pool: Any,
         scratch: Tensor,
         buffers: Iterable[Tensor] = (),
+        fits_pool: bool = False,
     ) -> None:
         """Capture `function(inputs)`, which reads the leaves `weights`. `scratch` has room for their gradients.
 
-        `buffers` are those that the function may write, as a batch norm does.
+        `buffers` are those that the function may write, as a batch norm does. `fits_pool` says that a larger graph has
+        made the pool's blocks. Then the cache is not emptied, for which the host would wait for all earlier steps.
         """
+        if not fits_pool or _is_short_of_memory():
+            empty_cache()  # which the allocator cannot do during a capture
         self._buffers = list(buffers)
         self._inputs = [each.detach().clone().requires_grad_(each.requires_grad) for each in inputs]
         self._forward = torch.cuda.CUDAGraph()
@@ -119,15 +124,44 @@ def _nothing() -> None:
     return None
 
 
+def empty_cache() -> None:
+    """Wait first: before it unmaps a dropped pool, torch waits only for the capture's stream, and not for replays."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+
+
+def _is_short_of_memory() -> bool:
+    """Whether the allocator holds more unused memory than it could still get."""
+    free, total = torch.cuda.mem_get_info()
+    reserved = torch.cuda.memory_reserved()
+    allowed = torch.cuda.get_per_process_memory_fraction() * total
+    return min(free, allowed - reserved) < reserved - torch.cuda.memory_allocated()
+
+
+@cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """Always the same one, since a pool's blocks serve only the stream that they were made on."""
+    return torch.cuda.Stream(device)
+
+
 @contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+    """`torch.cuda.graph`, without its wait for the GPU."""
+    own = torch.cuda.current_stream()
+    stream = _capture_stream(own.device_index)
+    stream.wait_stream(own)  # beginning a capture writes the generator's state, which earlier replays read
     collecting = gc.isenabled()
     gc.disable()  # freeing an old graph would invalidate the capture
     torch._C._cuda_clearCublasWorkspaces()  # so that this graph's workspace lies in its own pool, and no other's does
     try:
-        # A data loader's or NCCL's threads may call CUDA meanwhile.
-        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-            yield
+        with torch.cuda.stream(stream):
+            # A data loader's or NCCL's threads may call CUDA meanwhile.
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                yield
+            finally:
+                graph.capture_end()
+        own.wait_stream(stream)
     finally:
         torch._C._cuda_clearCublasWorkspaces()
         if collecting:

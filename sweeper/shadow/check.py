@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from sweeper.batching.layout import NotUnderstood
 from sweeper.config import Check
 from sweeper.errors import BadInput, Unsupported, is_out_of_memory, summary
+from sweeper.kernels.graph import empty_cache
 from sweeper.models.dropout import coarse_dropout
 from sweeper.options.checkpointing import CheckpointMode
 from sweeper.options.setup import Setup
@@ -180,7 +181,7 @@ def release_memory() -> None:
     """Give the GPU back what a dropped shadow or a failed pass has held."""
     if torch.cuda.is_initialized():
         gc.collect()
-        torch.cuda.empty_cache()
+        empty_cache()
 
 
 def _attempt_in_memory(work: Callable[[], str | None]) -> str | None:

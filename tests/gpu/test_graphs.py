@@ -101,6 +101,21 @@ def test_each_replay_draws_new_masks_and_recomputation_draws_the_same():
     assert error(found[0][1], found[0][2]) > 10 * BF16
 
 
+def test_a_capture_behind_queued_replays_keeps_the_cache_and_their_masks(monkeypatch):
+    def gradient(subject):
+        torch.manual_seed(1)
+        torch.cuda._sleep(10**9)  # cycles
+        return subject.gradient((600, 40), (600, 40), (200, 56))
+
+    graphed, emptied = Subject(dropout=0.3), []
+    graphed.gradient((600, 40), (100, 28))
+    captures = graphed.replayer.captures
+    monkeypatch.setattr("sweeper.kernels.graph.empty_cache", lambda: emptied.append(True))
+    found = gradient(graphed)
+    assert (emptied, graphed.replayer.captures) == ([], captures + 1)
+    assert error(found, gradient(Subject(EAGER, dropout=0.3))) < BF16
+
+
 def test_two_forward_passes_and_a_reference_pass_before_one_backward_pass():
     def gradient(subject):
         first, second = subject.loss(200, 40), subject.loss(190, 45)

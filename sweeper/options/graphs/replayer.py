@@ -88,8 +88,10 @@ class Replayer(Replaying):
         function = Pass(self.forward, list(row.per_token), row.constants, size, self.sequences, min(size, self.longest))
         if row.paths:
             function.shared = self.shared = self.shared.grown_for(row)
+        fits_pool = bool(pool.graphs) and size <= pool.most_tokens
         with self.batch_of(size), on_new_leaves(self.module) as weights:
-            graph = Graph(function, function.tensors(row), weights, pool.handle, self._scratch(weights))
+            scratch = self._scratch(weights)
+            graph = Graph(function, function.tensors(row), weights, pool.handle, scratch, fits_pool=fits_pool)
         pool.graphs[state, row.kind, size] = function, graph
         return function, graph
 
