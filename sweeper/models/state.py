@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from sweeper.models.edits import own_objects
 from sweeper.models.surroundings import Surroundings
+from sweeper.models.traversal import without_subclass_hooks
 
 CONTAINERS = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict)  # which are never called
 TENSOR_TABLES = ("_parameters", "_buffers")
@@ -44,4 +45,5 @@ class State:
 
     def _identities(self) -> list[tuple[int, int, bool]]:
         tensors = chain.from_iterable(map(dict.values, self._tables))
-        return [(id(each), each.data_ptr(), each.requires_grad) for each in tensors if isinstance(each, Tensor)]
+        with without_subclass_hooks():
+            return [(id(each), each.data_ptr(), each.requires_grad) for each in tensors if isinstance(each, Tensor)]

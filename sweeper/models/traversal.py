@@ -1,11 +1,12 @@
 """Walking a model at every step. torch's own generators build each module's name, and take 6 ms for 2,000 modules."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 from operator import attrgetter, is_, methodcaller
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 _HOOK_TABLES = attrgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -30,6 +31,11 @@ def parameters_of(model: nn.Module) -> Iterator[nn.Parameter]:
     tables = filter(None, (module._parameters for module in modules_of(model)))
     found = {id(weight): weight for table in tables for weight in table.values() if weight is not None}
     return iter(found.values())
+
+
+def without_subclass_hooks() -> AbstractContextManager[Any]:
+    """A block for reading many tensors' dtypes, flags or addresses. A 4-bit weight would run Python for each."""
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def trainable_weights(model: nn.Module) -> list[Tensor]:

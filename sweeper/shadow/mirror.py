@@ -17,7 +17,7 @@ from sweeper.libraries import is_users, package_of
 from sweeper.models.dropout import is_rate
 from sweeper.models.edits import Edit, Missing, own_objects
 from sweeper.models.structure import asks_for_input_gradient
-from sweeper.models.traversal import hook_tables, modules_of, parameters_of
+from sweeper.models.traversal import hook_tables, modules_of, parameters_of, without_subclass_hooks
 from sweeper.shadow import stand_in, watching
 from sweeper.shadow.copying import HOOK_TABLES, ModelCopy, Rebinder, is_mirrored_container
 from sweeper.shadow.watching import Watch
@@ -81,7 +81,7 @@ class Mirror:
         if self._read_outline() != self._outline:
             self.stale = self.stale or "a weight has been moved or cast, or a class has changed"
         # PEFT unfreezes whichever adapter is active, even for a reference pass without gradients.
-        if torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), self._frozen)):
+        if torch.is_grad_enabled() and self._has_unfrozen():
             self.stale = self.stale or "a weight has been unfrozen"
         mirrored = []
         for edit in self._on_model.changes():
@@ -212,14 +212,16 @@ class Mirror:
 
     def _read_outline(self) -> list[list[Any]]:
         """What a shadow depends on, and no table shows."""
-        outline: list[list[Any]] = [
-            list(map(type, self._modules)),
-            [kind.forward for kind in self._classes],
-            list(map(attrgetter("dtype", "device"), self._weights)),
-        ]
-        if self.copy:
-            outline.append(list(map(torch.Tensor.data_ptr, self._frozen)))
+        outline: list[list[Any]] = [list(map(type, self._modules)), [kind.forward for kind in self._classes]]
+        with without_subclass_hooks():
+            outline.append(list(map(attrgetter("dtype", "device"), self._weights)))
+            if self.copy:
+                outline.append(list(map(torch.Tensor.data_ptr, self._frozen)))
         return outline
+
+    def _has_unfrozen(self) -> bool:
+        with without_subclass_hooks():
+            return any(map(attrgetter("requires_grad"), self._frozen))
 
 
 def _is_structure(edit: Edit) -> bool:
