@@ -48,13 +48,13 @@ def test_the_tuned_setup_is_equivalent_and_all_of_it_runs(tmp_path):
 
 
 @pytest.mark.ampere
-def test_a_search_proves_the_predicted_setup_in_the_job_of_its_reference(tmp_path):
+def test_a_search_proves_the_predicted_setup_in_the_job_of_its_survey(tmp_path):
     from command import OUT, report_in, run
     from tuning import QUICK
 
     done = run("tune", OUT, *QUICK, "launcher.retries=0", "--", sys.executable, __file__, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert len(list(tmp_path.glob("out/jobs/*"))) == 1, done.stderr
+    assert not list(tmp_path.glob("out/jobs/*")), done.stderr
     cells = report_in(tmp_path / "out").cells
     assert any("fusion=triton" in cell.overrides and cell.verdict == "equivalent" for cell in cells), done.stdout
 
