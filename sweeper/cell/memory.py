@@ -13,6 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from sweeper.cell.loop import Loop
+from sweeper.kernels.allocator import empty_cache
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
 from sweeper.records import Example, Memory
 
@@ -50,7 +51,7 @@ def kept_gb_per_token(loop: Loop, example: Example) -> float | None:
 def reset_peak(device: torch.device) -> None:
     """Forget loading and sketching, which are no part of training."""
     if device.type == "cuda":
-        torch.cuda.empty_cache()
+        empty_cache()
         torch.cuda.reset_peak_memory_stats()
     else:
         with suppress(OSError):  # only Linux can; elsewhere the peak is the whole process's

@@ -10,6 +10,7 @@ import torch
 from sweeper.cell.loop import Loop
 from sweeper.config import AdapterKind, DeviceKind, Machine, ModelFacts
 from sweeper.errors import is_out_of_memory
+from sweeper.kernels.allocator import empty_cache
 from sweeper.models import upcasting
 from sweeper.models.quantized import is_castable
 from sweeper.options.checkpointing import Checkpointing, CheckpointMode
@@ -91,7 +92,7 @@ class OomFallbacks:
                 self.taken.append(f"memory: {fallback}")
             self.loop.discard()
             gc.collect()
-            torch.cuda.empty_cache()
+            empty_cache()
 
     def anticipate(self, model: ModelFacts, room_gb: float) -> None:
         """Take fallbacks until the activations should fit. One rank that retried would leave the others waiting."""

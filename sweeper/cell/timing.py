@@ -13,6 +13,7 @@ import torch
 
 from sweeper.cell.loop import Loop, StepMetrics
 from sweeper.config import Timing
+from sweeper.kernels.allocator import empty_cache
 from sweeper.kernels.shards import local
 from sweeper.options.compile import graph_count
 from sweeper.records import Result, Speed
@@ -174,7 +175,7 @@ class RetimedCell:
                 host_copy.copy_(storage)
                 storage.resize_(0)
         self.on_host = self.offload
-        torch.cuda.empty_cache()
+        empty_cache()
         return Result("ok", total_s=seconds)
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch._utils import _unflatten_dense_tensors
 
+from sweeper.kernels.allocator import empty_cache, is_short_of_memory
 from sweeper.kernels.buffers import values_kept
 
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -35,7 +36,7 @@ class Graph:
         `buffers` are those that the function may write, as a batch norm does. `fits_pool` says that a larger graph has
         made the pool's blocks. Then the cache is not emptied, for which the host would wait for all earlier steps.
         """
-        if not fits_pool or _is_short_of_memory():
+        if not fits_pool or is_short_of_memory():
             empty_cache()  # which the allocator cannot do during a capture
         self._buffers = list(buffers)
         self._inputs = [each.detach().clone().requires_grad_(each.requires_grad) for each in inputs]
@@ -122,20 +123,6 @@ class _Replay(torch.autograd.Function):
 
 def _nothing() -> None:
     return None
-
-
-def empty_cache() -> None:
-    """Wait first: before it unmaps a dropped pool, torch waits only for the capture's stream, and not for replays."""
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-
-
-def _is_short_of_memory() -> bool:
-    """Whether the allocator holds more unused memory than it could still get."""
-    free, total = torch.cuda.mem_get_info()
-    reserved = torch.cuda.memory_reserved()
-    allowed = torch.cuda.get_per_process_memory_fraction() * total
-    return min(free, allowed - reserved) < reserved - torch.cuda.memory_allocated()
 
 
 @cache

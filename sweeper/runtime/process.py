@@ -88,11 +88,13 @@ def gives_memory_back(held_before: int = 0) -> bool:
     """Free what a cell has left, and return whether its GPU is as empty again as a next cell needs it."""
     import torch
 
+    from sweeper.kernels.allocator import empty_cache
+
     gc.collect()
     if not torch.cuda.is_initialized():
         return True
     torch._C._cuda_clearCublasWorkspaces()
-    torch.cuda.empty_cache()
+    empty_cache()
     return torch.cuda.memory_allocated() <= held_before + LEFT_OVER_BYTES
 
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from sweeper.batching.layout import NotUnderstood
 from sweeper.config import Check
 from sweeper.errors import BadInput, Unsupported, is_out_of_memory, summary
-from sweeper.kernels.graph import empty_cache
+from sweeper.kernels.allocator import empty_cache
 from sweeper.models.dropout import coarse_dropout
 from sweeper.options.checkpointing import CheckpointMode
 from sweeper.options.setup import Setup

@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from sweeper.config import LAYER_WIDTHS, ModelFacts
-from sweeper.kernels import card
+from sweeper.kernels import allocator, card
 from sweeper.kernels.shards import local
 from sweeper.models import families, quantized
 from sweeper.models.attention import lacks_flash
@@ -169,9 +169,7 @@ def usable_bytes(device: torch.device, limit_gb: float | None = None, share: flo
     """All that this process may hold, beside other processes and within the user's limit."""
     if device.type == "cuda":
         card_bytes = card.of(device).memory_bytes
-        free, total = torch.cuda.mem_get_info(device)
-        capped = torch.cuda.get_per_process_memory_fraction(device) * total
-        most = min(free + torch.cuda.memory_reserved(device), capped, card_bytes)
+        most = min(allocator.reservable_bytes(device), card_bytes)
     else:
         most = held_bytes(device) + psutil.virtual_memory().available
     return min(share * most, limit_gb * 1e9 if limit_gb else most)

@@ -59,7 +59,10 @@ def _scales(scales, blocks, count, inner_code, inner_scales, offset, INNER_SIZE:
 
 @triton.jit
 def _checksum(words, places):
-    """Each step can be undone, so no change to one word goes unseen. The shifts spread a change to its top bits."""
+    """The sum of a hash of each word and its place. The hash is one-to-one, so no change to one word goes unseen.
+
+    Without the shifts, changes to the top bits of two words would cancel.
+    """
     bits = words.to(tl.uint32, bitcast=True)
     factors = ((places * SPREAD) * (places + MIX) * 2 + 1).to(tl.uint32, bitcast=True)
     bits = (bits ^ (bits >> 16)) * factors
